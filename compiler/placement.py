@@ -1,0 +1,82 @@
+"""Where every weight lives: all that the runtime needs from a plan before it runs anything."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Role = Literal["embedding", "head", "router", "expert", "matrix", "vector"]
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    """A parameter as the unsplit model has it, whatever part of it a rank holds."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    role: Role
+    #: Every path to it in the model, `name` first. A tied weight has several.
+    aliases: tuple[str, ...]
+    #: Whether dimension 0 counts experts, so that each slice is one expert's own weight.
+    stacked: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """The routed experts of one MoE layer.
+
+    `fused`: one module with stacked weights, called with tokens, expert indices and routing weights.
+    `routed`: a container with one module per expert, called in the same way.
+    `looped`: a bare list of modules, which the code in `caller` calls one by one as it likes.
+    """
+
+    path: str
+    kind: Literal["fused", "routed", "looped"]
+    count: int
+    #: The module whose forward uses the experts: `path` itself unless the layer is `looped`.
+    caller: str
+    parameters: tuple[str, ...]
+    #: The path of each expert's module, in the router's order. Empty when `fused`.
+    members: tuple[str, ...] = ()
+    #: The ranks that the experts are divided over; 1 when the layer is not partitioned.
+    degree: int = 1
+
+    def held_by(self, expert_rank: int) -> range:
+        share = self.count // self.degree
+        return range(expert_rank * share, (expert_rank + 1) * share)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The parameters that one block or leaf reads, its experts included. They are gathered together."""
+
+    name: str
+    piece: int
+    parameters: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    stages: int
+    #: The stage of each piece.
+    piece_stages: tuple[int, ...]
+    parameters: Mapping[str, ParameterInfo]
+    #: The stages that hold each parameter, ascending. Several stages make it a tied copy.
+    holders: Mapping[str, tuple[int, ...]]
+    #: Every rank keeps every buffer; this stage's copy is the one that counts.
+    buffer_stages: Mapping[str, int]
+    #: In forward order. Units may share parameters, and a parameter that nothing reads is in none.
+    units: tuple[Unit, ...]
+    #: Every MoE layer that was found, partitioned or not.
+    experts: tuple[ExpertLayer, ...]
+
+    @property
+    def expert_degree(self) -> int:
+        return max((layer.degree for layer in self.experts), default=1)

@@ -1,0 +1,149 @@
+"""Takes the tensors out of nested Python values and puts others in their places.
+
+torch's pytree stops at classes that nobody registered, and models pass tensors around in
+dataclasses and plain objects too.
+"""
+
+import enum
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+_ATOMS = (
+    int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size, type, enum.Enum, nn.Module,
+    types.FunctionType, types.MethodType, types.ModuleType,
+)  # fmt: skip
+_MAX_DEPTH = 12
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A container or object, with the layouts of its items and of its attributes."""
+
+    kind: type
+    keys: tuple[Any, ...] | None
+    items: tuple[Any, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+    default_factory: Any = None
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.kind in (tuple, list, dict, slice)
+
+
+def flatten(value: Any) -> tuple[list[torch.Tensor], Any]:
+    """The tensors in `value`, one entry for each place, and the layout around them."""
+    tensors: list[torch.Tensor] = []
+    return tensors, _describe(value, tensors, ())
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [value] if isinstance(value, torch.Tensor) else flatten(value)[0]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    tensors, layout = flatten(value)
+    return unflatten(layout, [function(tensor) for tensor in tensors])
+
+
+def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...]) -> Any:
+    if isinstance(value, _ATOMS):
+        return value
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return Slot(len(tensors) - 1)
+    if id(value) in parents or len(parents) > _MAX_DEPTH:
+        return value
+    parents, found = (*parents, id(value)), len(tensors)
+    keys, children = None, ()
+    if isinstance(value, dict):
+        keys, children = tuple(value.keys()), tuple(value.values())
+    elif isinstance(value, list | tuple):
+        children = tuple(value)
+    elif isinstance(value, slice):
+        children = (value.start, value.stop, value.step)
+    items = tuple(_describe(child, tensors, parents) for child in children)
+    attributes = tuple((name, _describe(item, tensors, parents)) for name, item in _attributes(value))
+    is_container = isinstance(value, dict | list | tuple | slice)
+    if len(tensors) == found and not is_container and not _is_empty_mapping(value):
+        return value
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    return Branch(type(value), keys, items, attributes, factory)
+
+
+def _is_empty_mapping(value: Any) -> bool:
+    # A callee may fill it, so each run needs a new one.
+    return isinstance(getattr(value, "__dict__", {}).get("data"), dict)
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    found = list(getattr(value, "__dict__", {}).items())
+    slots = getattr(type(value), "__slots__", ())
+    return found + [
+        (name, getattr(value, name)) for name in slots if name[:2] != "__" and hasattr(value, name)
+    ]
+
+
+def unflatten(layout: Any, tensors: Sequence[Any]) -> Any:
+    if isinstance(layout, Slot):
+        return tensors[layout.index]
+    if not isinstance(layout, Branch):
+        return layout
+    built = assemble(layout, [unflatten(item, tensors) for item in layout.items])
+    for name, item in layout.attributes:
+        object.__setattr__(built, name, unflatten(item, tensors))
+    return built
+
+
+def assemble(branch: Branch, items: list[Any]) -> Any:
+    """A new container of the branch's class. Its constructor is skipped, since it may take anything."""
+    kind: Any = branch.kind
+    if kind is slice:
+        return slice(*items)
+    if issubclass(kind, tuple):
+        return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
+    built = kind.__new__(kind)
+    if isinstance(built, list):
+        list.extend(built, items)
+    elif isinstance(built, dict):
+        base: Any = OrderedDict if isinstance(built, OrderedDict) else dict
+        for key, item in zip(branch.keys or (), items, strict=True):
+            base.__setitem__(built, key, item)
+        if isinstance(built, defaultdict):
+            built.default_factory = branch.default_factory
+    return built
+
+
+def layout_key(layout: Any) -> Hashable:
+    """Equal for two layouts only if a function cannot tell them apart."""
+    if isinstance(layout, Branch):
+        attributes = tuple((name, layout_key(item)) for name, item in layout.attributes)
+        return layout.kind, layout.keys, tuple(map(layout_key, layout.items)), attributes
+    if isinstance(layout, (Slot, *_ATOMS)):
+        return type(layout), layout
+    return _Same(layout)
+
+
+class _Same:
+    """Compares by identity, and keeps its object alive so that the id is not reused."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value

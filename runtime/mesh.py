@@ -1,0 +1,97 @@
+"""Joins the job and arranges its ranks as stages x data replicas."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from stagecut.compiler.errors import StagecutError
+
+
+def pick_device(requested: torch.device | str | None = None) -> torch.device:
+    """This rank's GPU where there are GPUs, unless the job was started on Gloo alone."""
+    if requested is None:
+        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        requested = "cuda" if torch.cuda.is_available() and not on_gloo else "cpu"
+    device = torch.device(requested)
+    if device.type != "cuda":
+        return device
+    if device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if device.index >= torch.cuda.device_count():
+        raise StagecutError(
+            f"This rank needs {device}, but the host has {torch.cuda.device_count()} GPU(s). "
+            "Start at most one process per GPU, or pass device='cpu'."
+        )
+    torch.cuda.set_device(device)
+    return device
+
+
+def join_job(device: torch.device, timeout: timedelta) -> int:
+    """Starts the process group if a launcher set one up and nobody has yet. Returns the world size."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+class Mesh:
+    """One rank's place in the job, and its groups.
+
+    rank = stage * replicas + data_rank, and data_rank = expert_replica * expert_degree + expert_rank,
+    so the ranks that talk most are neighbours. A tensor-parallel axis would go last. A group of one
+    rank is None. A job of one process runs every stage and every expert itself.
+    """
+
+    def __init__(self, stages: int, expert_degree: int, device: torch.device, timeout: timedelta) -> None:
+        self.device, self.timeout = device, timeout
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.alone = self.world_size == 1
+        self.stages = stages
+        self.replicas = 1 if self.alone else self.world_size // stages
+        self.expert_degree = 1 if self.alone else expert_degree
+        self.stage, self.data_rank = divmod(self.rank, self.replicas)
+        self.expert_replica, self.expert_rank = divmod(self.data_rank, self.expert_degree)
+        self.local_stages = tuple(range(stages)) if self.alone else (self.stage,)
+        #: Every group made through this mesh that this rank is in.
+        self.groups: list[dist.ProcessGroup] = []
+
+        #: Ranks by stage, expert replica and expert rank.
+        self.grid = torch.arange(self.world_size).view(
+            -1, self.replicas // self.expert_degree, self.expert_degree
+        )
+        by_stage = self.grid.flatten(1)
+        #: All ranks, on Gloo: for small messages that must not wait for a GPU.
+        self.host_group = self.new_group([list(range(self.world_size))], on_host=True)
+        self.world_group = self.new_group([list(range(self.world_size))])
+        self.pipeline_group = self.new_group(by_stage.T.tolist())
+        self.data_group = self.new_group(by_stage.tolist())
+        #: The ranks that exchange tokens, and the ranks that hold the same experts.
+        self.expert_group = self.new_group(self.grid.flatten(0, 1).tolist())
+        self.expert_replica_group = (
+            self.new_group(self.grid.transpose(1, 2).flatten(0, 1).tolist())
+            if self.expert_degree > 1
+            else self.data_group
+        )
+
+    def rank_of(self, stage: int, data_rank: int | None = None) -> int:
+        """The rank that runs a stage, by default in this rank's own pipeline."""
+        return (
+            0 if self.alone else stage * self.replicas + (self.data_rank if data_rank is None else data_rank)
+        )
+
+    def new_group(self, partition: list[list[int]], *, on_host: bool = False) -> dist.ProcessGroup | None:
+        """Makes one group per list of ranks and returns this rank's. All ranks must call it alike."""
+        backend = "nccl" if self.device.type == "cuda" and not on_host else "gloo"
+        mine = None
+        for ranks in partition:
+            if len(ranks) > 1:
+                group = dist.new_group(ranks, timeout=self.timeout, backend=backend)
+                mine = group if self.rank in ranks else mine
+        if mine is not None:
+            self.groups.append(mine)
+            if backend == "nccl":
+                # NCCL connects on first use, which blocks; doing it here keeps one order on all ranks.
+                dist.all_reduce(torch.zeros(1, device=self.device), group=mine)
+        return mine

@@ -1,0 +1,60 @@
+"""The part of a parameter that one rank holds, and where its first values come from."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from stagecut.compiler.placement import ParameterInfo
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box inside a tensor of the original shape. It may be empty."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Region":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+
+@dataclass(frozen=True)
+class Shard:
+    info: ParameterInfo
+    #: What the optimizer gets. Its local data, gradient and optimizer state all cover `region`.
+    parameter: nn.Parameter
+    region: Region
+    #: Over all ranks, the primary shards cover each parameter exactly once; the others are copies.
+    primary: bool
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's data of a parameter, gradient or optimizer state, sharing its memory."""
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
+
+
+class WeightSource(Protocol):
+    """Fills a model that has no weights. Any rank may ask for any region; nothing here communicates."""
+
+    def read_into(self, name: str, region: Region, out: torch.Tensor) -> None:
+        """Writes that region of the parameter into `out`, converting dtype and device."""
+
+    def buffer(self, name: str) -> torch.Tensor:
+        """The whole value of a buffer."""
+
+    def close(self) -> None:
+        """Frees whatever is still cached or open."""
