@@ -1,0 +1,100 @@
+"""The built-in schedules by name, and the placements that each one fits."""
+
+from collections.abc import Sequence
+
+from stagecut.compiler.errors import StagecutError, require_choice, require_count
+from stagecut.compiler.schedules import classic
+from stagecut.compiler.schedules.actions import Action, Kind, Schedule
+from stagecut.compiler.schedules.costs import Costs, costs_or_equal
+
+_ONE, _LOOPED, _V = (
+    "one chunk per stage",
+    "two or more chunks per stage in a loop",
+    "two chunks per stage in a V",
+)
+_SHAPES = {"gpipe": _ONE, "1f1b": _ONE, "zb1p": _ONE, "interleaved": _LOOPED, "zbv": _V, "dualpipev": _V}
+SCHEDULES = tuple(_SHAPES)
+
+
+def chunks_for(name: str) -> int:
+    """The schedule's default number of pieces per stage."""
+    require_choice("schedule", name, SCHEDULES)
+    return 1 if _SHAPES[name] == _ONE else 2
+
+
+def piece_stages_for(name: str, stages: int, chunks: int) -> tuple[int, ...]:
+    """The stage of each piece."""
+    require_choice("schedule", name, SCHEDULES)
+    require_count("stages", stages)
+    require_count("chunks", chunks)
+    placement = _placement(name, stages, chunks)
+    if placement is None:
+        others = ", ".join(other for other in SCHEDULES if _placement(other, stages, chunks))
+        raise StagecutError(
+            f"schedule={name!r} does not fit chunks={chunks}: it needs {_SHAPES[name]}. "
+            f"Use chunks={chunks_for(name)}, or one of: {others}."
+        )
+    return placement
+
+
+def _placement(name: str, stages: int, chunks: int) -> tuple[int, ...] | None:
+    down = tuple(range(stages))
+    if _SHAPES[name] == _V:
+        return down + down[::-1] if chunks == 2 else None
+    return down * chunks if (chunks == 1) == (_SHAPES[name] == _ONE) else None
+
+
+def schedules_for(piece_stages: Sequence[int]) -> list[str]:
+    """The names of the schedules that fit a placement."""
+    stages = len(set(piece_stages))
+    if not stages:
+        return []
+    chunks = len(piece_stages) // stages
+    return [name for name in SCHEDULES if _placement(name, stages, chunks) == tuple(piece_stages)]
+
+
+def build_schedule(
+    name: str, piece_stages: Sequence[int], microbatches: int, costs: Costs | None = None
+) -> Schedule:
+    """The named schedule for any number of microbatches. Zero-bubble ones are fitted to `costs`."""
+    require_choice("schedule", name, SCHEDULES)
+    require_count("microbatches", microbatches)
+    piece_stages = tuple(piece_stages)
+    fitting = schedules_for(piece_stages)
+    if name not in fitting:
+        fix = f"Use one of: {', '.join(fitting)}." if fitting else "Give an order of your own."
+        raise StagecutError(
+            f"schedule={name!r} does not fit pieces on stages {list(piece_stages)}: it needs {_SHAPES[name]}. {fix}"
+        )
+    costs = costs_or_equal(costs, piece_stages)
+    stages = max(piece_stages) + 1
+    if name == "gpipe":
+        orders = [classic.gpipe(stage, microbatches) for stage in range(stages)]
+    elif name == "1f1b":
+        orders = [classic.one_f_one_b(stage, stages, microbatches) for stage in range(stages)]
+    elif name == "interleaved":
+        chunks = len(piece_stages) // stages
+        orders = [classic.interleaved(stage, stages, chunks, microbatches) for stage in range(stages)]
+    else:
+        raise NotImplementedError(name)
+    return Schedule(name, microbatches, piece_stages, tuple(map(tuple, orders)))
+
+
+def forward_only(piece_stages: Sequence[int], microbatches: int) -> Schedule:
+    """Forwards alone, for evaluation, on any placement."""
+    require_count("microbatches", microbatches)
+    stages = len(set(piece_stages))
+    if not stages or set(piece_stages) != set(range(stages)):
+        raise StagecutError(f"Pieces on stages {list(piece_stages)} leave a stage empty. Number them from 0.")
+    orders: list[list[Action]] = [[] for _ in range(stages)]
+    # Microbatches enter in rounds that fill the pipeline, each round as the one before is nearly through.
+    chunks = -(-len(piece_stages) // stages)
+    entries = [index // stages * stages * chunks + index % stages for index in range(microbatches)]
+    slots = [
+        (entry + piece, index, piece)
+        for index, entry in enumerate(entries)
+        for piece in range(len(piece_stages))
+    ]
+    for _, index, piece in sorted(slots):
+        orders[piece_stages[piece]].append(Action(Kind.FORWARD, piece, index))
+    return Schedule("forward", microbatches, tuple(piece_stages), tuple(map(tuple, orders)))
