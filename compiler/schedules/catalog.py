@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
-from stagecut.compiler.schedules import classic
+from stagecut.compiler.schedules import classic, zero_bubble
 from stagecut.compiler.schedules.actions import Action, Kind, Schedule
 from stagecut.compiler.schedules.costs import Costs, costs_or_equal
+from stagecut.compiler.schedules.fitting import fit_to_costs
 
 _ONE, _LOOPED, _V = (
     "one chunk per stage",
@@ -13,6 +14,13 @@ _ONE, _LOOPED, _V = (
     "two chunks per stage in a V",
 )
 _SHAPES = {"gpipe": _ONE, "1f1b": _ONE, "zb1p": _ONE, "interleaved": _LOOPED, "zbv": _V, "dualpipev": _V}
+_ORDERS = {
+    "gpipe": classic.gpipe,
+    "1f1b": classic.one_f_one_b,
+    "zb1p": zero_bubble.zb1p,
+    "zbv": zero_bubble.zbv,
+    "dualpipev": zero_bubble.dualpipev,
+}
 SCHEDULES = tuple(_SHAPES)
 
 
@@ -64,20 +72,22 @@ def build_schedule(
     if name not in fitting:
         fix = f"Use one of: {', '.join(fitting)}." if fitting else "Give an order of your own."
         raise StagecutError(
-            f"schedule={name!r} does not fit pieces on stages {list(piece_stages)}: it needs {_SHAPES[name]}. {fix}"
+            f"schedule={name!r} does not fit pieces on stages {list(piece_stages)}: "
+            f"it needs {_SHAPES[name]}. {fix}"
         )
     costs = costs_or_equal(costs, piece_stages)
     stages = max(piece_stages) + 1
-    if name == "gpipe":
-        orders = [classic.gpipe(stage, microbatches) for stage in range(stages)]
-    elif name == "1f1b":
-        orders = [classic.one_f_one_b(stage, stages, microbatches) for stage in range(stages)]
-    elif name == "interleaved":
-        chunks = len(piece_stages) // stages
+    chunks = len(piece_stages) // stages
+    if name == "interleaved":
         orders = [classic.interleaved(stage, stages, chunks, microbatches) for stage in range(stages)]
     else:
-        raise NotImplementedError(name)
-    return Schedule(name, microbatches, piece_stages, tuple(map(tuple, orders)))
+        orders = [_ORDERS[name](stage, stages, microbatches) for stage in range(stages)]
+    schedule = Schedule(name, microbatches, piece_stages, tuple(map(tuple, orders)))
+    if name == "dualpipev":
+        return fit_to_costs(schedule, costs, limit=len(piece_stages) + 1)
+    if name in ("zb1p", "zbv"):
+        return fit_to_costs(schedule, costs, limit=len(piece_stages))
+    return schedule
 
 
 def forward_only(piece_stages: Sequence[int], microbatches: int) -> Schedule:

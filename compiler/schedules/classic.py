@@ -3,20 +3,20 @@
 from stagecut.compiler.schedules.actions import Action, Kind
 
 
-def gpipe(stage: int, microbatches: int) -> list[Action]:
+def gpipe(stage: int, stages: int, microbatches: int) -> list[Action]:
     return [
         Action(kind, stage, index) for kind in (Kind.FORWARD, Kind.BACKWARD) for index in range(microbatches)
     ]
 
 
 def one_f_one_b(stage: int, stages: int, microbatches: int) -> list[Action]:
-    order = gpipe(stage, microbatches)
+    order = gpipe(stage, stages, microbatches)
     return _alternate(order[:microbatches], order[microbatches:], warmup=stages - 1 - stage)
 
 
 def interleaved(stage: int, stages: int, chunks: int, microbatches: int) -> list[Action]:
     """Rounds of at least `stages` microbatches pass through one chunk after another."""
-    rounds = split_rounds(microbatches, stages)
+    rounds = _split_rounds(microbatches, stages)
     width = len(rounds[0])
     pieces = range(stage, stages * chunks, stages)
     # Short rounds are padded and the padding dropped afterwards, which cannot break a valid order.
@@ -29,7 +29,7 @@ def interleaved(stage: int, stages: int, chunks: int, microbatches: int) -> list
     return [action for action in order if action.microbatch >= 0]
 
 
-def split_rounds(microbatches: int, stages: int) -> list[range]:
+def _split_rounds(microbatches: int, stages: int) -> list[range]:
     """As many near-equal rounds as can each fill the pipeline, the longer ones first."""
     count = max(1, microbatches // stages)
     size, longer = divmod(microbatches, count)

@@ -160,7 +160,8 @@ class _WaitGraph:
 
 def _name(transfer: Transfer) -> str:
     sender, receiver = ends_of(transfer)
-    return f"{'gradients' if transfer.backward else 'values'} {sender}->{receiver} of microbatch {transfer.microbatch}"
+    payload = "gradients" if transfer.backward else "values"
+    return f"{payload} {sender}->{receiver} of microbatch {transfer.microbatch}"
 
 
 def _describe(step: Step) -> str:
