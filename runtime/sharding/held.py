@@ -1,0 +1,70 @@
+"""A parameter that this rank holds: the public shard, and the tensor that the modules compute with."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from stagecut.runtime.sharding.layout import Layout, Split
+from stagecut.runtime.sharding.shard import Shard, local_part
+
+#: A module's `_parameters` or `_buffers`, and a key of it.
+Site = tuple[dict, str]
+
+
+@dataclass(eq=False)
+class Held:
+    shard: Shard
+    layout: Layout
+    #: What the modules hold during a step. Its gradient always has the public parameter's dtype.
+    working: nn.Parameter
+    sites: list[Site]
+    #: The local gradient that the running step builds, until it is published.
+    total: torch.Tensor | None = None
+    #: Whether `total` has more in it than the zeros that stand in for a missing gradient.
+    produced: bool = False
+
+    @property
+    def public(self) -> nn.Parameter:
+        return self.shard.parameter
+
+    @property
+    def local(self) -> torch.Tensor:
+        return local_part(self.public)
+
+    @property
+    def split(self) -> Split:
+        assert self.layout.split is not None
+        return self.layout.split
+
+    def install(self, parameter: nn.Parameter) -> None:
+        for table, key in self.sites:
+            table[key] = parameter
+
+    def start_gradient(self) -> None:
+        """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
+        old, self.public.grad = self.public.grad, None
+        kept = local_part(old) if old is not None and self.shard.primary else None
+        self.produced = kept is not None
+        if self.layout.split is None:
+            self.working.grad = kept
+        else:
+            self.total = kept
+
+    def take_gradient(self) -> torch.Tensor:
+        """The working tensor's gradient, dense and contiguous, or zeros if there is none."""
+        gradient, self.working.grad = self.working.grad, None
+        if gradient is None:
+            return torch.zeros(self.working.shape, dtype=self.public.dtype, device=self.working.device)
+        self.produced = True
+        return gradient.to_dense().contiguous()
+
+    def add_to_total(self, gradient: torch.Tensor) -> None:
+        self.total = gradient if self.total is None else self.total.add_(gradient)
+
+    def publish_gradient(self) -> None:
+        total, self.total = self.total, None
+        if total is not None and isinstance(self.public, DTensor):
+            total = self.layout.distribute(total.to_dense())
+        self.public.grad = total

@@ -1,0 +1,181 @@
+"""Decides which part of each parameter a rank keeps, and which ranks sum its gradient."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Placement as Spread
+from torch.distributed.tensor import Shard as Along
+
+from stagecut.compiler.placement import Placement
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.shard import Region
+
+
+@dataclass(frozen=True)
+class Split:
+    """How ZeRO divides the tensor that the modules compute with over a group."""
+
+    group: dist.ProcessGroup
+    dim: int
+    #: The length of each group rank's piece along `dim`.
+    lengths: tuple[int, ...]
+
+    def pieces(self, whole: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return whole.split_with_sizes(self.lengths, self.dim)
+
+    def own_piece(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.pieces(whole)[self.group.rank()]
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    #: What the modules compute with: the whole parameter, or this rank's experts.
+    working: Region
+    #: What the optimizer updates.
+    region: Region
+    split: Split | None
+    primary: bool
+    #: The ranks that keep the same region: tied copies, and the replicas unless it is split over them.
+    copies: dist.ProcessGroup | None
+    device_mesh: DeviceMesh | None
+    spreads: tuple[Spread, ...]
+
+    def distribute(self, local: torch.Tensor) -> torch.Tensor:
+        """`local` as the user sees it, sharing its memory."""
+        if self.device_mesh is None:
+            return local
+        stride = tuple(math.prod(max(n, 1) for n in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return DTensor.from_local(
+            local, self.device_mesh, self.spreads, shape=torch.Size(self.shape), stride=stride
+        )
+
+
+def chunk_lengths(length: int, *counts: int) -> tuple[int, ...]:
+    """The pieces that DTensor makes when one dimension is sharded over several mesh axes in turn."""
+    lengths = [length]
+    for count in counts:
+        steps = [(whole, -(-whole // count)) for whole in lengths]
+        lengths = [max(0, min(step, whole - index * step)) for whole, step in steps for index in range(count)]
+    return tuple(lengths)
+
+
+def _narrow(region: Region, dim: int, start: int, length: int) -> Region:
+    offsets, sizes = list(region.offsets), list(region.sizes)
+    offsets[dim], sizes[dim] = offsets[dim] + start, length
+    return Region(tuple(offsets), tuple(sizes))
+
+
+class Layouts:
+    """Makes the groups that sharding needs, so all ranks build it at the same point.
+
+    All public parameters share one DeviceMesh, (expert replica, expert rank), since foreach optimizers
+    take neither mixed meshes nor DTensors mixed with plain tensors.
+    """
+
+    def __init__(self, placement: Placement, mesh: Mesh, zero: int) -> None:
+        self._placement, self._mesh = placement, mesh
+        self._shards = zero > 0 and mesh.replicas > 1
+        self._groups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup | None] = {}
+        #: The experts in this rank's part of each stacked weight, and who has each listed expert's weight.
+        self._local_experts: dict[str, range] = {}
+        self._owners: dict[str, set[int]] = {}
+        self._find_experts()
+        self._axes = self._device_axes()
+        needed = self._shards or bool(self._local_experts)
+        self._device_mesh = self._make_device_mesh() if needed else None
+        #: Only the parameters that this rank holds.
+        self.held: dict[str, Layout] = {}
+        for name in placement.parameters:
+            if (layout := self._lay_out(name)) is not None:
+                self.held[name] = layout
+
+    def _find_experts(self) -> None:
+        for layer in self._placement.experts:
+            if layer.degree == 1 or self._mesh.alone:
+                continue
+            owner_of = {path: index * layer.degree // layer.count for index, path in enumerate(layer.members)}
+            for name in layer.parameters:
+                info = self._placement.parameters[name]
+                if info.stacked:
+                    self._local_experts[name] = layer.held_by(self._mesh.expert_rank)
+                    continue
+                paths = [alias.split(".") for alias in info.aliases]
+                parents = [{".".join(path[:end]) for end in range(len(path))} for path in paths]
+                owners = {owner_of[path] for each in parents for path in each & owner_of.keys()}
+                # A weight that several ranks' experts share, or that is used outside them, is a dense one.
+                if len(owners) == 1 and all(each & owner_of.keys() for each in parents):
+                    self._owners[name] = owners
+
+    def _device_axes(self) -> dict[str, dist.ProcessGroup]:
+        axes = {"replica": self._mesh.expert_replica_group, "expert": self._mesh.expert_group}
+        return {name: group for name, group in axes.items() if group is not None}
+
+    def _make_device_mesh(self) -> DeviceMesh:
+        groups = list(self._axes.values())
+        ranks = self._mesh.grid[self._mesh.stage].reshape([group.size() for group in groups])
+        return DeviceMesh.from_group(
+            groups if len(groups) > 1 else groups[0],
+            self._mesh.device.type,
+            mesh=ranks.to(torch.int),
+            mesh_dim_names=tuple(self._axes),
+        )
+
+    def stage_group(self, stages: tuple[int, ...]) -> dist.ProcessGroup | None:
+        """Every rank of those stages. All ranks must ask for it, in the same order."""
+        return None if self._mesh.alone else self._group(self._mesh.grid[list(stages)].reshape(1, -1))
+
+    def _group(self, rows: torch.Tensor) -> dist.ProcessGroup | None:
+        mesh, partition = self._mesh, tuple(map(tuple, rows.tolist()))
+        grid = mesh.grid
+        for group, existing in (
+            (mesh.data_group, grid.flatten(1)),
+            (mesh.expert_replica_group, grid.transpose(1, 2).flatten(0, 1)),
+            (mesh.world_group, grid.reshape(1, -1)),
+        ):
+            if set(partition) <= set(map(tuple, existing.tolist())):
+                return group if any(mesh.rank in ranks for ranks in partition) else None
+        if partition not in self._groups:
+            self._groups[partition] = mesh.new_group([list(ranks) for ranks in partition])
+        return self._groups[partition]
+
+    def _copies(self, stages: tuple[int, ...], is_expert: bool, is_split: bool) -> dist.ProcessGroup | None:
+        if self._mesh.alone:
+            return None
+        if not is_expert and not is_split:
+            return self.stage_group(stages)
+        ranks = self._mesh.grid[list(stages)]
+        return self._group(ranks.flatten(1).T if is_split else ranks.flatten(0, 1).T)
+
+    def _lay_out(self, name: str) -> Layout | None:
+        mesh, shape = self._mesh, self._placement.parameters[name].shape
+        stages, experts = self._placement.holders[name], self._local_experts.get(name)
+        is_expert = experts is not None or name in self._owners
+        group = mesh.expert_replica_group if is_expert else mesh.data_group
+        # Stacked weights are split inside each expert, which stays even with fewer experts than ranks.
+        dim = 0 if experts is None else 1
+        is_split = self._shards and group is not None and dim < len(shape) and math.prod(shape) > 0
+        copies = self._copies(stages, is_expert, is_split)
+        on_stage = mesh.alone or mesh.stage in stages
+        if not on_stage or (name in self._owners and mesh.expert_rank not in self._owners[name]):
+            return None
+
+        spreads: dict[str, Spread] = {axis: Replicate() for axis in self._axes}
+        working = Region.whole(shape)
+        if experts is not None:
+            working, spreads["expert"] = _narrow(working, 0, experts.start, len(experts)), Along(0)
+        region, split = working, None
+        if is_split and group is not None:
+            axes = ["replica"] if is_expert else list(self._axes)
+            spreads.update({axis: Along(dim) for axis in axes})
+            lengths = chunk_lengths(shape[dim], *(self._axes[axis].size() for axis in axes))
+            split = Split(group, dim, lengths)
+            region = _narrow(working, dim, sum(lengths[: group.rank()]), lengths[group.rank()])
+        primary = copies is None or copies.rank() == 0
+        return Layout(
+            shape, working, region, split, primary, copies, self._device_mesh, tuple(spreads.values())
+        )

@@ -1,0 +1,187 @@
+"""Turns a model's parameters into this rank's shards, one at a time, and moves its buffers."""
+
+from collections import defaultdict
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import Placement
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.collectives import broadcast
+from stagecut.runtime.sharding.held import Held, Site
+from stagecut.runtime.sharding.layout import Layout, Layouts
+from stagecut.runtime.sharding.shard import Shard, WeightSource
+
+
+class Allocator(Protocol):
+    def __call__(
+        self, name: str, layout: Layout, dtype: torch.dtype, compute_dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Uninitialised memory for a split parameter: its shard, and what the modules compute with."""
+
+
+class _Replaced(nn.Parameter):
+    """What an old parameter becomes if it cannot turn into its shard, so that no optimizer idles on it."""
+
+    @property  # type: ignore[misc]
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise StagecutError(
+            "This parameter was replaced when the Pipeline took the model over, so it gets no gradient. "
+            "Build the optimizer from pipe.parameters()."
+        )
+
+
+def sites_by_tensor(model: nn.Module, table_name: str) -> dict[int, list[Site]]:
+    sites = defaultdict(list)
+    for module in model.modules():
+        table = getattr(module, table_name)
+        for key, tensor in table.items():
+            if tensor is not None:
+                sites[id(tensor)].append((table, key))
+    return sites
+
+
+def _site(model: nn.Module, name: str) -> Site:
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path)._parameters, key
+
+
+def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
+    """Gives the original object new contents, so that an optimizer which has it still trains."""
+    original.grad = None
+    if type(data) is torch.Tensor and data.device.type == original.device.type:
+        original.data = data
+        return original
+    replacement = nn.Parameter(data, original.requires_grad)
+    try:
+        torch.utils.swap_tensors(original, replacement)
+    except RuntimeError:
+        # It has to become a DTensor, or a view, a weak reference or an autograd graph still refers to it.
+        original.data = original.new_empty(0)
+        if not data.is_meta:
+            original.__class__ = _Replaced
+        return replacement
+    return original
+
+
+class Takeover:
+    def __init__(
+        self,
+        model: nn.Module,
+        placement: Placement,
+        mesh: Mesh,
+        source: WeightSource | None,
+        mixed_precision: bool,
+        keep_fp32: frozenset[str],
+    ) -> None:
+        self._model, self._placement, self._mesh, self._source = model, placement, mesh, source
+        self._mixed_precision, self._keep_fp32 = mixed_precision, keep_fp32
+        self._check()
+
+    def _check(self) -> None:
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        planned = {alias: info for info in self._placement.parameters.values() for alias in info.aliases}
+        for name in sorted(parameters.keys() | planned.keys()):
+            found = tuple(parameters[name].shape) if name in parameters else "absent"
+            expected = tuple(planned[name].shape) if name in planned else "absent"
+            if found != expected:
+                raise StagecutError(
+                    f"Parameter {name} is {found} in the model but {expected} in the program. "
+                    "Compile the model again after changing it."
+                )
+        for name, tensor in [*parameters.items(), *self._model.named_buffers()]:
+            if tensor.is_meta and self._source is None:
+                raise StagecutError(
+                    f"{name} is on the meta device, so it has no values. Pass weights= or seed= to Pipeline."
+                )
+
+    def dtypes(self, name: str) -> tuple[torch.dtype, torch.dtype]:
+        """Of the master weight, and of the tensor that the modules compute with."""
+        table, key = _site(self._model, name)
+        stored = table[key].dtype
+        if not (self._mixed_precision and stored.is_floating_point):
+            return stored, stored
+        kept = not self._keep_fp32.isdisjoint(self._placement.parameters[name].aliases)
+        return torch.float32, torch.float32 if kept else torch.bfloat16
+
+    @torch.no_grad()
+    def parameters(self, layouts: Layouts, allocate: Allocator) -> dict[str, Held]:
+        """This rank's parameters, in the model's order."""
+        placement = self._placement
+        first_names = {alias: name for name, info in placement.parameters.items() for alias in info.aliases}
+        model_order = [first_names[alias] for alias, _ in self._model.named_parameters()]
+        unit_order = [name for unit in placement.units for name in unit.parameters]
+        held = {}
+        for name in dict.fromkeys(unit_order + model_order):
+            if (taken := self._take(name, layouts, allocate)) is not None:
+                held[name] = taken
+        return {name: held[name] for name in model_order if name in held}
+
+    def _take(self, name: str, layouts: Layouts, allocate: Allocator) -> Held | None:
+        info, layout = self._placement.parameters[name], layouts.held.get(name)
+        sites = [_site(self._model, alias) for alias in info.aliases]
+        original = sites[0][0][sites[0][1]]
+        dtype, compute_dtype = self.dtypes(name)
+        values = self._agreed_values(name, original, layouts) if self._source is None else None
+        if layout is None:
+            absent = _become(original, torch.empty(info.shape, dtype=dtype, device="meta"))
+            for table, key in sites:
+                table[key] = absent
+            return None
+
+        hooks = dict(original._backward_hooks or {})
+        if layout.split is not None:
+            local, computed = allocate(name, layout, dtype, compute_dtype)
+        else:
+            if values is not None and layout.region.sizes == info.shape:
+                local, values = values.to(dtype), None
+            else:
+                local = torch.empty(layout.region.sizes, dtype=dtype, device=self._mesh.device)
+            computed = local if compute_dtype == dtype else torch.empty_like(local, dtype=compute_dtype)
+        if self._source is not None:
+            self._source.read_into(name, layout.region, local)
+        elif values is not None:
+            local.copy_(values[layout.region.slices])
+
+        working = public = _become(original, layout.distribute(local))
+        if computed is not local or layout.device_mesh is not None:
+            working = nn.Parameter(computed, public.requires_grad)
+            if compute_dtype != dtype:
+                working.grad_dtype = dtype
+        if working._backward_hooks is None:
+            for hook in hooks.values():
+                working.register_hook(hook)
+        held = Held(Shard(info, public, layout.region, layout.primary), layout, working, sites)
+        held.install(public)
+        return held
+
+    def _agreed_values(self, name: str, original: nn.Parameter, layouts: Layouts) -> torch.Tensor | None:
+        """The whole value that replica 0 of the first holder has, on every rank of the holding stages."""
+        mesh, stages = self._mesh, self._placement.holders[name]
+        group = layouts.stage_group(stages)
+        if not mesh.alone and mesh.stage not in stages:
+            return None
+        values = original.detach().to(mesh.device)
+        broadcast(values, mesh.rank_of(stages[0], 0), group)
+        return values
+
+    @torch.no_grad()
+    def buffers(self) -> None:
+        mesh, sites = self._mesh, sites_by_tensor(self._model, "_buffers")
+        for name, buffer in list(self._model.named_buffers()):
+            if self._source is not None:
+                value = self._source.buffer(name).to(mesh.device)
+            else:
+                value = buffer.to(mesh.device)
+                if not mesh.alone:
+                    value = value.clone(memory_format=torch.contiguous_format)
+                broadcast(value, mesh.rank_of(self._placement.buffer_stages.get(name, 0), 0), mesh.world_group)
+            for table, key in sites[id(buffer)]:
+                table[key] = value
+        for module in self._model.modules():
+            attributes: dict[str, Any] = vars(module)
+            for key, value in attributes.items():
+                if type(value) is torch.Tensor and not value.is_meta:
+                    attributes[key] = value.to(mesh.device)

@@ -1,0 +1,88 @@
+"""Questions about the whole model, answered alike on every rank."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import Placement
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.collectives import any_rank, as_bytes, broadcast, sum_in_place
+from stagecut.runtime.sharding.shard import Shard, local_part
+
+
+@torch.no_grad()
+def clip_gradients(
+    shards: Mapping[str, Shard], mesh: Mesh, max_norm: float, norm_type: float, dtype: torch.dtype
+) -> torch.Tensor:
+    if not norm_type > 0 or not max_norm >= 0:
+        raise StagecutError(
+            f"Cannot clip to max_norm={max_norm} with norm_type={norm_type}. "
+            "Use a max_norm of at least 0, and a norm_type above 0 or inf."
+        )
+    gradients, counted = [], []
+    for shard in shards.values():
+        if shard.parameter.grad is not None and shard.region.numel:
+            gradient = local_part(shard.parameter.grad)
+            gradients.append(gradient)
+            if shard.primary:
+                counted.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    norms = [torch.zeros((), dtype=dtype, device=mesh.device)]
+    if real := [torch.abs(each) if each.is_complex() else each for each in counted if each.numel()]:
+        norms += torch._foreach_norm(real, norm_type, dtype=dtype)
+    norm = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+    if mesh.world_group is not None:
+        # One slot per rank: unlike a MAX reduction this keeps a NaN, and no power can overflow.
+        by_rank = norm.new_zeros(mesh.world_size)
+        by_rank[mesh.rank] = norm
+        dist.all_reduce(by_rank, group=mesh.world_group)
+        norm = torch.linalg.vector_norm(by_rank, norm_type)
+    if gradients and max_norm != math.inf:
+        torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+    return norm
+
+
+def _assemble(
+    model: nn.Module, parts: Mapping[str, torch.Tensor | None], shards: Mapping[str, Shard], mesh: Mesh
+) -> dict[str, torch.Tensor]:
+    wholes = {}
+    for name, part in parts.items():
+        like = model.get_parameter(name)
+        wholes[name] = torch.zeros(like.shape, dtype=like.dtype, device=mesh.device)
+        if part is not None and shards[name].primary:
+            wholes[name][shards[name].region.slices] = local_part(part).to_dense()
+    if mesh.world_group is not None:
+        # Each byte is zero on all ranks but one, so the sum is exact for any dtype.
+        sum_in_place([as_bytes(whole) for whole in wholes.values()], mesh.world_group)
+    return wholes
+
+
+def full_gradients(
+    model: nn.Module, placement: Placement, shards: Mapping[str, Shard], mesh: Mesh
+) -> dict[str, torch.Tensor | None]:
+    local = {name: shards[name].parameter.grad if name in shards else None for name in placement.parameters}
+    present = any_rank([gradient is not None for gradient in local.values()], mesh.host_group)
+    parts = {name: local[name] for name, found in zip(local, present, strict=True) if found}
+    wholes = _assemble(model, parts, shards, mesh)
+    return {name: wholes.get(name) for name in local}
+
+
+def full_state_dict(
+    model: nn.Module, placement: Placement, shards: Mapping[str, Shard], mesh: Mesh
+) -> dict[str, Any]:
+    parts = {name: shards[name].parameter if name in shards else None for name in placement.parameters}
+    wholes = {id(model.get_parameter(n)): whole for n, whole in _assemble(model, parts, shards, mesh).items()}
+    state = model.state_dict(keep_vars=True)
+    saved = {id(value) for value in state.values()}
+    for name, buffer in model.named_buffers():
+        if id(buffer) in saved:
+            wholes[id(buffer)] = value = buffer.detach().clone(memory_format=torch.contiguous_format)
+            broadcast(value, mesh.rank_of(placement.buffer_stages.get(name, 0), 0), mesh.world_group)
+    return {
+        key: wholes[id(value)] if id(value) in wholes else copy.deepcopy(value) for key, value in state.items()
+    }
