@@ -1,0 +1,80 @@
+"""Loads a checkpoint in two steps: all ranks check it, and only then does any rank change."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from stagecut.runtime.checkpoint.agreement import AgreedError, gather_results
+from stagecut.runtime.checkpoint.codec import unpack
+from stagecut.runtime.checkpoint.folder import read_index, read_manifest
+from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
+from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
+from stagecut.runtime.checkpoint.parts import read_parts, read_whole
+from stagecut.runtime.checkpoint.randomness import derive_generators, restore_generators
+from stagecut.runtime.checkpoint.storage import Reader
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str], state: TrainingState, optimizer: Optimizer | None = None
+) -> Any:
+    """Collective. Returns the saved `extra`. A refusal is raised on every rank and changes nothing."""
+    mesh, refused = state.mesh, f"Nothing was loaded from {folder}."
+    load = _Load(state)
+    found = gather_results(mesh, refused, lambda: load.check(Path(folder), optimizer))
+    if len(set(found)) > 1:
+        raise AgreedError(f"{refused} The ranks see different checkpoints. Pass the same folder on all.")
+    gather_results(mesh, refused, load.read_values)
+    gather_results(mesh, f"Loading from {folder} stopped partway; load again before training.", load.apply)
+    return load.extra
+
+
+class _Load:
+    def __init__(self, state: TrainingState) -> None:
+        self._state, self._mesh = state, state.mesh
+
+    def check(self, folder: Path, optimizer: Optimizer | None) -> str:
+        """Checks the checkpoint's fit and this rank's share of its bytes, and returns its identity."""
+        mesh, manifest = self._mesh, read_manifest(folder)
+        index = read_index(manifest)
+        self._ranks = index["ranks"]
+        self._same_replicas = index["replicas"] == mesh.replicas
+        self._same_ranks = self._same_replicas and len(self._ranks) == mesh.world_size
+        #: The saved rank whose place this one takes: itself, or else its replica's first, or else 0.
+        self._saved_rank = mesh.rank if self._same_ranks else mesh.data_rank if self._same_replicas else 0
+
+        same_experts = index["expert_degree"] == mesh.expert_degree
+        self._parts = parts_to_load(self._state, index["model"], self._same_replicas and same_experts)
+        self._optimizer = None
+        if optimizer is not None:
+            self._optimizer = OptimizerLoad(
+                optimizer, self._state.shards, index["optimizer"], self._saved_rank
+            )
+            self._parts += self._optimizer.parts
+        self._reader = Reader(manifest.data, index["tensors"])
+        self._reader.verify(mesh.rank, mesh.world_size)
+        return manifest.index_checksum
+
+    def read_values(self) -> None:
+        """Runs once every rank's share has passed, so that no damaged byte is decoded."""
+        own = self._ranks[self._saved_rank]
+        self.extra = unpack(read_whole(own["extra"], self._reader))
+        source = own if self._same_ranks else self._ranks[0]
+        self._generators = unpack(read_whole(source["generators"], self._reader))
+        taken = self._ranks[: self._mesh.replicas if self._same_replicas else 1]
+        lost = {rank["extra"] for rank in self._ranks} - {rank["extra"] for rank in taken}
+        if lost and not self._same_ranks and self._mesh.rank == 0:
+            whose = "its replica's first stage" if self._same_replicas else "rank 0"
+            warnings.warn(
+                "The saved ranks had different `extra` values, and the layout has changed. "
+                f"Each rank gets the one from {whose}.",
+                stacklevel=2,
+            )
+
+    def apply(self) -> None:
+        read_parts(self._parts, self._reader)
+        if self._optimizer is not None:
+            self._optimizer.apply()
+        (restore_generators if self._same_ranks else derive_generators)(self._generators, self._mesh)

@@ -1,0 +1,101 @@
+"""A model's weights and persistent buffers, under their original names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import Placement
+from stagecut.runtime.checkpoint.parts import Part
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.shard import Shard
+
+_FAULTS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """What one rank holds of a model in training."""
+
+    model: nn.Module
+    shards: Mapping[str, Shard]
+    placement: Placement
+    mesh: Mesh
+    #: What the planner chose, as JSON. `read_choices` returns it.
+    choices: dict[str, Any] = field(default_factory=dict)
+
+
+def weight_parts(shards: Sequence[Shard]) -> list[Part]:
+    return [Part.of_shard(f"model/{shard.info.name}", shard.parameter, shard) for shard in shards]
+
+
+def buffers_to_write(state: TrainingState) -> dict[str, Part]:
+    """This replica's copy of the buffers that count on this rank's stage."""
+    return {
+        name: Part.shared(f"buffer/{name}", buffer)
+        for name, buffer in _persistent_buffers(state).items()
+        if state.placement.buffer_stages[name] in state.mesh.local_stages
+    }
+
+
+def describe_model(state: TrainingState, buffer_keys: Sequence[Mapping[str, str]]) -> dict[str, Any]:
+    """`buffer_keys` has, for each rank, the keys of its `buffers_to_write`."""
+    buffers = {}
+    for name in _persistent_buffers(state):
+        by_replica = [keys[name] for keys in buffer_keys if name in keys]
+        buffers[name] = {"by_replica": by_replica, "default": by_replica[_first_user(name, state)]}
+    return {"shapes": _shapes(state), "buffers": buffers}
+
+
+def parts_to_load(state: TrainingState, saved: dict[str, Any], same_replicas: bool) -> list[Part]:
+    """Every weight and buffer of this rank. Refuses another model's checkpoint."""
+    _require_same_shapes(saved["shapes"], _shapes(state))
+    parts = weight_parts(list(state.shards.values()))
+    for name, buffer in _persistent_buffers(state).items():
+        entry = saved["buffers"][name]
+        key = entry["by_replica"][state.mesh.data_rank] if same_replicas else entry["default"]
+        parts.append(Part.whole(key, buffer))
+    return parts
+
+
+def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
+    buffers = {}
+    for name in state.placement.buffer_stages:
+        path, _, attribute = name.rpartition(".")
+        module = state.model.get_submodule(path)
+        buffer = getattr(module, attribute)
+        if buffer is not None and attribute not in module._non_persistent_buffers_set:
+            buffers[name] = buffer
+    return buffers
+
+
+def _first_user(buffer: str, state: TrainingState) -> int:
+    """The first replica that updates a buffer: not all of them run a partitioned expert."""
+    for layer in state.placement.experts if not state.mesh.alone else ():
+        for index, member in enumerate(layer.members):
+            if buffer.startswith(f"{member}."):
+                return index // len(layer.held_by(0))
+    return 0
+
+
+def _shapes(state: TrainingState) -> dict[str, list[int]]:
+    shapes = {f"parameter {name}": list(info.shape) for name, info in state.placement.parameters.items()}
+    return shapes | {f"buffer {name}": list(each.shape) for name, each in _persistent_buffers(state).items()}
+
+
+def _require_same_shapes(saved: Mapping[str, list[int]], live: Mapping[str, list[int]]) -> None:
+    faults = [f"{what} is in the checkpoint but not in the model" for what in saved if what not in live]
+    for what, shape in live.items():
+        if what not in saved:
+            faults.append(f"{what} is in the model but not in the checkpoint")
+        elif saved[what] != shape:
+            faults.append(f"{what} was saved with shape {tuple(saved[what])} and has {tuple(shape)} here")
+    if faults:
+        more = f"; and {len(faults) - _FAULTS_SHOWN} more" if len(faults) > _FAULTS_SHOWN else ""
+        raise StagecutError(
+            f"The checkpoint is of another model: {'; '.join(faults[:_FAULTS_SHOWN])}{more}. "
+            "Build the model as the saved run did."
+        )

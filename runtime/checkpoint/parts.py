@@ -1,0 +1,119 @@
+"""Moves regions of named tensors to and from storage through torch.distributed.checkpoint."""
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from stagecut.runtime.checkpoint.codec import bytes_of
+from stagecut.runtime.checkpoint.storage import Reader, Writer
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.shard import Region, Shard, local_part
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's region of the tensor that is stored under `key`."""
+
+    key: str
+    data: torch.Tensor
+    region: Region
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, key: str, tensor: torch.Tensor) -> "Part":
+        return cls(key, tensor.detach(), Region.whole(tuple(tensor.shape)), tuple(tensor.shape))
+
+    @classmethod
+    def shared(cls, prefix: str, tensor: torch.Tensor) -> "Part":
+        """Named after its content, so that ranks with equal values store one copy."""
+        digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(bytes_of(tensor))
+        return cls.whole(f"{prefix}/{digest.hexdigest()[:32]}", tensor)
+
+    @classmethod
+    def of_shard(cls, key: str, tensor: torch.Tensor, shard: Shard) -> "Part":
+        return cls(key, local_part(tensor), shard.region, shard.info.shape)
+
+    @property
+    def chunk(self) -> dcp.ChunkStorageMetadata:
+        return dcp.ChunkStorageMetadata(torch.Size(self.region.offsets), torch.Size(self.region.sizes))
+
+
+def write_parts(parts: Iterable[Part], writer: Writer, mesh: Mesh) -> None:
+    """Collective. A failure on any rank raises `dcp.CheckpointException` on all."""
+    with _quiet_when_alone():
+        dcp.save(
+            {},
+            storage_writer=writer,
+            planner=_SavePlanner(parts),
+            process_group=mesh.host_group,
+            no_dist=mesh.alone,
+        )
+
+
+def read_parts(parts: Iterable[Part], reader: Reader) -> None:
+    """Fills each part in place, however the stored tensor was divided. Does not communicate."""
+    try:
+        with _quiet_when_alone():
+            dcp.load({}, storage_reader=reader, planner=_LoadPlanner(parts, reader), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise error.failures[0][0] from None
+
+
+def read_whole(key: str, reader: Reader) -> torch.Tensor:
+    stored = reader.tensors[key]
+    tensor = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+    read_parts([Part.whole(key, tensor)], reader)
+    return tensor
+
+
+@contextlib.contextmanager
+def _quiet_when_alone() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """torch's global plan drops duplicates, spreads them over the ranks and checks for overlaps."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._parts = {part.key: part for part in parts if part.region.numel}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        self.plan = dcp.SavePlan([self._item(part) for part in self._parts.values()])
+        return self.plan
+
+    @staticmethod
+    def _item(part: Part) -> dcp.WriteItem:
+        layout = TensorWriteData(part.chunk, TensorProperties(part.data.dtype), torch.Size(part.shape))
+        index = MetadataIndex(part.key, part.region.offsets)
+        return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=layout)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return self._parts[write_item.index.fqn].data
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, parts: Iterable[Part], reader: Reader) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._parts = {part.key: part for part in parts if part.region.numel}
+        self._stored = reader.tensors
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        items = []
+        for key, part in self._parts.items():
+            items += create_read_items_for_chunk_list(key, self._stored[key], [part.chunk])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return self._parts[index.fqn].data

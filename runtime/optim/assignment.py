@@ -1,0 +1,107 @@
+"""Decides which rank works on each whole matrix, and when. Every rank computes the same answer."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagecut.compiler.placement import ParameterInfo
+from stagecut.runtime.sharding.shard import Region
+
+#: The elements that a rank handles in one round, unless the largest matrix needs more.
+ROUND_ELEMENTS = 1 << 26
+_LARGEST_PER_ROUND = 4
+
+
+class Holding(NamedTuple):
+    rank: int
+    region: Region
+    primary: bool
+
+
+class Matrix(NamedTuple):
+    """A parameter, or one expert's slice of a stacked one."""
+
+    name: str
+    expert: int | None
+    #: As stored. Dimensions after the first are its columns.
+    shape: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Job:
+    matrix: Matrix
+    owner: int
+    #: Each rank's region of the matrix. All of them get their part of the result.
+    holders: Mapping[int, Region]
+    #: The holders whose regions the owner puts together.
+    sources: tuple[int, ...]
+
+
+def plan_rounds(
+    parameters: Iterable[ParameterInfo], holdings: Mapping[str, Sequence[Holding]]
+) -> list[list[Job]]:
+    """One job for each matrix, in rounds that bound the memory of every rank."""
+    matrices = [each for info in parameters for each in _matrices(info, holdings[info.name])]
+    matrices.sort(key=lambda each: -_cost(each[0]))
+    work: Counter[int] = Counter()
+    jobs = []
+    for matrix, held in matrices:
+        owner = min(held, key=lambda holding: work[holding.rank])
+        work[owner.rank] += _cost(matrix)
+        holders = {holding.rank: holding.region for holding in held}
+        jobs.append(Job(matrix, owner.rank, holders, _sources(matrix, owner, held)))
+    return _into_rounds(jobs)
+
+
+def _matrices(info: ParameterInfo, holdings: Sequence[Holding]) -> Iterator[tuple[Matrix, list[Holding]]]:
+    by_expert: defaultdict[int | None, list[Holding]] = defaultdict(list)
+    for holding in holdings:
+        region = holding.region
+        if region.numel and info.stacked:
+            inside = holding._replace(region=Region(region.offsets[1:], region.sizes[1:]))
+            for expert in range(region.offsets[0], region.offsets[0] + region.sizes[0]):
+                by_expert[expert].append(inside)
+        elif region.numel:
+            by_expert[None].append(holding)
+    for index, held in by_expert.items():
+        yield Matrix(info.name, index, info.shape[1:] if info.stacked else info.shape), held
+
+
+def _cost(matrix: Matrix) -> int:
+    short, long = sorted((matrix.rows, matrix.columns))
+    return short * short * (2 * long + short)
+
+
+def _sources(matrix: Matrix, owner: Holding, held: Sequence[Holding]) -> tuple[int, ...]:
+    if owner.region.sizes == matrix.shape:
+        return (owner.rank,)
+    return tuple(owner.rank if each.region == owner.region else each.rank for each in held if each.primary)
+
+
+def _into_rounds(jobs: Sequence[Job]) -> list[list[Job]]:
+    largest = max((math.prod(job.matrix.shape) for job in jobs), default=0)
+    budget = max(ROUND_ELEMENTS, _LARGEST_PER_ROUND * largest)
+    rounds: defaultdict[int, list[Job]] = defaultdict(list)
+    latest: Counter[int] = Counter()
+    used: Counter[tuple[int, int]] = Counter()
+    for job in jobs:
+        needs = {rank: region.numel for rank, region in job.holders.items()}
+        needs[job.owner] = math.prod(job.matrix.shape)
+        index = max(latest[rank] for rank in needs)
+        if any(used[index, rank] + size > budget for rank, size in needs.items()):
+            index += 1
+        rounds[index].append(job)
+        for rank, size in needs.items():
+            latest[rank] = index
+            used[index, rank] += size
+    return [rounds[index] for index in sorted(rounds)]
