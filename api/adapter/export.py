@@ -1,0 +1,125 @@
+"""The folders that transformers' and peft's own `save_pretrained` would write."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import nn
+
+from stagecut.adapter.weights import convert_keys, is_instance, is_pretrained
+from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.weights.export import WEIGHT_FILES, Format, Tensors
+from stagecut.runtime.weights.skeleton import Skeleton
+from stagecut.runtime.weights.stored import Stored
+
+_ADAPTER_FILE = "adapter_model.safetensors"
+# `from_pretrained` applies an adapter that it finds beside the weights.
+_STALE = re.compile(rf"{WEIGHT_FILES.pattern}|adapter_model\.safetensors|adapter_config\.json")
+
+
+def folder_format(model: nn.Module, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+    """`blanks` has a meta tensor for each parameter and persistent buffer, a tied one once."""
+    if is_instance(model, "peft.peft_model", "PeftModel") or vars(model).get("_hf_peft_config_loaded"):
+        return _adapter_format(model, blanks, aliases)
+    if is_pretrained(model):
+        return _pretrained_format(model, blanks, aliases)
+    return Format([[name] for name in blanks])
+
+
+def _pretrained_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # `from_pretrained` ties only the weights that the model declares; any other copy has to be in the file.
+    followers = model.all_tied_weights_keys
+    skipped = model._keys_to_ignore_on_save or ()
+    saved_as = {}
+    for name in blanks:
+        paths = [path for path in aliases[name] if path not in followers] or [name]
+        if paths := [path for path in paths if path not in skipped]:
+            saved_as[name] = paths
+
+    def own_names(tensors: Tensors) -> Tensors:
+        return {
+            path: tensor.clone() if number else tensor
+            for name, tensor in tensors.items()
+            for number, path in enumerate(saved_as[name])
+        }
+
+    skeleton = Skeleton(model)
+    for name, blank in blanks.items():
+        for path in aliases[name]:
+            if path in skeleton.slots:
+                skeleton.slots[path].put(blank)
+
+    def published_names(tensors: Tensors) -> Tensors:
+        return revert_weight_conversion(skeleton.root, own_names(tensors))
+
+    describe = partial(
+        _describe, model, next((each.dtype for each in blanks.values() if each.is_floating_point()), None)
+    )
+    wanted = {name: blanks[name] for name in saved_as}
+    groups = _conversion_groups(skeleton.root, own_names(wanted), published_names(wanted), saved_as)
+    if groups is None:
+        return Format([[name] for name in saved_as], own_names, describe, stale=_STALE)
+    return Format(groups, published_names, describe, stale=_STALE)
+
+
+def _conversion_groups(
+    model: Any, own: Tensors, published: Tensors, saved_as: Mapping[str, Sequence[str]]
+) -> list[list[str]] | None:
+    """The weights that share published keys, as query, key and value may. None if those would not load back."""
+    stored = {
+        key: Stored(tuple(each.shape), each.dtype, (key,), lambda region, out: None)
+        for key, each in published.items()
+    }
+    loaded, _ = convert_keys(model, own, stored)
+    if any(path not in loaded or loaded[path].shape != each.shape for path, each in own.items()):
+        return None
+    together = nx.utils.UnionFind()
+    for name, paths in saved_as.items():
+        together.union(name, *(("key", key) for path in paths for key in loaded[path].keys))
+    groups: dict[object, list[str]] = {}
+    for name in saved_as:
+        groups.setdefault(together[name], []).append(name)
+    return list(groups.values())
+
+
+def _describe(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _adapter_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+    from peft import get_peft_model_state_dict
+
+    if len(model.peft_config) != 1:
+        raise StagecutError(
+            f"the model has {len(model.peft_config)} adapters and a folder holds 1; use `pipe.save` for them all"
+        )
+    [(adapter, config)] = model.peft_config.items()
+    prefix = "base_model.model." if is_pretrained(model) else ""
+
+    def select(tensors: Tensors) -> Tensors:
+        state = {path: tensor for name, tensor in {**blanks, **tensors}.items() for path in aliases[name]}
+        return get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+
+    def encode(tensors: Tensors) -> Tensors:
+        return {prefix + key: tensor.clone() for key, tensor in select(tensors).items()}
+
+    def describe(folder: Path) -> None:
+        saved = copy.deepcopy(config)
+        saved.inference_mode = True
+        saved.save_pretrained(folder)
+
+    chosen = {id(blank) for blank in select({}).values()}
+    names = [name for name, blank in blanks.items() if id(blank) in chosen]
+    return Format([names], encode, describe, _ADAPTER_FILE, re.compile(re.escape(_ADAPTER_FILE)))

@@ -1,0 +1,84 @@
+"""Weights into a pipeline at start-up, and out of it as a folder that other tools load."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from stagecut.adapter.export import folder_format
+from stagecut.adapter.initialise import initialisation
+from stagecut.adapter.weights import open_checkpoint
+from stagecut.adapter.weights_hub import locate
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import ParameterInfo, Placement
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.shard import Region, Shard, WeightSource, local_part
+from stagecut.runtime.weights.export import FILE_BYTES, export
+from stagecut.runtime.weights.files import WeightFiles
+from stagecut.runtime.weights.skeleton import Skeleton
+from stagecut.runtime.weights.source import ModelSource, listing
+
+
+def open_source(
+    model: nn.Module,
+    parameters: Mapping[str, ParameterInfo],
+    *,
+    weights: str | os.PathLike[str] | None,
+    seed: int | None,
+) -> WeightSource | None:
+    """Where the model's first values come from; None if it has them all and no others were asked for.
+
+    Nothing here communicates, and every rank finds the same faults.
+    """
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
+        raise StagecutError(f"seed={seed!r} is not valid. Use a whole number.")
+    if weights is not None:
+        if not isinstance(weights, str | os.PathLike) or weights == "":
+            raise StagecutError(
+                f"weights= got {'an empty name' if weights == '' else f'a {type(weights).__name__}'}. "
+                "Give a folder, a .safetensors file or a hub name."
+            )
+        checkpoint = open_checkpoint(model, WeightFiles(locate(weights)))
+        return ModelSource(model, parameters, checkpoint, initialisation, seed)
+
+    empty = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
+    if empty and seed is None:
+        raise StagecutError(
+            f"{len(empty)} of the model's tensors are on the meta device and have no values: {listing(empty, 3)}. "
+            "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
+        )
+    return ModelSource(model, parameters, None, initialisation, seed) if empty else None
+
+
+def save_pretrained(
+    model: nn.Module,
+    shards: Mapping[str, Shard],
+    placement: Placement,
+    mesh: Mesh,
+    folder: str | os.PathLike[str],
+    *,
+    file_bytes: int = FILE_BYTES,
+) -> None:
+    """Collective: rank 0 gathers and writes one file at a time, and a failure is raised on every rank."""
+    aliases: dict[str, Sequence[str]] = {name: info.aliases for name, info in placement.parameters.items()}
+    blanks = {
+        name: torch.empty(info.shape, dtype=info.dtype, device="meta")
+        for name, info in placement.parameters.items()
+    }
+    parts = {
+        name: (shard.region, local_part(shard.parameter)) for name, shard in shards.items() if shard.primary
+    }
+    slots = Skeleton(model).slots
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if slots[name].persistent:
+            aliases[name], blanks[name] = (
+                (name,),
+                torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),
+            )
+            if mesh.rank == mesh.rank_of(placement.buffer_stages.get(name, 0), 0):
+                parts[name] = Region.whole(tuple(buffer.shape)), buffer.detach()
+    layout = partial(folder_format, model, blanks, aliases)
+    export(blanks, parts, layout, mesh, Path(folder).expanduser(), file_bytes)

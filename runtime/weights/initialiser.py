@@ -1,0 +1,133 @@
+"""Computes any one tensor of a model from the model's own initialisers, without making the others."""
+
+import math
+import random
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.weights.provenance import Origin, Provenance, seed_generator, stand_in, storage_of
+from stagecut.runtime.weights.skeleton import Skeleton, Slot
+from stagecut.runtime.weights.steps import Step, constructor_steps
+
+UNWRITTEN_FIX = (
+    "Set each in a `reset_parameters(self)` method of its module, or build that module off the meta device."
+)
+
+
+class Initialiser:
+    """A rehearsal on stand-ins finds the steps behind each tensor; `value` runs only those, for real.
+
+    `wanted` gives each tensor's slots, best first: the first that some step writes is used, as a
+    model that is initialised and then tied keeps one slot's value.
+    """
+
+    def __init__(
+        self, skeleton: Skeleton, steps: Iterable[Step], wanted: Mapping[str, Sequence[Slot]], seed: int
+    ) -> None:
+        self._skeleton, self._steps, self._seed = skeleton, list(steps), seed
+        slots = {slot.name: slot for slot in skeleton.slots.values()}
+        self._sizes = {name: math.prod(slot.shape) for name, slot in slots.items()}
+        self._blanks = {name: stand_in(slot.shape, slot.dtype) for name, slot in slots.items()}
+        self._stand_ins = {storage_of(blank): name for name, blank in self._blanks.items()}
+        for name, slot in slots.items():
+            slot.put(self._blanks[name])
+        self._recipes: dict[str, tuple[Slot, Origin]] = {}
+        #: The wanted tensors that cannot be computed, each with a failed step's error if there was one.
+        self.unwritten: dict[str, str] = {}
+
+        self._plan(wanted)
+        if self.unwritten:
+            self._steps[:0] = constructor_steps(skeleton, [wanted[name][0] for name in self.unwritten])
+            self._plan(wanted)
+
+    def value(self, name: str) -> torch.Tensor:
+        """The whole tensor, on the CPU. Nothing is kept, so it depends on no earlier call."""
+        slot, origin = self._recipes[name]
+        real = {each: _unset(self._skeleton.slots[each]) for each in origin.tensors}
+        _, failures = self._run(sorted(origin.steps), real)
+        for index, error in failures.items():
+            raise StagecutError(f"{self._steps[index].label} failed while making {name}: {error}")
+        value = real[slot.name]
+        if value.is_floating_point() and value.numel() and value.max().isnan():
+            raise StagecutError(f"The model's initialiser leaves part of {name} unset. {UNWRITTEN_FIX}")
+        return value
+
+    def _plan(self, wanted: Mapping[str, Sequence[Slot]]) -> None:
+        scope = {slot.name for slots in wanted.values() for slot in slots}
+        reach = [{slot.name for slot in self._skeleton.under(step.module)} for step in self._steps]
+        while True:
+            record, failures = self._run([index for index, names in enumerate(reach) if names & scope], {})
+            origins = {name: record.origin(self._blanks[name]) for name in scope}
+            needed = {name for origin in origins.values() for name in origin.tensors}
+            if needed <= scope:
+                break
+            scope |= needed
+
+        self.unwritten = {}
+        for name, slots in wanted.items():
+            for slot in slots:
+                # A step that failed may have been about to write anything below it.
+                failed = [index for index in failures if slot.name in reach[index]]
+                inputs = origins[slot.name].tensors
+                if not failed and all(record.is_written(self._blanks[each]) for each in inputs):
+                    self._recipes[name] = slot, origins[slot.name]
+                    self.unwritten.pop(name, None)
+                    break
+                errors = (f"{self._steps[index].label} raised {failures[index]}" for index in failed)
+                self.unwritten.setdefault(name, next(errors, ""))
+
+    def _run(
+        self, steps: Collection[int], real: Mapping[str, torch.Tensor]
+    ) -> tuple[Provenance, dict[int, str]]:
+        record, failures = Provenance(self._sizes, self._stand_ins, real), {}
+        for name, tensor in real.items():
+            self._skeleton.slots[name].put(tensor)
+        try:
+            with _generators_restored(), torch.no_grad(), torch.device("cpu"):
+                for index in steps:
+                    step = self._steps[index]
+                    label = f"{self._seed} {step.label}"
+                    number = seed_generator(label)
+                    random.seed(number)
+                    np.random.seed(number)
+                    record.begin(index, label)
+                    try:
+                        with record:
+                            step.run()
+                            self._undo_assignments(step, real)
+                    except Exception as error:
+                        failures[index] = f"{type(error).__name__}: {error}"
+        finally:
+            for name in real:
+                self._skeleton.slots[name].put(self._blanks[name])
+        return record, failures
+
+    def _undo_assignments(self, step: Step, real: Mapping[str, torch.Tensor]) -> None:
+        """Turns `self.weight = ...` and `self.weight.data = ...` into writes to the tensor that was there."""
+        for slot in self._skeleton.under(step.module):
+            expected, found = real.get(slot.name, self._blanks[slot.name]), slot.get()
+            if found is None or storage_of(found) != storage_of(expected):
+                if found is not None:
+                    expected.copy_(found)
+                slot.put(expected)
+
+
+def _unset(slot: Slot) -> torch.Tensor:
+    return torch.full(
+        slot.shape, math.nan if slot.dtype.is_floating_point else 0, dtype=slot.dtype, device="cpu"
+    )
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

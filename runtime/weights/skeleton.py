@@ -1,0 +1,94 @@
+"""A weightless copy of a model, which stays as it is while the model itself is split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One module's place for a parameter or buffer. A tied weight fills several."""
+
+    #: Every path to it: a module can be registered twice.
+    names: list[str]
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+    persistent: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def get(self) -> torch.Tensor | None:
+        return (self.module._parameters if self.is_parameter else self.module._buffers).get(self.attribute)
+
+    def put(self, tensor: torch.Tensor) -> None:
+        if self.is_parameter:
+            self.module._parameters[self.attribute] = nn.Parameter(tensor, requires_grad=False)
+        else:
+            self.module._buffers[self.attribute] = tensor.detach()
+
+
+class Skeleton:
+    """The model's modules and settings, with a meta tensor of its own in every slot."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.root = _copy_modules(model, {})
+        #: By every path, in the model's order.
+        self.slots: dict[str, Slot] = {}
+        found: dict[tuple[int, str], Slot] = {}
+        for path, module in self.root.named_modules(remove_duplicate=False):
+            for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
+                if tensor is None:
+                    continue
+                if (id(module), attribute) not in found:
+                    found[id(module), attribute] = Slot(
+                        [],
+                        module,
+                        attribute,
+                        tuple(tensor.shape),
+                        tensor.dtype,
+                        is_parameter=attribute in module._parameters,
+                        persistent=attribute not in module._non_persistent_buffers_set,
+                    )
+                slot = self.slots[join(path, attribute)] = found[id(module), attribute]
+                slot.names.append(join(path, attribute))
+        self._own: dict[int, list[Slot]] = {}
+        for slot in found.values():
+            slot.put(torch.empty(slot.shape, dtype=slot.dtype, device="meta"))
+            self._own.setdefault(id(slot.module), []).append(slot)
+
+    def under(self, module: nn.Module) -> list[Slot]:
+        """The slots of one of the skeleton's modules and of all that it contains."""
+        return [slot for each in module.modules() for slot in self._own.get(id(each), ())]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def inside_out(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module, children before their parent: the order in which constructors finish."""
+    for name, child in module.named_children():
+        yield from inside_out(child, join(path, name))
+    yield path, module
+
+
+def _copy_modules(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
+    # Not deepcopy: settings may be large or uncopyable, and tied slots must come apart.
+    if id(module) not in copies:
+        twin = copies[id(module)] = object.__new__(type(module))
+        for name, value in vars(module).items():
+            vars(twin)[name] = value.copy() if type(value) in (dict, list, set) else value
+        for name in ("_parameters", "_buffers"):
+            vars(twin)[name] = dict(vars(module)[name])
+        twin._modules = {
+            name: None if child is None else _copy_modules(child, copies)
+            for name, child in module._modules.items()
+        }
+    return copies[id(module)]
