@@ -1,0 +1,179 @@
+"""Differentiable all-to-alls whose backward runs on every rank of the group, or on none.
+
+Two devices keep the ranks in step. A *link* is an empty tensor that passes from each exchange to the
+next, so that autograd reaches an exchange even where no data flows through it. And each exchange saves
+its link and reads it back first: under activation checkpointing, every rank then recomputes before the
+first backward collective, and none stops recomputing before the last forward one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from stagecut.compiler.errors import StagecutError
+
+_MOST_DIMENSIONS = 12
+_DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+
+
+def with_gradient(link: Tensor, needed: bool) -> Tensor:
+    """The link, or the start of a new chain if a backward is needed and the link has none."""
+    return link if link.requires_grad or not needed else torch.empty_like(link, requires_grad=True)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """How many rows go to each rank and come from each."""
+
+    group: dist.ProcessGroup
+    sent: list[int]
+    received: list[int]
+
+    def reversed(self) -> "Traffic":
+        return Traffic(self.group, self.received, self.sent)
+
+    def move(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        leaving = [tensor.contiguous() for tensor in tensors]
+        arrived = [tensor.new_empty(sum(self.received), *tensor.shape[1:]) for tensor in tensors]
+        transfers = [
+            dist.all_to_all_single(target, source, self.received, self.sent, self.group, async_op=True)
+            for target, source in zip(arrived, leaving, strict=True)
+        ]
+        for transfer in transfers:
+            transfer.wait()
+        return arrived
+
+
+class ExchangeRows(torch.autograd.Function):
+    """Moves the rows of several tensors. `trained`, alike on all ranks, says whose gradients come back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, traffic: Traffic, trained: Sequence[bool], link: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.traffic, ctx.trained = traffic, trained
+        ctx.save_for_backward(link)
+        arrived = traffic.move(tensors)
+        ctx.mark_non_differentiable(*(each for each, kept in zip(arrived, trained, strict=True) if not kept))
+        return torch.empty_like(link), *arrived
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
+        wanted = [each for each, kept in zip(gradients, ctx.trained, strict=True) if kept]
+        returned = iter(ctx.traffic.reversed().move(wanted))
+        return None, None, None, *(next(returned) if kept else None for kept in ctx.trained)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What one rank tells another before it sends at most one tensor."""
+
+    subject: int
+    #: Whether the sender needs this exchange to have a backward, for the sake of any rank.
+    needs_backward: bool
+    trained: bool
+    dtype: torch.dtype | None
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return 0 if self.dtype is None else math.prod(self.shape) * self.dtype.itemsize
+
+
+def announce(
+    parcels: Sequence[Tensor | None],
+    group: dist.ProcessGroup,
+    device: torch.device,
+    subject: int = 0,
+    needs_backward: bool = False,
+) -> list[Notice]:
+    """Tells each rank about its parcel, and returns what each rank has for this one."""
+    needs_backward |= any(parcel is not None and parcel.requires_grad for parcel in parcels)
+    rows = []
+    for parcel in parcels:
+        row = [subject, int(needs_backward), 0, -1, 0]
+        if parcel is not None:
+            if parcel.dim() > _MOST_DIMENSIONS:
+                raise StagecutError(
+                    f"An expert's input or output has {parcel.dim()} dimensions. "
+                    f"Use at most {_MOST_DIMENSIONS}."
+                )
+            row[2:] = [int(parcel.requires_grad), _DTYPES.index(parcel.dtype), parcel.dim(), *parcel.shape]
+        rows.append(row + [0] * (5 + _MOST_DIMENSIONS - len(row)))
+    told = torch.tensor(rows, device=device)
+    heard = torch.empty_like(told)
+    dist.all_to_all_single(heard, told, group=group)
+    return [
+        Notice(about, bool(backward), bool(trained), _DTYPES[code] if code >= 0 else None, tuple(shape[:dim]))
+        for about, backward, trained, code, dim, *shape in heard.tolist()
+    ]
+
+
+def _deliver(
+    parcels: Sequence[Tensor | None], notices: list[Notice], group: dist.ProcessGroup, device: torch.device
+) -> list[Tensor | None]:
+    nothing = torch.empty(0, dtype=torch.uint8, device=device)
+    pieces = [nothing if parcel is None else _bytes_of(parcel) for parcel in parcels]
+    traffic = Traffic(group, [len(piece) for piece in pieces], [notice.size for notice in notices])
+    (arrived,) = traffic.move([torch.cat(pieces)])
+    delivered: list[Tensor | None] = []
+    for notice, piece in zip(notices, arrived.split(traffic.received), strict=True):
+        # Each gets memory of its own: it may be unaligned here, and an expert may write into it.
+        parcel = (
+            None if notice.dtype is None else torch.empty(notice.shape, dtype=notice.dtype, device=device)
+        )
+        if parcel is not None:
+            _bytes_of(parcel).copy_(piece)
+        delivered.append(parcel)
+    return delivered
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    # A tensor of at most one element counts as contiguous whatever its stride, which `view` refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class ExchangeParcels(torch.autograd.Function):
+    """Delivers one announced tensor, or None, to each rank. A gradient that is None stays None."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, group: dist.ProcessGroup, notices: list[Notice], link: Tensor, *parcels: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        ctx.group = group
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(link)
+        arrived = _deliver(parcels, notices, group, link.device)
+        pairs = zip(arrived, notices, strict=True)
+        ctx.mark_non_differentiable(*(each for each, told in pairs if each is not None and not told.trained))
+        return torch.empty_like(link), *arrived
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (link,) = ctx.saved_tensors
+        notices = announce(gradients, ctx.group, link.device)
+        return None, None, None, *_deliver(gradients, notices, ctx.group, link.device)
+
+
+class Attach(torch.autograd.Function):
+    """Returns the tensors unchanged, such that the backward of any of them reaches the link."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(link)
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
+        return None, *gradients

@@ -1,0 +1,124 @@
+"""Dispatch, experts, combine: for experts that are called once with all tokens and their routing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import ExpertLayer
+from stagecut.runtime.experts.call import ExpertCall
+from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
+from stagecut.runtime.experts.local import LocalExperts
+from stagecut.runtime.experts.rounds import Rounds
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where one call's tokens go. A token travels to a rank once, however many experts it chose there."""
+
+    traffic: Traffic
+    #: The token of each row that leaves, by destination.
+    leaving: Tensor
+    #: How many choices of the arriving rows fall on this rank's experts.
+    local_choices: int
+    #: Whether any rank needs a gradient for its tokens, its routing weights, or any part of the layer.
+    tokens_trained: bool
+    weights_trained: bool
+    trained: bool
+
+
+class TokenExchange:
+    """The forward of a fused or routed layer."""
+
+    def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
+        self.layer, self.local, self.rounds = layer, local, rounds
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
+        self.rounds.settle()
+        route = self._route(call)
+        link, tokens, choices, weights = self.dispatch(call, route)
+        results, sample = self.experts(forward, call, route, tokens, choices, weights)
+        return call.shaped_like(self.combine(call, route, link, results), sample)
+
+    def _route(self, call: ExpertCall) -> Route:
+        layer, group, choices = self.layer, self.rounds.group, call.choices
+        ranks = torch.arange(layer.degree, device=choices.device)
+        chosen = choices // len(self.local.held) == ranks.view(-1, 1, 1)
+        goes_to = chosen.any(dim=2)
+        recording = torch.is_grad_enabled()
+        needs = (call.tokens.requires_grad, call.weights.requires_grad, self.local.trained)
+        facts = [not recording, *(recording and need for need in needs)]
+
+        # What this rank tells each rank, and hears from each: rows, choices, then facts for all.
+        table = choices.new_zeros(2, layer.degree, 3 + len(facts))
+        told, heard = table
+        told[:, 0] = goes_to.sum(dim=1)
+        told[:, 1] = chosen.sum(dim=(1, 2))
+        told[:, 2] = ((choices < 0) | (choices > layer.count)).sum()
+        for column, fact in enumerate(facts, start=3):
+            if fact:
+                told[:, column].fill_(1)
+        dist.all_to_all_single(heard, told, group=group)
+        (sent, *_), (received, *columns) = table.transpose(1, 2).cpu().tolist()
+        local_choices, strays, not_recording, tokens_trained, weights_trained, experts_trained = map(
+            sum, columns
+        )
+
+        trained = bool(tokens_trained or weights_trained or experts_trained)
+        if strays:
+            raise StagecutError(
+                f"The router of {layer.path!r} gave {strays} indices outside 0 to {layer.count - 1}. "
+                f"Mark a dropped token with the index {layer.count}, or use an expert degree of 1."
+            )
+        if trained and not_recording:
+            raise StagecutError(
+                f"{not_recording} of {layer.degree} ranks ran {layer.path!r} with gradients off. "
+                "Ranks that share experts must all train or all evaluate."
+            )
+        leaving = torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous()
+        traffic = Traffic(group, sent, received)
+        return Route(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
+
+    def dispatch(self, call: ExpertCall, route: Route) -> tuple[Tensor, ...]:
+        """The link, and the tokens, choices and weights that arrive."""
+        trained = (route.tokens_trained, False, route.weights_trained)
+        link = with_gradient(torch.empty(0, device=call.tokens.device), any(trained))
+        rows = (each.index_select(0, route.leaving) for each in (call.tokens, call.choices, call.weights))
+        return ExchangeRows.apply(route.traffic, trained, link, *rows)
+
+    def experts(
+        self,
+        forward: Callable[..., Any],
+        call: ExpertCall,
+        route: Route,
+        tokens: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Each arrived row's sum over the experts that it chose here, and the module's own output."""
+        held, arrived = self.local.held, len(tokens)
+        choices, weights = choices.flatten(), weights.flatten()
+        is_local = (choices >= held.start) & (choices < held.stop)
+        slots = torch.nonzero_static(is_local, size=route.local_choices).flatten()
+        rows = slots // call.top_k
+        repeats = route.local_choices > arrived
+        if repeats:
+            tokens = tokens.index_select(0, rows)
+        output = self.local.run(forward, call, tokens, choices[slots], weights.index_select(0, slots))
+        results = output.flatten(0, -2)
+        return (_sum_rows(results, rows, arrived) if repeats else results), output
+
+    def combine(self, call: ExpertCall, route: Route, link: Tensor, results: Tensor) -> Tensor:
+        link = with_gradient(link, route.trained)
+        _, returned = ExchangeRows.apply(route.traffic.reversed(), (route.trained,), link, results)
+        return _sum_rows(returned, route.leaving, len(call.tokens))
+
+
+def _sum_rows(rows: Tensor, targets: Tensor, count: int) -> Tensor:
+    # Unlike index_add, scatter_add does not keep `rows` alive for the backward.
+    return rows.new_zeros(count, rows.shape[1]).scatter_add_(0, targets.unsqueeze(1).expand_as(rows), rows)

@@ -1,0 +1,50 @@
+"""Puts the token exchange around one layer's experts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.placement import ExpertLayer
+from stagecut.runtime.experts.dispatch import TokenExchange
+from stagecut.runtime.experts.local import LocalExperts
+from stagecut.runtime.experts.rounds import Rounds
+from stagecut.runtime.mesh import Mesh
+
+
+def distribute_experts(model: nn.Module, layer: ExpertLayer, mesh: Mesh) -> None:
+    """Makes the layer use the experts of the whole expert group. It reads only this rank's weights.
+
+    The ranks of the group must run the layer equally often, and all or none of them its backward.
+    """
+    assert mesh.expert_group is not None, "experts are distributed only at an expert degree above 1"
+    rounds = _shared_rounds(model) or Rounds(mesh.expert_group, mesh.device)
+    caller = model.get_submodule(layer.caller)
+    if layer.kind != "looped":
+        local = LocalExperts(model, layer, mesh.expert_rank)
+        ForwardOverride(caller, TokenExchange(layer, local, rounds))
+        return
+    share = layer.count // layer.degree
+    for index, path in enumerate(layer.members):
+        rounds.add_member(model.get_submodule(path), path, owner=index // share)
+    if rounds not in _replacements(caller):
+        ForwardOverride(caller, rounds)
+
+
+def _shared_rounds(model: nn.Module) -> Rounds | None:
+    """All layers of a model talk on one group, so they share the state of that talk."""
+    for module in model.modules():
+        for replacement in _replacements(module):
+            if isinstance(replacement, Rounds):
+                return replacement
+            if isinstance(replacement, TokenExchange):
+                return replacement.rounds
+    return None
+
+
+def _replacements(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    forward = module.__dict__.get("forward")
+    while isinstance(forward, ForwardOverride):
+        yield forward.replacement
+        forward = forward.shadowed

@@ -1,0 +1,143 @@
+"""Dispatch, experts, combine: for a bare list of experts that each rank's code calls as it likes.
+
+Every call of a member is a round, in which each rank asks for one expert or for none, and serves what
+the others ask of it. A rank whose own calls are over keeps serving until nobody asks any more.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.structure import flatten, unflatten
+from stagecut.runtime.experts.collectives import Attach, ExchangeParcels, Notice, announce, with_gradient
+
+_NOBODY = -1
+
+
+@dataclass(frozen=True)
+class _Member:
+    path: str
+    owner: int
+    forward: Callable[..., Any]
+
+
+@dataclass
+class _Visit:
+    """One running forward of a module that calls members."""
+
+    link: Tensor
+    recording: bool
+
+
+class Rounds:
+    """The forward of every module that calls members. One serves a whole model."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self._device = group, device
+        self._members: list[_Member] = []
+        self._visits: list[_Visit] = []
+
+    def add_member(self, module: nn.Module, path: str, owner: int) -> None:
+        override = ForwardOverride(module, partial(self._ask, len(self._members)))
+        self._members.append(_Member(path, owner, override.inner))
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.settle()
+        visit = _Visit(torch.empty(0, device=self._device), torch.is_grad_enabled())
+        self._visits.append(visit)
+        try:
+            output = forward(*args, **kwargs)
+            leaves, layout = flatten(output)
+            floats = [i for i, leaf in enumerate(leaves) if leaf.is_floating_point()]
+            self.settle(needs_backward=visit.recording and any(leaves[i].requires_grad for i in floats))
+        finally:
+            self._visits.pop()
+        if not visit.link.requires_grad:
+            return output
+        if not floats:
+            raise StagecutError(
+                f"A module that calls partitioned experts returned a {type(output).__name__} with no "
+                "float tensor in it. Return the experts' results, or use an expert degree of 1."
+            )
+        for index, attached in zip(
+            floats, Attach.apply(visit.link, *(leaves[i] for i in floats)), strict=True
+        ):
+            leaves[index] = attached
+        return unflatten(layout, leaves)
+
+    def settle(self, needs_backward: bool = False) -> None:
+        """Serves the others until all have come this far, after which the group is free for other use."""
+        while self._visits and self._round(_NOBODY, None, needs_backward) is not None:
+            pass
+
+    def _ask(self, index: int, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        member, values = self._members[index], (*args, *kwargs.values())
+        if not self._visits:
+            raise StagecutError(
+                f"The partitioned expert {member.path!r} was called outside its layer's forward. If it is "
+                "checkpointed by itself, checkpoint the whole layer instead."
+            )
+        if len(values) != 1 or not isinstance(values[0], Tensor):
+            raise StagecutError(
+                f"The partitioned expert {member.path!r} takes one tensor, but was called with "
+                f"{[type(value).__name__ for value in values]}. Call it so, or use an expert degree of 1."
+            )
+        recording = torch.is_grad_enabled()
+        replies = self._round(index, values[0] if recording else values[0].detach())
+        reply = replies[member.owner] if replies else None
+        assert reply is not None
+        return reply if recording else reply.detach()
+
+    def _round(
+        self, index: int, tokens: Tensor | None, needs_backward: bool = False
+    ) -> Sequence[Tensor | None] | None:
+        """Each rank's reply, or None if nobody asked."""
+        requests: list[Tensor | None] = [None] * self.group.size()
+        if index != _NOBODY:
+            requests[self._members[index].owner] = tokens
+        # The others are served in the layer's mode, whatever mode this rank's own call is in.
+        with torch.set_grad_enabled(self._visits[-1].recording):
+            notices = self._announce(requests, index, needs_backward)
+            if all(notice.subject == _NOBODY for notice in notices):
+                return None
+            return self.combine(self.experts(self.dispatch(requests, notices), notices))
+
+    def dispatch(self, parcels: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
+        visit = self._visits[-1]
+        visit.link, *arrived = ExchangeParcels.apply(self.group, notices, visit.link, *parcels)
+        return arrived
+
+    def experts(self, requests: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
+        return [
+            None if tokens is None else _serve(self._members[notice.subject], tokens)
+            for tokens, notice in zip(requests, notices, strict=True)
+        ]
+
+    def combine(self, results: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return self.dispatch(results, self._announce(results))
+
+    def _announce(
+        self, parcels: Sequence[Tensor | None], subject: int = _NOBODY, needs_backward: bool = False
+    ) -> list[Notice]:
+        visit = self._visits[-1]
+        notices = announce(parcels, self.group, self._device, subject, needs_backward)
+        needed = visit.recording and any(notice.needs_backward for notice in notices)
+        visit.link = with_gradient(visit.link, needed)
+        return notices
+
+
+def _serve(member: _Member, tokens: Tensor) -> Tensor:
+    result = member.forward(tokens)
+    if not isinstance(result, Tensor):
+        raise StagecutError(
+            f"The partitioned expert {member.path!r} returned a {type(result).__name__}. "
+            "Return one tensor, or use an expert degree of 1."
+        )
+    return result
