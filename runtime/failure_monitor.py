@@ -1,0 +1,216 @@
+"""The thread that learns of other ranks' failures, finds the first cause and unblocks this rank."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from stagecut.runtime.failure_log import Entry, FailureLog
+from stagecut.runtime.mesh import Mesh
+
+_TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 2.0
+_LAST_RESORT_SECONDS = 20.0
+#: No message is ever sent with this tag.
+_SILENT_TAG = 2**31 - 2
+_MOST_RANKS_SHOWN = 16
+
+Note = tuple[object, int | None]
+
+
+def describe(error: BaseException) -> str:
+    frames = "".join(traceback.format_tb(error.__traceback__, limit=-6))
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return f"raised {summary[:4000]}\n{frames}".rstrip()
+
+
+class Monitor:
+    """The training thread writes `note`, `depth` and `calls`, and reads `cause`, without a lock."""
+
+    def __init__(self, mesh: Mesh, group: dist.ProcessGroup) -> None:
+        self.note: Note = (None, None)
+        self.depth = 0
+        self.calls = 0
+        self.cause: str | None = None
+        self.on_gpu = mesh.device.type == "cuda"
+        self._mesh, self._group, self._world = mesh, group, dist.group.WORLD
+        self._peers = [(mesh.rank + step) % mesh.world_size for step in range(1, mesh.world_size)]
+        self._log = FailureLog(group)
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._threads = [threading.Thread(target=self._watch, name="stagecut-failures", daemon=True)]
+        self._threads[0].start()
+
+    def report(self, error: BaseException) -> None:
+        """Tells the job of this rank's own exception."""
+        with self._lock:
+            self._halt(f"rank {self._mesh.rank} {describe(error)}")
+            # The store may end with this process, and a launcher kills the others as soon as it exits.
+            self._await_answers()
+
+    def explain(self, timed_out: bool) -> bool:
+        """Looks for the reason behind a broken transfer. Returns whether there is one, in `cause`."""
+        with self._lock:
+            self._read()
+            if self.cause is None:
+                self._answer(timed_out)
+                self._await_answers(until_cause=True)
+                self._read()
+            if self.cause is None and (verdict := self._verdict(timed_out)):
+                self._halt(verdict)
+            return self.cause is not None
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._closed.set()
+        error = sys.exception() or getattr(sys, "last_value", None)
+        # Garbage collection can call this on a monitor thread, or inside the lock.
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(_ANSWER_SECONDS)
+        self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        with self._lock:
+            text = "left the job while the others went on. All ranks must make the same calls."
+            if error is not None:
+                text = describe(error)
+            self._log.sync(Entry("left", self._mesh.rank, text, self.calls))
+            # The others need a moment to read this if the store ends here, or a launcher will end them.
+            uncaught = self.cause is None and error is not None and error is getattr(sys, "last_value", None)
+            if uncaught or (self._log.ends_with_first_rank and self._mesh.rank == 0):
+                self._await_answers()
+            self._log.close()
+
+    def _watch(self) -> None:
+        seen, since = self.note, time.monotonic()
+        while not self._closed.wait(_TICK_SECONDS):
+            if dist.group.WORLD is not self._world and not self.depth:
+                return
+            with self._lock:
+                self._read()
+            if self.cause is not None:
+                return
+            if self.note is not seen:
+                seen, since = self.note, time.monotonic()
+            # A GPU runs behind its host, which can therefore be stuck outside a call.
+            elif self.depth or (self.on_gpu and not self._log.lost):
+                # Gloo raises at the timeout; NCCL kills the process then, so it has to be forestalled.
+                limit = self._mesh.timeout.total_seconds()
+                late = time.monotonic() - since > max(limit / 2, limit - 3 * _ANSWER_SECONDS)
+                stalled = self.on_gpu and self.depth > 0 and late
+                if stalled or self._neighbour_is_gone():
+                    self.explain(timed_out=stalled)
+
+    def _read(self) -> None:
+        log = self._log
+        log.sync()
+        if causes := log.of_kind("cause"):
+            self._halt(causes[0].text)
+        elif missed := [entry for entry in log.of_kind("left") if entry.calls < self.calls]:
+            self._halt(f"rank {missed[0].rank} {missed[0].text}")
+        elif log.of_kind("status"):
+            self._answer()
+        elif log.ends_with_first_rank and 0 in log.heard_from():
+            # It has finished in good order. Asking a store that is gone would print alarming warnings.
+            log.close()
+
+    def _answer(self, timed_out: bool = False) -> None:
+        if not timed_out and self._mesh.rank in self._log.heard_from():
+            return
+        action, peer = self.note
+        if not self.depth:
+            text, peer = f"is outside the pipeline, after {self.calls} call(s)", None
+        elif peer is not None:
+            text = f"waits for rank {peer} at {action}"
+        else:
+            text = f"is in call {self.calls}" if action is None else f"is at {action}"
+        self._log.sync(Entry("status", self._mesh.rank, text, self.calls, peer, timed_out))
+
+    def _await_answers(self, until_cause: bool = False) -> None:
+        log, deadline = self._log, time.monotonic() + _ANSWER_SECONDS
+        while len(log.heard_from()) < self._mesh.world_size and time.monotonic() < deadline:
+            if log.lost or (until_cause and log.of_kind("cause")):
+                return
+            time.sleep(0.05)
+            log.sync()
+
+    def _verdict(self, timed_out: bool) -> str | None:
+        log = self._log
+        silent = sorted(set(self._peers) - log.heard_from())
+        statuses = {entry.rank: entry for entry in log.of_kind("status")}
+        if timed_out or any(entry.timed_out for entry in statuses.values()):
+            awaited = {entry.awaited for entry in statuses.values()}
+            lines = [] if log.lost else [f"rank {rank} does not answer" for rank in silent]
+            # Ranks that wait for nobody, above all those that are awaited, are the ones holding up the job.
+            ordered = sorted(statuses.values(), key=lambda e: (e.awaited is not None, e.rank not in awaited))
+            lines += [f"rank {entry.rank} {entry.text}" for entry in ordered]
+            return (
+                f"a rank stalled for the timeout of {self._mesh.timeout.total_seconds():g} s. "
+                "Raise the timeout if it is only slow.\n  " + "\n  ".join(lines[:_MOST_RANKS_SHOWN])
+            )
+        dead = [rank for rank in silent if self._is_cut_off(rank)]
+        if dead and log.lost:
+            # Survivors have begun to hang up too, and cannot say so. The store lives with the first rank.
+            return f"rank {dead[0]} died or hung up, and the job's store is gone."
+        if dead:
+            return (
+                f"rank {', '.join(map(str, dead))} died without a report: killed, crashed or out of memory."
+            )
+        return None
+
+    def _neighbour_is_gone(self) -> bool:
+        left = {entry.rank for entry in self._log.of_kind("left")}
+        neighbour = next((rank for rank in self._peers if rank not in left), None)
+        return neighbour is not None and self._is_cut_off(neighbour)
+
+    def _is_cut_off(self, rank: int) -> bool:
+        """Gloo refuses at once to post a receive on a closed connection."""
+        try:
+            self._group.recv([torch.empty(1, device="cpu")], rank, _SILENT_TAG)
+        except RuntimeError:
+            return True
+        return False
+
+    def _halt(self, cause: str) -> None:
+        """Publishes the cause unless another came first, then breaks all transfers of this rank."""
+        if self.cause is not None:
+            return
+        if not self._log.of_kind("cause"):
+            self._log.sync(Entry("cause", self._mesh.rank, cause))
+        self._answer()
+        self.cause = self._log.of_kind("cause")[0].text
+        if self.depth and threading.current_thread() is self._threads[0]:
+            self._threads.append(threading.Thread(target=self._exit_if_stuck, daemon=True))
+            self._threads[-1].start()
+        groups = list(self._mesh.groups)
+        # One communicator's abort can wait for another's kernels, so all start together.
+        aborts = [threading.Thread(target=g.abort, daemon=True) for g in groups if g.name() == "nccl"]
+        for thread in aborts:
+            thread.start()
+        self._threads += aborts
+        for group in groups:
+            if group.name() == "gloo":
+                _hang_up(group)
+
+    def _exit_if_stuck(self) -> None:
+        if not self._closed.wait(_LAST_RESORT_SECONDS) and self.depth:
+            message = f"stagecut: rank {self._mesh.rank} is stuck and exits. First cause: {self.cause}"
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+def _hang_up(group: dist.ProcessGroup) -> None:
+    """Gloo has no abort, but a receive that times out closes all connections of its group."""
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _SILENT_TAG).wait(timedelta(milliseconds=1))
