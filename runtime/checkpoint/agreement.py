@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.mesh import Mesh
-
-AgreedError = StagecutError
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from stagecut.runtime.checkpoint.agreement import AgreedError, gather_results
+from stagecut.runtime.checkpoint.agreement import gather_results
 from stagecut.runtime.checkpoint.codec import unpack
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
@@ -15,6 +15,7 @@ from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
 from stagecut.runtime.checkpoint.parts import read_parts, read_whole
 from stagecut.runtime.checkpoint.randomness import derive_generators, restore_generators
 from stagecut.runtime.checkpoint.storage import Reader
+from stagecut.runtime.failures import AgreedError
 
 
 def load_checkpoint(
