@@ -97,14 +97,14 @@ def forward_only(piece_stages: Sequence[int], microbatches: int) -> Schedule:
     if not stages or set(piece_stages) != set(range(stages)):
         raise StagecutError(f"Pieces on stages {list(piece_stages)} leave a stage empty. Number them from 0.")
     orders: list[list[Action]] = [[] for _ in range(stages)]
-    # Microbatches enter in rounds that fill the pipeline, each round as the one before is nearly through.
-    chunks = -(-len(piece_stages) // stages)
-    entries = [index // stages * stages * chunks + index % stages for index in range(microbatches)]
-    slots = [
-        (entry + piece, index, piece)
-        for index, entry in enumerate(entries)
-        for piece in range(len(piece_stages))
-    ]
-    for _, index, piece in sorted(slots):
-        orders[piece_stages[piece]].append(Action(Kind.FORWARD, piece, index))
+    # Each microbatch enters at the first tick from which it can pass every piece without waiting.
+    booked: dict[tuple[int, int], Action] = {}
+    entry = 0
+    for index in range(microbatches):
+        while any((entry + piece, stage) in booked for piece, stage in enumerate(piece_stages)):
+            entry += 1
+        for piece, stage in enumerate(piece_stages):
+            booked[entry + piece, stage] = Action(Kind.FORWARD, piece, index)
+    for (_, stage), action in sorted(booked.items()):
+        orders[stage].append(action)
     return Schedule("forward", microbatches, tuple(piece_stages), tuple(map(tuple, orders)))

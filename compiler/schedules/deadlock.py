@@ -48,14 +48,12 @@ class Traffic:
         ]
 
 
-def check_deadlock(
-    steps: Sequence[Sequence[Step]], links: Iterable[Link], *, collectives: bool = True
-) -> None:
+def check_deadlock(steps: Sequence[Sequence[Step]], links: Iterable[Link]) -> None:
     """Refuse steps that hang, or deliver the wrong tensor, under the strict model.
 
-    With `collectives`, any action may hold a collective that queues behind every exchange posted before
-    it. Its meeting with the other replicas needs no nodes: they run these same steps, so a cycle through
-    several replicas is also a cycle in one.
+    Collectives inside actions add no cycle. Replicas run these same steps, so a cycle through several of
+    them is also a cycle in one. And if a collective queues behind an earlier exchange, so does every
+    later exchange, which is the only way that another stage can wait for that action.
     """
     stage_of = {
         step.piece: stage for stage, own in enumerate(steps) for step in own if isinstance(step, Action)
@@ -64,7 +62,7 @@ def check_deadlock(
     for piece in range(1 + max([*stage_of, *(link.target for link in links)], default=-1)):
         if piece not in stage_of:
             raise StagecutError(f"No stage runs piece {piece}. Give steps for every piece.")
-    graph = _WaitGraph([stage_of[piece] for piece in sorted(stage_of)], links, collectives)
+    graph = _WaitGraph([stage_of[piece] for piece in sorted(stage_of)], links)
     for stage, own in enumerate(steps):
         graph.add_stage(stage, own)
     graph.match_transfers()
@@ -79,10 +77,9 @@ def check_deadlock(
 class _WaitGraph:
     """An action is one node. An exchange is two in a row: it heads its queue, then it completes."""
 
-    def __init__(self, piece_stages: list[int], links: list[Link], collectives: bool) -> None:
+    def __init__(self, piece_stages: list[int], links: list[Link]) -> None:
         self.piece_stages = piece_stages
         self.traffic = Traffic(piece_stages, links)
-        self.collectives = collectives
         self.steps: list[tuple[int, Step]] = []
         self.waits: list[list[int]] = []
         self.sends: _Posts = defaultdict(list)
@@ -100,7 +97,7 @@ class _WaitGraph:
         unused: dict[Transfer, int] = {}
         for step in steps:
             if isinstance(step, Action):
-                waits = last_action + last_exchange if self.collectives else list(last_action)
+                waits = list(last_action)
                 for transfer in self.traffic.receives(step):
                     if transfer not in unused:
                         raise _misplaced(stage, f"runs {step} before it posts the receive of", transfer)

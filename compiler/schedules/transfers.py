@@ -2,13 +2,14 @@
 
 All actions are put in one sequence by their simulated end, each followed by its transfers, and a stage's
 steps are its part of that sequence. Whatever a step waits for comes earlier in the sequence, so nothing
-can deadlock, even if every exchange blocked. Because the sequence is by end and not by start, a receive
-lands before the action that runs while its data is sent, and no earlier: that bounds the look-ahead, and
-no send queues behind a receive whose data comes later.
+can deadlock. Because the sequence is by end and not by start, a receive lands before the action that
+runs while its data is sent: that bounds the look-ahead, and no send queues behind a receive whose data
+comes later.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 from stagecut.compiler.schedules.actions import Action, Exchange, Kind, Link, Schedule, Transfer
 from stagecut.compiler.schedules.checks import check_actions
@@ -41,8 +42,26 @@ def with_transfers(
                     steps[peer].append(ending.pop(peer))
                 steps[stage].append(Exchange(sends, opposing))
                 steps[peer].append(Exchange(opposing, sends))
+    for own in steps:
+        _post_awaited_receives_early(own, traffic)
     check_deadlock(steps, links)
     return tuple(map(tuple, steps))
+
+
+def _post_awaited_receives_early(steps: list[Step], traffic: Traffic) -> None:
+    """Where a stage expects to wait for data, post the receive one action sooner, in case that one is slow.
+
+    A receive never passes another exchange, so the queue keeps its order and stays free of deadlock.
+    """
+    actions = [(position, step) for position, step in enumerate(steps) if isinstance(step, Action)]
+    for (position, action), (following_position, following) in pairwise(actions):
+        awaited, count = traffic.receives(following), 0
+        for passed, step in enumerate(steps[position + 1 : following_position], 1):
+            if isinstance(step, Action) or step.sends:
+                break
+            if any(transfer in awaited for transfer in step.receives):
+                count = passed
+        steps[position : position + count + 1] = [*steps[position + 1 : position + count + 1], action]
 
 
 def _actions_by_end(schedule: Schedule, costs: Costs | None) -> list[dict[int, Action]]:
