@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ _SMALL_BYTES = 1 << 20
 _BUCKET_BYTES = 32 << 20
 #: Small enough that a received chunk is still in the cache when it is added.
 _CHUNK_BYTES = 2 << 20
+_SUM_TAG, _GATHER_TAG = 1, 2
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,9 +63,47 @@ def _exchange_and_add(flat: torch.Tensor, group: dist.ProcessGroup) -> None:
     inbox = torch.empty_like(chunks[0])
     for chunk in chunks:
         received = inbox[: len(chunk)]
-        for work in (group.recv([received], peer, 0), group.send([chunk], peer, 0)):
+        for work in (group.recv([received], peer, _SUM_TAG), group.send([chunk], peer, _SUM_TAG)):
             work.wait()
         chunk.add_(received)
+
+
+class _Transfers(dist.Work):
+    """Several point-to-point transfers behind the one handle that FSDP2 waits on."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        while self._works:
+            self._works.pop().wait()
+        return True
+
+
+def gather_rows(rows: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
+    """Starts filling each row from the rank of that number. This rank's row is already there."""
+    own = rows[group.rank()]
+    if not rows.is_cpu:
+        return group._allgather_base(as_bytes(rows), as_bytes(own))
+    # Gloo's own all-gather and reduce-scatter go through extra whole-size copies.
+    peers = [peer for peer in range(group.size()) if peer != group.rank()]
+    receives = [group.recv([as_bytes(rows[peer])], peer, _GATHER_TAG) for peer in peers]
+    return _Transfers(receives + [group.send([as_bytes(own)], peer, _GATHER_TAG) for peer in peers])
+
+
+def sum_rows(rows: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Writes the sum over all ranks of the row with this rank's number into `out`."""
+    if not rows.is_cpu:
+        group._reduce_scatter_base(out, rows.view(-1)).wait()
+        return
+    rank, size = group.rank(), group.size()
+    inbox = torch.empty_like(out) if size > 2 else out
+    for distance in range(1, size):
+        received, target = out if distance == 1 else inbox, (rank + distance) % size
+        receive = group.recv([received], (rank - distance) % size, _SUM_TAG)
+        _Transfers([receive, group.send([rows[target]], target, _SUM_TAG)]).wait()
+        out.add_(rows[rank] if distance == 1 else inbox)
 
 
 def any_rank(flags: Sequence[bool], host_group: dist.ProcessGroup | None) -> list[bool]:

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from stagecut.runtime.sharding.layout import Layout, Split
+from stagecut.runtime.sharding.layout import Layout
 from stagecut.runtime.sharding.shard import Shard, local_part
+from stagecut.runtime.sharding.split import Split
 
 #: A module's `_parameters` or `_buffers`, and a key of it.
 Site = tuple[dict, str]

@@ -13,22 +13,7 @@ from torch.distributed.tensor import Shard as Along
 from stagecut.compiler.placement import Placement
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
-
-
-@dataclass(frozen=True)
-class Split:
-    """How ZeRO divides the tensor that the modules compute with over a group."""
-
-    group: dist.ProcessGroup
-    dim: int
-    #: The length of each group rank's piece along `dim`.
-    lengths: tuple[int, ...]
-
-    def pieces(self, whole: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return whole.split_with_sizes(self.lengths, self.dim)
-
-    def own_piece(self, whole: torch.Tensor) -> torch.Tensor:
-        return self.pieces(whole)[self.group.rank()]
+from stagecut.runtime.sharding.split import Split, chunk_lengths
 
 
 @dataclass(frozen=True)
@@ -55,13 +40,15 @@ class Layout:
         )
 
 
-def chunk_lengths(length: int, *counts: int) -> tuple[int, ...]:
-    """The pieces that DTensor makes when one dimension is sharded over several mesh axes in turn."""
-    lengths = [length]
-    for count in counts:
-        steps = [(whole, -(-whole // count)) for whole in lengths]
-        lengths = [max(0, min(step, whole - index * step)) for whole, step in steps for index in range(count)]
-    return tuple(lengths)
+def device_mesh_of(
+    axes: dict[str, dist.ProcessGroup], device: torch.device, ranks: torch.Tensor | None = None
+) -> DeviceMesh:
+    groups = list(axes.values())
+    # DTensor's caches take meshes with equal ranks and names for one, even if their groups differ.
+    names = tuple(f"{axis}_{group.group_name}" for axis, group in axes.items())
+    return DeviceMesh.from_group(
+        groups if len(groups) > 1 else groups[0], device.type, ranks, mesh_dim_names=names
+    )
 
 
 def _narrow(region: Region, dim: int, start: int, length: int) -> Region:
@@ -116,14 +103,8 @@ class Layouts:
         return {name: group for name, group in axes.items() if group is not None}
 
     def _make_device_mesh(self) -> DeviceMesh:
-        groups = list(self._axes.values())
-        ranks = self._mesh.grid[self._mesh.stage].reshape([group.size() for group in groups])
-        return DeviceMesh.from_group(
-            groups if len(groups) > 1 else groups[0],
-            self._mesh.device.type,
-            mesh=ranks.to(torch.int),
-            mesh_dim_names=tuple(self._axes),
-        )
+        ranks = self._mesh.grid[self._mesh.stage].reshape([group.size() for group in self._axes.values()])
+        return device_mesh_of(self._axes, self._mesh.device, ranks.to(torch.int))
 
     def stage_group(self, stages: tuple[int, ...]) -> dist.ProcessGroup | None:
         """Every rank of those stages. All ranks must ask for it, in the same order."""
@@ -173,7 +154,7 @@ class Layouts:
             axes = ["replica"] if is_expert else list(self._axes)
             spreads.update({axis: Along(dim) for axis in axes})
             lengths = chunk_lengths(shape[dim], *(self._axes[axis].size() for axis in axes))
-            split = Split(group, dim, lengths)
+            split = Split(group, working.sizes, dim, lengths)
             region = _narrow(working, dim, sum(lengths[: group.rank()]), lengths[group.rank()])
         primary = copies is None or copies.rank() == 0
         return Layout(

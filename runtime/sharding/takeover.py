@@ -1,7 +1,8 @@
 """Turns a model's parameters into this rank's shards, one at a time, and moves its buffers."""
 
 from collections import defaultdict
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -11,15 +12,11 @@ from stagecut.compiler.placement import Placement
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.held import Held, Site
-from stagecut.runtime.sharding.layout import Layout, Layouts
+from stagecut.runtime.sharding.layout import Layouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 
-
-class Allocator(Protocol):
-    def __call__(
-        self, name: str, layout: Layout, dtype: torch.dtype, compute_dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Uninitialised memory for a split parameter: its shard, and what the modules compute with."""
+#: Gives uninitialised memory for a split parameter: its shard, and what the modules compute with.
+Allocator = Callable[[str], tuple[torch.Tensor, torch.Tensor]]
 
 
 class _Replaced(nn.Parameter):
@@ -133,7 +130,7 @@ class Takeover:
 
         hooks = dict(original._backward_hooks or {})
         if layout.split is not None:
-            local, computed = allocate(name, layout, dtype, compute_dtype)
+            local, computed = allocate(name)
         else:
             if values is not None and layout.region.sizes == info.shape:
                 local, values = values.to(dtype), None
@@ -177,7 +174,9 @@ class Takeover:
                 value = buffer.to(mesh.device)
                 if not mesh.alone:
                     value = value.clone(memory_format=torch.contiguous_format)
-                broadcast(value, mesh.rank_of(self._placement.buffer_stages.get(name, 0), 0), mesh.world_group)
+                broadcast(
+                    value, mesh.rank_of(self._placement.buffer_stages.get(name, 0), 0), mesh.world_group
+                )
             for table, key in sites[id(buffer)]:
                 table[key] = value
         for module in self._model.modules():

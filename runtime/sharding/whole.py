@@ -84,5 +84,6 @@ def full_state_dict(
             wholes[id(buffer)] = value = buffer.detach().clone(memory_format=torch.contiguous_format)
             broadcast(value, mesh.rank_of(placement.buffer_stages.get(name, 0), 0), mesh.world_group)
     return {
-        key: wholes[id(value)] if id(value) in wholes else copy.deepcopy(value) for key, value in state.items()
+        key: wholes[id(value)] if id(value) in wholes else copy.deepcopy(value)
+        for key, value in state.items()
     }

@@ -1,6 +1,5 @@
 """ParameterStore under a hand-made placement and driver, against the untouched model in one process."""
 
-import copy
 from datetime import timedelta
 
 import pytest
@@ -170,7 +169,9 @@ def compare_gradients(store, reference):
             shard = store.shards[name]
             assert (shard.parameter.grad is None) == (parameter.grad is None), name
             if parameter.grad is not None:
-                assert torch.equal(local_part(shard.parameter.grad), gradients[name][shard.region.slices]), name
+                assert torch.equal(local_part(shard.parameter.grad), gradients[name][shard.region.slices]), (
+                    name
+                )
 
 
 def compare_weights(store, reference):
@@ -220,7 +221,7 @@ def trains_like_one_process(stages, degree, levels):
         compare_weights(store, reference)
 
 
-LEVELS = (0,)
+LEVELS = (0, 1, 2, 3)
 
 
 def test_alone_every_level_trains_like_the_model():
