@@ -37,17 +37,15 @@ def open_source(
         raise StagecutError(f"seed={seed!r} is not valid. Use a whole number.")
     if weights is not None:
         if not isinstance(weights, str | os.PathLike) or weights == "":
-            raise StagecutError(
-                f"weights= got {'an empty name' if weights == '' else f'a {type(weights).__name__}'}. "
-                "Give a folder, a .safetensors file or a hub name."
-            )
+            given = "an empty name" if isinstance(weights, str) else f"a {type(weights).__name__}"
+            raise StagecutError(f"weights= got {given}. Give a folder, a .safetensors file or a hub name.")
         checkpoint = open_checkpoint(model, WeightFiles(locate(weights)))
         return ModelSource(model, parameters, checkpoint, initialisation, seed)
 
     empty = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
     if empty and seed is None:
         raise StagecutError(
-            f"{len(empty)} of the model's tensors are on the meta device and have no values: {listing(empty, 3)}. "
+            f"{len(empty)} of the model's tensors are on the meta device: {listing(empty, 3)}. "
             "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
         )
     return ModelSource(model, parameters, None, initialisation, seed) if empty else None

@@ -72,7 +72,7 @@ def _pretrained_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequen
 def _conversion_groups(
     model: Any, own: Tensors, published: Tensors, saved_as: Mapping[str, Sequence[str]]
 ) -> list[list[str]] | None:
-    """The weights that share published keys, as query, key and value may. None if those would not load back."""
+    """Weights that share published keys, as query, key and value may. None if they would not load back."""
     stored = {
         key: Stored(tuple(each.shape), each.dtype, (key,), lambda region, out: None)
         for key, each in published.items()
@@ -80,7 +80,7 @@ def _conversion_groups(
     loaded, _ = convert_keys(model, own, stored)
     if any(path not in loaded or loaded[path].shape != each.shape for path, each in own.items()):
         return None
-    together = nx.utils.UnionFind()
+    together: Any = nx.utils.UnionFind()
     for name, paths in saved_as.items():
         together.union(name, *(("key", key) for path in paths for key in loaded[path].keys))
     groups: dict[object, list[str]] = {}
@@ -103,7 +103,7 @@ def _adapter_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[
 
     if len(model.peft_config) != 1:
         raise StagecutError(
-            f"the model has {len(model.peft_config)} adapters and a folder holds 1; use `pipe.save` for them all"
+            f"The model has {len(model.peft_config)} adapters and a folder holds 1. Use `pipe.save`."
         )
     [(adapter, config)] = model.peft_config.items()
     prefix = "base_model.model." if is_pretrained(model) else ""

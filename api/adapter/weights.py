@@ -51,8 +51,7 @@ def open_checkpoint(model: nn.Module, files: WeightFiles) -> Checkpoint:
     config = files.path / "config.json"
     if config.exists() and read_json(config).get("quantization_config"):
         raise StagecutError(
-            f"{files.path} is a quantised checkpoint, which cannot be trained. Use one in fp32, bf16 or fp16; "
-            "`from_pretrained(...).dequantize().save_pretrained(...)` makes one."
+            f"{files.path} is a quantised checkpoint, which cannot be trained. Use one in fp32, bf16 or fp16."
         )
     if len(outermost_pretrained(model)) != 1:
         return Checkpoint(files, files.tensors)

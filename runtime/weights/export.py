@@ -3,25 +3,26 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.checkpoint.agreement import gather_results
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE
 
-T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
 #: This rank's share of each tensor that it has to supply.
 Parts = Mapping[str, tuple[Region, torch.Tensor]]
+#: By rank, the region of each tensor that it supplies.
+Regions = Sequence[Mapping[str, Region]]
 
 FILE_BYTES = 1 << 30
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -44,104 +45,100 @@ class Format:
 
 
 def export(
-    blanks: Mapping[str, torch.Tensor],
-    parts: Parts,
-    layout: Callable[[], Format],
-    mesh: Mesh,
-    folder: Path,
-    file_bytes: int,
+    blanks: Tensors, parts: Parts, layout: Callable[[], Format], mesh: Mesh, folder: Path, file_bytes: int
 ) -> None:
     """Collective. `blanks` has each tensor's whole shape and dtype. Only rank 0 touches the folder."""
-    job = _Job(mesh, folder)
-    staging = folder / _STAGING
-    regions = job.gather({name: region for name, (region, _) in parts.items() if region.numel})
+    everywhere = partial(gather_results, mesh, f"Saving to {folder} failed.")
+    regions = everywhere(lambda: {name: region for name, (region, _) in parts.items() if region.numel})
+    writer = _Writer(folder, layout) if mesh.rank == 0 else None
     try:
-        with job.together():
-            form = layout()
-            files = _pack(form.groups, blanks, file_bytes)
-            _check_cover([name for names in files for name in names], blanks, regions)
-            if mesh.rank == 0:
-                shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir(parents=True)
-                form.describe(staging)
-
-        homes: dict[str, str] = {}
-        size = 0
+        files = everywhere(lambda: writer and writer.begin(blanks, regions, file_bytes))[0] or []
         for number, names in enumerate(files, 1):
-            tensors = job.collect({name: blanks[name] for name in names}, parts, regions)
-            with job.together():
-                if mesh.rank == 0:
-                    file = (
-                        f"model-{number:05}-of-{len(files):05}.safetensors"
-                        if len(files) > 1
-                        else form.single_file
-                    )
-                    tensors = {key: tensor.contiguous() for key, tensor in form.encode(tensors).items()}
-                    save_file(tensors, staging / file, metadata={"format": "pt"})
-                    homes.update(dict.fromkeys(tensors, file))
-                    size += sum(tensor.nbytes for tensor in tensors.values())
-            del tensors
-
-        with job.together():
-            if mesh.rank == 0:
-                if len(files) > 1:
-                    index = {"metadata": {"total_size": size}, "weight_map": homes}
-                    (staging / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-                _publish(staging, folder, form)
+            gathering = _Gathering(mesh)
+            everywhere(partial(gathering.prepare, {name: blanks[name] for name in names}, parts, regions))
+            gathering.exchange()
+            everywhere(partial(writer.write, gathering.whole, number, len(files)) if writer else lambda: None)
+        everywhere(writer.publish if writer else lambda: None)
     finally:
-        if mesh.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
+        if writer:
+            shutil.rmtree(writer.staging, ignore_errors=True)
 
 
-class _Job:
-    def __init__(self, mesh: Mesh, folder: Path) -> None:
-        self._mesh, self._folder = mesh, folder
+class _Gathering:
+    """One file's tensors on their way to rank 0. Memory is taken before any rank waits for another."""
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self._mesh.world_size
-        if not self._mesh.alone:
-            dist.all_gather_object(values, value, group=self._mesh.host_group)
-        return values
+    def __init__(self, mesh: Mesh) -> None:
+        self._rank, self._group = mesh.rank, mesh.host_group
+        self.whole: Tensors = {}
+        self._transfers: list[tuple[int, torch.Tensor, torch.Tensor]] = []
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Runs code that does not communicate, and raises on every rank if it failed on any."""
-        failure = None
-        try:
-            yield
-        except Exception as error:
-            failure = error
-        for rank, report in enumerate(self.gather(failure and f"{type(failure).__name__}: {failure}")):
-            if report:
-                raise StagecutError(
-                    f"Saving to {self._folder} failed on rank {rank}: {report}. Remove the cause, or save elsewhere."
-                ) from failure
+    def prepare(self, blanks: Tensors, parts: Parts, regions: Regions) -> None:
+        for name, blank in blanks.items():
+            if self._rank != 0:
+                if name in regions[self._rank]:
+                    data = parts[name][1].to("cpu", blank.dtype).contiguous()
+                    self._transfers.append((0, data, data))
+                continue
+            self.whole[name] = torch.empty_like(blank, device="cpu")
+            for owner in (owner for owner, held in enumerate(regions) if name in held):
+                place = self.whole[name][regions[owner][name].slices]
+                if owner == 0:
+                    place.copy_(parts[name][1])
+                else:
+                    self._transfers.append((owner, place.contiguous(), place))
 
-    def collect(self, blanks: Tensors, parts: Parts, regions: Sequence[Mapping[str, Region]]) -> Tensors:
-        """Whole tensors on rank 0 and none elsewhere. All memory is taken before any rank waits for another."""
-        rank, group = self._mesh.rank, self._mesh.host_group
-        whole: Tensors = {}
-        transfers: list[tuple[int, torch.Tensor, torch.Tensor]] = []
-        with self.together():
-            for name, blank in blanks.items():
-                if rank == 0:
-                    whole[name] = torch.empty_like(blank, device="cpu")
-                for owner, region in (
-                    (owner, held[name]) for owner, held in enumerate(regions) if name in held
-                ):
-                    if rank == owner == 0:
-                        whole[name][region.slices].copy_(parts[name][1])
-                    elif rank == 0:
-                        place = whole[name][region.slices]
-                        transfers.append((owner, place.contiguous(), place))
-                    elif rank == owner:
-                        data = parts[name][1].to("cpu", blank.dtype).contiguous()
-                        transfers.append((0, data, data))
-        for peer, data, place in transfers:
-            (dist.recv if rank == 0 else dist.send)(data.reshape(-1).view(torch.uint8), peer, group=group)
+    def exchange(self) -> None:
+        transfer = dist.recv if self._rank == 0 else dist.send
+        for peer, data, place in self._transfers:
+            transfer(data.reshape(-1).view(torch.uint8), peer, group=self._group)
             if data is not place:
                 place.copy_(data)
-        return whole
+        self._transfers.clear()
+
+
+class _Writer:
+    """Fills a folder inside the target, so that a failed save leaves an earlier one as it was."""
+
+    def __init__(self, folder: Path, layout: Callable[[], Format]) -> None:
+        self._folder, self._layout = folder, layout
+        self.staging = folder / _STAGING
+        self._homes: dict[str, str] = {}
+        self._bytes = 0
+
+    def begin(self, blanks: Tensors, regions: Regions, file_bytes: int) -> list[list[str]]:
+        """Returns the names that go in each file."""
+        self._format = self._layout()
+        files = _pack(self._format.groups, blanks, file_bytes)
+        for name in (name for names in files for name in names):
+            held = sum(each[name].numel for each in regions if name in each)
+            if held != blanks[name].numel():
+                raise StagecutError(f"The ranks hold {held} of the {blanks[name].numel()} values of {name}.")
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir(parents=True)
+        self._format.describe(self.staging)
+        return files
+
+    def write(self, tensors: Tensors, number: int, count: int) -> None:
+        file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else self._format.single_file
+        encoded = {key: tensor.contiguous() for key, tensor in self._format.encode(tensors).items()}
+        save_file(encoded, self.staging / file, metadata={"format": "pt"})
+        self._homes.update(dict.fromkeys(encoded, file))
+        self._bytes += sum(tensor.nbytes for tensor in encoded.values())
+        if number == count > 1:
+            index = {"metadata": {"total_size": self._bytes}, "weight_map": self._homes}
+            (self.staging / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+    def publish(self) -> None:
+        """What a loader opens first goes first and comes last, so a kill never leaves a loadable mixture."""
+
+        def is_entry(file: Path) -> bool:
+            return file.name in (INDEX_FILE, self._format.single_file)
+
+        for file in sorted(self._folder.iterdir(), key=is_entry, reverse=True):
+            if self._format.stale.fullmatch(file.name):
+                file.unlink()
+        for file in sorted(self.staging.iterdir(), key=is_entry):
+            file.replace(self._folder / file.name)
 
 
 def _pack(groups: Sequence[Sequence[str]], blanks: Mapping[str, torch.Tensor], limit: int) -> list[list[str]]:
@@ -155,25 +152,3 @@ def _pack(groups: Sequence[Sequence[str]], blanks: Mapping[str, torch.Tensor], l
         files[-1].extend(group)
         used += size
     return files
-
-
-def _check_cover(
-    names: Sequence[str], blanks: Mapping[str, torch.Tensor], regions: Sequence[Mapping[str, Region]]
-) -> None:
-    for name in names:
-        supplied = sum(held[name].numel for held in regions if name in held)
-        if supplied != blanks[name].numel():
-            raise StagecutError(f"the ranks hold {supplied} of the {blanks[name].numel()} values of {name}")
-
-
-def _publish(staging: Path, folder: Path, form: Format) -> None:
-    """What a loader opens first goes first and comes last, so a kill never leaves a loadable mixture."""
-
-    def is_entry(file: Path) -> bool:
-        return file.name in (INDEX_FILE, form.single_file)
-
-    for file in sorted(folder.iterdir(), key=is_entry, reverse=True):
-        if form.stale.fullmatch(file.name):
-            file.unlink()
-    for file in sorted(staging.iterdir(), key=is_entry):
-        file.replace(folder / file.name)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ PICKLE_FIX = (
 )
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_NUMBERED_FILE = re.compile(r"model-\d+-of-\d+\.safetensors")
 _ELEMENTS_PER_READ = 1 << 21
 _OPEN_FILES = 2
 _DTYPES = {
@@ -72,6 +74,11 @@ def find_files(path: Path) -> list[Path]:
     if (path / INDEX_FILE).exists():
         return [path / name for name in indexed_files(path / INDEX_FILE)]
     if files := sorted(path.glob("*.safetensors")):
+        if any(_NUMBERED_FILE.fullmatch(file.name) for file in files):
+            raise StagecutError(
+                f"{path} has numbered weight files but no {INDEX_FILE}, so it was not written to the end. "
+                "Save, copy or download it again."
+            )
         return files
     if pickles := sorted(each.name for each in path.iterdir() if each.suffix in _PICKLE_SUFFIXES):
         raise StagecutError(f"{path} has only pickled weights ({pickles[0]}). {PICKLE_FIX}")

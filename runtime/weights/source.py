@@ -47,7 +47,7 @@ class Initialisation:
 
 
 class ModelSource:
-    """A `WeightSource`. Each tensor comes from the checkpoint, else from memory, else from the initialiser."""
+    """A `WeightSource`. A tensor comes from the checkpoint, else from memory, else from the initialiser."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class ModelSource:
             aliases[name] = sharers.setdefault(id(buffer), [])
             sharers[id(buffer)].append(name)
 
-        self._files = checkpoint and checkpoint.files
+        self._files = checkpoint.files if checkpoint else None
         self._slots = {name: (skeleton.slots[name].shape, skeleton.slots[name].dtype) for name in aliases}
         self._stored: dict[str, Stored] = {}
         self._kept: dict[str, torch.Tensor] = {}
