@@ -31,24 +31,25 @@ def open_source(
 ) -> WeightSource | None:
     """Where the model's first values come from; None if it has them all and no others were asked for.
 
-    Nothing here communicates, and every rank finds the same faults.
+    All ranks call it, after joining the job, and find the same faults. The source never communicates.
     """
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
         raise StagecutError(f"seed={seed!r} is not valid. Use a whole number.")
-    if weights is not None:
-        if not isinstance(weights, str | os.PathLike) or weights == "":
-            given = "an empty name" if isinstance(weights, str) else f"a {type(weights).__name__}"
-            raise StagecutError(f"weights= got {given}. Give a folder, a .safetensors file or a hub name.")
-        checkpoint = open_checkpoint(model, WeightFiles(locate(weights)))
-        return ModelSource(model, parameters, checkpoint, initialisation, seed)
-
+    if weights is not None and (not isinstance(weights, str | os.PathLike) or weights == ""):
+        given = "an empty name" if isinstance(weights, str) else f"a {type(weights).__name__}"
+        raise StagecutError(f"weights= got {given}. Give a folder, a .safetensors file or a hub name.")
     empty = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
-    if empty and seed is None:
+    if weights is None and not empty:
+        return None
+    if weights is None and seed is None:
         raise StagecutError(
             f"{len(empty)} of the model's tensors are on the meta device: {listing(empty, 3)}. "
             "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
         )
-    return ModelSource(model, parameters, None, initialisation, seed) if empty else None
+    checkpoint = None if weights is None else open_checkpoint(model, WeightFiles(locate(weights)))
+    source = ModelSource(model, parameters, checkpoint, initialisation, seed)
+    source.agree()
+    return source
 
 
 def save_pretrained(

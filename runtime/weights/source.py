@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
@@ -12,7 +13,7 @@ from stagecut.compiler.placement import ParameterInfo
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
-from stagecut.runtime.weights.skeleton import Skeleton, Slot
+from stagecut.runtime.weights.skeleton import Skeleton, Slot, join
 from stagecut.runtime.weights.steps import Step
 from stagecut.runtime.weights.stored import Stored
 
@@ -57,6 +58,7 @@ class ModelSource:
         initialisation: Callable[[Skeleton], Initialisation],
         seed: int | None,
     ) -> None:
+        _refuse_loose_tensors(model)
         skeleton = Skeleton(model)
         tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
         buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -100,6 +102,16 @@ class ModelSource:
         self._initialiser = _initialiser(skeleton, initialisation, wanted, seed or 0) if wanted else None
         if checkpoint:
             self._report(checkpoint, absent, aliases)
+
+    def agree(self) -> None:
+        """Collective. Takes rank 0's values for what stays as it is in memory: each rank drew its own."""
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return
+        device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+        for name, tensor in self._kept.items():
+            value = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+            dist.broadcast(value.view(-1).view(torch.uint8), 0)
+            self._kept[name] = value.to(tensor.device)
 
     @torch.no_grad()
     def read_into(self, name: str, region: Region, out: torch.Tensor) -> None:
@@ -159,6 +171,22 @@ class ModelSource:
 def listing(names: Iterable[str], limit: int = 20) -> str:
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _refuse_loose_tensors(model: nn.Module) -> None:
+    loose = [
+        join(path, name)
+        for path, module in model.named_modules()
+        # A hook may compute the attribute before each call, as the old weight_norm does.
+        if not module._forward_pre_hooks
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor and value.is_meta
+    ]
+    if loose:
+        raise StagecutError(
+            f"Nothing can fill meta tensors that are plain attributes: {listing(loose)}. "
+            "Register each with `register_buffer`, or create it with device='cpu'."
+        )
 
 
 def _copies(checkpoint: Checkpoint | None, paths: Sequence[str]) -> list[Stored]:

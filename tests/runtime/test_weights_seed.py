@@ -192,3 +192,10 @@ def test_real_tensors_of_a_partly_meta_model_keep_their_values():
     before = model[1].weight.detach().clone()
     assert_same(filled(model, seed=0)["1.weight"], before)
     assert_same(model[1].weight.detach(), before)
+
+
+def test_a_meta_tensor_that_is_only_an_attribute_is_refused():
+    model = on_meta(nn.Linear, 4, 4)
+    model.mask = torch.ones(4, device="meta")
+    with pytest.raises(StagecutError, match=r"plain attributes: mask\. .*register_buffer"):
+        source_for(model, seed=0)
