@@ -6,6 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
@@ -267,3 +269,22 @@ def test_products_that_never_ran_are_reported():
     grads = take_over(model)
     with pytest.raises(StagecutError, match="3 weight gradients"), grads.enabled(), grads.deferred():
         mean_square(model).backward()
+
+
+def sharded_gradients():
+    model = stack()
+    grads = take_over(model)
+    for module in (model[1], model[3], model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    with grads.enabled():
+        for sync in (False, True):
+            model.set_requires_gradient_sync(sync)
+            (model(TOKENS[torch.distributed.get_rank()]).square().mean() / 2).backward()
+    return {name: each.grad.full_tensor() for name, each in model.named_parameters()}
+
+
+def test_fsdp2_reduces_gradients_that_were_added_at_once(ranks):
+    reference = stack()
+    mean_square(reference).backward()
+    for actual in ranks.run(2, sharded_gradients):
+        assert_same(actual, gradients(reference))

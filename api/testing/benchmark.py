@@ -1,0 +1,203 @@
+"""Times rival set-ups in turns on the same ranks, and turns the result into a test that can fail."""
+
+import gc
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.spawn import ProcessException, start_processes
+
+from stagecut.compiler.errors import StagecutError, require_choice, require_count
+
+_RTOL, _ATOL = 1e-4, 1e-6
+_HALF_PRECISION_ROUNDINGS = 8
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do the work, on one rank. Only `step` is timed; `prepare` runs before each step.
+
+    `gradients` gives the last step's whole tensors by name. The first contender that has it is the
+    reference and gives all of them on every rank; the others may each give only what the rank holds.
+    """
+
+    step: Callable[[], object]
+    gradients: Callable[[], Mapping[str, Tensor | None]] | None = None
+    prepare: Callable[[], object] | None = None
+
+    @classmethod
+    def training(cls, pipe: Any, batch: Any) -> "Contender":
+        """A `Pipeline`'s forward and backward on one batch, from cleared gradients."""
+
+        def step() -> None:
+            for parameter in pipe.parameters():
+                parameter.grad = None
+            pipe.train_step(batch)
+
+        return cls(step, pipe.full_gradients)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Each contender's seconds per round, on the slowest rank."""
+
+    seconds: Mapping[str, list[float]]
+
+    def median(self, name: str) -> float:
+        require_choice("name", name, self.seconds)
+        return statistics.median(self.seconds[name])
+
+    def speedup(self, name: str, over: str) -> float:
+        return self.median(over) / self.median(name)
+
+    def require_speedup(self, name: str, over: str, at_least: float) -> None:
+        """Fails the calling test unless `name` is that many times as fast as `over`."""
+        if self.speedup(name, over) < at_least:
+            raise AssertionError(
+                f"{name} is {self.speedup(name, over):.2f}x as fast as {over}, and the gate is {at_least}x "
+                f"({self.median(name):.4g} s against {self.median(over):.4g} s)."
+            )
+
+    def record(self, benchmark: Any, name: str) -> None:
+        """Makes one contender's rounds the result of a pytest-benchmark fixture, to save and compare."""
+        require_choice("name", name, self.seconds)
+        # The fixture takes no outside samples, so it times empty rounds, which are then replaced.
+        benchmark.pedantic(lambda: None, rounds=len(self.seconds[name]))
+        if benchmark.stats is not None:
+            benchmark.stats.stats.data[:] = self.seconds[name]
+        benchmark.extra_info["median_seconds"] = {each: self.median(each) for each in self.seconds}
+
+
+def run_in_turns(
+    setup: Callable[..., Mapping[str, Contender]],
+    *args: Any,
+    ranks: int = 1,
+    rounds: int = 5,
+    warmup: int = 1,
+    device: str = "cpu",
+) -> Timings:
+    """Calls `setup(*args)` on new ranks of one thread, times its contenders and checks their gradients.
+
+    `setup` must be importable. Taking turns spreads a machine's slow moments over all contenders.
+    """
+    require_count("ranks", ranks)
+    require_count("rounds", rounds)
+    require_choice("device", device, ["cpu", "cuda"])
+    if not isinstance(warmup, int) or warmup < 0:
+        raise StagecutError(f"warmup={warmup!r} is not valid. Use a whole number of at least 0.")
+    if device == "cuda" and ranks > torch.cuda.device_count():
+        raise StagecutError(
+            f"ranks={ranks} needs as many GPUs, but there are {torch.cuda.device_count()}. "
+            "Use fewer ranks, or device='cpu'."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        race = _Race(setup, args, ranks, rounds, warmup, device, Path(folder))
+        try:
+            start_processes(race.run, nprocs=ranks, start_method="forkserver")
+        except ProcessException as error:
+            raise StagecutError(f"The benchmark failed on rank {error.error_index}: {error}") from None
+        return Timings(json.loads(race.result.read_text()))
+
+
+@dataclass(frozen=True)
+class _Race:
+    setup: Callable[..., Mapping[str, Contender]]
+    args: tuple[Any, ...]
+    ranks: int
+    rounds: int
+    warmup: int
+    device: str
+    folder: Path
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "seconds.json"
+
+    def run(self, rank: int) -> None:
+        host = self._join(rank)
+        contenders = self.setup(*self.args)
+        names = list(contenders)
+        seconds = torch.zeros(len(names), self.warmup + self.rounds, dtype=torch.float64, device="cpu")
+        # Keeps the collections between turns short, and one contender's objects out of another's time.
+        gc.freeze()
+        for turn in range(self.warmup + self.rounds):
+            for place in range(len(names)):
+                index = (place + turn) % len(names)
+                seconds[index, turn] = self._time(contenders[names[index]], host)
+        _check_gradients(contenders, host)
+        dist.all_reduce(seconds, dist.ReduceOp.MAX, group=host)
+        if rank == 0:
+            self.result.write_text(
+                json.dumps(dict(zip(names, seconds[:, self.warmup :].tolist(), strict=True)))
+            )
+        dist.barrier(host)
+        dist.destroy_process_group()
+
+    def _join(self, rank: int) -> dist.ProcessGroup:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self.ranks))
+        torch.set_num_threads(1)
+        if self.device == "cuda":
+            torch.cuda.set_device(rank)
+        store = dist.FileStore(str(self.folder / "store"), self.ranks)
+        backend = "nccl" if self.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=self.ranks)
+        return dist.new_group(backend="gloo")
+
+    def _time(self, contender: Contender, host: dist.ProcessGroup) -> float:
+        if contender.prepare is not None:
+            contender.prepare()
+        gc.collect()
+        self._wait_for_device()
+        dist.barrier(host)
+        start = time.perf_counter()
+        contender.step()
+        self._wait_for_device()
+        seconds = time.perf_counter() - start
+        dist.barrier(host)
+        return seconds
+
+    def _wait_for_device(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+
+def _check_gradients(contenders: Mapping[str, Contender], host: dist.ProcessGroup) -> None:
+    reference, expected = None, {}
+    for name, contender in contenders.items():
+        if contender.gradients is None:
+            continue
+        actual = {key: value for key, value in contender.gradients().items() if value is not None}
+        if reference is None:
+            reference, expected = name, actual
+            if not expected:
+                raise StagecutError(f"{name} gave no gradients to compare. Run a backward in its step.")
+            continue
+        wrong = [key for key in actual if key not in expected or not _agree(actual[key], expected[key])]
+        held = torch.tensor([key in actual for key in expected], dtype=torch.int32, device="cpu")
+        dist.all_reduce(held, group=host)
+        wrong += [key for key, holders in zip(expected, held.tolist(), strict=True) if not holders]
+        if wrong:
+            raise StagecutError(
+                f"{name} and {reference} differ in {len(wrong)} of {len(expected)} gradients, such as "
+                f"{', '.join(wrong[:3])}. Give both the same weights, batch and loss scale, with dropout off."
+            )
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    rounding = max(torch.finfo(each.dtype).eps for each in (actual, expected))
+    actual, expected = actual.to(expected.device, torch.float32), expected.float()
+    if rounding <= torch.finfo(torch.float32).eps:
+        return torch.allclose(actual, expected, rtol=_RTOL, atol=_ATOL)
+    # In 16 bits the order of a sum decides its small elements, so only whole tensors can be compared.
+    return bool((actual - expected).norm() <= _HALF_PRECISION_ROUNDINGS * rounding * expected.norm() + _ATOL)

@@ -1,0 +1,144 @@
+"""What compiling costs: against torch's tracer, for a new shape, and as models grow."""
+
+import dataclasses
+import functools
+import itertools
+import resource
+import time
+
+import pytest
+import torch
+import transformers
+from torch.distributed.pipelining import SplitPoint, pipeline
+
+import stagecut as sc
+from bench.contenders import OURS, slowed
+from bench.settings import DEVICE, SLOWDOWN, TOY
+from bench.workloads import WORKLOADS, llama
+from stagecut import passes
+from stagecut.testing import run_on_ranks
+from stagecut.testing.benchmark import Contender, Timings, run_in_turns
+
+TRACER = "pipelining.pipeline()"
+ROUNDS = 1 if TOY else 3
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def llama_405b(blocks):
+    if TOY:
+        return llama(16, 32, blocks, 64, use_cache=False)
+    return llama(
+        16384, 53248, blocks, 128256, num_attention_heads=128, num_key_value_heads=8, use_cache=False
+    )
+
+
+def on_fresh_model(config, function):
+    """Times `function(model, tokens)` on a new meta model each round, so that nothing is reused."""
+    tokens, fresh = torch.zeros(1, 128, dtype=torch.long, device="meta"), []
+
+    def prepare():
+        with torch.device("meta"):
+            fresh.append(transformers.AutoModelForCausalLM.from_config(config))
+
+    return Contender(lambda: function(fresh.pop(), tokens), prepare=prepare)
+
+
+def compile_into(stages, model, tokens):
+    layout = [passes.LeafFusion(), passes.BlockGrouping(), passes.StageAssignment(stages=stages)]
+    plan = sc.compile(model, passes=layout, example={"input_ids": tokens, "labels": tokens}).plan
+    assert len(plan.to_dict()["stages"]) == stages
+
+
+def trace_into(stages, model, tokens):
+    blocks = len(model.model.layers)
+    cuts = {f"model.layers.{blocks * stage // stages}": SplitPoint.BEGINNING for stage in range(1, stages)}
+    assert pipeline(model, mb_args=(tokens,), split_spec=cuts).num_stages == stages
+
+
+def warmed(function, stages, blocks):
+    """Pays for first-use imports on a two-block model, which is much shorter than a warm-up round."""
+    small = on_fresh_model(llama_405b(2), functools.partial(function, 2))
+    small.prepare()
+    small.step()
+    return on_fresh_model(llama_405b(blocks), functools.partial(function, stages))
+
+
+def compiler_and_tracer(stages, blocks):
+    return {
+        OURS: slowed(warmed(compile_into, stages, blocks), SLOWDOWN),
+        TRACER: warmed(trace_into, stages, blocks),
+    }
+
+
+def test_llama_405b_into_16_stages(benchmark, report):
+    stages, blocks = (2, 2) if TOY else (16, 126)
+    timings = run_in_turns(compiler_and_tracer, stages, blocks, rounds=ROUNDS, warmup=0)
+    timings.record(benchmark, OURS)
+    report(f"{timings.median(OURS):.2f} s, {timings.speedup(OURS, TRACER):.1f}x as fast as {TRACER}")
+    if not TOY:
+        timings.require_speedup(OURS, TRACER, 10)
+
+
+def two_depths(blocks):
+    return {"shallow": warmed(compile_into, 2, blocks), "deep": warmed(compile_into, 2, 10 * blocks)}
+
+
+def test_ten_times_the_blocks(benchmark, report):
+    timings = run_in_turns(two_depths, 2 if TOY else 32, rounds=ROUNDS, warmup=0)
+    timings.record(benchmark, "deep")
+    growth = timings.speedup("shallow", over="deep")
+    report(f"{growth:.1f}x the compile time")
+    assert TOY or growth <= 10
+
+
+def new_and_known_lengths():
+    """Sequences are short, so that the noise of a step stays far below the limit."""
+    work = dataclasses.replace(WORKLOADS["gpt2"], microbatches=1, length=12)
+    pipe = sc.Pipeline(sc.compile(work.model(), example=work.batch()))
+
+    def step_at(length):
+        pipe.train_step(dataclasses.replace(work, length=length).batch())
+
+    # Longer and shorter by turns, so that all three do the same arithmetic in the median.
+    lengths = (work.length + sign * distance for distance in itertools.count(1) for sign in (1, -1))
+    seen = [work.length]
+    return {
+        "new": Contender(lambda: step_at(seen[-1]), prepare=lambda: seen.append(next(lengths))),
+        "known": Contender(lambda: step_at(seen[-1])),
+        "first": Contender(lambda: step_at(work.length)),
+    }
+
+
+def test_a_new_sequence_length(benchmark, report):
+    timings = run_in_turns(new_and_known_lengths, rounds=1 if TOY else 7, device=DEVICE)
+    timings.record(benchmark, "new")
+    once = timings.median("new") - timings.median("known")
+    again = timings.median("known") - timings.median("first")
+    report(f"{once:.3f} s more than a known length, which takes {again:.3f} s more than the first")
+    assert TOY or once + max(again, 0) <= 0.1
+
+
+def plan_deepseek_v3():
+    stages, degree, ranks = (2, 2, 4) if TOY else (16, 64, 2048)
+    toy = {"num_hidden_layers": 4, "n_routed_experts": 16}
+    with torch.device("meta"):
+        model = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**(toy if TOY else {})))
+    layout = [passes.ExpertPartition(degree=degree), passes.StageAssignment(stages=stages)]
+    start = time.perf_counter()
+    program = sc.compile(
+        model,
+        passes=[passes.LeafFusion(), passes.BlockGrouping(), *layout],
+        target=sc.Target(world_size=ranks, zero=3),
+    )
+    assert len(program.plan.to_dict()["stages"]) == stages
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def test_planning_deepseek_v3_for_2048_ranks(benchmark, report):
+    seconds, peaks = zip(*(run_on_ranks(1, plan_deepseek_v3)[0] for _ in range(ROUNDS)), strict=True)
+    timings = Timings({OURS: list(seconds)})
+    timings.record(benchmark, OURS)
+    report(f"{timings.median(OURS):.2f} s, with a peak of {max(peaks) / 1e9:.2f} GB")
+    assert TOY or timings.median(OURS) < 10
+    assert TOY or max(peaks) < 2e9
