@@ -72,7 +72,6 @@ class GatheredBundle(Bundle):
         policy = MixedPrecisionPolicy(first.compute_dtype, first.dtype) if casts else MixedPrecisionPolicy()
         device_mesh = device_mesh_of({"shard": self.group}, device)
         fully_shard(holder, mesh=device_mesh, reshard_after_forward=False, mp_policy=policy)
-        holder.to_empty(device=device)
         holder.set_gradient_divide_factor(1.0)
         holder.set_force_sum_reduction_for_comms(True)
         holder.set_reshard_after_backward(False)
@@ -81,13 +80,16 @@ class GatheredBundle(Bundle):
             holder.set_custom_all_gather(_HostAllGather())
             holder.set_custom_reduce_scatter(_HostReduceScatter())
         self.holder = holder
-        self._sharded: dict[str, nn.Parameter] = dict(zip(specs, holder.parameters(), strict=True))
+        self._sharded: dict[str, nn.Parameter] = {}
         self._unsharded: list[nn.Parameter] = []
         self._trigger: torch.Tensor | None = None
         self._arriving: UnshardHandle | None = None
         self._gathered = self._reducing = False
 
     def allocate(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self._sharded:
+            self.holder.to_empty(device=self.device)
+            self._sharded = dict(zip(self.specs, self.holder.parameters(), strict=True))
         spec, row = self.specs[name], local_part(self._sharded[name])[0]
         local = spec.split.piece_in(row)
         row[local.numel() :] = 0

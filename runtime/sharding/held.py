@@ -25,6 +25,8 @@ class Held:
     total: torch.Tensor | None = None
     #: Whether `total` has more in it than the zeros that stand in for a missing gradient.
     produced: bool = False
+    #: Of `working`, when the step began.
+    version: int = 0
 
     @property
     def public(self) -> nn.Parameter:
@@ -38,6 +40,11 @@ class Held:
     def split(self) -> Split:
         assert self.layout.split is not None
         return self.layout.split
+
+    @property
+    def is_only_copy(self) -> bool:
+        layout = self.layout
+        return layout.copies is None and layout.split is None and self.working.dtype == self.public.dtype
 
     def install(self, parameter: nn.Parameter) -> None:
         for table, key in self.sites:
@@ -53,13 +60,13 @@ class Held:
         else:
             self.total = kept
 
-    def take_gradient(self) -> torch.Tensor:
-        """The working tensor's gradient, dense and contiguous, or zeros if there is none."""
+    def take_gradient(self, dense: bool = True) -> torch.Tensor:
+        """The working tensor's gradient, or zeros if there is none. Transfers need it `dense`."""
         gradient, self.working.grad = self.working.grad, None
         if gradient is None:
             return torch.zeros(self.working.shape, dtype=self.public.dtype, device=self.working.device)
         self.produced = True
-        return gradient.to_dense().contiguous()
+        return gradient.to_dense().contiguous() if dense else gradient
 
     def add_to_total(self, gradient: torch.Tensor) -> None:
         self.total = gradient if self.total is None else self.total.add_(gradient)
@@ -68,4 +75,6 @@ class Held:
         total, self.total = self.total, None
         if total is not None and isinstance(self.public, DTensor):
             total = self.layout.distribute(total.to_dense())
+        elif total is not None and not total.is_sparse and total.stride() != self.public.stride():
+            total = torch.empty_like(self.public).copy_(total)  # Fused optimizers need equal strides.
         self.public.grad = total

@@ -1,21 +1,21 @@
 """Owns a rank's parameters, and turns the gradients of a step into the whole job's."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from stagecut.compiler.errors import require_choice
+from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.placement import Placement
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding import whole
 from stagecut.runtime.sharding.bundle import Bundle, Spec, make_bundles, reduce_to_shards
 from stagecut.runtime.sharding.collectives import any_rank, sum_in_place
+from stagecut.runtime.sharding.early_sums import EarlySums
 from stagecut.runtime.sharding.fsdp import GatheredBundle, share_streams
+from stagecut.runtime.sharding.held import Held
 from stagecut.runtime.sharding.layout import Layouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sweep import Sweep
@@ -41,7 +41,7 @@ class ParameterStore:
         keep_fp32: frozenset[str] = frozenset(),
     ) -> None:
         require_choice("zero", zero, (0, 1, 2, 3))
-        require_choice("precision", precision, (None, "bf16"))
+        require_choice("precision", precision, (None, "fp32", "bf16"))
         self._model, self._placement, self._mesh = model, placement, mesh
         level = zero if mesh.replicas > 1 else 0
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
@@ -49,9 +49,9 @@ class ParameterStore:
         #: Whether a parameter has values only inside `call` and its backward.
         self.gathers = level == 3
         #: Whether a gradient may be added straight to `.grad` of what the modules hold, until `end_step`.
-        self.direct_gradients = precision is None and not self.lockstep
+        self.direct_gradients = precision != "bf16" and not self.lockstep
 
-        takeover = Takeover(model, placement, mesh, source, precision == "bf16", keep_fp32)
+        takeover = Takeover(model, placement, mesh, source, precision, keep_fp32)
         layouts = Layouts(placement, mesh, level)
         specs = {name: Spec(layout, *takeover.dtypes(name)) for name, layout in layouts.held.items()}
         self._norm_dtype = torch.float32
@@ -68,13 +68,19 @@ class ParameterStore:
         if self.gathers:
             share_streams(bundles)
         self._sweep = Sweep(placement.units, bundles) if self.lockstep else None
+        self._early = EarlySums(self._held, placement, mesh) if level == 0 and mesh.replicas > 1 else None
+        self._watcher = self._sweep or self._early
         self._whole_weights = WholeWeights(self._held, placement, mesh) if level in (1, 2) else None
+        self._training = False
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
 
     @torch.no_grad()
     def begin_step(self, train: bool) -> None:
+        self._training = train
         if self._sweep is not None:
             self._sweep.reset()
+        if self._early is not None:
+            self._early.begin(train)
         if self._whole_weights is not None:
             self._whole_weights.refresh()
         for held in self._held.values():
@@ -85,66 +91,84 @@ class ParameterStore:
                     held.working.copy_(held.local)
             if train and held.public.requires_grad:
                 held.start_gradient()
+            held.version = held.working._version
 
     def call(
         self, unit_name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """`function(*args, **kwargs)`, with the unit's parameters in place now and in its backward."""
-        if self._sweep is None:
+        if self._watcher is None:
             return function(*args, **kwargs)
-        return self._sweep.call(unit_name, function, args, kwargs)
+        return self._watcher.call(unit_name, function, args, kwargs)
 
     def backward(self, piece: int, last: bool) -> AbstractContextManager[None]:
         """Goes around the backward of one microbatch through one piece, even if there is nothing to do."""
-        return nullcontext() if self._sweep is None else self._sweep.backward(piece)
+        return nullcontext() if self._watcher is None else self._watcher.backward(piece, last)
 
     @torch.no_grad()
     def end_step(self, train: bool) -> None:
+        for name, held in self._held.items():
+            if held.working._version != held.version and not held.is_only_copy:
+                raise StagecutError(
+                    f"The model wrote to its parameter {name} during a step, but only to this rank's copy of "
+                    "it. Make that change between steps, or use one replica and no bf16, and keep a tied "
+                    "weight on one stage."
+                )
         if self._sweep is not None:
             self._sweep.release()
         if train:
             self._finish_gradients()
+        self._training = False
         for held in self._held.values():
             held.install(held.public)
 
     def _finish_gradients(self) -> None:
-        trained = {name: held for name, held in self._held.items() if held.public.requires_grad}
-        unreduced = {name for name, held in trained.items() if held.working.grad is not None}
-        local = unreduced | {name for name, held in trained.items() if held.produced}
-        names = list(self._placement.parameters)
-        flags = any_rank(
-            [name in each for each in (local, unreduced) for name in names], self._mesh.host_group
-        )
-        produced, waiting = flags[: len(names)], flags[len(names) :]
-        due = [trained[name] for name, flag in zip(names, waiting, strict=True) if flag and name in trained]
-        reduce_to_shards([held for held in due if held.layout.split is not None], self._mesh.groups)
+        if self._early is not None:
+            self._early.finish()
+        trained = [held for held in self._held.values() if held.public.requires_grad]
+        produced, unreduced = self._agree(trained)
+        if self._early is not None:
+            self._early.wait_in_future(unreduced)
+        reduce_to_shards([held for held in unreduced if held.layout.split is not None], self._mesh.groups)
 
-        totals: dict[dist.ProcessGroup, list[torch.Tensor]] = defaultdict(list)
-        for name, anywhere in zip(names, produced, strict=True):
-            if (held := trained.get(name)) is None:
-                continue
-            if not anywhere:
+        parts: dict[Held, torch.Tensor] = {}
+        for held in unreduced:
+            if held.layout.split is None:
+                parts[held] = held.take_gradient(dense=held.layout.copies is not None)
+        for held in produced:
+            if held.layout.split is not None:
+                parts[held] = torch.zeros_like(held.local) if held.total is None else held.total
                 held.total = None
-            elif held.layout.copies is None and held.layout.split is None and name in local:
-                held.total, held.working.grad = held.working.grad, None
-            else:
-                if held.layout.split is None:
-                    held.total = held.take_gradient()
-                elif held.total is None:
-                    held.total = torch.zeros_like(held.local)
-                if held.layout.copies is not None:
-                    totals[held.layout.copies].append(held.total)
         # The order in which groups were made is the same on all ranks, so none waits in a cycle.
-        for group in sorted(totals, key=self._mesh.groups.index):
-            sum_in_place(totals[group], group)
-        for held in trained.values():
+        for group in self._mesh.groups:
+            sum_in_place([part for held, part in parts.items() if held.layout.copies is group], group)
+        for held, part in parts.items():
+            held.add_to_total(part)
+        for held in set(trained).difference(produced):
+            held.total = None
+        for held in trained:
             held.publish_gradient()
 
+    def _agree(self, trained: list[Held]) -> tuple[list[Held], list[Held]]:
+        """Those that any rank has a gradient for, and those of which any rank has yet to reduce a part."""
+        by_name = {held.shard.info.name: held for held in trained}
+        everyone = [by_name.get(name) for name in self._placement.parameters]
+        reduced = [held is not None and held.produced for held in everyone]
+        waiting = [held is not None and held.working.grad is not None for held in everyone]
+        flags = any_rank(reduced + waiting, self._mesh.host_group)
+        votes = list(zip(everyone, flags, flags[len(everyone) :], strict=False))
+        return (
+            [held for held, done, due in votes if held is not None and (done or due)],
+            [held for held, _, due in votes if held is not None and due],
+        )
+
     def abort_step(self) -> None:
-        """Drops every gradient, since the failed step's part cannot be told from the rest."""
+        """A failed training step drops every gradient, since its part cannot be told from the rest."""
         for held in self._held.values():
-            held.total = held.working.grad = held.public.grad = None
+            if self._training:
+                held.total = held.working.grad = held.public.grad = None
             held.install(held.public)
+        self._training = False
 
     def weights_changed(self) -> None:
         """Says that the shards were written to, so that whole copies are gathered again."""

@@ -8,6 +8,7 @@ replica may need them.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,21 @@ import torch
 from stagecut.compiler.placement import Unit
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.sharding.bundle import Bundle
+
+
+def call_with_backward_hook(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], hook: Callable[[], None]
+) -> Any:
+    """Calls `function`. `hook` runs before the backward of that call starts, and perhaps again in it."""
+    first_node = torch.autograd._get_sequence_nr()
+    result = function(*args, **kwargs)
+    # Arguments may have been written to, and a view's gradient skips its node once the view is.
+    tensors = tensors_in((result, args, kwargs))
+    nodes = {each.grad_fn for tensor in tensors for each in (tensor, tensor._base) if each is not None}
+    for node in nodes:
+        if node is not None and node._sequence_nr() >= first_node:
+            node.register_prehook(lambda _: hook())
+    return result
 
 
 class Sweep:
@@ -45,15 +61,8 @@ class Sweep:
             self._hold(unit, self._following.get(unit))
         else:
             self._hold(unit, self._current)
-        first_node = torch.autograd._get_sequence_nr()
-        result = self._unshared(unit, function(*args, **kwargs))
-        # Arguments may have been written to, and a view's gradient skips its node once the view is.
-        tensors = tensors_in((result, args, kwargs))
-        nodes = {each.grad_fn for tensor in tensors for each in (tensor, tensor._base) if each is not None}
-        for node in nodes:
-            if node is not None and node._sequence_nr() >= first_node:
-                node.register_prehook(lambda _: self._reach(unit))
-        return result
+        result = call_with_backward_hook(function, args, kwargs, partial(self._reach, unit))
+        return self._unshared(unit, result)
 
     def _unshared(self, unit: str, result: Any) -> Any:
         """Copies outputs that are views of a weight, whose memory is about to be freed."""
@@ -82,7 +91,7 @@ class Sweep:
             bundle.request()
 
     @contextmanager
-    def backward(self, piece: int) -> Iterator[None]:
+    def backward(self, piece: int, last: bool) -> Iterator[None]:
         self._ahead = ahead = list(self._pieces[piece])
         try:
             yield

@@ -70,11 +70,11 @@ class Takeover:
         placement: Placement,
         mesh: Mesh,
         source: WeightSource | None,
-        mixed_precision: bool,
+        precision: str | None,
         keep_fp32: frozenset[str],
     ) -> None:
         self._model, self._placement, self._mesh, self._source = model, placement, mesh, source
-        self._mixed_precision, self._keep_fp32 = mixed_precision, keep_fp32
+        self._precision, self._keep_fp32 = precision, keep_fp32
         self._check()
 
     def _check(self) -> None:
@@ -98,10 +98,10 @@ class Takeover:
         """Of the master weight, and of the tensor that the modules compute with."""
         table, key = _site(self._model, name)
         stored = table[key].dtype
-        if not (self._mixed_precision and stored.is_floating_point):
+        if self._precision is None or not stored.is_floating_point:
             return stored, stored
         kept = not self._keep_fp32.isdisjoint(self._placement.parameters[name].aliases)
-        return torch.float32, torch.float32 if kept else torch.bfloat16
+        return torch.float32, torch.float32 if kept or self._precision == "fp32" else torch.bfloat16
 
     @torch.no_grad()
     def parameters(self, layouts: Layouts, allocate: Allocator) -> dict[str, Held]:
@@ -134,6 +134,7 @@ class Takeover:
         else:
             if values is not None and layout.region.sizes == info.shape:
                 local, values = values.to(dtype), None
+                local = local if layout.device_mesh is None else local.contiguous()
             else:
                 local = torch.empty(layout.region.sizes, dtype=dtype, device=self._mesh.device)
             computed = local if compute_dtype == dtype else torch.empty_like(local, dtype=compute_dtype)

@@ -29,7 +29,7 @@ def clip_gradients(
     for shard in shards.values():
         if shard.parameter.grad is not None and shard.region.numel:
             gradient = local_part(shard.parameter.grad)
-            gradients.append(gradient)
+            gradients.append(gradient._values() if gradient.is_sparse else gradient)
             if shard.primary:
                 counted.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
     norms = [torch.zeros((), dtype=dtype, device=mesh.device)]

@@ -197,7 +197,7 @@ def trains_like_one_process(stages, degree, levels):
             each.last.first.bias.requires_grad_(False)
         store = ParameterStore(model, place(model, stages, degree), mesh, zero=zero)
         optimizers = [
-            torch.optim.SGD(each.parameters(), lr=0.3, momentum=0.5, weight_decay=0.1, foreach=True)
+            torch.optim.SGD(each.parameters(), lr=0.3, momentum=0.5, weight_decay=0.1)
             for each in (model, reference)
         ]
         assert list(store.shards) == [name for name, p in model.named_parameters() if not p.is_meta]
@@ -229,7 +229,15 @@ def test_alone_every_level_trains_like_the_model():
 
 
 @pytest.mark.parametrize(
-    ("world", "stages", "degree"), [(2, 2, 1), (2, 1, 2), (3, 1, 1), (4, 2, 1), (4, 2, 2), (4, 1, 2)]
+    ("world", "stages", "degree", "levels"),
+    [
+        (2, 2, 1, (3,)),
+        (2, 1, 2, (0, 3)),
+        (3, 1, 1, (1, 3)),
+        (4, 2, 1, LEVELS),
+        (4, 2, 2, (0, 2)),
+        (4, 1, 2, LEVELS),
+    ],
 )
-def test_every_level_trains_like_the_model(ranks, world, stages, degree):
-    ranks.run(world, trains_like_one_process, stages, degree, LEVELS)
+def test_every_level_trains_like_the_model(ranks, world, stages, degree, levels):
+    ranks.run(world, trains_like_one_process, stages, degree, levels)

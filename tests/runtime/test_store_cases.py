@@ -254,6 +254,27 @@ def sums_large_tensors():
         compare_gradients(store, reference)
 
 
+def sums_during_the_last_backward():
+    mesh = make_mesh()
+    model, reference = (
+        seeded(0, lambda: nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 512))) for _ in "ab"
+    )
+    store, taken = chain_store(model, mesh), []
+    model[0].weight.register_hook(lambda _: taken.append(model[1].weight.grad is None))
+    for _ in range(2):
+        store.begin_step(True)
+        loss = chain_forward(store, model, torch.ones(4)).sum()
+        with store.backward(0, last=True):
+            loss.backward()
+        # As a put-off weight gradient does, on one replica only.
+        if mesh.rank == 1:
+            model[1].weight.sum().backward()
+        store.end_step(True)
+        (2 * reference(torch.ones(4)).sum() + reference[1].weight.sum()).backward()
+        compare_gradients(store, reference)
+    assert taken == [True, False]
+
+
 def recovers_after_an_abort():
     mesh = make_mesh()
     for zero in LEVELS:
@@ -311,6 +332,7 @@ def keeps_the_first_replicas_buffers():
         gathers_again_only_what_changed,
         trains_awkward_modules,
         sums_large_tensors,
+        sums_during_the_last_backward,
         recovers_after_an_abort,
         early_optimizer_trains_or_is_refused,
         keeps_the_first_replicas_buffers,
@@ -342,5 +364,8 @@ def test_refusals():
         chain_store(linears().to("meta"), mesh)
     with pytest.raises(StagecutError, match=r"2\.bias is absent in the model but \(4,\)"):
         ParameterStore(linears(2), place(model, 1, pieces=(("0", "1", "2"),)), mesh)
+    renormed = nn.Sequential(nn.Embedding(3, 4, max_norm=0.1))
+    with pytest.raises(StagecutError, match=r"wrote to its parameter 0\.weight"):
+        chain_step(chain_store(renormed, mesh, precision="bf16"), renormed, torch.tensor([1]))
     with pytest.raises(StagecutError, match="norm_type=0"):
         chain_store(model, mesh).clip_grad_norm_(1.0, 0)
