@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.agreement import gather_objects
 from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.mesh import Mesh
 
@@ -19,9 +18,7 @@ def gather_results(mesh: Mesh, failed: str, step: Callable[[], T]) -> list[T]:
         result: tuple[bool, Any] = (True, step())
     except Exception as error:
         cause, result = error, (False, _describe(error))
-    results = [result] * mesh.world_size
-    if not mesh.alone:
-        dist.all_gather_object(results, result, group=mesh.host_group)
+    results = gather_objects(result, mesh.host_group)
     reports = {rank: value for rank, (succeeded, value) in enumerate(results) if not succeeded}
     if reports:
         raise _refusal(mesh, failed, reports) from cause

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch.optim.adamw import adamw
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
 from stagecut.compiler.placement import ParameterInfo
+from stagecut.runtime.agreement import gather_objects
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.optim.assignment import Holding, Job, Matrix, plan_rounds
 from stagecut.runtime.optim.exchange import transform_whole
+from stagecut.runtime.sharding.collectives import any_rank
 from stagecut.runtime.sharding.shard import Shard, local_part
 
 _MATRICES, _OTHER_MATRICES, _VECTORS = range(3)
@@ -131,6 +132,10 @@ class Muon(torch.optim.Optimizer):
         self._step_adamw(self.param_groups[_OTHER_MATRICES])
         self._step_adamw(self.param_groups[_VECTORS])
         self._step_muon(self.param_groups[_MATRICES])
+        # Writing to a DTensor's local data does not count as a change to the DTensor.
+        torch.autograd.graph.increment_version(
+            [shard.parameter for shard in self._shards.values() if shard.parameter.grad is not None]
+        )
         return loss
 
     def _step_adamw(self, group: dict[str, Any]) -> None:
@@ -188,12 +193,7 @@ class Muon(torch.optim.Optimizer):
     def _agree_on_gradients(self) -> list[bool]:
         """Which matrices have a gradient on any rank. It runs on the host, so no GPU is waited for."""
         present = {name for name, shard in self._shards.items() if shard.parameter.grad is not None}
-        flags = torch.tensor(
-            [info.name in present for info in self._matrices], dtype=torch.uint8, device="cpu"
-        )
-        if not self._mesh.alone and self._matrices:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._mesh.host_group)
-        return flags.bool().tolist()
+        return any_rank([info.name in present for info in self._matrices], self._mesh.host_group)
 
     def _advance_momentum(self, parameter: torch.Tensor, momentum: float) -> None:
         state = self.state[parameter]
@@ -244,9 +244,7 @@ def _survey(shards: Mapping[str, Shard], mesh: Mesh) -> tuple[dict[str, list[Hol
         (name, Holding(mesh.rank, shard.region, shard.primary), shard.parameter.requires_grad)
         for name, shard in shards.items()
     ]
-    by_rank = [own] * mesh.world_size
-    if not mesh.alone:
-        dist.all_gather_object(by_rank, own, group=mesh.host_group)
+    by_rank = gather_objects(own, mesh.host_group)
     holdings: dict[str, list[Holding]] = {}
     for entries in by_rank:
         for name, holding, _ in entries:
