@@ -1,0 +1,8 @@
+"""The passes that come with stagecut. They use only what users' passes get."""
+
+from stagecut.passes.block_grouping import BlockGrouping
+from stagecut.passes.expert_partition import ExpertPartition
+from stagecut.passes.leaf_fusion import LeafFusion
+from stagecut.passes.stage_assignment import StageAssignment
+
+__all__ = ["BlockGrouping", "ExpertPartition", "LeafFusion", "StageAssignment"]

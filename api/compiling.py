@@ -1,0 +1,60 @@
+"""`compile`: from a model and a list of passes to a program."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.adapter.conventions import conventions_for
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.objective import Objective, plain_batch
+from stagecut.compiler.pass_manager import PassLike
+from stagecut.compiler.program import Compilation, Program
+from stagecut.compiler.structure import map_tensors
+from stagecut.compiler.target import Target
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.runtime.startup import refuse_if_taken
+
+
+def compile(
+    model: nn.Module,
+    passes: Sequence[PassLike] | None = None,
+    *,
+    example: Any = None,
+    loss: Callable[[Any, Any], torch.Tensor] | None = None,
+    loss_keys: Sequence[str | int] = (),
+    targets: Callable[[Any], Any] | None = None,
+    target: Target | None = None,
+) -> Program:
+    """Lowers the model and runs the passes. It needs no weights or process group, and changes nothing.
+
+    `example` is one microbatch. `loss(output, microbatch)` replaces the model's own loss, with the
+    keys or positions in `loss_keys` withheld from forward. `targets(microbatch)` is a microbatch's
+    weight in the step's mean. `target` is the job to plan for.
+    """
+    if not isinstance(model, nn.Module):
+        raise StagecutError(f"compile takes a torch.nn.Module, not a {type(model).__name__}.")
+    refuse_if_taken(model)
+    if passes is None:
+        passes = [LeafFusion(), BlockGrouping(), StageAssignment()]
+    if not isinstance(passes, list | tuple):
+        raise StagecutError(f"passes= is a {type(passes).__name__}. Pass a list, in the order to run them.")
+    conventions = conventions_for(model)
+    keys = (loss_keys,) if isinstance(loss_keys, str | int) else tuple(loss_keys)
+    objective = Objective(conventions, loss, keys, targets)
+    assumed = example is None
+    if assumed and (example := conventions.example(model)) is None:
+        raise StagecutError(
+            f"compile cannot guess the inputs of {type(model).__name__}. Pass example=: one microbatch, as a "
+            "mapping of forward's keyword arguments or a tuple of its positional ones."
+        )
+    example = map_tensors(lambda tensor: tensor.detach().clone(), plain_batch(example, "example"))
+    if not assumed and (missing := objective.missing_loss_keys(example)):
+        raise StagecutError(missing)
+    planned_for = target or Target(world_size=int(os.environ.get("WORLD_SIZE", 1)))
+    compilation = Compilation(model, passes, objective, example, assumed, planned_for)
+    if target is not None:
+        compilation.check_fits()
+    return Program(compilation)

@@ -1,0 +1,177 @@
+"""`Pipeline`: trains a compiled model on this job's ranks."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import ParameterInfo
+from stagecut.compiler.program import Program
+from stagecut.compiler.target import Target
+from stagecut.runtime.batches import Microbatches
+from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, save_checkpoint
+from stagecut.runtime.engine import Engine
+from stagecut.runtime.failures import FailureWatch
+from stagecut.runtime.mesh import Mesh, join_job, pick_device
+from stagecut.runtime.sharding.shard import WeightSource
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan
+from stagecut.runtime.steps import Goal
+from stagecut.weights import open_source, save_pretrained
+
+Folder = str | os.PathLike[str]
+
+
+class Pipeline:
+    """Takes the program's model over, and keeps on each rank only that rank's parameters.
+
+    Every rank of the job builds it, and calls its methods, in the same order. With one process every
+    stage runs in it. An option left at None is taken from the program's `Target`. `weights` (a folder
+    or hub name) or `seed` fills a model that was built on the meta device. `timeout` is how many
+    seconds a rank waits for another.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        microbatches: int | None = None,
+        schedule: Any = None,
+        zero: int | None = None,
+        precision: str | None = None,
+        weights: Folder | None = None,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        timeout: float = 1800.0,
+    ) -> None:
+        if not isinstance(program, Program):
+            raise StagecutError(f"Pipeline takes what stagecut.compile returns, not a {type(program).__name__}.")
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise StagecutError(f"timeout={timeout!r} is not valid. Give a positive number of seconds.")
+        self.device = pick_device(device)
+        patience = timedelta(seconds=timeout)
+        world_size = join_job(self.device, patience)
+        options = {"microbatches": microbatches, "schedule": schedule, "zero": zero, "precision": precision}
+
+        def real_target() -> Target:
+            given: Any = {name: value for name, value in options.items() if value is not None}
+            return replace(program._compilation.target, world_size=world_size, device=self.device.type, **given)
+
+        self._model = program._compilation.model.train()
+        compilation = shared_plan(program._compilation, real_target, world_size, patience)
+        self.plan = compilation.plan
+        placement = self._placement = compilation.placement
+        mesh = self._mesh = Mesh(placement.stages, placement.expert_degree, self.device, patience)
+        #: Which shard of the data this rank's pipeline reads, and how many there are.
+        self.data_rank, self.data_size = mesh.data_rank, mesh.replicas
+        self.rank, self.stage = mesh.rank, mesh.stage
+        self._watch = FailureWatch(mesh)
+        with self._watch.guard():
+            source = on_all_ranks(lambda: self._open_source(weights, seed), mesh.host_group)
+            mark_taken(self._model)
+            self._store = ParameterStore(
+                self._model,
+                placement,
+                mesh,
+                zero=compilation.target.zero,
+                precision=compilation.target.precision,
+                source=source,
+                keep_fp32=compilation.keep_fp32,
+            )
+            self._engine = Engine(compilation, mesh, self._store, self._watch)
+        self._shards = self._store.shards
+
+    def _open_source(self, weights: Folder | None, seed: int | None) -> WeightSource | None:
+        source = open_source(self._model, self._placement.parameters, weights=weights, seed=seed)
+        if source is None and seed is not None:
+            raise StagecutError(
+                "seed= fills a model on the meta device, but this one has its weights. Drop seed=, or build "
+                "the model under `with torch.device('meta'):`. Dropout follows torch.manual_seed."
+            )
+        return source
+
+    def train_step(self, batch: Any, scale: float = 1.0) -> torch.Tensor:
+        """Adds `scale` times the step's gradient to `.grad`, and returns the unscaled loss on every rank."""
+        with self._watch.guard():
+            return self._engine.loss(batch, Goal.TRAIN_STEP, float(scale))
+
+    def eval_step(self, batch: Any) -> torch.Tensor:
+        """The loss in eval mode, without gradients."""
+        with self._watch.guard():
+            return self._engine.loss(batch, Goal.EVAL_STEP)
+
+    def __call__(self, batch: Any) -> Any:
+        """The model's output in eval mode, without gradients, on every rank of this pipeline.
+
+        The batch goes through whole. For `Microbatches` the result is a list with an output for each.
+        """
+        with self._watch.guard():
+            outputs = self._engine.outputs(batch)
+        return outputs if isinstance(batch, Microbatches) else outputs[0]
+
+    @property
+    def training(self) -> bool:
+        return self._model.training
+
+    def train(self, mode: bool = True) -> Self:
+        self._model.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters under their original names. Sharded ones are DTensors of the full shape."""
+        return ((name, shard.parameter) for name, shard in self._shards.items())
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def parameter_info(self) -> dict[str, ParameterInfo]:
+        """The name, full shape, size and role of every parameter of the model, wherever it is held."""
+        return dict(self._placement.parameters)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Clips as if the model were whole, and returns its norm before clipping."""
+        with self._watch.guard():
+            return self._store.clip_grad_norm_(max_norm, norm_type)
+
+    def full_gradients(self) -> dict[str, torch.Tensor | None]:
+        """Every gradient, whole, on every rank. For checks and small models."""
+        with self._watch.guard():
+            return self._store.full_gradients()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The model's `state_dict`, whole, on every rank. For checks and small models."""
+        with self._watch.guard():
+            return self._store.full_state_dict()
+
+    def save(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None, extra: Any = None) -> None:
+        """Writes a checkpoint that any layout can load. The folder's previous one stays whole until then."""
+        with self._watch.guard():
+            save_checkpoint(folder, self._training_state(), optimizer, extra)
+
+    def load(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        """Restores weights, optimizer state and random state, and returns the `extra` that was saved."""
+        with self._watch.guard():
+            extra = load_checkpoint(folder, self._training_state(), optimizer)
+            self._store.weights_changed()
+        return extra
+
+    def save_pretrained(self, folder: Folder) -> None:
+        """Writes a folder that `from_pretrained`, or `weights=`, loads."""
+        with self._watch.guard():
+            save_pretrained(self._model, self._shards, self._placement, self._mesh, folder)
+
+    def _training_state(self) -> TrainingState:
+        return TrainingState(self._model, self._shards, self._placement, self._mesh, {})

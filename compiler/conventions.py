@@ -1,0 +1,41 @@
+"""What the compiler asks about a family of models. The defaults suit a plain torch module."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class Conventions:
+    def example(self, model: nn.Module) -> Any:
+        """A microbatch to plan with when the user gives none, or None."""
+        return None
+
+    def training_arguments(self, model: nn.Module, microbatch: Any) -> dict[str, Any]:
+        """Keyword arguments to add to every forward call."""
+        return {}
+
+    def count_targets(self, model: nn.Module, microbatch: Any) -> float | None:
+        """How many terms the model's own loss averages, or None if it is one for each row."""
+        return None
+
+    def mask_builders(self) -> tuple[Callable[..., Any], ...]:
+        """Functions to run on the real inputs, because they return None when no mask is needed."""
+        return ()
+
+    def experts_keep_shape(self, experts: nn.Module) -> bool:
+        """Whether routed experts are known to return a tensor like their tokens, with no need to run them."""
+        return False
+
+    def kept_in_fp32(self, model: nn.Module) -> set[str]:
+        """Parameters that must not compute in a lower precision."""
+        return {
+            name
+            for path, module in model.named_modules()
+            if getattr(module, "running_mean", None) is not None
+            for name, _ in module.named_parameters(path, recurse=False)
+        }
+
+    def transposed_linears(self) -> tuple[type, ...]:
+        """Classes that compute `x @ weight + bias`."""
+        return ()

@@ -1,0 +1,103 @@
+"""Groups are what stages are made of, and a cut can fall only between two of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from stagecut.compiler.dataflow import floating_nodes, own_parameters, shared_memory
+from stagecut.compiler.nodes import Cost, TensorSpec, info
+from stagecut.compiler.primitives import tensor_inputs, unused_inputs
+
+
+@dataclass
+class Group:
+    """A block, or anything else that reads weights, and the glue that follows it."""
+
+    index: int
+    nodes: list[fx.Node] = field(default_factory=list)
+    anchor: fx.Node | None = None
+    #: A module's path, or the name of a parameter that the glue reads.
+    path: str = ""
+    #: Which call of that path it is.
+    occurrence: int = 0
+    parameters: tuple[str, ...] = ()
+    cost: Cost = field(default_factory=Cost)
+    #: Why no piece can begin with it.
+    no_cut: str | None = None
+    pin: int | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.path, self.occurrence
+
+    @property
+    def is_block(self) -> bool:
+        return self.anchor is not None and info(self.anchor).block
+
+    @property
+    def class_name(self) -> str:
+        is_module = self.anchor is not None and self.anchor.op == "call_module"
+        return info(self.anchor).origin.module_class.__name__ if self.anchor and is_module else "Parameter"
+
+    @property
+    def piece(self) -> int:
+        return info(self.anchor or self.nodes[0]).piece or 0
+
+
+def find_groups(graph: fx.Graph) -> list[Group]:
+    floating = floating_nodes(graph)
+    groups = [Group(0)]
+    seen: Counter[str] = Counter()
+    for node in graph.nodes:
+        details = info(node)
+        parameters = () if node.op == "output" else own_parameters(node)
+        if details.block or parameters:
+            if groups[-1].anchor:
+                groups.append(Group(len(groups)))
+            group = groups[-1]
+            group.anchor, group.parameters = node, tuple(dict.fromkeys(parameters))
+            group.path = str(node.target) if node.op == "call_module" else parameters[0]
+            group.occurrence = seen[group.path]
+            seen[group.path] += 1
+        groups[-1].nodes.append(node)
+        groups[-1].cost += details.cost
+        if details.pin is not None:
+            groups[-1].pin = details.pin
+    _forbid_cuts(graph, groups, floating)
+    return groups
+
+
+def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -> None:
+    group_of = {node: group.index for group in groups for node in group.nodes}
+    order = {node: position for position, node in enumerate(graph.nodes)}
+
+    def forbid(first: fx.Node, last: fx.Node, reason: str) -> None:
+        for group in groups[group_of[first] + 1 : group_of[last] + 1]:
+            group.no_cut = group.no_cut or reason
+
+    def last_user(node: fx.Node) -> fx.Node:
+        users = [last_user(user) if user in floating else user for user in node.users if user.target is not unused_inputs]
+        return max(users, key=order.__getitem__, default=node)
+
+    sets, written = shared_memory(graph)
+    views: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    touching: dict[str, list[fx.Node]] = defaultdict(list)
+    changing = {name for node in graph.nodes for name in info(node).effects.state}
+    for node in graph.nodes:
+        details = info(node)
+        if node not in floating and node.users and (not isinstance(details.value, TensorSpec) or details.value.dynamic):
+            forbid(node, last_user(node), f"the shape of {node.name} ({details.origin.source}) depends on its values")
+        inputs = tensor_inputs(node) if details.effects.writes else []
+        for position in details.effects.writes:
+            for view in views[sets[inputs[position]]]:
+                if order[last_user(view)] > order[node]:
+                    forbid(view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place")
+        if sets[node] in written and node not in floating:
+            views[sets[node]].append(node)
+        for name in details.effects.state:
+            touching[name].append(node)
+        if node.op == "get_attr" and node.target in changing:
+            touching[str(node.target)] += node.users
+    for name, nodes in touching.items():
+        forbid(min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__), f"both sides use {name}, which changes")

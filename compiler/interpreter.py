@@ -1,0 +1,183 @@
+"""Runs a list of nodes on real tensors."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
+
+from stagecut.compiler.dataflow import floating_nodes, is_weight, needed_nodes, used_items
+from stagecut.compiler.module_calls import call_leaf
+from stagecut.compiler.nodes import Call, Context, info, specs
+from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
+from stagecut.compiler.scopes import body_of
+
+_Fetch = Callable[[list[Any]], Any]
+
+
+class Weights(Protocol):
+    """Makes a unit's parameters present for the length of a call."""
+
+    gathers: bool
+
+    def call(self, unit: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+
+def unit_name(piece: int, node: fx.Node) -> str | None:
+    """The name under which the runtime gathers the weights that the node reads."""
+    call = info(node).call
+    if node.op == "call_module" or is_weight(node):
+        return f"{piece}:{node.target}" if is_weight(node) or (call and call.parameters) else None
+    return f"{piece}:{call.parameters[0]}+" if call and call.parameters else None
+
+
+class Interpreter:
+    """Takes the values of `inputs` and returns those of `outputs`.
+
+    `model` and `device` are looked up here, so the same graph serves every rank. A value is freed
+    after its last use. An input of a node that is in neither list stands for its shape alone.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[fx.Node],
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node | None],
+        model: nn.Module,
+        device: torch.device,
+        context: Context,
+        weights: tuple[Weights, int] | None = None,
+    ) -> None:
+        self._model, self._device, self._context, self._weights = model, device, context, weights
+        self._present = {*inputs, *nodes}
+        self._exported = set(outputs)
+        self._slots = {node: slot for slot, node in enumerate([*inputs, *nodes])}
+        self._outputs = [None if node is None else self._slots[node] for node in outputs]
+        last_use = {source: node for node in nodes for source in (node, *node.all_input_nodes, *tensor_inputs(node))}
+        frees: dict[fx.Node, list[int]] = {node: [] for node in nodes}
+        for source, user in last_use.items():
+            if source in self._slots and source not in self._exported:
+                frees[user].append(self._slots[source])
+        self._steps = [(*self._step(node), self._slots[node], frees[node], node) for node in nodes]
+
+    def __call__(self, *tensors: Any) -> list[Any]:
+        values = [*tensors, *[None] * len(self._steps)]
+        for function, arguments, slot, frees, node in self._steps:
+            try:
+                args, kwargs = arguments(values)
+                values[slot] = function(*args, **kwargs)
+            except Exception as error:
+                origin = info(node).origin
+                error.add_note(f"While running {node.name} of {origin.path or 'the model'} ({origin.source}).")
+                raise
+            for free in frees:
+                values[free] = None
+        return [None if slot is None else values[slot] for slot in self._outputs]
+
+    def _step(self, node: fx.Node) -> tuple[Callable[..., Any], _Fetch]:
+        details, arguments = info(node), (node.args, node.kwargs)
+        call, recompute = details.call, details.context.recompute and not self._context.recompute
+        function: Any
+        if call and self._runs_as_graph(node, call):
+            body = body_of(call)
+            recompute |= not self._context.recompute and any(info(each).context.recompute for each in body.nodes)
+            function, arguments = self._graph_function(node, call, body, recompute), (tensor_inputs(node), {})
+        elif call:
+            function = call_leaf(self._model, node, used_items(node, self._present))
+        elif node.op == "get_attr":
+            function = functools.partial(operator.attrgetter(str(node.target)), self._model)
+        elif node.op == "call_method":
+            function = functools.partial(_call_method, node.target)
+        else:
+            function = node.target
+        if call and recompute and details.context.grad:
+            function = functools.partial(_recomputed, function)
+        if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):
+            function = functools.partial(_in_context, details.context, self._device.type, function)
+        if self._weights and (unit := unit_name(self._weights[1], node)):
+            weights = self._weights[0]
+            if is_weight(node) and weights.gathers:
+                function = functools.partial(_copied, function)
+            function = functools.partial(_with_weights, weights, unit, function)
+        return function, self._fetch(arguments)
+
+    def _runs_as_graph(self, node: fx.Node, call: Call) -> bool:
+        if call.opaque:
+            return False
+        items = used_items(node, self._present) if call.taps else ()
+        untapped = any(item >= call.returned and call.taps[item - call.returned] is None for item in items)
+        return call.as_graph or untapped or (call.optional and (node in self._exported or not _only_passed_on(node)))
+
+    def _graph_function(self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool) -> Callable[..., Any]:
+        results: Any = body.output_node().args[0]
+        items = used_items(node, self._present) if call.flat else {0}
+        outputs = [result if item in items else None for item, result in enumerate(results)]
+        needed = needed_nodes(body, filter(None, outputs), floating_nodes(body))
+        nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
+        outer = info(node).context
+        context = Context(outer.grad, outer.autocast, recompute or self._context.recompute)
+        run = Interpreter(nodes, body.find_nodes(op="placeholder"), outputs, self._model, self._device, context)
+        return (lambda *tensors: tuple(run(*tensors))) if call.flat else (lambda *tensors: run(*tensors)[0])
+
+    def _fetch(self, argument: Any) -> _Fetch:
+        """Builds an argument from the values. Lists and dicts are new each time, as callees may edit them."""
+        if isinstance(argument, fx.Node):
+            if argument in self._slots:
+                return operator.itemgetter(self._slots[argument])
+            spec, device = specs(argument)[0], self._device
+            return lambda values: torch.empty((), dtype=spec.dtype, device=device).expand(spec.shape)
+        if isinstance(argument, dict):
+            named = [(key, self._fetch(item)) for key, item in argument.items()]
+            return lambda values: {key: fetch(values) for key, fetch in named}
+        if isinstance(argument, slice):
+            bounds = self._fetch((argument.start, argument.stop, argument.step))
+            return lambda values: slice(*bounds(values))
+        if isinstance(argument, tuple | list):
+            kind, items = tuple if isinstance(argument, tuple) else list, list(map(self._fetch, argument))
+            return lambda values: kind([fetch(values) for fetch in items])
+        constant = self._device if isinstance(argument, RuntimeDevice) else argument
+        return lambda values: constant
+
+
+def _only_passed_on(mask: fx.Node) -> bool:
+    """Whether a mask reaches only modules that run their own forward, and so may be None."""
+    for user in mask.users:
+        call = info(user).call
+        if user.target is rebuild or (call is None and not user.users and user.op != "output"):
+            accepted = _only_passed_on(user)
+        elif call and (call.as_graph or None in call.taps) and not call.opaque:
+            pairs = zip(tensor_inputs(user), call.body.find_nodes(op="placeholder"), strict=True)
+            accepted = all(_only_passed_on(inner) for outer, inner in pairs if outer is mask)
+        else:
+            accepted = user.op == "call_module"
+        if not accepted:
+            return False
+    return True
+
+
+def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def _recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(lambda *inner: function(*inner, **kwargs), *args, use_reentrant=False)
+
+
+def _in_context(context: Context, device_type: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(context.grad))
+        if torch.amp.is_autocast_available(device_type):
+            stack.enter_context(torch.autocast(device_type, context.autocast, enabled=context.autocast is not None))
+        return function(*args, **kwargs)
+
+
+def _copied(read: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return read().clone()
+
+
+def _with_weights(weights: Weights, unit: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return weights.call(unit, function, args, kwargs)

@@ -1,0 +1,62 @@
+"""Tells when two module calls are alike, so that only the first needs to be traced."""
+
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.nodes import move_path
+
+_REGISTRIES = {"_modules", "_parameters", "_buffers", "_compiled_call_impl", "_non_persistent_buffers_set"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Likeness:
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+        self._paths = {id(module): path for path, module in twin.modules.items()}
+        self._own_keys: dict[str, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def key(self, path: str) -> Hashable | None:
+        """Equal for modules that behave alike; None if hooks may have effects outside the call."""
+        twin, parts = self._twin, []
+        for each in twin.skeleton.subtree(path):
+            state = vars(twin.modules[each])
+            if any(state[hooks] for hooks in _HOOKS):
+                return None
+            parts.append((move_path(each, path, "@"), self._own_key(each)))
+        return tuple(parts), tuple(move_path(name, path, "@") for name in twin.skeleton.parameters_under(path))
+
+    def forget(self, path: str) -> None:
+        self._own_keys.pop(path, None)
+
+    def _own_key(self, path: str) -> int:
+        if path not in self._own_keys:
+            module = self._twin.modules[path]
+            state = vars(module)
+            settings = [item for item in state.items() if item[0] not in _REGISTRIES and _is_set(item[1])]
+            items = [*settings, *state["_parameters"].items(), *state["_buffers"].items()]
+            key = (type(module), tuple(state["_modules"]), *((name, self._value(each, path)) for name, each in items))
+            self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))
+        return self._own_keys[path]
+
+    def _value(self, value: Any, path: str) -> Hashable:
+        if isinstance(value, int | float | str | None):
+            return type(value), value
+        if isinstance(value, torch.Tensor) and id(value) in self._twin.names:
+            tied_outside = not self._twin.names[id(value)].startswith(path + ".")
+            return value.shape, value.dtype, value.requires_grad, tied_outside and id(value)
+        if isinstance(value, list | tuple):
+            return tuple(self._value(item, path) for item in value)
+        if isinstance(value, dict):
+            return tuple((name, self._value(item, path)) for name, item in value.items())
+        if isinstance(value, types.MethodType) and self._paths.get(id(value.__self__)) == path:
+            return value.__func__
+        return id(value)
+
+
+def _is_set(value: Any) -> bool:
+    return not isinstance(value, dict) or bool(value)

@@ -1,0 +1,184 @@
+"""Records a call as one node whose body is a graph of its own."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
+from stagecut.compiler.lowering.trace import Frame, Trace
+from stagecut.compiler.nodes import Call, Cost, NodeInfo, Origin, Tap, info, set_info
+from stagecut.compiler.primitives import SIDE_INPUTS, tensor_inputs
+from stagecut.compiler.structure import flatten, tensors_in, unflatten
+
+
+@dataclass
+class Ending:
+    """A finished call, before it becomes a node of its caller."""
+
+    frame: Frame
+    details: NodeInfo
+    result: Any
+    #: The tensors of the result, then those that leave by the side.
+    outputs: list[torch.Tensor]
+
+
+class CallRecorder:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._host_randomness = _host_randomness()
+
+    def begin(self, origin: Origin, inputs: Sequence[torch.Tensor]) -> Frame:
+        trace = self.trace
+        self._note_host_randomness()
+        trace.frame = Frame(origin, trace.frame, trace.context(), inputs=list(inputs))
+        for tensor in inputs:
+            trace.add_placeholder(tensor)
+        return trace.frame
+
+    def end(
+        self, frame: Frame, result: Any, find_tap: Callable[[torch.Tensor], Tap | None] | None = None
+    ) -> Ending:
+        """Closes the frame's graph. Without `find_tap` it is a function, whose result cannot be replaced."""
+        trace = self.trace
+        self._note_host_randomness()
+        results, layout = flatten(result)
+        # A custom backward makes its results itself, so they may be new to the trace.
+        nodes = [trace.node_for(tensor) for tensor in results] if find_tap or not frame.opaque else []
+        extras = survivors(frame, results, trace.twin.names) if find_tap else []
+        nodes += [trace.tracked(tensor).nodes[frame] for tensor in extras]
+        taps = tuple(map(find_tap, extras)) if find_tap else ()
+        for tensor, tap in zip(extras, taps, strict=True):
+            tracked = trace.tracked(tensor)
+            if tap is None and frame.opaque:
+                tracked.unreachable = f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
+            elif tap:
+                tracked.unreachable = None
+        set_info(frame.graph.output(tuple(nodes)), NodeInfo(frame.origin))
+
+        inner = [info(node) for node in frame.graph.nodes]
+        inputs = frame.inputs + frame.side_inputs
+        effects = trace.effects(inputs, results + extras, frame.written)
+        effects = replace(
+            effects,
+            unread=() if frame.opaque else _unread_inputs(frame.graph),
+            random=any(each.effects.random for each in inner),
+            state=tuple(dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])),
+        )
+        if find_tap:
+            replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
+            if any(new is not old for new, old in zip(replaced, results, strict=True)):
+                results, result = replaced, unflatten(layout, replaced)
+        if frame.opaque:
+            for tensor in results + extras:
+                trace.tracked(tensor).dynamic = ()
+                trace.set_recipe(tensor, None)
+
+        read = [str(node.target) for node in frame.graph.find_nodes(op="get_attr") if info(node).weight]
+        calls = [each.call for each in inner if each.call]
+        call = Call(
+            frame.origin.path,
+            frame.graph,
+            frame.origin.path,
+            len(results),
+            taps,
+            flat=bool(extras) or not isinstance(result, torch.Tensor),
+            parameters=tuple(dict.fromkeys(read + [name for each in calls for name in each.parameters])),
+            experts=tuple(dict.fromkeys(path for each in calls for path in each.experts)),
+            opaque=frame.opaque,
+        )
+        outputs = results + extras
+        value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
+        cost = sum((each.cost for each in inner), Cost())
+        self.leave(frame)
+        return Ending(frame, NodeInfo(frame.origin, value, effects, frame.context, cost, call), result, outputs)
+
+    def leave(self, frame: Frame) -> None:
+        assert frame.parent is not None
+        self.trace.frame = frame.parent
+        frame.parent.written |= frame.written
+        frame.parent.reusable &= frame.reusable
+
+    def _own_result(self, frame: Frame, tensor: torch.Tensor, writes: tuple[int, ...]) -> torch.Tensor:
+        trace = self.trace
+        if frame.guesses and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
+            # The branch that was guessed may have skipped the part that trains.
+            names = trace.twin.skeleton.parameters_under(frame.origin.path)
+            sources = [*frame.inputs, *(trace.twin.state[name] for name in names)]
+            return trace.fresh(tensor, any(source.requires_grad for source in sources))
+        places = [place for place, each in enumerate(frame.inputs + frame.side_inputs) if each is tensor]
+        if (places and places[0] not in writes) or id(tensor) in trace.twin.names:
+            # Whether a module hands back its own input may differ at run time.
+            alias = tensor.view_as(tensor)
+            trace.set_recipe(alias, trace.recipe(tensor))
+            trace.tracked(alias).dynamic = trace.tracked(tensor).dynamic
+            return alias
+        return tensor
+
+    def emit(self, op: str, target: Any, layout: Any, ending: Ending, needs_graph: bool = False) -> fx.Node:
+        """Adds the finished call to its caller's graph."""
+        trace, frame, details = self.trace, ending.frame, ending.details
+        assert details.call is not None
+        if needs_graph or frame.side_inputs or holds_traced_objects(layout):
+            if frame.opaque:
+                trace.frame.give_up(f"it shares state with a call that cannot be opened: {frame.opaque}")
+            details.call = replace(details.call, as_graph=True)
+            args, kwargs = tuple(map(trace.node_for, frame.inputs)), {}
+            if frame.side_inputs:
+                kwargs[SIDE_INPUTS] = tuple(map(trace.node_for, frame.side_inputs))
+        else:
+            args, kwargs = trace.argument(layout, frame.inputs)
+        node = trace.emit(op, target, args, kwargs, details)
+        trace.bind_results(node, ending.outputs)
+        return node
+
+    def begin_function(
+        self, function: Any, args: Any, kwargs: Any, opaque: str | None = None, optional: bool = False
+    ) -> Callable[[Any], None]:
+        """Starts to record a function that runs as itself. Call what this returns with its result."""
+        inputs, layout = flatten((args, kwargs))
+        frame = self.begin(self.trace.origin(), inputs)
+        frame.opaque = opaque
+
+        def finish(result: Any) -> None:
+            ending = self.end(frame, result)
+            call = ending.details.call
+            assert call is not None
+            if not ending.outputs and not frame.written:
+                return
+            ending.details.call = replace(call, optional=optional and not call.flat)
+            handed_back = any(each is tensor for each in tensors_in(result) for tensor in inputs)
+            if optional and handed_back:
+                return
+            if optional and call.flat:
+                self.trace.frame.give_up(f"{function.__name__} returns a {type(result).__name__}, not a tensor")
+            reads_model = any(node.op in ("get_attr", "call_module") for node in frame.graph.nodes)
+            self.emit("call_function", function, layout, ending, needs_graph=reads_model)
+
+        return finish
+
+    def _note_host_randomness(self) -> None:
+        now = _host_randomness()
+        if now != self._host_randomness:
+            self.trace.frame.give_up("it draws random numbers outside torch")
+            self._host_randomness = now
+
+
+def _host_randomness() -> Any:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1][:4].tobytes(), numpy_state[2:]
+
+
+def _unread_inputs(body: fx.Graph) -> tuple[int, ...]:
+    def is_read(placeholder: fx.Node, user: fx.Node) -> bool:
+        places = [place for place, each in enumerate(tensor_inputs(user)) if each is placeholder]
+        return any(place not in info(user).effects.unread for place in places)
+
+    placeholders = [node for node in body.nodes if node.op == "placeholder"]
+    return tuple(
+        place for place, node in enumerate(placeholders) if not any(is_read(node, user) for user in node.users)
+    )

@@ -1,0 +1,59 @@
+"""Confirms MoE layers from how they are called, and counts only the experts that a token visits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.lowering.trace import Frame
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.moe import called_side_by_side, routed_rows
+from stagecut.compiler.nodes import Cost, info, specs
+from stagecut.compiler.placement import ExpertLayer
+
+
+def routed_call(skeleton: Skeleton, path: str, inputs: Sequence[torch.Tensor]) -> tuple[ExpertLayer, int] | None:
+    for layer in skeleton.expert_candidates.get(path, ()):
+        if layer.kind != "looped" and (rows := routed_rows(layer, inputs)):
+            return layer, rows
+    return None
+
+
+def routed_cost(twin: Twin, layer: ExpertLayer, rows: int, frame: Frame) -> Cost:
+    weights = [twin.state[name] for name in layer.parameters]
+    tokens = frame.inputs[0]
+    per_expert = sum(weight.numel() for weight in weights) / layer.count
+    flops = 2.0 * rows * per_expert
+    if not frame.context.grad:
+        return Cost(flops)
+    # Each row keeps its input, its output and about one value for each hidden unit of each matrix.
+    saved = rows * (2 * tokens.shape[-1] + 4 / 3 * per_expert / tokens.shape[-1]) * tokens.element_size()
+    return Cost(flops, flops, flops * any(weight.requires_grad for weight in weights), saved)
+
+
+def confirm_looped(twin: Twin, frame: Frame, cost: Cost) -> tuple[ExpertLayer | None, Cost]:
+    for layer in twin.skeleton.expert_candidates.get(frame.origin.path, ()):
+        if layer.kind != "looped" or not twin.skeleton.routers[layer.path] or not frame.inputs:
+            continue
+        members = [node for node in frame.graph.find_nodes(op="call_module") if node.target in layer.members]
+        # Code that writes results back over its tokens looks like a stack, so the name may decide.
+        named = "expert" in layer.path.rpartition(".")[2].lower()
+        if not (members or frame.opaque) or not (named or called_side_by_side(layer, frame.graph)):
+            continue
+        if frame.opaque or any(spec.dynamic for node in members for spec in specs(node)):
+            tokens = frame.inputs[0].numel() // max(1, frame.inputs[0].shape[-1])
+            guessed = sum((info(node).cost for node in members), Cost())
+            cost += guessed * -1 + routed_cost(twin, layer, tokens * _experts_per_token(frame.graph), frame)
+        return layer, cost
+    return None, cost
+
+
+def _experts_per_token(body: fx.Graph) -> int:
+    for node in body.nodes:
+        call = info(node).call
+        if getattr(node.target, "__name__", node.target) == "topk":
+            return specs(node)[0].shape[-1]
+        if call and (inside := _experts_per_token(call.body)) > 1:
+            return inside
+    return 1

@@ -1,0 +1,81 @@
+"""Sees calls of plain functions that must be recorded whole, without patching them.
+
+Python's profile hook is the one way to see a function's arguments and result from outside. It
+belongs to this thread, and is set only while the twin runs.
+"""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.structure import tensors_in
+
+
+class FunctionWatcher:
+    def __init__(self, calls: CallRecorder, mask_builders: tuple[Callable[..., Any], ...]) -> None:
+        self.calls, self.trace = calls, calls.trace
+        self._builders = {inspect.unwrap(builder).__code__: inspect.unwrap(builder) for builder in mask_builders}
+        self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
+            torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
+            inspect.unwrap(checkpoint).__code__: self._checkpoint,
+            torch.no_grad.__enter__.__code__: self._no_grad,
+            **dict.fromkeys(self._builders, self._mask_builder),
+        }
+        self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        previous: Any = sys.getprofile()
+        sys.setprofile(self._event)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous if callable(previous) else None)
+            if hasattr(previous, "enable"):
+                previous.enable()
+
+    def _event(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "call":
+            handler = self._on_call.get(frame.f_code)
+            if handler:
+                with torch._C.DisableTorchFunction():
+                    on_return = handler(frame)
+                if on_return:
+                    self._open.append((frame, on_return))
+        elif event == "return" and self._open and self._open[-1][0] is frame:
+            with torch._C.DisableTorchFunction():
+                self._open.pop()[1](result)
+
+    def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
+        function, args, kwargs = (frame.f_locals[name] for name in ("cls", "args", "kwargs"))
+        if function is CheckpointFunction:
+            return None
+        return self.calls.begin_function(function.apply, args, kwargs, opaque="it has its own backward")
+
+    def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
+        names, _, extra, values = inspect.getargvalues(frame)
+        kwargs = {name: values[name] for name in names} | (values[extra] if extra else {})
+        return self.calls.begin_function(self._builders[frame.f_code], (), kwargs, optional=True)
+
+    def _checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
+        def leave(result: Any) -> None:
+            self.trace.recompute_depth -= 1
+
+        self.trace.recompute_depth += 1
+        return leave
+
+    def _no_grad(self, frame: FrameType) -> Callable[[Any], None] | None:
+        """A reentrant checkpoint turns gradients off only until it recomputes; record them as on."""
+        caller = frame.f_back
+        if caller is None or caller.f_code is not CheckpointFunction.forward.__code__:
+            return None
+        needed = any(tensor.requires_grad for tensor in tensors_in(caller.f_locals["args"]))
+        enabled = needed and self.trace.frame.context.grad
+        return lambda _: torch._C._set_grad_enabled(enabled)

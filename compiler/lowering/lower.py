@@ -1,0 +1,218 @@
+"""Lowering: runs the twin on one microbatch and returns what it did as a graph."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+
+from stagecut.compiler.errors import LoweringError, StagecutError
+from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.functions import FunctionWatcher
+from stagecut.compiler.lowering.modules import ModuleRecorder
+from stagecut.compiler.lowering.operations import OperationRecorder
+from stagecut.compiler.lowering.recipes import Guard, Recipe
+from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.lowering.trace import Trace
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.nodes import Context, NodeInfo, info, set_info
+from stagecut.compiler.objective import Objective, own_loss
+from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.structure import flatten, tensors_in, unflatten
+
+_MAX_REAL_RUN_PARAMETERS = 2**30
+_NO_LOSS = (
+    "The model returns no loss for this batch. Add the input that it computes one from, such as "
+    "`labels`, or compile with loss=lambda output, microbatch: ... and loss_keys=."
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Everything but the microbatch that decides what lowering records."""
+
+    skeleton: Skeleton
+    objective: Objective
+    device: torch.device
+    #: Parameters that compute in another dtype than they are stored in.
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    #: Modules that must stay leaves, with the reason.
+    whole: Mapping[str, str] = field(default_factory=dict)
+    #: Classes that turned out to need real tensors, with the reason. Lowering adds to it.
+    real: dict[type, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    #: The batch's tensors, a call of the model, the loss, and as output (loss, the model's tensors).
+    graph: fx.Graph
+    output_layout: Any
+    context: Context
+    guards: tuple[Guard, ...]
+    experts: tuple[ExpertLayer, ...]
+    #: Why there is no loss, if there is none.
+    no_loss: str | None
+
+
+class Session:
+    """A twin, and the recorders that watch it."""
+
+    def __init__(self, setting: Setting, batch: list[torch.Tensor]) -> None:
+        self.setting = setting
+        self.twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: self.trace.forbid_reuse())
+        self.trace: Trace = Trace(self.twin, batch)
+        self.calls = CallRecorder(self.trace)
+        self.modules = ModuleRecorder(self.calls, setting.objective.conventions, setting.whole, setting.real)
+        for name, fake in self.twin.state.items():
+            if name not in setting.skeleton.parameters and not _live_tensor(setting.skeleton, name).is_meta:
+                self.trace.set_recipe(fake, Recipe.of(functools.partial(_host_value, setting.skeleton, name)))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        trace = self.trace
+        watcher = FunctionWatcher(self.calls, self.setting.objective.conventions.mask_builders())
+        with (
+            _random_state_kept(self.setting.device),
+            torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
+            self.twin.fake_mode,
+            trace.observer,
+            OperationRecorder(trace),
+            watcher.watching(),
+        ):
+            yield
+
+    def _count_saved(self, tensor: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            self.trace.observer.count_saved(tensor)
+
+
+def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
+    while True:
+        session = Session(setting, tensors_in(microbatch))
+        try:
+            lowered = _record(session, microbatch, with_loss)
+            if session.modules.keeps_tensors:
+                # Only a second call shows whether what the first one kept is read again.
+                session.modules.accept_attributes()
+                lowered = _record(session, microbatch, with_loss)
+            return lowered
+        except Exception as error:
+            _prepare_retry(session, error)
+
+
+def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
+    trace, objective = session.trace, session.setting.objective
+    trace.restart()
+    tensors, layout = flatten(microbatch)
+    fakes = [session.twin.fake(tensor.shape, tensor.dtype) for tensor in tensors]
+    for index, (fake, name) in enumerate(zip(fakes, _input_names(microbatch), strict=True)):
+        trace.add_placeholder(fake, name)
+        trace.set_recipe(fake, None if tensors[index].is_meta else Recipe(None, index=index, uses_batch=True))
+    fake_batch = unflatten(layout, fakes)
+    args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)
+    no_loss = objective.missing_loss_keys(microbatch)
+    with session.recording():
+        output = session.twin.modules[""](*args, **kwargs)
+        if objective.loss is None:
+            loss = own_loss(output)
+        else:
+            loss = _record_loss(session, output, fake_batch) if with_loss and not no_loss else None
+    results, output_layout = flatten(output)
+    nodes = (None if loss is None else trace.node_for(loss), tuple(map(trace.node_for, results)))
+    top = trace.frame
+    if top.opaque:
+        raise LoweringError(f"The loss cannot be recorded: {top.opaque}. Return what it needs from forward.")
+    set_info(top.graph.output(nodes), NodeInfo(top.origin, context=top.context))
+    confirmed = {path for node in top.graph.nodes if (call := info(node).call) for path in call.experts}
+    skeleton, kinds = session.setting.skeleton, session.modules.expert_kinds
+    experts = tuple(
+        layer
+        for caller, layers in skeleton.expert_candidates.items()
+        for layer in layers
+        if layer.path in confirmed and layer.kind == kinds.get(skeleton.entries[caller].kind)
+    )
+    no_loss = (no_loss or _NO_LOSS) if loss is None else None
+    return Lowered(top.graph, output_layout, top.context, tuple(trace.guards), experts, no_loss)
+
+
+def _record_loss(session: Session, output: Any, microbatch: Any) -> torch.Tensor:
+    """The user's loss runs as itself at run time, unless it reads the model's weights."""
+    trace, function = session.trace, session.setting.objective.loss
+    assert function is not None
+    with trace.paused():
+        finish = session.calls.begin_function(function, (output, microbatch), {})
+        frame, guards = trace.frame, len(trace.guards)
+    if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
+        raise LoweringError("loss= has trainable parameters. Make it a submodule of the model and return the loss.")
+    try:
+        loss = function(output, microbatch)
+    except Exception as error:
+        if not frame.guesses:
+            raise LoweringError(f"loss= failed on the model's output: {type(error).__name__}: {error}") from error
+        with trace.paused():
+            trace.frame = frame
+            loss = trace.fresh(torch.empty(()), frame.context.grad)
+    with trace.paused():
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+            raise LoweringError(f"loss= returned {got}. It must return one number as a tensor: take the mean.")
+        finish(loss)
+        call = info(trace.node_for(loss)).call
+        if call and not call.as_graph:
+            del trace.guards[guards:]
+    return loss
+
+
+def _prepare_retry(session: Session, error: Exception) -> None:
+    """Notes that the module that raised needs real tensors, or raises if that cannot help."""
+    failure, setting = session.modules.failure, session.setting
+    if failure is None or failure[0] is not error:
+        raise error
+    origin = failure[1].origin
+    cause = f"{type(error).__name__}: {str(error).strip()}"
+    size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
+    tried = any(setting.skeleton.entries[frame.origin.path].kind in setting.real for frame in _outward(failure[1]))
+    if tried or size > _MAX_REAL_RUN_PARAMETERS or isinstance(error, StagecutError) and not origin.path:
+        setting.real.clear()
+        raise LoweringError(
+            f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: {cause}\n"
+            "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
+        ) from error
+    setting.real[origin.module_class] = failure[1].opaque or f"it needs real tensors ({cause.splitlines()[0]})"
+
+
+def _outward(frame: Any) -> Iterator[Any]:
+    while frame.parent:
+        yield frame
+        frame = frame.parent
+
+
+def _input_names(microbatch: Any) -> list[str]:
+    items = microbatch.items() if isinstance(microbatch, dict) else enumerate(microbatch)
+    return [key if isinstance(key, str) else f"input_{key}" for key, value in items for _ in tensors_in(value)]
+
+
+def _live_tensor(skeleton: Skeleton, name: str) -> torch.Tensor:
+    path, _, attribute = name.rpartition(".")
+    return getattr(skeleton.modules[path], attribute)  # type: ignore[no-any-return]
+
+
+def _host_value(skeleton: Skeleton, name: str) -> torch.Tensor:
+    return _live_tensor(skeleton, name).detach().cpu()
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    on_gpu = device.type == "cuda" and torch.cuda.is_available()
+    try:
+        with torch.random.fork_rng(devices=[device] if on_gpu else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

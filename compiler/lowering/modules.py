@@ -1,0 +1,194 @@
+"""Records module calls: traced, reused from an alike call, or run for real when tracing fails."""
+
+import functools
+import operator
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.conventions import Conventions
+from stagecut.compiler.lowering.alike import Likeness
+from stagecut.compiler.lowering.calls import CallRecorder, Ending
+from stagecut.compiler.lowering.expert_calls import confirm_looped, routed_call, routed_cost
+from stagecut.compiler.lowering.observer import storage_id
+from stagecut.compiler.lowering.real_run import run_for_real
+from stagecut.compiler.lowering.side_values import find_tap
+from stagecut.compiler.lowering.trace import Frame, source_line
+from stagecut.compiler.lowering.twin import attribute_ids
+from stagecut.compiler.nodes import NodeInfo, Origin, join_path, moved_info
+from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
+
+
+@dataclass(frozen=True)
+class Recording:
+    details: NodeInfo
+    layout: Any
+    #: For each result, the input that it is a plain alias of.
+    aliases: tuple[int | None, ...]
+
+
+class ModuleRecorder:
+    def __init__(
+        self, calls: CallRecorder, conventions: Conventions, whole: Mapping[str, str], real: Mapping[type, str]
+    ) -> None:
+        """`whole` has paths that must stay opaque and `real` classes that need real tensors, with reasons."""
+        self.calls, self.trace, self.twin = calls, calls.trace, calls.trace.twin
+        self._conventions, self._whole, self._real = conventions, whole, real
+        self._likeness = Likeness(self.twin)
+        self._recordings: dict[Hashable, Recording] = {}
+        self._called: list[str] = []
+        #: The kind of each confirmed MoE layer, by the class of its caller.
+        self.expert_kinds: dict[type, str] = {}
+        #: The innermost call that raised.
+        self.failure: tuple[BaseException, Frame] | None = None
+        #: Whether a module kept a tensor that a later forward call might read.
+        self.keeps_tensors = False
+        for path, module in self.twin.modules.items():
+            vars(module)["_compiled_call_impl"] = functools.partial(self._call, path)
+        self.accept_attributes()
+
+    def accept_attributes(self) -> None:
+        self._attributes = {path: attribute_ids(module) for path, module in self.twin.modules.items()}
+
+    def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        trace, module = self.trace, self.twin.modules[path]
+        with trace.paused():
+            inputs, layout = flatten((args, kwargs))
+            origin = Origin(path, type(module), source_line())
+            number = len(self._called)
+            self._called.append(path)
+            # A module that someone else has just set an attribute on would run differently by itself.
+            steered = self._changed_below(path)
+            key = None if steered else self._key(path, inputs, layout)
+            if key in self._recordings:
+                return self._finish(number, layout, self._reuse(self._recordings[key], origin, inputs))
+            before = {**vars(module), **module._buffers}
+            routed = routed_call(self.twin.skeleton, path, inputs)
+            frame = self.calls.begin(origin, inputs)
+            frame.opaque = self._whole.get(path)
+        try:
+            result = self._run(module, frame, routed is not None, args, kwargs)
+        except BaseException as error:
+            if self.failure is None or self.failure[0] is not error:
+                self.failure = error, frame
+            self.calls.leave(frame)
+            raise
+        with trace.paused():
+            changed = self._note_changes(module, before, frame)
+            if changed or self._changed_below(path) or layout_key(flatten((args, kwargs))[1]) != layout_key(layout):
+                frame.reusable = False
+            for each in self.twin.skeleton.subtree(path) if not frame.reusable else ():
+                self._attributes[each] = attribute_ids(self.twin.modules[each])
+                self._likeness.forget(each)
+            del before
+            ending = self.calls.end(
+                frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
+            )
+            self._complete(ending, changed, routed)
+            if key is not None and frame.reusable and (recording := self._recording(ending)):
+                self._recordings[key] = recording
+            return self._finish(number, layout, ending, steered)
+
+    def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
+        trace = self.trace
+        if module._backward_hooks or module._backward_pre_hooks:
+            frame.give_up("it has backward hooks")
+        if routed:
+            frame.give_up("it sends tokens to experts")
+            if self._conventions.experts_keep_shape(module) and not trace.running_for_real:
+                with trace.paused():
+                    trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
+                    result = trace.fresh(frame.inputs[0], trains and frame.context.grad)
+                return result
+        if type(module) in self._real and not trace.running_for_real:
+            frame.give_up(self._real[type(module)])
+            return run_for_real(trace, module, args, kwargs)
+        return module._call_impl(*args, **kwargs)
+
+    def _changed_below(self, path: str) -> bool:
+        modules = self.twin.modules
+        return any(attribute_ids(modules[each]) != self._attributes[each] for each in self.twin.skeleton.subtree(path))
+
+    def _note_changes(self, module: nn.Module, before: dict[str, Any], frame: Frame) -> list[str]:
+        """The attributes that forward set. If the next call could see one, the module must run itself."""
+        changed = []
+        for name, value in {**vars(module), **module._buffers}.items():
+            old = before.get(name)
+            if value is old or (type(value) is type(old) and isinstance(old, int | float | str) and value == old):
+                continue
+            changed.append(join_path(frame.origin.path, name))
+            recipes = [self.trace.recipe(tensor) for tensor in tensors_in(value)]
+            if name in module._buffers or (old is not None and not recipes):
+                frame.give_up(f"its forward changes self.{name}")
+            elif any(recipe is None or recipe.uses_batch for recipe in recipes):
+                self.keeps_tensors = True
+        return changed
+
+    def _complete(self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None) -> None:
+        details, skeleton = ending.details, self.twin.skeleton
+        call = details.call
+        assert call is not None
+        layer: ExpertLayer | None
+        if routed:
+            layer = routed[0]
+            details.cost = routed_cost(self.twin, *routed, ending.frame)
+        else:
+            layer, details.cost = confirm_looped(self.twin, ending.frame, details.cost)
+        if layer:
+            self.expert_kinds[details.origin.module_class] = layer.kind
+        details.call = replace(
+            call,
+            parameters=tuple(dict.fromkeys(skeleton.parameters_under(call.path) + call.parameters)),
+            experts=(layer.path,) if layer else call.experts,
+        )
+        details.effects = replace(details.effects, state=(*details.effects.state, *changed))
+
+    def _finish(self, number: int, layout: Any, ending: Ending, needs_graph: bool = False) -> Any:
+        self.calls.emit("call_module", self._called[number], layout, ending, needs_graph)
+        for index, tensor in enumerate(tensors_in(ending.result)):
+            self.trace.tracked(tensor).returned_by.append((number, index))
+        return ending.result
+
+    def _key(self, path: str, inputs: list[torch.Tensor], layout: Any) -> Hashable | None:
+        trace = self.trace
+        likeness = None if trace.running_for_real or not path else self._likeness.key(path)
+        if likeness is None or any(trace.tracked(tensor).dynamic for tensor in inputs):
+            return None
+        identities = list(map(id, inputs))
+        tensors = tuple(
+            (trace.spec(each), each.stride(), each.device, identities.index(id(each)), trace.recipe(each) is None)
+            for each in inputs
+        )
+        return likeness, self._whole.get(path), layout_key(layout), tensors, trace.context()
+
+    def _recording(self, ending: Ending) -> Recording | None:
+        frame, details = ending.frame, ending.details
+        assert details.call is not None
+        if details.call.taps or frame.side_inputs or details.effects.writes:
+            return None
+        results, layout = flatten(ending.result)
+        storages = list(map(storage_id, frame.inputs))
+        aliases = []
+        for tensor in results:
+            place = storages.index(storage_id(tensor)) if storage_id(tensor) in storages else None
+            reshaped = place is not None and frame.inputs[place].shape != tensor.shape
+            if reshaped or self.trace.recipe(tensor) or self.trace.tracked(tensor).dynamic:
+                return None
+            aliases.append(place)
+        return Recording(replace(details), layout, tuple(aliases))
+
+    def _reuse(self, recording: Recording, origin: Origin, inputs: list[torch.Tensor]) -> Ending:
+        details = moved_info(recording.details, recording.details.origin.path, origin.path)
+        details.origin = origin
+        specs = details.value if isinstance(details.value, tuple) else (details.value,)
+        outputs = [
+            self.trace.fresh(spec, spec.requires_grad) if place is None else operator.getitem(inputs[place], ...)
+            for spec, place in zip(specs, recording.aliases, strict=True)
+        ]
+        frame = Frame(origin, self.trace.frame, details.context, inputs=inputs)
+        frame.opaque = details.call.opaque if details.call else None
+        return Ending(frame, details, unflatten(recording.layout, outputs), outputs)

@@ -1,0 +1,52 @@
+"""The last resort for a module that fake tensors cannot run: real tensors with made-up values."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from stagecut.compiler.lowering.trace import Trace, real_tensors
+from stagecut.compiler.structure import map_tensors
+
+
+def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Learns the shapes of its results. Calls inside are still recorded, for what leaves by the side."""
+    device = trace.twin.device if torch.cuda.is_available() else torch.device("cpu")
+
+    def made_up(fake: torch.Tensor) -> torch.Tensor:
+        if not isinstance(fake, FakeTensor):
+            return fake
+        if recipe := trace.recipe(fake):
+            return trace.evaluate(recipe).to(device, copy=True)  # type: ignore[no-any-return]
+        if not fake.is_floating_point():
+            return torch.full(fake.shape, fake.dtype == torch.bool, dtype=fake.dtype, device=device)
+        values = torch.rand(fake.shape, dtype=fake.dtype, device=device).mul_(0.1)
+        return nn.Parameter(values, fake.requires_grad) if isinstance(fake, nn.Parameter) else values
+
+    swapped = []
+    with trace.paused(), real_tensors():
+        for each in module.modules():
+            for holder in (each._parameters, each._buffers, vars(each)):
+                for name, value in list(holder.items()):
+                    if isinstance(value, FakeTensor):
+                        swapped.append((holder, name, value))
+                        holder[name] = made_up(value)  # type: ignore[index]
+        args, kwargs = map_tensors(made_up, (args, kwargs))
+        trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
+    trace.running_for_real = True
+    try:
+        with real_tensors(), trace.observer:
+            result = module._call_impl(*args, **kwargs)
+    finally:
+        trace.running_for_real = False
+        for holder, name, value in swapped:
+            holder[name] = value  # type: ignore[index]
+
+    def faked(real: torch.Tensor) -> torch.Tensor:
+        fake = trace.fresh(real, trains and trace.frame.context.grad)
+        trace.bind(fake, trace.node_for(real))
+        return fake
+
+    with trace.paused():
+        return map_tensors(faked, result)

@@ -1,0 +1,75 @@
+"""Values that follow from the batch alone, and the guards that keep a branch on them honest.
+
+When the glue reads such a value, lowering computes it from the real microbatch and notes the answer.
+The program is then used only for microbatches that give the same answer.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecut.compiler.structure import Branch, flatten, tensors_in, unflatten
+
+
+@dataclass(eq=False)
+class Recipe:
+    """`function` of the tensors that `parts` give, or with no function, the batch's tensor `index`."""
+
+    function: Callable[..., Any] | None
+    #: The layout of (args, kwargs).
+    layout: Any = None
+    parts: tuple["Recipe", ...] = ()
+    #: Which of the resulting tensors; None for the whole result.
+    index: int | None = None
+    writes: tuple[int, ...] = ()
+    uses_batch: bool = False
+
+    @classmethod
+    def of(cls, function: Callable[[], torch.Tensor]) -> "Recipe":
+        return cls(function, flatten(((), {}))[1])
+
+    def evaluate(self, batch: Sequence[torch.Tensor], known: dict["Recipe", Any]) -> Any:
+        pending = [self]
+        while pending:
+            recipe = pending[-1]
+            missing = [part for part in recipe.parts if part not in known]
+            if missing:
+                pending += missing
+            elif pending.pop() not in known:
+                known[recipe] = recipe._compute(batch, [known[part] for part in recipe.parts])
+        return known[self]
+
+    def _compute(self, batch: Sequence[torch.Tensor], parts: list[torch.Tensor]) -> Any:
+        if self.function is None:
+            return batch[self.index or 0].cpu()
+        parts = [part.clone() if position in self.writes else part for position, part in enumerate(parts)]
+        args, kwargs = unflatten(_on_host(self.layout), parts)
+        result = self.function(*args, **kwargs)
+        return result if self.index is None else tensors_in(result)[self.index]
+
+
+def _on_host(layout: Any) -> Any:
+    if isinstance(layout, Branch) and layout.is_builtin:
+        return Branch(layout.kind, layout.keys, tuple(map(_on_host, layout.items)))
+    return torch.device("cpu") if isinstance(layout, torch.device) else layout
+
+
+def answer(result: Any) -> Any:
+    """What the model's code can learn from a result without reading a tensor."""
+    if tensors := tensors_in(result):
+        return [tuple(tensor.shape) for tensor in tensors]
+    return result.tolist() if isinstance(result, np.ndarray) else result
+
+
+@dataclass(eq=False)
+class Guard:
+    recipe: Recipe
+    expected: Any
+
+
+def guards_hold(guards: Sequence[Guard], batch: Sequence[torch.Tensor]) -> bool:
+    known: dict[Recipe, Any] = {}
+    return all(answer(guard.recipe.evaluate(batch, known)) == guard.expected for guard in guards)

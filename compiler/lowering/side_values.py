@@ -1,0 +1,58 @@
+"""Finds what a call exchanges with its surroundings other than arguments and results."""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.lowering.trace import Frame, Trace
+from stagecut.compiler.nodes import Tap
+from stagecut.compiler.structure import Branch, tensors_in
+
+
+def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, str]) -> list[torch.Tensor]:
+    """Tensors made in the call, not returned, that something still holds."""
+    accounted = {id(tensor) for tensor in (*frame.inputs, *frame.side_inputs, *results)}
+    accounted |= {id(tensor._base) for tensor in results}
+    alive = (tracked.tensor() for tracked in frame.values)
+    return [each for each in alive if each is not None and id(each) not in accounted and id(each) not in state]
+
+
+def find_tap(trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence[str], first: int) -> Tap | None:
+    """How to get the tensor when the module runs its own forward. `calls[first]` is that call."""
+    for number, index in trace.tracked(tensor).returned_by:
+        if number > first:
+            return Tap("output", index, calls[number], calls[first + 1 : number].count(calls[number]))
+    for index, held in enumerate(tensors_in(arguments)):
+        if held is tensor:
+            return Tap("argument", index)
+    for path in trace.twin.skeleton.subtree(calls[first]):
+        for name, value in vars(trace.twin.modules[path]).items():
+            if name not in ("_modules", "_parameters", "_compiled_call_impl"):
+                held_there = tensors_in(value)
+                for index, held in enumerate(held_there):
+                    if held is tensor:
+                        # Counted from the end, since a list may grow with every call.
+                        return Tap("attribute", index - len(held_there), path, name)
+    return None
+
+
+def holds_traced_objects(value: Any, depth: int = 0) -> bool:
+    """Whether a layout holds a module or a closure over tensors, which exist only during this trace."""
+    if isinstance(value, nn.Module | torch.Tensor):
+        return True
+    inside: Sequence[Any] = ()
+    if isinstance(value, Branch):
+        inside, depth = [*value.items, *(item for _, item in value.attributes)], depth - 1
+    elif isinstance(value, types.MethodType):
+        inside = [value.__self__]
+    elif isinstance(value, functools.partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        inside = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+    elif isinstance(value, list | tuple):
+        inside = value
+    return depth < 6 and any(holds_traced_objects(item, depth + 1) for item in inside)

@@ -1,0 +1,104 @@
+"""The model's structure as it was compiled, which stays valid after the runtime shards its weights."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.moe import expert_candidates, router_parameters
+from stagecut.compiler.nodes import TensorSpec, join_path
+
+
+@dataclass
+class Entry:
+    live: nn.Module
+    kind: type[nn.Module]
+    #: Attribute names to first paths, so that shared modules and tied weights have one name.
+    children: dict[str, str | None]
+    parameters: dict[str, str | None]
+    #: Attributes that only repeat the module's position in a list.
+    indices: tuple[str, ...] = ()
+
+
+class Skeleton:
+    """Names and shapes, and the modules themselves. It holds no tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
+        for path, module in self.modules.items():
+            _check_supported(path, module)
+        paths = {id(module): path for path, module in self.modules.items()}
+        names: dict[int, str] = {}
+        self.parameters: dict[str, TensorSpec] = {}
+        self.aliases: dict[str, list[str]] = defaultdict(list)
+        for alias, parameter in model.named_parameters(remove_duplicate=False):
+            name = names.setdefault(id(parameter), alias)
+            self.parameters[name] = TensorSpec(tuple(parameter.shape), parameter.dtype)
+            self.aliases[name].append(alias)
+        self.entries = {
+            path: Entry(
+                module,
+                type(module),
+                {name: paths.get(id(child)) for name, child in module._modules.items()},
+                {name: names.get(id(parameter)) for name, parameter in module._parameters.items()},
+            )
+            for path, module in self.modules.items()
+        }
+        self._find_indices()
+        self.expert_candidates = expert_candidates(self.modules, names)
+        self.routers = {
+            layer.path: router_parameters(layer, self.modules)
+            for layers in self.expert_candidates.values()
+            for layer in layers
+        }
+        #: Set once ranks hold different parameters, and so must agree on which ones train.
+        self.frozen: frozenset[str] | None = None
+        self._subtrees: dict[str, tuple[str, ...]] = {}
+        self._parameters_under: dict[str, tuple[str, ...]] = {}
+
+    def is_trainable(self, name: str) -> bool:
+        if self.frozen is not None:
+            return name not in self.frozen
+        path, _, attribute = name.rpartition(".")
+        return bool(getattr(self.modules[path]._parameters[attribute], "requires_grad", False))
+
+    def subtree(self, path: str) -> tuple[str, ...]:
+        """The module and everything below it, shared modules included."""
+        if path not in self._subtrees:
+            self._subtrees[path] = (path,)
+            below = [each for child in self.entries[path].children.values() if child for each in self.subtree(child)]
+            self._subtrees[path] = tuple(dict.fromkeys([path, *below]))
+        return self._subtrees[path]
+
+    def parameters_under(self, path: str) -> tuple[str, ...]:
+        if path not in self._parameters_under:
+            names = [name for each in self.subtree(path) for name in self.entries[each].parameters.values() if name]
+            self._parameters_under[path] = tuple(dict.fromkeys(names))
+        return self._parameters_under[path]
+
+    def size_of(self, names: tuple[str, ...] | set[str]) -> int:
+        return sum(torch.Size(self.parameters[name].shape).numel() for name in names)
+
+    def _find_indices(self) -> None:
+        values: dict[tuple[type, str], dict[str, int]] = defaultdict(dict)
+        for path, entry in self.entries.items():
+            for name, value in vars(entry.live).items():
+                if type(value) is int:
+                    values[entry.kind, name][path] = value
+        for (kind, name), by_path in values.items():
+            positional = all(str(value) in path.split(".") for path, value in by_path.items())
+            if positional and len(set(by_path.values())) > 1 and not hasattr(kind, name):
+                for path in by_path:
+                    self.entries[path].indices += (name,)
+
+
+def _check_supported(path: str, module: nn.Module) -> None:
+    where = path or "The model"
+    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+        raise StagecutError(f"{where} is scripted or wrapped by torch.compile. Compile the plain module.")
+    for name, parameter in module._parameters.items():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise StagecutError(f"{join_path(path, name)} is lazy and has no shape. Run one forward call first.")

@@ -1,0 +1,242 @@
+"""The state of one run of the twin: a graph for each call in progress, and the node of each tensor."""
+
+import contextlib
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from stagecut.compiler.lowering.observer import KernelObserver, storage_id
+from stagecut.compiler.lowering.recipes import Guard, Recipe
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
+from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, rebuild
+from stagecut.compiler.structure import Branch, Slot, assemble, flatten, unflatten
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
+_PLUMBING = (os.path.dirname(__file__), os.path.join(_TORCH_LAYERS, "module.py"))
+
+
+@dataclass(eq=False)
+class Frame:
+    """A module or function call that is being recorded."""
+
+    origin: Origin
+    parent: "Frame | None"
+    context: Context
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    side_inputs: list[torch.Tensor] = field(default_factory=list)
+    values: list["Tracked"] = field(default_factory=list)
+    written: set[int] = field(default_factory=set)
+    opaque: str | None = None
+    #: How often a tensor's value was made up so that the code could go on.
+    guesses: int = 0
+    #: Whether an alike call may share this recording.
+    reusable: bool = True
+    last_placeholder: fx.Node | None = None
+
+    def give_up(self, reason: str) -> None:
+        self.opaque = self.opaque or reason
+
+
+@dataclass(eq=False)
+class Tracked:
+    tensor: "weakref.ref[torch.Tensor]"
+    nodes: dict[Frame, fx.Node] = field(default_factory=dict)
+    #: A recipe, and the tensor's version for which it holds.
+    recipe: tuple[Recipe, int] | None = None
+    #: For a shape that depends on values: the guards that would fix it, with None where none can.
+    dynamic: tuple[Guard | None, ...] = ()
+    #: The calls that returned it: (number in the trace, position in the result).
+    returned_by: list[tuple[int, int]] = field(default_factory=list)
+    #: Why it cannot be had outside the call that made it.
+    unreachable: str | None = None
+
+
+class Trace:
+    def __init__(self, twin: Twin, batch: Sequence[torch.Tensor]) -> None:
+        self.twin, self.batch = twin, batch
+        self.state_storages = {storage_id(tensor): name for name, tensor in twin.state.items()}
+        weights = {key for key, name in self.state_storages.items() if name in twin.skeleton.parameters}
+        self.observer = KernelObserver(weights, twin.device.type)
+        self.recompute_depth = 0
+        self.running_for_real = False
+        self.known: dict[Recipe, Any] = {}
+        self._tracked: dict[int, Tracked] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self.frame = Frame(Origin("", type(self.twin.skeleton.model), "the batch"), None, self.context())
+        self.guards: list[Guard] = []
+
+    def context(self) -> Context:
+        return Context.current(self.twin.device.type, self.recompute_depth > 0)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Our own tensor calls are neither recorded nor watched."""
+        watcher = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            sys.setprofile(watcher)
+
+    def frames(self) -> Iterator[Frame]:
+        frame: Frame | None = self.frame
+        while frame:
+            yield frame
+            frame = frame.parent
+
+    def forbid_reuse(self) -> None:
+        for frame in self.frames():
+            frame.reusable = False
+
+    def add_guard(self, guard: Guard) -> None:
+        if guard not in self.guards:
+            self.guards.append(guard)
+        self.forbid_reuse()
+
+    def evaluate(self, recipe: Recipe) -> Any:
+        with real_tensors():
+            return recipe.evaluate(self.batch, self.known)
+
+    def tracked(self, tensor: torch.Tensor) -> Tracked:
+        found = self._tracked.get(id(tensor))
+        if found is None or found.tensor() is not tensor:
+            found = self._tracked[id(tensor)] = Tracked(weakref.ref(tensor))
+        return found
+
+    def recipe(self, tensor: torch.Tensor) -> Recipe | None:
+        held = self.tracked(tensor).recipe
+        return held[0] if held and held[1] == tensor._version else None
+
+    def set_recipe(self, tensor: torch.Tensor, recipe: Recipe | None) -> None:
+        self.tracked(tensor).recipe = (recipe, tensor._version) if recipe else None
+
+    def spec(self, tensor: torch.Tensor) -> TensorSpec:
+        dynamic = bool(self.tracked(tensor).dynamic)
+        order = None
+        if tensor.layout == torch.strided and not tensor.is_contiguous():
+            order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(tensor.stride(dim) or sys.maxsize)))
+        return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order)
+
+    def origin(self) -> Origin:
+        return Origin(self.frame.origin.path, self.frame.origin.module_class, source_line())
+
+    def emit(self, op: str, target: Any, args: Any, kwargs: Any, details: NodeInfo) -> fx.Node:
+        name = (target or "model") if isinstance(target, str) else getattr(target, "__name__", "call")
+        return set_info(self.frame.graph.create_node(op, target, args, kwargs, name=name), details)
+
+    def bind(self, tensor: torch.Tensor, node: fx.Node) -> None:
+        tracked = self.tracked(tensor)
+        if self.frame not in tracked.nodes:
+            self.frame.values.append(tracked)
+        tracked.nodes[self.frame] = node
+
+    def bind_results(self, node: fx.Node, tensors: Sequence[torch.Tensor]) -> None:
+        details = info(node)
+        if isinstance(details.value, TensorSpec):
+            self.bind(tensors[0], node)
+            return
+        shared = Effects(aliases=(0,) if details.effects.aliases else ())
+        for index, (tensor, spec) in enumerate(zip(tensors, details.value, strict=True)):
+            item = NodeInfo(details.origin, spec, shared, details.context)
+            self.bind(tensor, self.emit("call_function", operator.getitem, (node, index), {}, item))
+
+    def add_placeholder(self, tensor: torch.Tensor, name: str = "input") -> fx.Node:
+        frame = self.frame
+        graph, last = frame.graph, frame.last_placeholder
+        with graph.inserting_after(last) if last else graph.inserting_before(None):
+            node = self.emit("placeholder", name, (), {}, NodeInfo(frame.origin, self.spec(tensor)))
+        frame.last_placeholder = node
+        if frame not in self.tracked(tensor).nodes:
+            self.bind(tensor, node)
+        return node
+
+    def node_for(self, tensor: torch.Tensor) -> fx.Node:
+        frame, tracked = self.frame, self.tracked(tensor)
+        if frame in tracked.nodes:
+            if tracked.unreachable:
+                frame.give_up(tracked.unreachable)
+            return tracked.nodes[frame]
+        if any(outer in tracked.nodes for outer in self.frames()) and id(tensor) not in self.twin.names:
+            frame.side_inputs.append(tensor)
+            return self.add_placeholder(tensor)
+        details = NodeInfo(self.origin(), self.spec(tensor), context=frame.context)
+        if name := self.twin.names.get(id(tensor)):
+            details.weight = name in self.twin.skeleton.parameters
+            node = self.emit("get_attr", name, (), {}, details)
+        else:
+            if isinstance(tensor, FakeTensor):
+                frame.give_up(f"it uses a tensor that this forward call did not make ({details.origin.source})")
+            elif tensor.requires_grad:
+                frame.give_up(f"it trains a tensor that is not one of its parameters ({details.origin.source})")
+            node = self.emit("call_function", constant, (Boxed(tensor),), {}, details)
+        self.bind(tensor, node)
+        return node
+
+    def argument(self, layout: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        """The fx form of a flattened value."""
+        if isinstance(layout, Slot):
+            return self.node_for(tensors[layout.index])
+        if isinstance(layout, torch.device) and layout.type == self.twin.device.type:
+            return RuntimeDevice()
+        if not isinstance(layout, Branch):
+            return layout
+        if layout.is_builtin:
+            return assemble(layout, [self.argument(item, tensors) for item in layout.items])
+        inside, own_layout = flatten(unflatten(layout, tensors))
+        args = (Boxed(own_layout), *map(self.node_for, inside))
+        return self.emit("call_function", rebuild, args, {}, NodeInfo(self.origin(), context=self.context()))
+
+    def fresh(self, like: torch.Tensor | TensorSpec, requires_grad: bool) -> torch.Tensor:
+        """A fake result with the shape and dtype of `like`."""
+        spec = like if isinstance(like, TensorSpec) else self.spec(like)
+        with real_tensors():
+            tensor = self.twin.fake(spec.stored_shape, spec.dtype)
+        tensor = spec.from_memory_order(tensor)
+        # A leaf that requires grad would refuse in-place writes, which a real result allows.
+        if requires_grad and (tensor.is_floating_point() or tensor.is_complex()):
+            with torch.enable_grad():
+                tensor = tensor.requires_grad_().clone()
+            self.observer.take()
+        return tensor
+
+    def effects(self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], written: set[int]) -> Effects:
+        storages = [storage_id(tensor) for tensor in inputs]
+        shared = set(map(storage_id, results))
+        return Effects(
+            writes=tuple(position for position, key in enumerate(storages) if key in written),
+            aliases=tuple(position for position, key in enumerate(storages) if key in shared),
+            state=tuple(sorted(self.state_storages[key] for key in written if key in self.state_storages)),
+        )
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    with unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+def source_line() -> str:
+    """The innermost line of the model's own code on the stack."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back:
+        file = frame.f_code.co_filename
+        in_torch = file.startswith(_TORCH) and not file.startswith(_TORCH_LAYERS)
+        if not in_torch and not file.startswith(_PLUMBING):
+            break
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

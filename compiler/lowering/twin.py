@@ -1,0 +1,132 @@
+"""A weightless copy of the model to run while lowering, so that the model itself is never touched."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.nodes import join_path
+from stagecut.compiler.overrides import own_forward
+from stagecut.compiler.structure import assemble, flatten
+
+_SCALARS = (int, float, str, type(None))
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class _BuffersAndIndices(dict[str, Any]):
+    """Serves a module's layer index through `Module.__getattr__`, to learn whether forward reads it.
+
+    Blocks that differ only in an index that nobody reads are alike, and are traced once.
+    """
+
+    indices: dict[str, int]
+    on_read: Callable[[], None]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.indices or super().__contains__(name)
+
+    def __missing__(self, name: str) -> int:
+        self.on_read()
+        return self.indices[name]
+
+
+class Twin:
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        device: torch.device,
+        dtypes: Mapping[str, torch.dtype],
+        on_index_read: Callable[[], None],
+    ) -> None:
+        self.skeleton, self.device = skeleton, device
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        #: Fake parameters, buffers and tensor attributes by name, and their names by id.
+        self.state: dict[str, torch.Tensor] = {}
+        self.names: dict[int, str] = {}
+        #: The twin's counterpart of each of the model's own modules and tensors, by id.
+        self.counterparts: dict[int, Any] = {}
+        self.modules = {path: object.__new__(entry.kind) for path, entry in skeleton.entries.items()}
+        for name, spec in skeleton.parameters.items():
+            fake = self.fake(spec.shape, dtypes.get(name, spec.dtype), skeleton.is_trainable(name))
+            fake._is_param = True  # type: ignore[attr-defined]
+            self._name(fake, name)
+        for path, entry in skeleton.entries.items():
+            self.counterparts[id(entry.live)] = self.modules[path]
+            for attribute, name in entry.parameters.items():
+                if name is not None:
+                    self.counterparts[id(entry.live._parameters.get(attribute))] = self.state[name]
+        self.counterparts.pop(id(None), None)
+        for path in skeleton.entries:
+            self._fill(path, on_index_read)
+
+    def fake(self, shape: Any, dtype: torch.dtype, requires_grad: bool = False) -> torch.Tensor:
+        meta = torch.empty(shape, dtype=dtype, device="meta")
+        return FakeTensor(self.fake_mode, meta, self.device, requires_grad=requires_grad)
+
+    def _name(self, tensor: torch.Tensor, name: str) -> None:
+        self.state[name] = tensor
+        self.names[id(tensor)] = name
+
+    def _fill(self, path: str, on_index_read: Callable[[], None]) -> None:
+        entry = self.skeleton.entries[path]
+        state = vars(self.modules[path])
+        for name, value in vars(entry.live).items():
+            if isinstance(value, _SCALARS):
+                state[name] = value
+            elif name not in _REGISTRIES:
+                state[name] = self._copy(value, join_path(path, name))
+        state.pop("forward", None)
+        if forward := own_forward(entry.live):
+            state["forward"] = self._copy(forward, None)
+        state["_modules"] = {
+            name: None if child is None else self.modules[child] for name, child in entry.children.items()
+        }
+        state["_parameters"] = {
+            attribute: None if name is None else self.state[name] for attribute, name in entry.parameters.items()
+        }
+        buffers: Any = {name: self._copy(each, join_path(path, name)) for name, each in entry.live._buffers.items()}
+        if entry.indices:
+            buffers = _BuffersAndIndices(buffers)
+            buffers.indices = {name: state.pop(name) for name in entry.indices if name in state}
+            buffers.on_read = on_index_read
+        state["_buffers"] = buffers
+
+    def _copy(self, value: Any, name: str | None) -> Any:
+        if type(value) in (dict, list, set) or (isinstance(value, dict) and not value):
+            if not value:
+                return value.copy()
+            if isinstance(value, set):
+                return set(value)
+        if id(value) in self.counterparts:
+            return self.counterparts[id(value)]
+        if isinstance(value, torch.Tensor):
+            if name is None:
+                return value
+            copied: Any = self.fake(value.shape, value.dtype, value.requires_grad)
+            self._name(copied, name)
+        elif isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))
+        elif isinstance(value, functools.partial):
+            parts = [self._copy(part, None) for part in (value.func, *value.args)]
+            unchanged = all(new is old for new, old in zip(parts, (value.func, *value.args), strict=True))
+            return value if unchanged else functools.partial(*parts, **value.keywords)
+        elif isinstance(value, dict | list | tuple) and not isinstance(value, torch.Size):
+            layout = flatten(value)[1]
+            items = value.values() if isinstance(value, dict) else value
+            copied = assemble(layout, [self._copy(item, None) for item in items])
+            getattr(copied, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        else:
+            return value
+        self.counterparts[id(value)] = copied
+        return copied
+
+
+def attribute_ids(module: nn.Module) -> tuple[int, ...]:
+    """Changes when an attribute or buffer of the module itself is set."""
+    state = vars(module)
+    return (*map(id, state.values()), *map(id, state["_buffers"].values()))

@@ -1,0 +1,223 @@
+"""What the IR knows about each fx node."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+_KEY = "stagecut"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+    #: The real shape depends on tensor values, and `shape` is only an example of it.
+    dynamic: bool = False
+    #: Its dimensions from the largest stride to the smallest, if it is not contiguous. Views depend on it.
+    memory_order: tuple[int, ...] | None = None
+
+    def from_memory_order(self, stored: torch.Tensor) -> torch.Tensor:
+        order = self.memory_order
+        return stored if order is None else stored.permute([order.index(dim) for dim in range(len(order))])
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.memory_order or range(len(self.shape)))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """For a module call, the module called; for an operation, the module whose forward holds it."""
+
+    path: str
+    module_class: type
+    source: str
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a node does besides computing its result. Positions count as `tensor_inputs` lists them."""
+
+    writes: tuple[int, ...] = ()
+    #: Inputs whose memory the result may share.
+    aliases: tuple[int, ...] = ()
+    #: Inputs of which only shape, dtype and device matter.
+    unread: tuple[int, ...] = ()
+    random: bool = False
+    #: Buffers and attributes of the model that it changes.
+    state: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Context:
+    grad: bool = True
+    autocast: torch.dtype | None = None
+    #: Its activations are dropped, and computed again in the backward pass.
+    recompute: bool = False
+
+    @classmethod
+    def current(cls, device_type: str, recompute: bool = False) -> "Context":
+        casting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device_type) if casting else None, recompute)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work for one microbatch, in FLOPs; memory traffic counts as the FLOPs that take as long."""
+
+    forward: float = 0.0
+    input_grad: float = 0.0
+    weight_grad: float = 0.0
+    #: Activations kept for the backward pass.
+    saved_bytes: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.forward + self.input_grad + self.weight_grad
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.forward + other.forward,
+            self.input_grad + other.input_grad,
+            self.weight_grad + other.weight_grad,
+            self.saved_bytes + other.saved_bytes,
+        )
+
+    def __mul__(self, factor: float) -> "Cost":
+        return Cost(
+            self.forward * factor, self.input_grad * factor, self.weight_grad * factor, self.saved_bytes * factor
+        )
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where to find a tensor that leaves a call without being returned."""
+
+    kind: Literal["output", "attribute", "argument"]
+    #: Which tensor of that output, attribute or argument list.
+    index: int
+    path: str = ""
+    #: The number of the module's call, or the attribute's name.
+    key: Any = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """The inside of a module or function call.
+
+    `body` has a placeholder for each of the node's `tensor_inputs`, and returns a tuple: the tensors
+    of the result, then those that leave by the side. Alike calls share one body, whose paths start
+    with `body_path`, so it is never edited.
+    """
+
+    path: str
+    body: fx.Graph
+    body_path: str
+    returned: int
+    #: One for each tensor that leaves by the side; None if only running `body` can produce it.
+    taps: tuple[Tap | None, ...] = ()
+    #: The node's value is the tuple that `body` returns, not what the callee returns.
+    flat: bool = False
+    parameters: tuple[str, ...] = ()
+    #: Paths of the MoE layers' experts inside.
+    experts: tuple[str, ...] = ()
+    #: Why `body` cannot stand in for the callee.
+    opaque: str | None = None
+    #: The callee cannot stand in for `body`: a pass changed it, or it takes values by the side.
+    as_graph: bool = False
+    #: The callee may return None on real inputs, as a mask builder does without padding.
+    optional: bool = False
+
+
+@dataclass(eq=False)
+class Scope:
+    """A call that was opened into the nodes around it, with what is needed to fold it back."""
+
+    op: str
+    target: Any
+    #: The call's args and kwargs, with an `InputSlot` for each tensor.
+    arguments: Any
+    info: "NodeInfo"
+
+
+@dataclass
+class NodeInfo:
+    origin: Origin
+    #: One spec for a tensor, several for a structure of tensors.
+    value: TensorSpec | tuple[TensorSpec, ...] = ()
+    effects: Effects = Effects()
+    context: Context = Context()
+    cost: Cost = Cost()
+    call: Call | None = None
+    #: It is a `get_attr` of a parameter.
+    weight: bool = False
+    #: The opened calls that it came from, outermost first.
+    scopes: tuple[Scope, ...] = ()
+    #: Why passes should leave this call whole.
+    leaf: str | None = None
+    block: bool = False
+    piece: int | None = None
+    #: The stage that a pass wants it on.
+    pin: int | None = None
+    #: What the node looked like when the rest was filled in.
+    stamp: Any = field(default=None, repr=False)
+
+
+def info(node: fx.Node) -> NodeInfo:
+    result: NodeInfo = node.meta[_KEY]
+    return result
+
+
+def has_info(node: fx.Node) -> bool:
+    return _KEY in node.meta
+
+
+def set_info(node: fx.Node, value: NodeInfo) -> fx.Node:
+    node.meta[_KEY] = value
+    return node
+
+
+def specs(node: fx.Node) -> tuple[TensorSpec, ...]:
+    value = info(node).value
+    return (value,) if isinstance(value, TensorSpec) else value
+
+
+def is_under(path: str, prefix: str) -> bool:
+    return not prefix or path == prefix or path.startswith(prefix + ".")
+
+
+def join_path(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def move_path(path: str, old: str, new: str) -> str:
+    return new + path[len(old) :] if old != new and is_under(path, old) else path
+
+
+def moved_info(original: NodeInfo, old: str, new: str) -> NodeInfo:
+    """A copy for the same node in an alike module at another path."""
+    if old == new:
+        return replace(original)
+
+    def move(paths: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(move_path(path, old, new) for path in paths)
+
+    origin, effects, call = original.origin, original.effects, original.call
+    if effects.state:
+        effects = replace(effects, state=move(effects.state))
+    if call:
+        path = move_path(call.path, old, new)
+        call = replace(call, path=path, parameters=move(call.parameters), experts=move(call.experts))
+    origin = Origin(move_path(origin.path, old, new), origin.module_class, origin.source)
+    return replace(original, origin=origin, effects=effects, call=call)

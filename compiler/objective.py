@@ -1,0 +1,86 @@
+"""How a microbatch becomes a forward call, a loss and a weight."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.conventions import Conventions
+from stagecut.compiler.errors import StagecutError, near_matches
+from stagecut.compiler.structure import tensors_in
+
+
+def plain_batch(batch: Any, what: str = "batch") -> dict[str, Any] | tuple[Any, ...]:
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, tuple | list):
+        return tuple(batch)
+    if isinstance(batch, torch.Tensor):
+        return (batch,)
+    raise StagecutError(
+        f"The {what} is a {type(batch).__name__}. Pass a mapping of forward's keyword arguments, "
+        "or a tuple or list of its positional ones."
+    )
+
+
+def count_rows(batch: Any) -> int:
+    lengths = [tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim]
+    return next((length for length in lengths if length != 1), 1)
+
+
+def own_loss(output: Any) -> torch.Tensor | None:
+    """The loss that a model returns: `.loss`, the key "loss", or a scalar, alone or first in a tuple."""
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    elif hasattr(output, "loss"):
+        loss = output.loss
+    else:
+        loss = output[0] if isinstance(output, tuple | list) and output else output
+        if isinstance(loss, torch.Tensor) and loss.ndim:
+            return None
+    is_scalar = isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()
+    return loss if is_scalar else None
+
+
+@dataclass(frozen=True)
+class Objective:
+    conventions: Conventions
+    loss: Callable[[Any, Any], torch.Tensor] | None = None
+    loss_keys: tuple[str | int, ...] = ()
+    targets: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for option in ("loss", "targets"):
+            if getattr(self, option) is not None and not callable(getattr(self, option)):
+                raise StagecutError(f"{option}={getattr(self, option)!r} is not callable. Pass a function.")
+        if self.loss_keys and self.loss is None:
+            raise StagecutError("loss_keys= withholds inputs for a loss function. Pass loss= too, or drop it.")
+
+    def forward_arguments(self, model: nn.Module, microbatch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        extra = self.conventions.training_arguments(model, microbatch)
+        withheld = self.withheld(microbatch)
+        if isinstance(microbatch, dict):
+            return (), {key: value for key, value in microbatch.items() if key not in withheld} | extra
+        return tuple(value for position, value in enumerate(microbatch) if position not in withheld), extra
+
+    def withheld(self, microbatch: Any) -> set[str | int]:
+        return {key + len(microbatch) if isinstance(key, int) and key < 0 else key for key in self.loss_keys}
+
+    def missing_loss_keys(self, microbatch: Any) -> str | None:
+        keys: Any = microbatch if isinstance(microbatch, dict) else range(-len(microbatch), len(microbatch))
+        for key in self.loss_keys:
+            if key not in keys:
+                return f"loss_keys names {key!r}, which the batch lacks. {near_matches(str(key), map(str, keys))}"
+        return None
+
+    def weight(self, model: nn.Module, microbatch: Any) -> float:
+        if self.targets is None:
+            counted = self.conventions.count_targets(model, microbatch)
+            return float(count_rows(microbatch) if counted is None else counted)
+        weight = float(self.targets(microbatch))
+        if weight < 0 or not math.isfinite(weight):
+            raise StagecutError(f"targets= returned {weight}. It must return a count: finite and not negative.")
+        return weight

@@ -1,0 +1,80 @@
+"""Runs a list of passes as written, checking the list first and the IR after each."""
+
+import abc
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from stagecut.compiler.errors import PassError, StagecutError
+from stagecut.compiler.inference import refresh
+from stagecut.compiler.ir import IR
+from stagecut.compiler.verifier import verify_placement, verify_structure
+
+#: Called with the name of each finished pass, the IR and the seconds that the pass took.
+Observer = Callable[[str, IR, float], None]
+_GIVEN_BY = {
+    "leaves": "LeafFusion()",
+    "groups": "BlockGrouping()",
+    "experts": "ExpertPartition(...)",
+    "stages": "StageAssignment(...)",
+}
+
+
+class Pass(abc.ABC):
+    """Edits the IR in place. It runs again for each new shape, mode or target, so it must be deterministic."""
+
+    #: Facts that an earlier pass must give, that this one gives, and that no earlier one may give.
+    needs: ClassVar[tuple[str, ...]] = ()
+    gives: ClassVar[tuple[str, ...]] = ()
+    precedes: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def run(self, ir: IR) -> None: ...
+
+
+PassLike = Pass | Callable[[IR], Any]
+
+
+def pass_name(each: PassLike) -> str:
+    return str(getattr(each, "__name__", type(each).__name__))
+
+
+def check_passes(passes: Sequence[PassLike]) -> None:
+    given: dict[str, str] = {}
+    for each in passes:
+        name = pass_name(each)
+        if isinstance(each, type):
+            raise PassError(f"passes holds the class {name}. Pass an instance: {name}().")
+        if not isinstance(each, Pass) and not callable(each):
+            raise PassError(f"passes holds {each!r}. A pass is a stagecut.Pass or a function of the IR.")
+        for fact in getattr(each, "needs", ()):
+            if fact not in given:
+                later = [pass_name(other) for other in passes if fact in getattr(other, "gives", ())]
+                giver = later[0] if later else _GIVEN_BY.get(fact, "a pass that gives it")
+                raise PassError(f"{name} needs {fact!r}, which no pass before it gives. Put {giver} before it.")
+        for fact in getattr(each, "precedes", ()):
+            if fact in given:
+                fix = "List it once." if given[fact] == name else f"Move it before {given[fact]}."
+                raise PassError(f"{name} cannot run after {given[fact]}. {fix}")
+        given.update(dict.fromkeys(getattr(each, "gives", ()), name))
+
+
+def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = None) -> None:
+    for each in passes:
+        name, start = pass_name(each), time.perf_counter()
+        try:
+            result = each.run(ir) if isinstance(each, Pass) else each(ir)  # type: ignore[func-returns-value]
+        except StagecutError as error:
+            raise PassError(f"{name}: {error}") from error
+        except Exception as error:
+            raise PassError(f"The pass {name} raised {type(error).__name__}: {error}") from error
+        if result is not None and result is not ir and result is not ir.graph:
+            raise PassError(f"The pass {name} returned a {type(result).__name__}. Edit `ir` in place instead.")
+        try:
+            verify_structure(ir)
+            refresh(ir, name)
+            verify_placement(ir)
+        except StagecutError as error:
+            raise PassError(f"The pass {name} left a broken IR: {error}") from error
+        if observer:
+            observer(name, ir, time.perf_counter() - start)

@@ -1,0 +1,80 @@
+"""Cuts an IR into the pieces that stages run, and lists what crosses between them."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from stagecut.compiler.dataflow import floating_nodes, needed_nodes, read_inputs, shared_memory
+from stagecut.compiler.ir import IR
+from stagecut.compiler.nodes import TensorSpec, info, specs
+from stagecut.compiler.primitives import rebuild
+from stagecut.compiler.schedules import Link
+
+
+@dataclass
+class Piece:
+    index: int
+    #: What it runs, in order, with its own copy of each floating node.
+    nodes: list[fx.Node] = field(default_factory=list)
+    #: The batch's tensors that it reads, by their position in the batch.
+    batch: dict[int, fx.Node] = field(default_factory=dict)
+    #: Values by the piece that they come from or go to.
+    receives: dict[int, list[fx.Node]] = field(default_factory=dict)
+    sends: dict[int, list[fx.Node]] = field(default_factory=dict)
+    #: The loss or the model's output, in the last piece.
+    results: list[fx.Node] = field(default_factory=list)
+    #: Inputs that it writes to in place, and so must copy first.
+    overwrites: set[fx.Node] = field(default_factory=set)
+
+
+def spec_of(node: fx.Node) -> TensorSpec:
+    return specs(node)[0]
+
+
+def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
+    graph = ir.graph
+    loss, outputs = graph.output_node().args[0]  # type: ignore[misc, union-attr]
+    pieces = [Piece(index) for index in range(len(ir.piece_stages))]
+    pieces[-1].results = [loss] if with_loss else list(outputs)  # type: ignore[list-item, arg-type]
+    floating = floating_nodes(graph)
+    needed = needed_nodes(graph, pieces[-1].results, floating)
+    sets, written = shared_memory(graph)
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+    own: list[list[fx.Node]] = [[] for _ in pieces]
+    for node in graph.nodes:
+        if node in needed and node not in floating:
+            own[info(node).piece or 0].append(node)
+    for piece in pieces:
+        pending, used = own[piece.index] + piece.results, set()
+        while pending:
+            node = pending.pop()
+            if node not in used:
+                used.add(node)
+                if node in floating:
+                    # It gets a blank in place of a value of which it reads only the shape.
+                    read = node.all_input_nodes if node.target is rebuild else read_inputs(node)
+                    pending += [each for each in node.all_input_nodes if each in floating or each in read]
+                elif (info(node).piece or 0) == piece.index:
+                    pending += node.all_input_nodes
+        for node in sorted(used, key=order.__getitem__):
+            source = piece.index if node in floating else info(node).piece or 0
+            if source != piece.index:
+                piece.receives.setdefault(source, []).append(node)
+                pieces[source].sends.setdefault(piece.index, []).append(node)
+            elif node.op == "placeholder":
+                piece.batch[positions[node]] = node
+            else:
+                piece.nodes.append(node)
+                continue
+            if sets[node] in written:
+                piece.overwrites.add(node)
+    return pieces
+
+
+def links_between(pieces: list[Piece]) -> tuple[Link, ...]:
+    return tuple(
+        Link(piece.index, target, any(spec_of(node).requires_grad for node in nodes))
+        for piece in pieces
+        for target, nodes in piece.sends.items()
+    )

@@ -1,0 +1,145 @@
+"""The plan: what each stage holds, in the model's own names."""
+
+import copy
+from typing import Any
+
+from stagecut.compiler.errors import require_choice
+from stagecut.compiler.groups import Group
+from stagecut.compiler.ir import IR
+from stagecut.compiler.nodes import info, move_path, specs
+from stagecut.compiler.pieces import Piece, spec_of
+from stagecut.compiler.placement import Placement
+from stagecut.compiler.plan_text import format_plan
+from stagecut.compiler.primitives import unused_inputs
+from stagecut.compiler.printing import format_graph
+
+PLAN_VERSION = 1
+
+
+class Plan:
+    def __init__(self, ir: IR, pieces: list[Piece], placement: Placement) -> None:
+        self._ir, self._groups = ir, ir.groups()
+        self._data = _describe(ir, self._groups, pieces, placement)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole plan as plain data that `json` can write."""
+        return copy.deepcopy(self._data)
+
+    def format(self, detail: str = "stages") -> str:
+        """`"stages"` folds runs of blocks, `"groups"` lists each group, and `"ops"` what is inside each."""
+        require_choice("detail", detail, ("stages", "groups", "ops"))
+        inside = [self._inside(group) for group in self._groups] if detail == "ops" else None
+        return format_plan(self._data, detail != "stages", inside)
+
+    def _inside(self, group: Group) -> list[str]:
+        lines = []
+        for node in group.nodes:
+            body = self._ir.inside(node) if node is group.anchor and group.is_block else None
+            if node.target is not unused_inputs:
+                lines += format_graph([node], {} if body else self._ir.experts).splitlines()
+            if body:
+                inner = [each for each in body.nodes if each.op not in ("placeholder", "output")]
+                lines += [f"    {line}" for line in format_graph(inner, self._ir.experts).splitlines()]
+        return lines
+
+    def __str__(self) -> str:
+        return self.format()
+
+    __repr__ = __str__
+
+
+def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Placement) -> dict[str, Any]:
+    target, total = ir.target, sum(group.cost.total for group in groups) or 1.0
+    stages = []
+    for stage in range(placement.stages):
+        own = [group for group in groups if ir.piece_stages[group.piece] == stage]
+        stages.append(
+            {
+                "index": stage,
+                "pieces": [piece for piece, holder in enumerate(ir.piece_stages) if holder == stage],
+                "modules": [group.path for group in own],
+                "parameters": ir.size_of(name for name, holders in placement.holders.items() if stage in holders),
+                "compute_share": sum(group.cost.total for group in own) / total,
+            }
+        )
+    inputs = ir.graph.find_nodes(op="placeholder")
+    return {
+        "version": PLAN_VERSION,
+        "model": type(ir.modules[""]).__name__,
+        "parameters": ir.size_of(placement.parameters),
+        "microbatch": {"assumed": ir.assumed, "tensors": [[node.name, str(spec_of(node))] for node in inputs]},
+        "world_size": target.world_size,
+        "microbatches": target.microbatches or placement.stages,
+        "schedule": ir.schedule,
+        "zero": target.zero,
+        "precision": target.precision,
+        "stages": stages,
+        "groups": [
+            {
+                "index": group.index,
+                "path": group.path,
+                "class": group.class_name,
+                "piece": group.piece,
+                "stage": ir.piece_stages[group.piece],
+                "parameters": ir.size_of(group.parameters),
+                "compute_share": group.cost.total / total,
+            }
+            for group in groups
+        ],
+        "transfers": [
+            {
+                "source_piece": piece.index,
+                "target_piece": receiver,
+                "tensors": [_describe_tensor(node) for node in nodes],
+            }
+            for piece in pieces
+            for receiver, nodes in piece.sends.items()
+        ],
+        "tied": [
+            {"names": list(each.aliases), "stages": list(placement.holders[name])}
+            for name, each in placement.parameters.items()
+            if len(each.aliases) > 1 or len(placement.holders[name]) > 1
+        ],
+        "experts": [
+            {
+                "path": layer.path,
+                "count": layer.count,
+                "degree": layer.degree,
+                "stages": list(placement.holders[layer.parameters[0]]),
+            }
+            for layer in placement.experts
+        ],
+        "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
+        "notes": list(ir.notes),
+    }
+
+
+def _describe_tensor(node: Any) -> dict[str, Any]:
+    spec = specs(node)[0]
+    return {
+        "from": info(node).origin.path or "the model",
+        "shape": list(spec.shape),
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "bytes": spec.nbytes,
+        "gradient": spec.requires_grad,
+    }
+
+
+def untraceable_modules(ir: IR) -> dict[str, str]:
+    """The outermost modules that lowering had to keep whole, with the reason."""
+    # Most bodies are shared, so each is searched once.
+    searched: dict[int, dict[str, str]] = {}
+
+    def search(graph: Any) -> dict[str, str]:
+        if id(graph) not in searched:
+            inside = searched[id(graph)] = {}
+            for node in graph.find_nodes(op="call_module"):
+                call = info(node).call
+                if call and call.opaque:
+                    inside[call.path] = call.opaque
+                elif call:
+                    inside |= {move_path(path, call.body_path, call.path): why for path, why in search(call.body).items()}
+        return searched[id(graph)]
+
+    found = search(ir.lowered.graph)
+    return {path: reason for path, reason in found.items() if path not in ir.experts}

@@ -1,0 +1,122 @@
+"""Prints a plan's data for a person to read."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+
+def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] | None) -> str:
+    lines = _header(plan)
+    stage_of = {piece: stage["index"] for stage in plan["stages"] for piece in stage["pieces"]}
+    width = max(len(group["path"]) + len(group["class"]) for group in plan["groups"]) + 10
+    for stage in plan["stages"]:
+        share = f"{stage['compute_share']:.1%} of compute"
+        lines += ["", f"stage {stage['index']}: {short_count(stage['parameters'])} parameters, {share}"]
+        for piece in stage["pieces"]:
+            if len(stage["pieces"]) > 1:
+                lines.append(f"  piece {piece}")
+            groups = [group for group in plan["groups"] if group["piece"] == piece]
+            for run in ([group] for group in groups) if each_group else fold_runs(groups):
+                label = _label(run).ljust(width)
+                if each_group:
+                    label = f"{run[0]['index']:>3}  {label}stage {stage['index']}"
+                size, share = sum(each["parameters"] for each in run), sum(each["compute_share"] for each in run)
+                lines.append(f"  {label}{short_count(size):>9}{share:>8.1%}")
+                lines += [f"         {line}" for line in inside[run[0]["index"]]] if inside else []
+            for transfer in plan["transfers"]:
+                if transfer["source_piece"] == piece:
+                    lines += _transfer(transfer, stage_of, len(stage_of) > len(plan["stages"]))
+    footer = _footer(plan)
+    return "\n".join([*lines, "", *footer] if footer else lines)
+
+
+def _header(plan: dict[str, Any]) -> list[str]:
+    stages, microbatch = len(plan["stages"]), plan["microbatch"]
+    world = plan["world_size"]
+    job = "one process" if world == 1 else f"{world} processes ({_plural(world // stages, 'replica')})"
+    options = [job, f"{_plural(plan['microbatches'], 'microbatch', 'es')}", f"schedule {plan['schedule']}"]
+    options += [f"zero {plan['zero']}", *filter(None, [plan["precision"]])]
+    tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
+    return [
+        f"{plan['model']}: {short_count(plan['parameters'])} parameters in {_plural(stages, 'stage')}",
+        f"planned for {', '.join(options)}",
+        f"microbatch{' (assumed; pass example= to set it)' if microbatch['assumed'] else ''}: {tensors}",
+    ]
+
+
+def _transfer(transfer: dict[str, Any], stage_of: dict[int, int], name_pieces: bool) -> list[str]:
+    piece = transfer["target_piece"]
+    receiver = f"stage {stage_of[piece]}" + (f" (piece {piece})" if name_pieces else "")
+    return [
+        f"  -> {receiver}: {each['dtype']}{each['shape']} from {each['from']}, {short_bytes(each['bytes'])}"
+        + ("" if each["gradient"] else ", no gradient")
+        for each in transfer["tensors"]
+    ]
+
+
+def _footer(plan: dict[str, Any]) -> list[str]:
+    lines = [f"tied: {' = '.join(each['names'])} on {_stages(each['stages'])}" for each in plan["tied"]]
+    for run in fold_runs(plan["experts"], ("count", "degree", "stages")):
+        count, degree = run[0]["count"], run[0]["degree"]
+        share = count // degree
+        spans = [f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)]
+        held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
+        lines.append(f"experts: {_paths(run)} on {_stages(run[0]['stages'])}: {count} experts, {held}")
+    lines += [f"leaf: {_paths(run)} is not traced: {run[0]['reason']}" for run in fold_runs(plan["leaves"], ("reason",))]
+    return lines + plan["notes"]
+
+
+def fold_runs(rows: Iterable[dict[str, Any]], same: tuple[str, ...] = ("class",)) -> list[list[dict[str, Any]]]:
+    """Neighbours that agree in `same`, and whose paths are equal or count up in one place."""
+    runs: list[list[dict[str, Any]]] = []
+    for row in rows:
+        run = runs[-1] if runs else None
+        if run and all(run[0][key] == row[key] for key in same) and _continues(run, row["path"]):
+            run.append(row)
+        else:
+            runs.append([row])
+    return runs
+
+
+def _differences(left: str, right: str) -> list[tuple[str, str]]:
+    pairs = itertools.zip_longest(left.split("."), right.split("."), fillvalue="")
+    return [(old, new) for old, new in pairs if old != new]
+
+
+def _continues(run: list[dict[str, Any]], path: str) -> bool:
+    changes = _differences(run[0]["path"], path)
+    if len(changes) != 1:
+        return not changes and run[-1]["path"] == path
+    old, new = changes[0]
+    return old.isdecimal() and new == str(int(old) + len(run)) and len({row["path"] for row in run}) == len(run)
+
+
+def _paths(run: list[dict[str, Any]]) -> str:
+    pairs = zip(run[0]["path"].split("."), run[-1]["path"].split("."), strict=True)
+    return ".".join(first if first == last else f"{first}-{last}" for first, last in pairs) or "the model"
+
+
+def _label(run: list[dict[str, Any]]) -> str:
+    return f"{_paths(run)} {run[0]['class']}" + (f" x{len(run)}" if len(run) > 1 else "")
+
+
+def _stages(stages: list[int]) -> str:
+    return f"stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+
+
+def _plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}{ending * (count != 1)}"
+
+
+def short_count(count: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:.1f}{suffix}"
+    return str(int(count))
+
+
+def short_bytes(count: float) -> str:
+    for size, suffix in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= size:
+            return f"{count / size:.1f} {suffix}"
+    return f"{int(count)} B"

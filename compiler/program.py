@@ -1,0 +1,128 @@
+"""A compiled model: its plan, and the means to compile it again for another shape or job."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.estimates import schedule_costs
+from stagecut.compiler.ir import IR, Pinned
+from stagecut.compiler.lowering.lower import Setting, lower
+from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.objective import Objective
+from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, run_passes
+from stagecut.compiler.pieces import Piece, cut_into_pieces
+from stagecut.compiler.placing import place, units_of
+from stagecut.compiler.plan import Plan, untraceable_modules
+from stagecut.compiler.structure import map_tensors
+from stagecut.compiler.target import Target
+
+
+class Compilation:
+    def __init__(
+        self,
+        model: nn.Module,
+        passes: Sequence[PassLike],
+        objective: Objective,
+        example: Any,
+        assumed: bool,
+        target: Target,
+        observer: Observer | None = None,
+    ) -> None:
+        check_passes(passes)
+        self.model, self.passes, self.objective = model, tuple(passes), objective
+        self.example, self.assumed, self.target = example, assumed, target
+        self.skeleton = Skeleton(model)
+        self.keep_fp32 = frozenset(objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys())
+        setting = Setting(self.skeleton, objective, _tracing_device(target), self._compute_dtypes())
+        with torch.inference_mode(False), torch.enable_grad():
+            lowered = lower(setting, self.cast(example))
+            self.ir = IR(lowered, setting, target, assumed=assumed)
+            run_passes(self.ir, self.passes, observer)
+        pieces = cut_into_pieces(self.ir, with_loss=lowered.no_loss is None)
+        self.placement = place(self.ir, pieces)
+        self.costs = schedule_costs(self.ir, pieces)
+        self.plan = Plan(self.ir, pieces, self.placement)
+        groups = {group.key: group.piece for group in self.ir.groups()}
+        self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule)
+        self._setting = replace(setting, whole=untraceable_modules(self.ir))
+
+    def for_target(self, target: Target, example: Any) -> "Compilation":
+        return Compilation(self.model, self.passes, self.objective, example, self.assumed, target)
+
+    def check_fits(self) -> None:
+        """Refuses a world size that the stages and the expert degree do not fit."""
+        world, stages, degree = self.target.world_size, self.placement.stages, self.placement.expert_degree
+        if world > 1 and world % stages:
+            raise StagecutError(
+                f"{stages} stages do not divide {world} processes. Start a multiple of {stages} processes, "
+                "or change StageAssignment(stages=)."
+            )
+        if world > 1 and (world // stages) % degree:
+            raise StagecutError(
+                f"Expert degree {degree} does not divide the {world // stages} data replica(s) that {world} "
+                f"processes give in {stages} stages. Start a multiple of {stages * degree} processes, or change "
+                "ExpertPartition(degree=)."
+            )
+
+    def cast(self, microbatch: Any) -> Any:
+        """Floating inputs in the dtype that the model computes in. Those for the loss alone stay."""
+        if self.target.precision != "bf16":
+            return microbatch
+        kept = self.objective.withheld(microbatch)
+
+        def cast_item(key: Any, item: Any) -> Any:
+            return item if key in kept else map_tensors(lambda each: each.bfloat16() if each.is_floating_point() else each, item)
+
+        if isinstance(microbatch, dict):
+            return {key: cast_item(key, item) for key, item in microbatch.items()}
+        return tuple(cast_item(key, item) for key, item in enumerate(microbatch))
+
+    def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
+        """The program for this microbatch in the current modes, with every weight where it is."""
+        with_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+            lowered = lower(self._setting, microbatch, with_loss)
+            if with_loss and lowered.no_loss:
+                raise StagecutError(lowered.no_loss)
+            ir = IR(lowered, self._setting, self.target, assumed=self.assumed, pinned=self._pinned)
+            run_passes(ir, self.passes)
+        pieces = cut_into_pieces(ir, with_loss)
+        placed = {unit.name: set(unit.parameters) for unit in self.placement.units}
+        for unit in units_of(pieces).values():
+            if not placed.get(unit.name, set()).issuperset(unit.parameters):
+                raise StagecutError(
+                    f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, which the plan "
+                    "did not foresee, and weights cannot move now. Compile with an example= that has the same "
+                    "inputs as this batch, and passes that treat every shape alike."
+                )
+        if ir.piece_stages != self._pinned.piece_stages:
+            raise StagecutError("The passes chose other stages for this batch. They must treat every shape alike.")
+        return ir, pieces
+
+    def _compute_dtypes(self) -> dict[str, torch.dtype]:
+        if self.target.precision is None:
+            return {}
+        return {
+            name: torch.float32 if name in self.keep_fp32 else torch.bfloat16
+            for name, spec in self.skeleton.parameters.items()
+            if spec.dtype.is_floating_point
+        }
+
+
+def _tracing_device(target: Target) -> torch.device:
+    if target.device == "cuda" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class Program:
+    """What `compile` returns. `plan` says how the model is cut, and `ir` is the graph after the last pass."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+        self.plan = compilation.plan
+        self.ir = compilation.ir

@@ -1,0 +1,38 @@
+"""The job that a plan is made for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stagecut.compiler.errors import require_choice, require_count
+from stagecut.compiler.schedules import SCHEDULES
+
+MAX_STAGES = 1024
+MAX_MICROBATCHES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What to plan for. `Pipeline` plans again with the real values."""
+
+    world_size: int = 1
+    #: None is as many as there are stages.
+    microbatches: int | None = None
+    #: A name, or an order of your own: one string of actions for each stage.
+    schedule: Any = "auto"
+    zero: int = 0
+    precision: str | None = None
+    optimizer: str = "adamw"
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        require_count("world_size", self.world_size)
+        if self.microbatches is not None:
+            require_count("microbatches", self.microbatches, MAX_MICROBATCHES)
+        if isinstance(self.schedule, list | tuple):
+            object.__setattr__(self, "schedule", tuple(self.schedule))
+        else:
+            require_choice("schedule", self.schedule, ("auto", *SCHEDULES))
+        require_choice("zero", self.zero, (0, 1, 2, 3))
+        require_choice("precision", self.precision, (None, "bf16"))
+        require_choice("optimizer", self.optimizer, ("adamw", "muon", "sgd"))
+        require_choice("device", self.device, ("cpu", "cuda"))

@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import fx
+
+from stagecut.compiler.ir import IR
+from stagecut.compiler.pass_manager import Pass
+from stagecut.compiler.selectors import Selector, ancestors, as_selectors
+
+
+@dataclass(frozen=True)
+class LeafFusion(Pass):
+    """Opens the model down to its atoms: calls that run the module's own forward and are never cut.
+
+    By default those are the parts of each block (norm, attention, MLP), and elsewhere the modules
+    that call no others. `leaves` adds classes or path globs that stay whole.
+    """
+
+    leaves: Sequence[Selector] = ()
+    gives: ClassVar = ("leaves",)
+    precedes: ClassVar = ("groups", "stages")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "leaves", as_selectors("leaves", self.leaves))
+
+    def run(self, ir: IR) -> None:
+        chosen = ir.select(self.leaves)
+        blocks = set(ir.repeated_blocks())
+        around_blocks = ancestors(blocks)
+        routing = {layer.caller for layer in ir.experts.values()}
+
+        def should_open(node: fx.Node) -> bool:
+            details = ir.info(node)
+            if node.target in chosen:
+                details.leaf = "LeafFusion(leaves=) keeps it whole"
+                return False
+            if node.target in blocks or node.target in around_blocks:
+                return True
+            module = ir.modules[str(node.target)]
+            in_block = any(scope.target in blocks for scope in details.scopes)
+            # A hook may have effects that no graph shows.
+            if in_block or node.target in routing or module._forward_hooks or module._forward_pre_hooks:
+                return False
+            return details.call is not None and bool(details.call.body.find_nodes(op="call_module"))
+
+        ir.fold(chosen)
+        ir.open_where(should_open)

@@ -1,0 +1,88 @@
+"""Splits a step's batch into microbatches."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.objective import count_rows, plain_batch
+from stagecut.compiler.structure import Branch, flatten, tensors_in, unflatten
+from stagecut.compiler.target import MAX_MICROBATCHES
+
+
+class Microbatches:
+    """Ready-made microbatches, of any shapes, to pass in place of a batch."""
+
+    def __init__(self, microbatches: Iterable[Any]) -> None:
+        self._items = [plain_batch(each, "microbatch") for each in microbatches]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+def split_batch(batch: Any, count: int) -> list[Any]:
+    """At most `count` microbatches, none of them empty."""
+    if isinstance(batch, Microbatches):
+        if len(batch) > MAX_MICROBATCHES:
+            raise StagecutError(f"{len(batch)} microbatches are over the limit. Pass at most {MAX_MICROBATCHES} a step.")
+        return [_checked(each) for each in batch if count_rows(each)]
+    batch = _checked(plain_batch(batch))
+    rows = count_rows(batch)
+    count = min(count, rows)
+    for name, tensor in _named_tensors(batch) if count != 1 else ():
+        if tensor.ndim and tensor.shape[0] not in (1, rows):
+            raise StagecutError(
+                f"{name} has {tensor.shape[0]} rows, but the batch has {rows}, so it cannot be split. Give it "
+                f"{rows} rows, or one row to repeat it, or pass ready-made stagecut.Microbatches([...])."
+            )
+    tensors, layout = flatten(batch)
+    parts = [each.tensor_split(count) if each.ndim and len(each) == rows and count > 1 else [each] * count for each in tensors]
+    return [unflatten(layout, [part[index] for part in parts]) for index in range(count)]
+
+
+def _named_tensors(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in batch.items() if isinstance(batch, dict) else enumerate(batch):
+        for tensor in tensors_in(value):
+            yield f"batch[{key!r}]", tensor
+
+
+def _checked(batch: Any) -> Any:
+    if not tensors_in(batch):
+        raise StagecutError("The batch holds no tensor. Pass tensors, such as a tokenizer's with return_tensors='pt'.")
+    for name, tensor in _named_tensors(batch):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise StagecutError(
+                f"{name} requires a gradient, but gradients do not flow back into a batch. Detach it, or move "
+                "the code that makes it into the model."
+            )
+        if tensor.is_meta:
+            raise StagecutError(f"{name} is on the meta device and has no values. Pass real tensors.")
+    return batch
+
+
+def digest(value: object) -> int:
+    """A hash that is the same in every process, and small enough for a float64 to hold."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest())
+
+
+def batch_digest(microbatches: list[Any]) -> int:
+    tensors, layout = flatten(microbatches)
+    return digest((_plain(layout), [(each.shape, each.dtype, _checksum(each)) for each in tensors]))
+
+
+def _plain(layout: Any) -> Any:
+    if isinstance(layout, Branch):
+        return layout.keys, [_plain(item) for item in layout.items]
+    return layout if isinstance(layout, int | float | str | None) else type(layout).__name__
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    dense = tensor.detach().to_dense().cpu()
+    # A copy into a new tensor has unit strides even where a dimension has one element.
+    return zlib.crc32(torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy())

@@ -1,0 +1,142 @@
+"""Runs steps: the ranks agree on the work, execute the schedule, and share the result."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagecut.compiler.pieces import spec_of
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import (
+    Action,
+    Exchange,
+    Link,
+    build_schedule,
+    forward_only,
+    parse_schedule,
+    serial_order,
+    with_transfers,
+)
+from stagecut.compiler.structure import unflatten
+from stagecut.runtime.agreement import gather_objects
+from stagecut.runtime.batches import digest
+from stagecut.runtime.executor import Execution
+from stagecut.runtime.experts import distribute_experts
+from stagecut.runtime.failures import FailureWatch
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.steps import Goal, Job, StepPlanner
+from stagecut.runtime.transport import Transport
+from stagecut.runtime.weight_gradients import WeightGradients
+
+
+class Engine:
+    def __init__(self, compilation: Compilation, mesh: Mesh, store: ParameterStore, watch: FailureWatch) -> None:
+        self._model, self._mesh, self._store, self._watch = compilation.model, mesh, store, watch
+        self._piece_stages = compilation.placement.piece_stages
+        self._last_rank = mesh.rank_of(self._piece_stages[-1])
+        for layer in compilation.placement.experts:
+            if layer.degree > 1 and not mesh.alone and mesh.stage in compilation.placement.holders[layer.parameters[0]]:
+                distribute_experts(self._model, layer, mesh)
+        self.weight_gradients = WeightGradients(self._model, compilation.objective.conventions.transposed_linears())
+        self.planner = StepPlanner(compilation, mesh, store)
+        self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
+        doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())
+        self._loss_dtype = torch.float64 if doubles else torch.float32
+
+    def loss(self, batch: Any, goal: Goal, scale: float = 1.0) -> torch.Tensor:
+        jobs, results = self._run(batch, goal, scale)
+        total = torch.zeros((), dtype=self._loss_dtype, device=self._mesh.device)
+        for index, (loss,) in sorted(results.items()):
+            if jobs[index].share:
+                total.add_(loss.reshape(()), alpha=jobs[index].share)
+        if self._mesh.world_group:
+            dist.all_reduce(total, group=self._mesh.world_group)
+        return total
+
+    def outputs(self, batch: Any) -> list[Any]:
+        jobs, results = self._run(batch, Goal.FORWARD, 1.0)
+        return [self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share]
+
+    def _run(self, batch: Any, goal: Goal, scale: float) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
+        train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(train))
+            if not train:
+                stack.enter_context(self._evaluating())
+            jobs = self.planner.prepare(batch, goal)
+            if train and not mesh.alone:
+                stack.enter_context(self._own_randomness())
+            transport = Transport(mesh, self._watch, self._piece_stages, jobs)
+            execution = Execution(
+                self._model, mesh.device, store, self.weight_gradients, self._watch, transport, jobs, goal, scale
+            )
+            try:
+                store.begin_step(train)
+                with self.weight_gradients.enabled() if store.direct_gradients else contextlib.nullcontext():
+                    execution.run(self._steps(len(jobs), _all_links(jobs), train) if jobs else ())
+                self._watch.note("the end of the step")
+                store.end_step(train)
+            except BaseException:
+                store.abort_step()
+                raise
+        return jobs, execution.results
+
+    def _shared_output(self, job: Job, tensors: list[torch.Tensor]) -> Any:
+        group, device = self._mesh.pipeline_group, self._mesh.device
+        specs = [spec_of(node) for node in job.variant.pieces[-1].results]
+        if group:
+            shapes = [spec.shape for spec in specs]
+            if any(spec.dynamic for spec in specs):
+                shapes = gather_objects([tuple(each.shape) for each in tensors], group)[self._piece_stages[-1]]
+            blanks = (torch.empty(shape, dtype=spec.dtype) for shape, spec in zip(shapes, specs, strict=True))
+            tensors = [each.to(device).contiguous() for each in tensors or blanks]
+            for tensor in tensors:
+                dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
+        return unflatten(job.variant.output_layout, tensors)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    @contextlib.contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Each rank draws its own dropout, while the caller's generators advance alike on all ranks."""
+        device = self._mesh.device
+        seed = digest((int(torch.randint(2**62, (), device="cpu")), self._mesh.rank))
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            yield
+
+
+def _all_links(jobs: list[Job]) -> tuple[Link, ...]:
+    differentiable: dict[tuple[int, int], bool] = {}
+    for links in {job.variant.links for job in jobs}:
+        for source, target, trains in links:
+            differentiable[source, target] = trains or differentiable.get((source, target), False)
+    return tuple(Link(*ends, trains) for ends, trains in sorted(differentiable.items()))
+
+
+def _steps_for(
+    compilation: Compilation, mesh: Mesh, count: int, links: tuple[Link, ...], train: bool
+) -> tuple[Action | Exchange, ...]:
+    piece_stages, costs = compilation.placement.piece_stages, compilation.costs
+    if not train:
+        schedule = forward_only(piece_stages, count)
+    elif isinstance(compilation.target.schedule, str):
+        schedule = build_schedule(compilation.ir.schedule, piece_stages, count, costs)
+    else:
+        schedule = parse_schedule(compilation.target.schedule)
+    return serial_order(schedule) if mesh.alone else with_transfers(schedule, links, costs)[mesh.stage]

@@ -1,0 +1,155 @@
+"""Carries out a list of actions and exchanges. Every schedule runs through this one loop."""
+
+import contextlib
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx, nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.nodes import info
+from stagecut.compiler.pieces import spec_of
+from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
+from stagecut.runtime.failures import FailureWatch
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.steps import Goal, Job
+from stagecut.runtime.transport import Transport
+from stagecut.runtime.weight_gradients import PendingProducts, WeightGradients
+
+
+@dataclass
+class _InFlight:
+    """What a piece's backward needs from its forward: the differentiable values, by the other piece."""
+
+    received: dict[int, list[torch.Tensor]]
+    sent: dict[int, list[torch.Tensor]]
+    loss: torch.Tensor | None
+
+
+@dataclass
+class Execution:
+    model: nn.Module
+    device: torch.device
+    store: ParameterStore
+    weight_gradients: WeightGradients
+    watch: FailureWatch
+    transport: Transport
+    jobs: Sequence[Job]
+    goal: Goal
+    scale: float
+
+    def __post_init__(self) -> None:
+        #: The last piece's results by microbatch, on the rank that has it.
+        self.results: dict[int, list[torch.Tensor]] = {}
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._pending: dict[tuple[int, int], PendingProducts] = {}
+        self._finished: Counter[int] = Counter()
+
+    def run(self, steps: Sequence[Action | Exchange]) -> None:
+        for step in steps:
+            if isinstance(step, Exchange):
+                self.transport.post(step)
+                continue
+            self.transport.settle()
+            if step.kind is Kind.FORWARD:
+                self._forward(step)
+            elif step.kind is Kind.WEIGHT_GRAD:
+                self._weight_gradients(step)
+            else:
+                self._backward(step)
+        self.transport.settle(keep=0)
+
+    def _forward(self, action: Action) -> None:
+        job = self.jobs[action.microbatch]
+        piece = job.variant.pieces[action.piece]
+        inputs = [
+            job.tensors[position].to(self.device, non_blocking=True, copy=node in piece.overwrites).contiguous()
+            for position, node in piece.batch.items()
+        ]
+        flight = _InFlight({}, {}, None)
+        for source, nodes in piece.receives.items():
+            values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)
+            for node, value in zip(nodes, values, strict=True):
+                assert value is not None
+                if spec_of(node).requires_grad:
+                    flight.received.setdefault(source, []).append(value.requires_grad_())
+                inputs.append(value.clone() if node in piece.overwrites else value)
+        self.watch.note(action)
+        with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
+            outputs = iter(job.variant.interpreters[piece.index](*inputs))
+        for target, nodes in piece.sends.items():
+            sent = [_as_compiled(next(outputs), node) for node in nodes]
+            self.transport.put(Transfer(piece.index, target, action.microbatch, False), [each.detach() for each in sent])
+            if trained := [each for each, node in zip(sent, nodes, strict=True) if spec_of(node).requires_grad]:
+                flight.sent[target] = trained
+        if results := list(outputs):
+            self.results[action.microbatch] = [result.detach() for result in results]
+            flight.loss = results[0]
+        if self.goal is Goal.TRAIN_STEP:
+            self._in_flight[action.piece, action.microbatch] = flight
+
+    def _backward(self, action: Action) -> None:
+        key = (action.piece, action.microbatch)
+        flight = self._in_flight.pop(key)
+        seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        if flight.loss is not None:
+            seeds.append((flight.loss, torch.full_like(flight.loss, self.scale * self.jobs[action.microbatch].share)))
+        for target, sent in flight.sent.items():
+            gradients = self.transport.take(Transfer(action.piece, target, action.microbatch, True), action)
+            seeds += zip(sent, gradients, strict=True)
+        seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
+        self.watch.note(action)
+        # Where weights are reduced during the backward pass, their gradients cannot wait.
+        defer = action.kind is Kind.INPUT_GRAD and self.store.direct_gradients
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.store.backward(action.piece, last=not defer and self._finish(action.piece)))
+            if torch.is_autocast_enabled(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if defer:
+                self._pending[key] = stack.enter_context(self.weight_gradients.deferred())
+            if seeds:
+                torch.autograd.backward([root for root, _ in seeds], [gradient for _, gradient in seeds])  # type: ignore[misc]
+        for source, received in flight.received.items():
+            transfer = Transfer(source, action.piece, action.microbatch, True)
+            self.transport.put(transfer, [value.grad for value in received])
+
+    def _weight_gradients(self, action: Action) -> None:
+        pending = self._pending.pop((action.piece, action.microbatch), None)
+        if pending is not None:
+            self.watch.note(action)
+            with self.store.backward(action.piece, last=self._finish(action.piece)):
+                pending.run()
+
+    def _finish(self, piece: int) -> bool:
+        """Counts a microbatch's gradients as complete, and says whether it was the piece's last."""
+        self._finished[piece] += 1
+        return self._finished[piece] == len(self.jobs)
+
+    @contextlib.contextmanager
+    def _buffers_kept(self, job: Job) -> Iterator[None]:
+        """A filler must not move running statistics."""
+        held = [operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)]
+        saved = [(each.data, each.data.clone()) for each in held if isinstance(each, torch.Tensor) and not each.requires_grad]
+        yield
+        for buffer, before in saved:
+            buffer.copy_(before)
+
+
+def _exists(model: nn.Module, name: str) -> bool:
+    path, _, attribute = name.rpartition(".")
+    return attribute in model.get_submodule(path)._buffers
+
+
+def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
+    """The receiver made room for the compiled shape, and sends back only the gradients it expects to."""
+    spec = spec_of(node)
+    if value.shape != spec.shape or value.dtype != spec.dtype or value.requires_grad > spec.requires_grad:
+        raise StagecutError(
+            f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with requires_grad="
+            f"{spec.requires_grad}, but is {value.dtype} {list(value.shape)} with requires_grad={value.requires_grad}. "
+            "It depends on something that lowering cannot see: cut elsewhere, or make the module around it a leaf."
+        )
+    return value

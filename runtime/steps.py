@@ -1,0 +1,131 @@
+"""Turns a batch into the work of one step, on which all ranks agree."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.objective import plain_batch
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import parse_schedule
+from stagecut.compiler.structure import map_tensors, tensors_in
+from stagecut.runtime.agreement import gather_objects, together
+from stagecut.runtime.batches import Microbatches, batch_digest, digest, split_batch
+from stagecut.runtime.failures import AgreedError
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.variants import Variant, Variants
+
+
+class Goal(enum.IntEnum):
+    TRAIN_STEP = 0
+    EVAL_STEP = 1
+    FORWARD = 2
+
+
+@dataclass
+class Job:
+    """One microbatch."""
+
+    variant: Variant
+    tensors: list[torch.Tensor]
+    #: Its share of the step's loss. A filler has none: it only keeps this replica in step with the others.
+    share: float
+
+
+class StepPlanner:
+    def __init__(self, compilation: Compilation, mesh: Mesh, store: ParameterStore) -> None:
+        self._compilation, self._mesh, self._store = compilation, mesh, store
+        self._variants = Variants(compilation, mesh, store)
+        target = compilation.target
+        self._fixed_count = 0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches
+        self.microbatches = target.microbatches or self._fixed_count or mesh.stages
+        self._frozen_here: frozenset[str] | None = None
+
+    def prepare(self, batch: Any, goal: Goal) -> list[Job]:
+        mesh = self._mesh
+        frozen = frozenset(name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad)
+
+        def split() -> tuple[list[tuple[Any, float]], list[float]]:
+            weighted = self._weighted_microbatches(batch, goal)
+            identity = batch_digest([each for each, _ in weighted]) if mesh.pipeline_group else 0
+            total = sum(weight for _, weight in weighted)
+            return weighted, [goal, identity, len(weighted), total, frozen != self._frozen_here]
+
+        weighted, table = together(split, 5, mesh.host_group)
+        goals, identities, counts, totals, changes = zip(*table, strict=True)
+        if len(set(goals)) > 1:
+            calls = ", ".join(f"rank {rank} {Goal(int(each)).name.lower()}" for rank, each in enumerate(goals))
+            raise AgreedError(f"The ranks made different calls: {calls}. Every rank must make the same ones.")
+        self._require_same(
+            identities,
+            "were given different batches. The ranks of one pipeline must pass the same batch: shard the "
+            "data by pipe.data_rank of pipe.data_size, not by rank, and shuffle it with one seed.",
+        )
+        if any(changes):
+            self._agree_on_frozen(frozen)
+        weighted += self._fillers(weighted, [int(count) for count in counts], goal)
+
+        def lower() -> tuple[list[Variant], list[float]]:
+            variants = self._variants.for_microbatches([each for each, _ in weighted], goal is not Goal.FORWARD)
+            return variants, [digest([variant.digest for variant in variants])]
+
+        variants, programs = together(lower, 1, mesh.host_group)
+        self._require_same(
+            tuple(row[0] for row in programs),
+            "compiled different programs for this batch. Set modes, hooks and attributes of the model "
+            "alike on every rank.",
+        )
+        total = sum(totals[: mesh.replicas])
+        return [
+            Job(variant, tensors_in(microbatch), weight / total)
+            for variant, (microbatch, weight) in zip(variants, weighted, strict=True)
+        ]
+
+    def _weighted_microbatches(self, batch: Any, goal: Goal) -> list[tuple[Any, float]]:
+        compilation = self._compilation
+        if goal is Goal.FORWARD:
+            whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
+            return [(compilation.cast(each), 1.0) for each in whole]
+        weighted = [
+            (compilation.cast(each), weight)
+            for each in split_batch(batch, self.microbatches)
+            if (weight := compilation.objective.weight(compilation.model, each))
+        ]
+        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(weighted):
+            raise StagecutError(
+                f"The step has {len(weighted)} microbatches, but your schedule orders {self._fixed_count}. "
+                "Pass that many, or extend the schedule."
+            )
+        return weighted
+
+    def _require_same(self, values: tuple[float, ...], complaint: str) -> None:
+        for rank, value in enumerate(values):
+            first = rank % self._mesh.replicas
+            if value != values[first]:
+                raise AgreedError(f"Ranks {first} and {rank} {complaint}")
+
+    def _agree_on_frozen(self, frozen: frozenset[str]) -> None:
+        views = gather_objects((frozen, frozenset(self._store.shards) - frozen), self._mesh.host_group)
+        everywhere = frozenset().union(*(view[0] for view in views))
+        if disputed := sorted(everywhere & frozenset().union(*(view[1] for view in views))):
+            raise AgreedError(
+                f"{disputed[0]} is frozen on some of the ranks that hold it and not on others. "
+                "Set requires_grad alike on all of them."
+            )
+        self._compilation.skeleton.frozen, self._frozen_here = everywhere, frozen
+
+    def _fillers(self, weighted: list[tuple[Any, float]], counts: list[int], goal: Goal) -> list[tuple[Any, float]]:
+        """Copies of a real microbatch. One without targets would not do, since zero times its NaN is NaN."""
+        lockstep = self._store.lockstep or self._mesh.expert_degree > 1
+        wanted = max(counts) if lockstep else len(weighted)
+        if wanted and goal is Goal.TRAIN_STEP:
+            wanted = max(wanted, self._fixed_count)
+        sample = weighted[-1][0] if weighted else None
+        if lockstep and wanted and not all(counts):
+            lent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), sample)
+            offers = gather_objects(lent if self._mesh.stage == 0 else None, self._mesh.host_group)
+            sample = sample or next(filter(None, offers))
+        return [(sample, 0.0)] * (wanted - len(weighted))

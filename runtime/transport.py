@@ -1,0 +1,109 @@
+"""Moves values between pieces, and their gradients back."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagecut.compiler.nodes import TensorSpec
+from stagecut.compiler.pieces import spec_of
+from stagecut.compiler.schedules import Exchange, Transfer
+from stagecut.runtime.failures import FailureWatch
+from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.steps import Job
+
+#: Sends that may be in flight before the oldest is waited for and its memory freed.
+_SEND_WINDOW = 4
+Values = list[torch.Tensor | None]
+
+
+@dataclass
+class _Message:
+    peer: int
+    tensors: list[torch.Tensor]
+    #: For gradients, which of them exist. It goes from host to host, so that no GPU is waited for.
+    present: torch.Tensor | None
+    works: list[Any] = field(default_factory=list)
+
+
+class Transport:
+    """The transfers of one step. Those between two pieces of this rank are only handed over."""
+
+    def __init__(self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[Job]) -> None:
+        self._mesh, self._watch, self._jobs = mesh, watch, jobs
+        self._ranks = [mesh.rank_of(stage) for stage in piece_stages]
+        self._outbox: dict[Transfer, Values] = {}
+        self._inbox: dict[Transfer, _Message] = {}
+        self._sent: deque[tuple[Transfer, _Message]] = deque()
+
+    def put(self, transfer: Transfer, values: Values) -> None:
+        self._outbox[transfer] = values
+
+    def take(self, transfer: Transfer, action: object) -> Values:
+        if transfer in self._outbox:
+            return self._outbox.pop(transfer)
+        message = self._inbox.pop(transfer)
+        self._wait(message, action)
+        specs = self._specs(transfer)
+        present = [True] * len(specs) if message.present is None else message.present.tolist()
+        return [
+            spec.from_memory_order(tensor) if exists else None
+            for spec, tensor, exists in zip(specs, message.tensors, present, strict=True)
+        ]
+
+    def post(self, exchange: Exchange) -> None:
+        posted = [(dist.isend, each, self._message(each, sending=True)) for each in exchange.sends]
+        posted += [(dist.irecv, each, self._message(each, sending=False)) for each in exchange.receives]
+        operations, owners = [], []
+        for operation, transfer, message in posted:
+            for tensor in message.tensors:
+                if tensor.numel():
+                    operations.append(dist.P2POp(operation, tensor, message.peer, self._mesh.pipeline_group))
+                    owners.append(message)
+            if message.present is not None:
+                message.works.append(operation(message.present, message.peer, group=self._mesh.host_group))
+            if operation is dist.irecv:
+                self._inbox[transfer] = message
+            else:
+                self._sent.append((transfer, message))
+        works = dist.batch_isend_irecv(operations) if operations else []
+        for index, owner in enumerate(owners):
+            # NCCL gives one handle for the whole batch, and Gloo one for each operation.
+            owner.works.append(works[index if len(works) == len(owners) else 0])
+
+    def settle(self, keep: int = _SEND_WINDOW) -> None:
+        """The order of exchanges was checked to be safe even if every earlier one is waited for."""
+        while len(self._sent) > keep:
+            transfer, message = self._sent.popleft()
+            self._wait(message, transfer)
+
+    def _wait(self, message: _Message, action: object) -> None:
+        self._watch.note(action, message.peer)
+        for work in message.works:
+            work.wait()
+
+    def _specs(self, transfer: Transfer) -> list[TensorSpec]:
+        nodes = self._jobs[transfer.microbatch].variant.pieces[transfer.source].sends.get(transfer.target, [])
+        return [spec for spec in map(spec_of, nodes) if spec.requires_grad or not transfer.backward]
+
+    def _message(self, transfer: Transfer, sending: bool) -> _Message:
+        specs, device = self._specs(transfer), self._mesh.device
+        peer = self._ranks[transfer.target if sending != transfer.backward else transfer.source]
+        flagged = transfer.backward and bool(specs)
+        if not sending:
+            tensors = [torch.empty(spec.stored_shape, dtype=spec.dtype, device=device) for spec in specs]
+            return _Message(peer, tensors, torch.empty(len(specs), dtype=torch.uint8) if flagged else None)
+        values = self._outbox.pop(transfer, [])
+        tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
+        present = torch.tensor([value is not None for value in values], dtype=torch.uint8) if flagged else None
+        return _Message(peer, tensors, present)
+
+
+def _stored(value: torch.Tensor | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    if value is None:
+        return torch.zeros(spec.stored_shape, dtype=spec.dtype, device=device)
+    ordered = value.permute(spec.memory_order) if spec.memory_order else value
+    return ordered.to(device, non_blocking=True).contiguous()

@@ -1,0 +1,124 @@
+"""Keeps the programs for the shapes and modes that have been seen."""
+
+import types
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagecut.compiler.interpreter import Interpreter, Weights
+from stagecut.compiler.ir import IR
+from stagecut.compiler.lowering.recipes import Guard, guards_hold
+from stagecut.compiler.nodes import Context, info
+from stagecut.compiler.pieces import Piece, links_between, spec_of
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import Link
+from stagecut.compiler.selectors import ancestors
+from stagecut.compiler.structure import flatten, layout_key
+from stagecut.runtime.batches import digest
+from stagecut.runtime.mesh import Mesh
+
+_MAX_SIGNATURES = 256
+_MAX_BRANCHES = 16
+_SETTINGS = (int, float, str, type(None), types.FunctionType)
+
+
+@dataclass(eq=False)
+class Variant:
+    pieces: list[Piece]
+    #: For this rank's pieces. Each takes the batch's tensors, then what it receives; it returns
+    #: what it sends, then its results.
+    interpreters: dict[int, Interpreter]
+    links: tuple[Link, ...]
+    guards: tuple[Guard, ...]
+    output_layout: Any
+    #: Buffers and attributes that a forward pass changes.
+    state: tuple[str, ...]
+    #: Equal on ranks that agree on what crosses between them.
+    digest: int
+
+
+class Variants:
+    def __init__(self, compilation: Compilation, mesh: Mesh, weights: Weights) -> None:
+        self._compilation, self._mesh, self._weights = compilation, mesh, weights
+        self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
+        self._modules = list(compilation.skeleton.modules.values())
+        self._inlined = [compilation.skeleton.modules[path] for path in sorted(_inlined_paths(compilation.ir))]
+
+    def for_microbatches(self, microbatches: Iterable[Any], with_loss: bool) -> list[Variant]:
+        mode = self._mode()
+        return [self._find(microbatch, with_loss, mode) for microbatch in microbatches]
+
+    def _mode(self) -> Hashable:
+        """All that lowering may have read from the model and built into the graph."""
+        holders = {id(module): vars(module) for module in self._inlined}
+        for module in self._inlined:
+            holders |= {id(each): vars(each) for each in vars(module).values() if _is_settings_object(each)}
+        return (
+            Context.current(self._mesh.device.type),
+            self._compilation.skeleton.frozen,
+            tuple([(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in self._modules]),
+            tuple([value for state in holders.values() for value in state.values() if isinstance(value, _SETTINGS)]),
+        )
+
+    def _find(self, microbatch: Any, with_loss: bool, mode: Hashable) -> Variant:
+        tensors, layout = flatten(microbatch)
+        key = (mode, with_loss, layout_key(layout), tuple((tensor.shape, tensor.dtype) for tensor in tensors))
+        branches = self._cache.setdefault(key, [])
+        self._cache.move_to_end(key)
+        if len(self._cache) > _MAX_SIGNATURES:
+            self._cache.popitem(last=False)
+        for variant in branches:
+            if guards_hold(variant.guards, tensors):
+                return variant
+        branches[:] = [self._build(microbatch, with_loss), *branches[: _MAX_BRANCHES - 1]]
+        return branches[0]
+
+    def _build(self, microbatch: Any, with_loss: bool) -> Variant:
+        ir, pieces = self._compilation.variant(microbatch, with_loss)
+        interpreters = {
+            piece.index: Interpreter(
+                piece.nodes,
+                [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)],
+                [*(node for nodes in piece.sends.values() for node in nodes), *piece.results],
+                self._compilation.model,
+                self._mesh.device,
+                ir.lowered.context,
+                (self._weights, piece.index),
+            )
+            for piece in pieces
+            if ir.piece_stages[piece.index] in self._mesh.local_stages
+        }
+        crossing = [
+            (piece.index, receiver, [(info(node).origin.path, spec_of(node)) for node in nodes])
+            for piece in pieces
+            for receiver, nodes in piece.sends.items()
+        ]
+        modes = [module.training for module in self._modules]
+        state = tuple({name for node in ir.graph.nodes for name in info(node).effects.state})
+        lowered = ir.lowered
+        return Variant(
+            pieces, interpreters, links_between(pieces), lowered.guards, lowered.output_layout, state, digest((crossing, modes))
+        )
+
+
+def _is_settings_object(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, torch.Tensor | dict)
+
+
+def _inlined_paths(ir: IR) -> set[str]:
+    """The modules whose forward does not run at run time, because the graph does its work."""
+
+    def called(graph: fx.Graph) -> Iterable[str]:
+        for node in graph.find_nodes(op="call_module"):
+            yield str(node.target)
+            call = info(node).call
+            if call and call.as_graph:
+                yield f"{node.target}."
+                yield from called(call.body)
+
+    opened = {scope.target for node in ir.graph.nodes for scope in info(node).scopes if scope.op == "call_module"}
+    return (opened | ancestors(called(ir.graph))) & ir.modules.keys()
