@@ -19,7 +19,7 @@ from stagecut.runtime.sharding.shard import Region, Shard, WeightSource, local_p
 from stagecut.runtime.weights.export import FILE_BYTES, export
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.skeleton import Skeleton
-from stagecut.runtime.weights.source import ModelSource, listing
+from stagecut.runtime.weights.source import ModelSource, listing, opened_together
 
 
 def open_source(
@@ -46,10 +46,12 @@ def open_source(
             f"{len(empty)} of the model's tensors are on the meta device: {listing(empty, 3)}. "
             "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
         )
-    checkpoint = None if weights is None else open_checkpoint(model, WeightFiles(locate(weights)))
-    source = ModelSource(model, parameters, checkpoint, initialisation, seed)
-    source.agree()
-    return source
+
+    def open_here() -> ModelSource:
+        checkpoint = None if weights is None else open_checkpoint(model, WeightFiles(locate(weights)))
+        return ModelSource(model, parameters, checkpoint, initialisation, seed)
+
+    return opened_together(open_here)
 
 
 def save_pretrained(

@@ -103,11 +103,8 @@ class ModelSource:
         if checkpoint:
             self._report(checkpoint, absent, aliases)
 
-    def agree(self) -> None:
-        """Collective. Takes rank 0's values for what stays as it is in memory: each rank drew its own."""
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            return
-        device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+    def take_from_first_rank(self, device: str) -> None:
+        """Collective, for the tensors that stay as they are in memory: each rank drew its own."""
         for name, tensor in self._kept.items():
             value = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             dist.broadcast(value.view(-1).view(torch.uint8), 0)
@@ -166,6 +163,22 @@ class ModelSource:
             if names:
                 message = note.format(f"{len(names)} tensor(s)")
                 warnings.warn(f"{checkpoint.files.path} {message}: {listing(names)}.", stacklevel=2)
+
+
+def opened_together(open_here: Callable[[], ModelSource]) -> ModelSource:
+    """Collective. If any rank fails to open its source, it raises and the others do not wait for it."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return open_here()
+    device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+    failures = torch.ones(1, device=device)
+    try:
+        source = open_here()
+        failures.zero_()
+    finally:
+        dist.all_reduce(failures)
+    if not failures.item():
+        source.take_from_first_rank(device)
+    return source
 
 
 def listing(names: Iterable[str], limit: int = 20) -> str:
