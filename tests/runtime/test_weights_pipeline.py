@@ -69,7 +69,7 @@ def test_replicas_agree_on_the_real_tensors_of_a_partly_meta_model(ranks):
 
 
 def start_where_one_rank_lacks_the_folder(folder):
-    with pytest.raises(sc.StagecutError, match="absent.* does not exist"):
+    with pytest.raises(sc.StagecutError, match=r"absent.* does not exist"):
         start(tiny("llama"), 1, 1, 0, weights=folder / "absent" if torch.distributed.get_rank() else folder)
 
 
