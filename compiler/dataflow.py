@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from networkx.utils import UnionFind
 from torch import fx
 
-from stagecut.compiler.nodes import Cost, Effects, info, specs
+from stagecut.compiler.nodes import Cost, Effects, TensorSpec, info, specs
 from stagecut.compiler.primitives import rebuild, tensor_inputs, unused_inputs
 
 #: A value without weights that costs less than this share of the forward pass is recomputed, not sent.
@@ -85,6 +85,8 @@ def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], floating: set[fx.N
 
 def used_items(node: fx.Node, needed: set[fx.Node]) -> set[int]:
     """Which items of a call's flat result are needed."""
+    if isinstance(info(node).value, TensorSpec):
+        return {0}
     return {user.args[1] for user in node.users if user in needed and user.target is operator.getitem}  # type: ignore[misc]
 
 

@@ -114,7 +114,7 @@ class Interpreter:
 
     def _graph_function(self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool) -> Callable[..., Any]:
         results: Any = body.output_node().args[0]
-        items = used_items(node, self._present) if call.flat else {0}
+        items = used_items(node, self._present)
         outputs = [result if item in items else None for item, result in enumerate(results)]
         needed = needed_nodes(body, filter(None, outputs), floating_nodes(body))
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]

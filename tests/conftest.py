@@ -12,7 +12,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks.run(n, function, *args)` calls a module-level function on n Gloo ranks."""
-    with RankPool(preload=["transformers.modeling_utils", "torch.distributed.fsdp", "pytest"]) as pool:
+    with RankPool(preload=["tests.support.warm_up"]) as pool:
         yield pool
 
 
