@@ -54,9 +54,8 @@ class ParameterStore:
         takeover = Takeover(model, placement, mesh, source, precision, keep_fp32)
         layouts = Layouts(placement, mesh, level)
         specs = {name: Spec(layout, *takeover.dtypes(name)) for name, layout in layouts.held.items()}
-        self._norm_dtype = torch.float32
-        for name in placement.parameters:
-            self._norm_dtype = torch.promote_types(self._norm_dtype, takeover.dtypes(name)[0].to_real())
+        dtypes = {takeover.dtypes(name)[0].to_real() for name in placement.parameters}
+        self._norm_dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         bundles = make_bundles(
             specs, placement.units, GatheredBundle if self.gathers else Bundle, mesh.device
         )
