@@ -134,10 +134,12 @@ def keeps_fp32_in_bf16():
     router = model.model.layers[-1].mlp.gate
     router.e_score_correction_bias[:2] = torch.tensor([1.0, 1.001])
     pipe = pipeline(model, 1, 2, zero=3, precision="bf16")
-    router.register_forward_hook(lambda gate, *_: seen.update(weight=gate.weight.dtype))
+    for module in (router, model.lm_head):
+        module.register_forward_hook(lambda ran, *_: seen.update({ran: ran.weight.dtype}))
     batch = batch_for("deepseek_v3")
     loss = pipe.train_step(batch)
-    assert seen == {"weight": torch.bfloat16}, seen
+    # The model lists its router's weight as one to keep in fp32.
+    assert (seen[router], seen[model.lm_head]) == (torch.float32, torch.bfloat16)
     assert torch.equal(router.e_score_correction_bias[:2], torch.tensor([1.0, 1.001]))
     assert {(each.dtype, each.grad.dtype) for each in pipe.parameters()} == {(torch.float32, torch.float32)}
     reference = tiny("deepseek_v3", **SHALLOW)
