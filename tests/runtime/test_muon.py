@@ -1,4 +1,4 @@
-"""Muon in every layout, against torch's own optimizers on whole matrices."""
+"""Muon and AdamW on shards, against torch's own optimizers on whole matrices."""
 
 import copy
 from unittest import mock
@@ -9,7 +9,7 @@ from torch import nn
 
 import stagecut as sc
 from stagecut.runtime.optim import assignment, muon
-from tests.runtime.test_checkpoint import pipeline, rows, shallow, small_pipeline, whole_state
+from tests.runtime.test_checkpoint import pipeline, rows, shallow, small_pipeline, train, whole_state
 from tests.support.models import batch_for
 from tests.support.oracle import assert_same, gradients, reference_step, split
 
@@ -169,3 +169,26 @@ def test_bad_options_are_refused_by_name():
             sc.Muon(pipe, **{option: value})
     with pytest.raises(sc.StagecutError, match="takes the Pipeline"):
         sc.Muon(pipe.parameters())
+
+
+def train_with_idle_experts():
+    model, reference = shallow("deepseek_v3"), shallow("deepseek_v3")
+    pipe = pipeline(model, degree=2, zero=3)
+    options = {"lr": 0.01, "weight_decay": 0.5, "eps": 1e-3, "foreach": True}
+    ours, theirs = (torch.optim.AdamW(each.parameters(), **options) for each in (pipe, reference))
+    for step in range(3):
+        # The second rank's experts get tokens in the first step only.
+        for each in (model, reference):
+            bias = each.model.layers[1].mlp.gate.e_score_correction_bias
+            bias.copy_(torch.tensor([0.0, 0, 9, 9] if step == 0 else [9.0, 9, 0, 0]))
+        batches = [batch_for("deepseek_v3", seed=10 * step + replica) for replica in range(2)]
+        train(pipe, ours, batches[pipe.data_rank])
+        reference_step(reference, [part for batch in batches for part in split(batch, 2)])
+        assert reference.model.layers[1].mlp.experts.down_proj.grad[2:].any() == (step == 0)
+        theirs.step()
+        theirs.zero_grad()
+    assert_same(pipe.full_state_dict(), reference.state_dict())
+
+
+def test_with_adamw_idle_experts_keep_decaying_and_moving_as_in_the_model(ranks):
+    ranks.run(2, train_with_idle_experts)
