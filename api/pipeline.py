@@ -19,6 +19,7 @@ from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, save_che
 from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
+from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.shard import WeightSource
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan
@@ -51,7 +52,9 @@ class Pipeline:
         timeout: float = 1800.0,
     ) -> None:
         if not isinstance(program, Program):
-            raise StagecutError(f"Pipeline takes what stagecut.compile returns, not a {type(program).__name__}.")
+            raise StagecutError(
+                f"Pipeline takes what stagecut.compile returns, not a {type(program).__name__}."
+            )
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise StagecutError(f"timeout={timeout!r} is not valid. Give a positive number of seconds.")
         self.device = pick_device(device)
@@ -61,7 +64,9 @@ class Pipeline:
 
         def real_target() -> Target:
             given: Any = {name: value for name, value in options.items() if value is not None}
-            return replace(program._compilation.target, world_size=world_size, device=self.device.type, **given)
+            return replace(
+                program._compilation.target, world_size=world_size, device=self.device.type, **given
+            )
 
         self._model = program._compilation.model.train()
         compilation = shared_plan(program._compilation, real_target, world_size, patience)
@@ -100,6 +105,11 @@ class Pipeline:
         """Adds `scale` times the step's gradient to `.grad`, and returns the unscaled loss on every rank."""
         with self._watch.guard():
             return self._engine.loss(batch, Goal.TRAIN_STEP, float(scale))
+
+    def profile(self, batch: Any) -> Profile:
+        """Runs `train_step` and returns where the time went on every rank. Print it, or `save_trace`."""
+        with self._watch.guard():
+            return self._engine.profile(batch)
 
     def eval_step(self, batch: Any) -> torch.Tensor:
         """The loss in eval mode, without gradients."""

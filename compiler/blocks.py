@@ -37,11 +37,15 @@ def find_blocks(skeleton: Skeleton, experts: Collection[str], calls: Counter[str
         return [child for child in found if is_under(child, path) and child not in experts]
 
     def is_composite(path: str) -> bool:
-        return any(skeleton.parameters_under(child) for child in filter(None, entries[path].children.values()))
+        return any(
+            skeleton.parameters_under(child) for child in filter(None, entries[path].children.values())
+        )
 
     def listed(path: str) -> list[str]:
         kind = entries[path].kind
-        members = [child for child in children(path) if is_composite(child)] if issubclass(kind, _LISTS) else []
+        members = (
+            [child for child in children(path) if is_composite(child)] if issubclass(kind, _LISTS) else []
+        )
         repeats = len({entries[member].kind for member in members}) < len(members)
         return members if repeats or not issubclass(kind, nn.Sequential) else []
 
@@ -53,7 +57,9 @@ def find_blocks(skeleton: Skeleton, experts: Collection[str], calls: Counter[str
         stacks = stacks_below(path)
         if not in_list or not stacks:
             return bool(stacks)
-        uniform = [member for stack in stacks if len({entries[each].kind for each in stack}) == 1 for member in stack]
+        uniform = [
+            member for stack in stacks if len({entries[each].kind for each in stack}) == 1 for member in stack
+        ]
         inside = skeleton.size_of({name for member in uniform for name in skeleton.parameters_under(member)})
         return inside > _CONTAINER_SHARE * skeleton.size_of(skeleton.parameters_under(path))
 

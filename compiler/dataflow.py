@@ -64,7 +64,9 @@ def floating_nodes(graph: fx.Graph) -> set[fx.Node]:
             and sets[node] not in written
             and (details.cost.forward <= budget or (call and call.optional))
             and all(each in cheap for each in read_inputs(node))
-            and all(each in cheap or not any(spec.dynamic for spec in specs(each)) for each in tensor_inputs(node))
+            and all(
+                each in cheap or not any(spec.dynamic for spec in specs(each)) for each in tensor_inputs(node)
+            )
         ):
             floating.add(node)
             cheap.add(node)

@@ -77,7 +77,11 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -
             group.no_cut = group.no_cut or reason
 
     def last_user(node: fx.Node) -> fx.Node:
-        users = [last_user(user) if user in floating else user for user in node.users if user.target is not unused_inputs]
+        users = [
+            last_user(user) if user in floating else user
+            for user in node.users
+            if user.target is not unused_inputs
+        ]
         return max(users, key=order.__getitem__, default=node)
 
     sets, written = shared_memory(graph)
@@ -86,13 +90,23 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -
     changing = {name for node in graph.nodes for name in info(node).effects.state}
     for node in graph.nodes:
         details = info(node)
-        if node not in floating and node.users and (not isinstance(details.value, TensorSpec) or details.value.dynamic):
-            forbid(node, last_user(node), f"the shape of {node.name} ({details.origin.source}) depends on its values")
+        if (
+            node not in floating
+            and node.users
+            and (not isinstance(details.value, TensorSpec) or details.value.dynamic)
+        ):
+            forbid(
+                node,
+                last_user(node),
+                f"the shape of {node.name} ({details.origin.source}) depends on its values",
+            )
         inputs = tensor_inputs(node) if details.effects.writes else []
         for position in details.effects.writes:
             for view in views[sets[inputs[position]]]:
                 if order[last_user(view)] > order[node]:
-                    forbid(view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place")
+                    forbid(
+                        view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place"
+                    )
         if sets[node] in written and node not in floating:
             views[sets[node]].append(node)
         for name in details.effects.state:
@@ -100,4 +114,8 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -
         if node.op == "get_attr" and node.target in changing:
             touching[str(node.target)] += node.users
     for name, nodes in touching.items():
-        forbid(min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__), f"both sides use {name}, which changes")
+        forbid(
+            min(nodes, key=order.__getitem__),
+            max(nodes, key=order.__getitem__),
+            f"both sides use {name}, which changes",
+        )

@@ -10,7 +10,14 @@ from torch import fx
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Session
 from stagecut.compiler.nodes import Effects, NodeInfo, Origin, TensorSpec, has_info, info, set_info
-from stagecut.compiler.primitives import SIDE_INPUTS, RuntimeDevice, rebuild, stamp, tensor_inputs, unused_inputs
+from stagecut.compiler.primitives import (
+    SIDE_INPUTS,
+    RuntimeDevice,
+    rebuild,
+    stamp,
+    tensor_inputs,
+    unused_inputs,
+)
 from stagecut.compiler.structure import tensors_in
 from stagecut.compiler.verifier import BrokenNode
 
@@ -66,11 +73,15 @@ class _Inference:
         if node.op == "get_attr":
             node.target = self._session.twin.names.get(id(result), node.target)
             details.weight = node.target in self._session.twin.skeleton.parameters
-        elif node.target is operator.getitem and not isinstance(info(node.all_input_nodes[0]).value, TensorSpec):
+        elif node.target is operator.getitem and not isinstance(
+            info(node.all_input_nodes[0]).value, TensorSpec
+        ):
             details.effects = Effects(aliases=(0,) if info(node.all_input_nodes[0]).effects.aliases else ())
         elif traced is not None and traced.call is not None:
             details.effects, details.cost = traced.effects, traced.cost
-            if len(tensors_in([self._fake(each) for each in tensor_inputs(node)])) != len(tensor_inputs(node)):
+            if len(tensors_in([self._fake(each) for each in tensor_inputs(node)])) != len(
+                tensor_inputs(node)
+            ):
                 details.effects = Effects(random=traced.effects.random, state=traced.effects.state)
             if node.op == "call_module":
                 details.origin = replace(traced.origin, source=details.origin.source)
@@ -92,7 +103,9 @@ class _Inference:
             if node.op == "call_module":
                 result = twin.modules[str(node.target)](*args, **kwargs)
             else:
-                function: Any = getattr(type(args[0]), str(node.target)) if node.op == "call_method" else node.target
+                function: Any = (
+                    getattr(type(args[0]), str(node.target)) if node.op == "call_method" else node.target
+                )
                 with trace.paused():
                     finish = session.calls.begin_function(function, args, kwargs)
                 result = function(*args, **kwargs)

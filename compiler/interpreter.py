@@ -57,7 +57,9 @@ class Interpreter:
         self._exported = set(outputs)
         self._slots = {node: slot for slot, node in enumerate([*inputs, *nodes])}
         self._outputs = [None if node is None else self._slots[node] for node in outputs]
-        last_use = {source: node for node in nodes for source in (node, *node.all_input_nodes, *tensor_inputs(node))}
+        last_use = {
+            source: node for node in nodes for source in (node, *node.all_input_nodes, *tensor_inputs(node))
+        }
         frees: dict[fx.Node, list[int]] = {node: [] for node in nodes}
         for source, user in last_use.items():
             if source in self._slots and source not in self._exported:
@@ -72,7 +74,9 @@ class Interpreter:
                 values[slot] = function(*args, **kwargs)
             except Exception as error:
                 origin = info(node).origin
-                error.add_note(f"While running {node.name} of {origin.path or 'the model'} ({origin.source}).")
+                error.add_note(
+                    f"While running {node.name} of {origin.path or 'the model'} ({origin.source})."
+                )
                 raise
             for free in frees:
                 values[free] = None
@@ -84,7 +88,9 @@ class Interpreter:
         function: Any
         if call and self._runs_as_graph(node, call):
             body = body_of(call)
-            recompute |= not self._context.recompute and any(info(each).context.recompute for each in body.nodes)
+            recompute |= not self._context.recompute and any(
+                info(each).context.recompute for each in body.nodes
+            )
             function, arguments = self._graph_function(node, call, body, recompute), (tensor_inputs(node), {})
         elif call:
             function = call_leaf(self._model, node, used_items(node, self._present))
@@ -110,9 +116,15 @@ class Interpreter:
             return False
         items = used_items(node, self._present) if call.taps else ()
         untapped = any(item >= call.returned and call.taps[item - call.returned] is None for item in items)
-        return call.as_graph or untapped or (call.optional and (node in self._exported or not _only_passed_on(node)))
+        return (
+            call.as_graph
+            or untapped
+            or (call.optional and (node in self._exported or not _only_passed_on(node)))
+        )
 
-    def _graph_function(self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool) -> Callable[..., Any]:
+    def _graph_function(
+        self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool
+    ) -> Callable[..., Any]:
         results: Any = body.output_node().args[0]
         items = used_items(node, self._present)
         outputs = [result if item in items else None for item, result in enumerate(results)]
@@ -120,7 +132,9 @@ class Interpreter:
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         outer = info(node).context
         context = Context(outer.grad, outer.autocast, recompute or self._context.recompute)
-        run = Interpreter(nodes, body.find_nodes(op="placeholder"), outputs, self._model, self._device, context)
+        run = Interpreter(
+            nodes, body.find_nodes(op="placeholder"), outputs, self._model, self._device, context
+        )
         return (lambda *tensors: tuple(run(*tensors))) if call.flat else (lambda *tensors: run(*tensors)[0])
 
     def _fetch(self, argument: Any) -> _Fetch:
@@ -167,11 +181,15 @@ def _recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return checkpoint(lambda *inner: function(*inner, **kwargs), *args, use_reentrant=False)
 
 
-def _in_context(context: Context, device_type: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _in_context(
+    context: Context, device_type: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(context.grad))
         if torch.amp.is_autocast_available(device_type):
-            stack.enter_context(torch.autocast(device_type, context.autocast, enabled=context.autocast is not None))
+            stack.enter_context(
+                torch.autocast(device_type, context.autocast, enabled=context.autocast is not None)
+            )
         return function(*args, **kwargs)
 
 
@@ -179,5 +197,7 @@ def _copied(read: Callable[[], torch.Tensor]) -> torch.Tensor:
     return read().clone()
 
 
-def _with_weights(weights: Weights, unit: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_weights(
+    weights: Weights, unit: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     return weights.call(unit, function, args, kwargs)

@@ -1,7 +1,8 @@
 """The IR that passes edit."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 from torch import fx, nn
 
@@ -10,21 +11,12 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.groups import Group, find_groups
 from stagecut.compiler.lowering.lower import Lowered, Setting
 from stagecut.compiler.nodes import NodeInfo, TensorSpec, info
+from stagecut.compiler.pinned import Pinned
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.printing import format_graph
 from stagecut.compiler.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.selectors import Selector, select
 from stagecut.compiler.target import Target
-
-
-@dataclass(frozen=True)
-class Pinned:
-    """A placement that a rerun for another shape or mode must keep."""
-
-    piece_stages: tuple[int, ...]
-    #: The piece of each group, by `Group.key`.
-    pieces: Mapping[tuple[str, int], int]
-    schedule: str
 
 
 class IR:
@@ -35,7 +27,13 @@ class IR:
     """
 
     def __init__(
-        self, lowered: Lowered, setting: Setting, target: Target, *, assumed: bool, pinned: Pinned | None = None
+        self,
+        lowered: Lowered,
+        setting: Setting,
+        target: Target,
+        *,
+        assumed: bool,
+        pinned: Pinned | None = None,
     ) -> None:
         self.graph = fx.Graph()
         copy_nodes(lowered.graph.nodes, self.graph, {})
@@ -48,6 +46,8 @@ class IR:
         #: The stage of each piece, and the schedule that runs them.
         self.piece_stages: tuple[int, ...] = (0,)
         self.schedule = "1f1b"
+        #: What passes chose, by a name of their own. A rerun finds it in `pinned.decisions`.
+        self.decisions: dict[str, Any] = {}
         #: Lines for the plan to print.
         self.notes: list[str] = []
         self.lowered, self.setting = lowered, setting
@@ -99,7 +99,12 @@ class IR:
         pending = list(self.graph.find_nodes(op="call_module"))[::-1]
         while pending:
             node = pending.pop()
-            if node.op == "call_module" and not info(node).leaf and not self.why_closed(node) and wanted(node):
+            if (
+                node.op == "call_module"
+                and not info(node).leaf
+                and not self.why_closed(node)
+                and wanted(node)
+            ):
                 pending += open_call(node)[::-1]
 
     def fold(self, paths: Iterable[str]) -> list[fx.Node]:
@@ -108,7 +113,9 @@ class IR:
         The node runs the module's own forward, unless a pass changed what was inside.
         """
         wanted = set(paths)
-        return fold_scopes(self.graph.nodes, lambda scope: scope.op == "call_module" and scope.target in wanted)
+        return fold_scopes(
+            self.graph.nodes, lambda scope: scope.op == "call_module" and scope.target in wanted
+        )
 
     def inside(self, node: fx.Node) -> fx.Graph | None:
         """A copy of what a call does, to read."""

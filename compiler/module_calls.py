@@ -16,7 +16,9 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
     call, expected = info(node).call, specs(node)
     assert call is not None
     # What a subclass's own __call__ does around this was recorded in the caller.
-    callee: Any = model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
+    callee: Any = (
+        model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
+    )
     if call.optional or not (call.flat or call.opaque):
         return callee  # type: ignore[no-any-return]
     taps = [tap if call.returned + index in items else None for index, tap in enumerate(call.taps)]
@@ -30,7 +32,8 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
             result = callee(*args, **kwargs)
         tensors = tensors_in(result)
         fits = len(tensors) == call.returned and (
-            not call.opaque or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
+            not call.opaque
+            or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
         )
         if not fits:
             raise StagecutError(

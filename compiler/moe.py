@@ -11,7 +11,9 @@ from stagecut.compiler.placement import ExpertLayer
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
-def expert_candidates(modules: Mapping[str, nn.Module], names: Mapping[int, str]) -> dict[str, list[ExpertLayer]]:
+def expert_candidates(
+    modules: Mapping[str, nn.Module], names: Mapping[int, str]
+) -> dict[str, list[ExpertLayer]]:
     """What may be experts, by the path of the module that would use them. Lowering confirms each."""
     found: dict[str, list[ExpertLayer]] = {}
 
@@ -76,8 +78,12 @@ def router_parameters(layer: ExpertLayer, modules: Mapping[str, nn.Module]) -> l
         found = []
         for path, module in _beside(modules.get(around), around, layer.path):
             own = dict(module.named_parameters(path, recurse=False))
-            axes = (0,) if isinstance(module, nn.Linear) else () if isinstance(module, nn.Embedding) else (0, 1)
-            if any(each.ndim == 2 and each.shape[axis] == layer.count for each in own.values() for axis in axes):
+            axes = (
+                (0,) if isinstance(module, nn.Linear) else () if isinstance(module, nn.Embedding) else (0, 1)
+            )
+            if any(
+                each.ndim == 2 and each.shape[axis] == layer.count for each in own.values() for axis in axes
+            ):
                 found += [name for name, each in own.items() if layer.count in each.shape]
         if found or not around or len(list(modules[around].parameters())) > len(layer.parameters):
             return found
@@ -88,7 +94,9 @@ def _beside(module: nn.Module | None, path: str, experts: str, depth: int = 2) -
     if module is None or is_under(path, experts) or depth < 0:
         return []
     children = [(join_path(path, name), child) for name, child in module.named_children()]
-    return [(path, module)] + [each for name, child in children for each in _beside(child, name, experts, depth - 1)]
+    return [(path, module)] + [
+        each for name, child in children for each in _beside(child, name, experts, depth - 1)
+    ]
 
 
 def called_side_by_side(layer: ExpertLayer, body: fx.Graph) -> bool:

@@ -69,7 +69,9 @@ class Context:
     @classmethod
     def current(cls, device_type: str, recompute: bool = False) -> "Context":
         casting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device_type) if casting else None, recompute)
+        return cls(
+            torch.is_grad_enabled(), torch.get_autocast_dtype(device_type) if casting else None, recompute
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class Cost:
 
     def __mul__(self, factor: float) -> "Cost":
         return Cost(
-            self.forward * factor, self.input_grad * factor, self.weight_grad * factor, self.saved_bytes * factor
+            self.forward * factor,
+            self.input_grad * factor,
+            self.weight_grad * factor,
+            self.saved_bytes * factor,
         )
 
 

@@ -57,7 +57,9 @@ class Objective:
             if getattr(self, option) is not None and not callable(getattr(self, option)):
                 raise StagecutError(f"{option}={getattr(self, option)!r} is not callable. Pass a function.")
         if self.loss_keys and self.loss is None:
-            raise StagecutError("loss_keys= withholds inputs for a loss function. Pass loss= too, or drop it.")
+            raise StagecutError(
+                "loss_keys= withholds inputs for a loss function. Pass loss= too, or drop it."
+            )
 
     def forward_arguments(self, model: nn.Module, microbatch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         extra = self.conventions.training_arguments(model, microbatch)
@@ -82,5 +84,7 @@ class Objective:
             return float(count_rows(microbatch) if counted is None else counted)
         weight = float(self.targets(microbatch))
         if weight < 0 or not math.isfinite(weight):
-            raise StagecutError(f"targets= returned {weight}. It must return a count: finite and not negative.")
+            raise StagecutError(
+                f"targets= returned {weight}. It must return a count: finite and not negative."
+            )
         return weight

@@ -51,7 +51,9 @@ def check_passes(passes: Sequence[PassLike]) -> None:
             if fact not in given:
                 later = [pass_name(other) for other in passes if fact in getattr(other, "gives", ())]
                 giver = later[0] if later else _GIVEN_BY.get(fact, "a pass that gives it")
-                raise PassError(f"{name} needs {fact!r}, which no pass before it gives. Put {giver} before it.")
+                raise PassError(
+                    f"{name} needs {fact!r}, which no pass before it gives. Put {giver} before it."
+                )
         for fact in getattr(each, "precedes", ()):
             if fact in given:
                 fix = "List it once." if given[fact] == name else f"Move it before {given[fact]}."
@@ -69,7 +71,9 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
         except Exception as error:
             raise PassError(f"The pass {name} raised {type(error).__name__}: {error}") from error
         if result is not None and result is not ir and result is not ir.graph:
-            raise PassError(f"The pass {name} returned a {type(result).__name__}. Edit `ir` in place instead.")
+            raise PassError(
+                f"The pass {name} returned a {type(result).__name__}. Edit `ir` in place instead."
+            )
         try:
             verify_structure(ir)
             refresh(ir, name)

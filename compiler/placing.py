@@ -47,7 +47,10 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
         units.setdefault(name, Unit(name, piece, tuple(names)))
 
     changed_on = {
-        name: ir.piece_stages[each.index] for each in pieces for node in each.nodes for name in info(node).effects.state
+        name: ir.piece_stages[each.index]
+        for each in pieces
+        for node in each.nodes
+        for name in info(node).effects.state
     }
     stage_of_module = {
         path: ir.piece_stages[each.index]
@@ -87,7 +90,9 @@ def describe_parameters(ir: IR) -> dict[str, ParameterInfo]:
         # A table with a leading 1 is broadcast over the batch, as learned positions are.
         by_shape: Role = "vector" if not is_matrix else "embedding" if spec.shape[0] == 1 else "matrix"
         role = roles.get(name, by_shape)
-        described[name] = ParameterInfo(name, spec.shape, spec.dtype, role, tuple(skeleton.aliases[name]), name in stacked)
+        described[name] = ParameterInfo(
+            name, spec.shape, spec.dtype, role, tuple(skeleton.aliases[name]), name in stacked
+        )
     return described
 
 
@@ -102,7 +107,11 @@ def _heads(ir: IR, graph: fx.Graph, old: str, new: str) -> list[str]:
         call = info(node).call
         if matrices and node not in covered and not (call and move_path(call.path, old, new) in blocks):
             inner = call and any(each.op == "call_module" or is_weight(each) for each in call.body.nodes)
-            found += _heads(ir, call.body, call.body_path, move_path(call.path, old, new)) if call and inner else matrices
+            found += (
+                _heads(ir, call.body, call.body_path, move_path(call.path, old, new))
+                if call and inner
+                else matrices
+            )
         if matrices or node in covered:
             covered.update(node.all_input_nodes)
     return found

@@ -58,7 +58,9 @@ def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Place
                 "index": stage,
                 "pieces": [piece for piece, holder in enumerate(ir.piece_stages) if holder == stage],
                 "modules": [group.path for group in own],
-                "parameters": ir.size_of(name for name, holders in placement.holders.items() if stage in holders),
+                "parameters": ir.size_of(
+                    name for name, holders in placement.holders.items() if stage in holders
+                ),
                 "compute_share": sum(group.cost.total for group in own) / total,
             }
         )
@@ -67,7 +69,10 @@ def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Place
         "version": PLAN_VERSION,
         "model": type(ir.modules[""]).__name__,
         "parameters": ir.size_of(placement.parameters),
-        "microbatch": {"assumed": ir.assumed, "tensors": [[node.name, str(spec_of(node))] for node in inputs]},
+        "microbatch": {
+            "assumed": ir.assumed,
+            "tensors": [[node.name, str(spec_of(node))] for node in inputs],
+        },
         "world_size": target.world_size,
         "microbatches": target.microbatches or placement.stages,
         "schedule": ir.schedule,
@@ -138,7 +143,10 @@ def untraceable_modules(ir: IR) -> dict[str, str]:
                 if call and call.opaque:
                     inside[call.path] = call.opaque
                 elif call:
-                    inside |= {move_path(path, call.body_path, call.path): why for path, why in search(call.body).items()}
+                    inside |= {
+                        move_path(path, call.body_path, call.path): why
+                        for path, why in search(call.body).items()
+                    }
         return searched[id(graph)]
 
     found = search(ir.lowered.graph)

@@ -20,7 +20,10 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
                 label = _label(run).ljust(width)
                 if each_group:
                     label = f"{run[0]['index']:>3}  {label}stage {stage['index']}"
-                size, share = sum(each["parameters"] for each in run), sum(each["compute_share"] for each in run)
+                size, share = (
+                    sum(each["parameters"] for each in run),
+                    sum(each["compute_share"] for each in run),
+                )
                 lines.append(f"  {label}{short_count(size):>9}{share:>8.1%}")
                 lines += [f"         {line}" for line in inside[run[0]["index"]]] if inside else []
             for transfer in plan["transfers"]:
@@ -59,14 +62,21 @@ def _footer(plan: dict[str, Any]) -> list[str]:
     for run in fold_runs(plan["experts"], ("count", "degree", "stages")):
         count, degree = run[0]["count"], run[0]["degree"]
         share = count // degree
-        spans = [f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)]
+        spans = [
+            f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)
+        ]
         held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
         lines.append(f"experts: {_paths(run)} on {_stages(run[0]['stages'])}: {count} experts, {held}")
-    lines += [f"leaf: {_paths(run)} is not traced: {run[0]['reason']}" for run in fold_runs(plan["leaves"], ("reason",))]
+    lines += [
+        f"leaf: {_paths(run)} is not traced: {run[0]['reason']}"
+        for run in fold_runs(plan["leaves"], ("reason",))
+    ]
     return lines + plan["notes"]
 
 
-def fold_runs(rows: Iterable[dict[str, Any]], same: tuple[str, ...] = ("class",)) -> list[list[dict[str, Any]]]:
+def fold_runs(
+    rows: Iterable[dict[str, Any]], same: tuple[str, ...] = ("class",)
+) -> list[list[dict[str, Any]]]:
     """Neighbours that agree in `same`, and whose paths are equal or count up in one place."""
     runs: list[list[dict[str, Any]]] = []
     for row in rows:
@@ -88,7 +98,9 @@ def _continues(run: list[dict[str, Any]], path: str) -> bool:
     if len(changes) != 1:
         return not changes and run[-1]["path"] == path
     old, new = changes[0]
-    return old.isdecimal() and new == str(int(old) + len(run)) and len({row["path"] for row in run}) == len(run)
+    return (
+        old.isdecimal() and new == str(int(old) + len(run)) and len({row["path"] for row in run}) == len(run)
+    )
 
 
 def _paths(run: list[dict[str, Any]]) -> str:

@@ -12,7 +12,9 @@ from stagecut.compiler.primitives import unused_inputs
 
 
 def format_node(node: fx.Node) -> str:
-    callee = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", repr(node.target))
+    callee = (
+        node.target if isinstance(node.target, str) else getattr(node.target, "__name__", repr(node.target))
+    )
     arguments = [*map(_argument, node.args)]
     arguments += [f"{name}={_argument(value)}" for name, value in node.kwargs.items() if value is not None]
     text = {"placeholder": "input", "get_attr": f"self.{callee}"}.get(node.op)
@@ -23,7 +25,9 @@ def format_node(node: fx.Node) -> str:
         return f"{node.name} = {text}"
     origin = info(node).origin
     kind = f"{origin.module_class.__name__}, " if node.op == "call_module" else ""
-    return f"{node.name}: {', '.join(map(str, specs(node)))} = {text}  # {kind}{os.path.basename(origin.source)}"
+    return (
+        f"{node.name}: {', '.join(map(str, specs(node)))} = {text}  # {kind}{os.path.basename(origin.source)}"
+    )
 
 
 def _argument(value: Any) -> str:
@@ -33,7 +37,9 @@ def _argument(value: Any) -> str:
         return f"({', '.join(map(_argument, value))})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_argument(item)}" for key, item in value.items()) + "}"
-    plain = isinstance(value, int | float | str | slice | None) or type(value).__module__.startswith(("torch", "stagecut"))
+    plain = isinstance(value, int | float | str | slice | None) or type(value).__module__.startswith(
+        ("torch", "stagecut")
+    )
     return repr(value) if plain or value is ... else f"<{type(value).__name__}>"
 
 

@@ -9,12 +9,13 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.estimates import schedule_costs
-from stagecut.compiler.ir import IR, Pinned
+from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Setting, lower
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.objective import Objective
 from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, run_passes
-from stagecut.compiler.pieces import Piece, cut_into_pieces
+from stagecut.compiler.pieces import Piece, cut_into_pieces, links_between
+from stagecut.compiler.pinned import Pinned
 from stagecut.compiler.placing import place, units_of
 from stagecut.compiler.plan import Plan, untraceable_modules
 from stagecut.compiler.structure import map_tensors
@@ -36,7 +37,9 @@ class Compilation:
         self.model, self.passes, self.objective = model, tuple(passes), objective
         self.example, self.assumed, self.target = example, assumed, target
         self.skeleton = Skeleton(model)
-        self.keep_fp32 = frozenset(objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys())
+        self.keep_fp32 = frozenset(
+            objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
+        )
         setting = Setting(self.skeleton, objective, _tracing_device(target), self._compute_dtypes())
         with torch.inference_mode(False), torch.enable_grad():
             lowered = lower(setting, self.cast(example))
@@ -44,10 +47,10 @@ class Compilation:
             run_passes(self.ir, self.passes, observer)
         pieces = cut_into_pieces(self.ir, with_loss=lowered.no_loss is None)
         self.placement = place(self.ir, pieces)
-        self.costs = schedule_costs(self.ir, pieces)
+        self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
-        self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule)
+        self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions)
         self._setting = replace(setting, whole=untraceable_modules(self.ir))
 
     def for_target(self, target: Target, example: Any) -> "Compilation":
@@ -75,7 +78,11 @@ class Compilation:
         kept = self.objective.withheld(microbatch)
 
         def cast_item(key: Any, item: Any) -> Any:
-            return item if key in kept else map_tensors(lambda each: each.bfloat16() if each.is_floating_point() else each, item)
+            return (
+                item
+                if key in kept
+                else map_tensors(lambda each: each.bfloat16() if each.is_floating_point() else each, item)
+            )
 
         if isinstance(microbatch, dict):
             return {key: cast_item(key, item) for key, item in microbatch.items()}
@@ -100,7 +107,9 @@ class Compilation:
                     "inputs as this batch, and passes that treat every shape alike."
                 )
         if ir.piece_stages != self._pinned.piece_stages:
-            raise StagecutError("The passes chose other stages for this batch. They must treat every shape alike.")
+            raise StagecutError(
+                "The passes chose other stages for this batch. They must treat every shape alike."
+            )
         return ir, pieces
 
     def _compute_dtypes(self) -> dict[str, torch.dtype]:

@@ -8,7 +8,17 @@ from typing import Any
 from torch import fx
 
 from stagecut.compiler.dataflow import summarise
-from stagecut.compiler.nodes import Call, Effects, NodeInfo, Scope, info, move_path, moved_info, set_info, specs
+from stagecut.compiler.nodes import (
+    Call,
+    Effects,
+    NodeInfo,
+    Scope,
+    info,
+    move_path,
+    moved_info,
+    set_info,
+    specs,
+)
 from stagecut.compiler.primitives import comparable, rebuild, stamp, tensor_inputs, unused_inputs
 
 
@@ -37,7 +47,11 @@ def copy_nodes(
     added = []
     for node in nodes:
         if node not in copies:
-            target = move_path(str(node.target), old, new) if node.op in ("call_module", "get_attr") else node.target
+            target = (
+                move_path(str(node.target), old, new)
+                if node.op in ("call_module", "get_attr")
+                else node.target
+            )
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = add_node(graph, node.op, target, args, kwargs, moved_info(info(node), old, new))
             added.append(copies[node])
@@ -145,7 +159,9 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
             shared = Effects(aliases=(0,) if details.effects.aliases else ())
             item = replace(details, effects=shared, cost=details.cost * 0, call=None, leaf=None, block=False)
             values = [
-                add_node(graph, "call_function", operator.getitem, (folded, index), {}, replace(item, value=spec))
+                add_node(
+                    graph, "call_function", operator.getitem, (folded, index), {}, replace(item, value=spec)
+                )
                 for index, spec in enumerate(details.value)
             ]
     for output, value in zip(outputs, values, strict=True):
@@ -175,14 +191,18 @@ def _match(call: Call, members: list[fx.Node]) -> dict[fx.Node, fx.Node] | None:
         if (recorded.op, target, _traits(recorded)) != (node.op, node.target, _traits(node)):
             return None
         for expected, actual in zip(_sources(recorded), _sources(node), strict=True):
-            if matched.setdefault(expected, actual) is not actual or (expected.op == "placeholder") == (actual in inside):
+            if matched.setdefault(expected, actual) is not actual or (expected.op == "placeholder") == (
+                actual in inside
+            ):
                 return None
         matched[recorded] = node
     return matched if all(_same_shape(each, matched[each]) for each in placeholders) else None
 
 
 def _same_shape(left: fx.Node, right: fx.Node) -> bool:
-    return [(each.shape, each.dtype) for each in specs(left)] == [(each.shape, each.dtype) for each in specs(right)]
+    return [(each.shape, each.dtype) for each in specs(left)] == [
+        (each.shape, each.dtype) for each in specs(right)
+    ]
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
@@ -204,7 +224,9 @@ def _restore(arguments: Any, inputs: list[fx.Node], graph: fx.Graph, call: NodeI
     def fill(argument: Any) -> Any:
         if isinstance(argument, _Rebuilt):
             details = replace(argument.details, scopes=call.scopes, piece=call.piece)
-            return add_node(graph, "call_function", rebuild, _restore(argument.args, inputs, graph, call), {}, details)
+            return add_node(
+                graph, "call_function", rebuild, _restore(argument.args, inputs, graph, call), {}, details
+            )
         return inputs[argument.position] if isinstance(argument, _Input) else argument
 
     return fx.node.map_aggregate(arguments, fill)
@@ -215,10 +237,14 @@ def _extract(members: list[fx.Node], exported: list[fx.Node], details: NodeInfo)
     assert details.call is not None
     members = [node for node in members if node.target is not unused_inputs]
     inside = set(members)
-    inputs = tuple(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside))
+    inputs = tuple(
+        dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside)
+    )
     body, copies = fx.Graph(), {}
     for each in inputs:
-        copies[each] = add_node(body, "placeholder", "input", (), {}, NodeInfo(details.origin, info(each).value))
+        copies[each] = add_node(
+            body, "placeholder", "input", (), {}, NodeInfo(details.origin, info(each).value)
+        )
     for node in copy_nodes(members, body, copies):
         info(node).scopes = ()
     set_info(body.output(tuple(copies[node] for node in exported)), NodeInfo(details.origin))

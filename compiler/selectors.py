@@ -13,7 +13,9 @@ Selector = type | str
 
 
 def as_selectors(option: str, value: Any) -> tuple[Selector, ...]:
-    items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | nn.Module) else (value,)
+    items = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | nn.Module) else (value,)
+    )
     for item in items:
         if not isinstance(item, str | type):
             raise StagecutError(
@@ -29,7 +31,11 @@ def select(modules: Mapping[str, nn.Module], selector: Selector) -> list[str]:
         paths = [path for path, module in modules.items() if isinstance(module, selector)]
     else:
         name = selector
-        paths = [path for path, module in modules.items() if fnmatchcase(path, name) or type(module).__name__ == name]
+        paths = [
+            path
+            for path, module in modules.items()
+            if fnmatchcase(path, name) or type(module).__name__ == name
+        ]
     if not paths:
         classes = [type(module).__name__ for module in modules.values()]
         choices = classes if isinstance(selector, type) else [*filter(None, modules), *classes]

@@ -69,7 +69,9 @@ def verify_placement(ir: IR) -> None:
 def _verify_experts_enclosed(node: fx.Node, members: set[str]) -> None:
     call = info(node).call
     if node.op == "call_module" and node.target in members:
-        raise BrokenNode(node, "calls a partitioned expert outside its layer's own forward. Leave that layer unchanged.")
+        raise BrokenNode(
+            node, "calls a partitioned expert outside its layer's own forward. Leave that layer unchanged."
+        )
     if members and call and call.as_graph:
         for inner in call.body.nodes:
             _verify_experts_enclosed(inner, members)

@@ -29,7 +29,9 @@ def best_starts(spans: Sequence[Matrix], legal: Sequence[bool]) -> list[int] | N
     return _shortest_path([np.where(load <= heaviest, load**2, np.inf) for load in loads], np.add)[1]
 
 
-def _shortest_path(steps: Sequence[Matrix], combine: Callable[[Matrix, Matrix], Matrix]) -> tuple[float, list[int]]:
+def _shortest_path(
+    steps: Sequence[Matrix], combine: Callable[[Matrix, Matrix], Matrix]
+) -> tuple[float, list[int]]:
     best = np.full(len(steps[0]), np.inf)
     best[0] = 0.0
     choices = []

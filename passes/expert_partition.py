@@ -29,7 +29,9 @@ class ExpertPartition(Pass):
             )
         for layer in ir.experts.values():
             if layer.count % self.degree:
-                fitting = ", ".join(str(each) for each in range(1, layer.count + 1) if layer.count % each == 0)
+                fitting = ", ".join(
+                    str(each) for each in range(1, layer.count + 1) if layer.count % each == 0
+                )
                 raise StagecutError(
                     f"degree={self.degree} does not divide the {layer.count} experts of {layer.path}. "
                     f"Use one of: {fitting}."

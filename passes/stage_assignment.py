@@ -39,7 +39,9 @@ class StageAssignment(Pass):
         if self.cuts is not None:
             cuts = (self.cuts,) if isinstance(self.cuts, str) else tuple(self.cuts)
             if not all(isinstance(cut, str) for cut in cuts):
-                raise StagecutError(f"cuts={self.cuts!r} is not valid. Name modules, such as 'model.layers.8'.")
+                raise StagecutError(
+                    f"cuts={self.cuts!r} is not valid. Name modules, such as 'model.layers.8'."
+                )
             object.__setattr__(self, "cuts", cuts)
 
     def run(self, ir: IR) -> None:
@@ -66,7 +68,9 @@ class StageAssignment(Pass):
             return "custom", parse_schedule(schedule).piece_stages
         chunks = self.chunks or (1 if schedule == "auto" else chunks_for(schedule))
         degree = max((layer.degree for layer in ir.experts.values()), default=1)
-        stages = self.stages or max(1, world // degree if self.cuts is None else (len(self.cuts) + 1) // chunks)
+        stages = self.stages or max(
+            1, world // degree if self.cuts is None else (len(self.cuts) + 1) // chunks
+        )
         if self.cuts is not None:
             if self.chunks is None and (len(self.cuts) + 1) % stages == 0:
                 chunks = (len(self.cuts) + 1) // stages
@@ -112,7 +116,9 @@ def named_starts(ir: IR, groups: list[Group], cuts: Sequence[str]) -> list[int]:
     for cut in cuts:
         matches = [group for group in groups if cut and is_under(group.path, cut)]
         if not matches:
-            holder = next((group for group in groups if cut in ir.modules and is_under(cut, group.path)), None)
+            holder = next(
+                (group for group in groups if cut in ir.modules and is_under(cut, group.path)), None
+            )
             if holder:
                 raise StagecutError(
                     f"cuts= names {cut}, which is inside the group {holder.path or 'of the whole model'}. Cut before "

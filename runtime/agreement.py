@@ -35,7 +35,9 @@ def together(
     except Exception as error:
         failure, numbers = error, [0.0] * width
     table = torch.empty(group.size(), width + 1, dtype=torch.float64)
-    dist.all_gather(list(table), torch.tensor([failure is not None, *numbers], dtype=torch.float64), group=group)
+    dist.all_gather(
+        list(table), torch.tensor([failure is not None, *numbers], dtype=torch.float64), group=group
+    )
     rows = table.tolist()
     if any(row[0] for row in rows):
         reports = gather_objects(failure and _describe(failure), group)

@@ -30,7 +30,9 @@ def split_batch(batch: Any, count: int) -> list[Any]:
     """At most `count` microbatches, none of them empty."""
     if isinstance(batch, Microbatches):
         if len(batch) > MAX_MICROBATCHES:
-            raise StagecutError(f"{len(batch)} microbatches are over the limit. Pass at most {MAX_MICROBATCHES} a step.")
+            raise StagecutError(
+                f"{len(batch)} microbatches are over the limit. Pass at most {MAX_MICROBATCHES} a step."
+            )
         return [_checked(each) for each in batch if count_rows(each)]
     batch = _checked(plain_batch(batch))
     rows = count_rows(batch)
@@ -42,7 +44,10 @@ def split_batch(batch: Any, count: int) -> list[Any]:
                 f"{rows} rows, or one row to repeat it, or pass ready-made stagecut.Microbatches([...])."
             )
     tensors, layout = flatten(batch)
-    parts = [each.tensor_split(count) if each.ndim and len(each) == rows and count > 1 else [each] * count for each in tensors]
+    parts = [
+        each.tensor_split(count) if each.ndim and len(each) == rows and count > 1 else [each] * count
+        for each in tensors
+    ]
     return [unflatten(layout, [part[index] for part in parts]) for index in range(count)]
 
 
@@ -54,7 +59,9 @@ def _named_tensors(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _checked(batch: Any) -> Any:
     if not tensors_in(batch):
-        raise StagecutError("The batch holds no tensor. Pass tensors, such as a tokenizer's with return_tensors='pt'.")
+        raise StagecutError(
+            "The batch holds no tensor. Pass tensors, such as a tokenizer's with return_tensors='pt'."
+        )
     for name, tensor in _named_tensors(batch):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise StagecutError(
@@ -85,4 +92,6 @@ def _plain(layout: Any) -> Any:
 def _checksum(tensor: torch.Tensor) -> int:
     dense = tensor.detach().to_dense().cpu()
     # A copy into a new tensor has unit strides even where a dimension has one element.
-    return zlib.crc32(torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy())
+    return zlib.crc32(
+        torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy()
+    )

@@ -14,10 +14,12 @@ from stagecut.compiler.schedules import (
     Action,
     Exchange,
     Link,
+    Schedule,
     build_schedule,
     forward_only,
     parse_schedule,
     serial_order,
+    simulate,
     with_transfers,
 )
 from stagecut.compiler.structure import unflatten
@@ -27,28 +29,51 @@ from stagecut.runtime.executor import Execution
 from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.steps import Goal, Job, StepPlanner
+from stagecut.runtime.stopwatch import Mark, Phase, Stopwatch
 from stagecut.runtime.transport import Transport
 from stagecut.runtime.weight_gradients import WeightGradients
 
 
 class Engine:
-    def __init__(self, compilation: Compilation, mesh: Mesh, store: ParameterStore, watch: FailureWatch) -> None:
+    def __init__(
+        self, compilation: Compilation, mesh: Mesh, store: ParameterStore, watch: FailureWatch
+    ) -> None:
         self._model, self._mesh, self._store, self._watch = compilation.model, mesh, store, watch
-        self._piece_stages = compilation.placement.piece_stages
+        self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
         self._last_rank = mesh.rank_of(self._piece_stages[-1])
         for layer in compilation.placement.experts:
-            if layer.degree > 1 and not mesh.alone and mesh.stage in compilation.placement.holders[layer.parameters[0]]:
+            if (
+                layer.degree > 1
+                and not mesh.alone
+                and mesh.stage in compilation.placement.holders[layer.parameters[0]]
+            ):
                 distribute_experts(self._model, layer, mesh)
-        self.weight_gradients = WeightGradients(self._model, compilation.objective.conventions.transposed_linears())
+        self.weight_gradients = WeightGradients(
+            self._model, compilation.objective.conventions.transposed_linears()
+        )
         self.planner = StepPlanner(compilation, mesh, store)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())
         self._loss_dtype = torch.float64 if doubles else torch.float32
 
-    def loss(self, batch: Any, goal: Goal, scale: float = 1.0) -> torch.Tensor:
-        jobs, results = self._run(batch, goal, scale)
+    def profile(self, batch: Any) -> Profile:
+        mesh, compilation = self._mesh, self._compilation
+        if mesh.host_group:
+            dist.barrier(mesh.host_group)
+        stopwatch = Stopwatch(mesh.device)
+        loss = self.loss(batch, Goal.TRAIN_STEP, stopwatch=stopwatch)
+        laps = gather_objects(stopwatch.laps(), mesh.host_group)
+        count = len({lap.action.microbatch for each in laps for lap in each if lap.action})
+        prediction = simulate(_schedule(compilation, max(1, count)), compilation.costs, compilation.links)
+        return Profile(laps, self._piece_stages, prediction, compilation.costs, loss)
+
+    def loss(
+        self, batch: Any, goal: Goal, scale: float = 1.0, stopwatch: Stopwatch | None = None
+    ) -> torch.Tensor:
+        jobs, results = self._run(batch, goal, scale, stopwatch.mark if stopwatch else _untimed)
         total = torch.zeros((), dtype=self._loss_dtype, device=self._mesh.device)
         for index, (loss,) in sorted(results.items()):
             if jobs[index].share:
@@ -58,10 +83,14 @@ class Engine:
         return total
 
     def outputs(self, batch: Any) -> list[Any]:
-        jobs, results = self._run(batch, Goal.FORWARD, 1.0)
-        return [self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share]
+        jobs, results = self._run(batch, Goal.FORWARD, 1.0, _untimed)
+        return [
+            self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share
+        ]
 
-    def _run(self, batch: Any, goal: Goal, scale: float) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
+    def _run(
+        self, batch: Any, goal: Goal, scale: float, mark: Mark
+    ) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
         train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -73,14 +102,25 @@ class Engine:
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)
             execution = Execution(
-                self._model, mesh.device, store, self.weight_gradients, self._watch, transport, jobs, goal, scale
+                self._model,
+                mesh.device,
+                store,
+                self.weight_gradients,
+                self._watch,
+                transport,
+                jobs,
+                goal,
+                scale,
+                mark,
             )
             try:
                 store.begin_step(train)
                 with self.weight_gradients.enabled() if store.direct_gradients else contextlib.nullcontext():
                     execution.run(self._steps(len(jobs), _all_links(jobs), train) if jobs else ())
                 self._watch.note("the end of the step")
+                mark(Phase.REDUCE, None)
                 store.end_step(train)
+                mark(Phase.IDLE, None)
             except BaseException:
                 store.abort_step()
                 raise
@@ -92,7 +132,9 @@ class Engine:
         if group:
             shapes = [spec.shape for spec in specs]
             if any(spec.dynamic for spec in specs):
-                shapes = gather_objects([tuple(each.shape) for each in tensors], group)[self._piece_stages[-1]]
+                shapes = gather_objects([tuple(each.shape) for each in tensors], group)[
+                    self._piece_stages[-1]
+                ]
             blanks = (torch.empty(shape, dtype=spec.dtype) for shape, spec in zip(shapes, specs, strict=True))
             tensors = [each.to(device).contiguous() for each in tensors or blanks]
             for tensor in tensors:
@@ -132,11 +174,23 @@ def _all_links(jobs: list[Job]) -> tuple[Link, ...]:
 def _steps_for(
     compilation: Compilation, mesh: Mesh, count: int, links: tuple[Link, ...], train: bool
 ) -> tuple[Action | Exchange, ...]:
-    piece_stages, costs = compilation.placement.piece_stages, compilation.costs
-    if not train:
-        schedule = forward_only(piece_stages, count)
-    elif isinstance(compilation.target.schedule, str):
-        schedule = build_schedule(compilation.ir.schedule, piece_stages, count, costs)
-    else:
-        schedule = parse_schedule(compilation.target.schedule)
-    return serial_order(schedule) if mesh.alone else with_transfers(schedule, links, costs)[mesh.stage]
+    schedule = (
+        _schedule(compilation, count) if train else forward_only(compilation.placement.piece_stages, count)
+    )
+    return (
+        serial_order(schedule)
+        if mesh.alone
+        else with_transfers(schedule, links, compilation.costs)[mesh.stage]
+    )
+
+
+def _schedule(compilation: Compilation, count: int) -> Schedule:
+    if isinstance(compilation.target.schedule, str):
+        return build_schedule(
+            compilation.ir.schedule, compilation.placement.piece_stages, count, compilation.costs
+        )
+    return parse_schedule(compilation.target.schedule)
+
+
+def _untimed(phase: Phase, action: Action | None) -> None:
+    pass

@@ -16,6 +16,7 @@ from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.steps import Goal, Job
+from stagecut.runtime.stopwatch import Mark, Phase
 from stagecut.runtime.transport import Transport
 from stagecut.runtime.weight_gradients import PendingProducts, WeightGradients
 
@@ -40,6 +41,7 @@ class Execution:
     jobs: Sequence[Job]
     goal: Goal
     scale: float
+    mark: Mark
 
     def __post_init__(self) -> None:
         #: The last piece's results by microbatch, on the rank that has it.
@@ -51,8 +53,10 @@ class Execution:
     def run(self, steps: Sequence[Action | Exchange]) -> None:
         for step in steps:
             if isinstance(step, Exchange):
+                self.mark(Phase.TRANSFER, None)
                 self.transport.post(step)
                 continue
+            self.mark(Phase.IDLE, None)
             self.transport.settle()
             if step.kind is Kind.FORWARD:
                 self._forward(step)
@@ -60,13 +64,16 @@ class Execution:
                 self._weight_gradients(step)
             else:
                 self._backward(step)
+        self.mark(Phase.IDLE, None)
         self.transport.settle(keep=0)
 
     def _forward(self, action: Action) -> None:
         job = self.jobs[action.microbatch]
         piece = job.variant.pieces[action.piece]
         inputs = [
-            job.tensors[position].to(self.device, non_blocking=True, copy=node in piece.overwrites).contiguous()
+            job.tensors[position]
+            .to(self.device, non_blocking=True, copy=node in piece.overwrites)
+            .contiguous()
             for position, node in piece.batch.items()
         ]
         flight = _InFlight({}, {}, None)
@@ -77,13 +84,17 @@ class Execution:
                 if spec_of(node).requires_grad:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
                 inputs.append(value.clone() if node in piece.overwrites else value)
-        self.watch.note(action)
+        self._begin(action)
         with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
             outputs = iter(job.variant.interpreters[piece.index](*inputs))
         for target, nodes in piece.sends.items():
             sent = [_as_compiled(next(outputs), node) for node in nodes]
-            self.transport.put(Transfer(piece.index, target, action.microbatch, False), [each.detach() for each in sent])
-            if trained := [each for each, node in zip(sent, nodes, strict=True) if spec_of(node).requires_grad]:
+            self.transport.put(
+                Transfer(piece.index, target, action.microbatch, False), [each.detach() for each in sent]
+            )
+            if trained := [
+                each for each, node in zip(sent, nodes, strict=True) if spec_of(node).requires_grad
+            ]:
                 flight.sent[target] = trained
         if results := list(outputs):
             self.results[action.microbatch] = [result.detach() for result in results]
@@ -96,16 +107,20 @@ class Execution:
         flight = self._in_flight.pop(key)
         seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         if flight.loss is not None:
-            seeds.append((flight.loss, torch.full_like(flight.loss, self.scale * self.jobs[action.microbatch].share)))
+            seeds.append(
+                (flight.loss, torch.full_like(flight.loss, self.scale * self.jobs[action.microbatch].share))
+            )
         for target, sent in flight.sent.items():
             gradients = self.transport.take(Transfer(action.piece, target, action.microbatch, True), action)
             seeds += zip(sent, gradients, strict=True)
         seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
-        self.watch.note(action)
+        self._begin(action)
         # Where weights are reduced during the backward pass, their gradients cannot wait.
         defer = action.kind is Kind.INPUT_GRAD and self.store.direct_gradients
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.store.backward(action.piece, last=not defer and self._finish(action.piece)))
+            stack.enter_context(
+                self.store.backward(action.piece, last=not defer and self._finish(action.piece))
+            )
             if torch.is_autocast_enabled(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if defer:
@@ -119,9 +134,13 @@ class Execution:
     def _weight_gradients(self, action: Action) -> None:
         pending = self._pending.pop((action.piece, action.microbatch), None)
         if pending is not None:
-            self.watch.note(action)
+            self._begin(action)
             with self.store.backward(action.piece, last=self._finish(action.piece)):
                 pending.run()
+
+    def _begin(self, action: Action) -> None:
+        self.watch.note(action)
+        self.mark(Phase.FORWARD if action.kind is Kind.FORWARD else Phase.BACKWARD, action)
 
     def _finish(self, piece: int) -> bool:
         """Counts a microbatch's gradients as complete, and says whether it was the piece's last."""
@@ -131,8 +150,14 @@ class Execution:
     @contextlib.contextmanager
     def _buffers_kept(self, job: Job) -> Iterator[None]:
         """A filler must not move running statistics."""
-        held = [operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)]
-        saved = [(each.data, each.data.clone()) for each in held if isinstance(each, torch.Tensor) and not each.requires_grad]
+        held = [
+            operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)
+        ]
+        saved = [
+            (each.data, each.data.clone())
+            for each in held
+            if isinstance(each, torch.Tensor) and not each.requires_grad
+        ]
         yield
         for buffer, before in saved:
             buffer.copy_(before)

@@ -65,7 +65,10 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
     placement, target = compilation.placement, compilation.target
     groups = compilation.plan.to_dict()["groups"]
     return {
-        **{name: getattr(target, name) for name in ("microbatches", "schedule", "zero", "precision", "device")},
+        **{
+            name: getattr(target, name)
+            for name in ("microbatches", "schedule", "zero", "precision", "device")
+        },
         "the number of stages": placement.stages,
         "the expert degree": placement.expert_degree,
         "the schedule": compilation.ir.schedule,
@@ -77,7 +80,9 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
 
 def _first_difference(plans: list[dict[str, Any]]) -> str:
     rank, other = next((rank, plan) for rank, plan in enumerate(plans) if repr(plan) != repr(plans[0]))
-    key = next((key for key in plans[0] | other if plans[0].get(key) != other.get(key)), "the order of parameters")
+    key = next(
+        (key for key in plans[0] | other if plans[0].get(key) != other.get(key)), "the order of parameters"
+    )
     return (
         f"The ranks have different plans: {key} is {plans[0].get(key)} on rank 0 and {other.get(key)} on rank "
         f"{rank}. Build the same model, and use the same passes and options, on every rank."

@@ -40,13 +40,17 @@ class StepPlanner:
         self._compilation, self._mesh, self._store = compilation, mesh, store
         self._variants = Variants(compilation, mesh, store)
         target = compilation.target
-        self._fixed_count = 0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches
+        self._fixed_count = (
+            0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches
+        )
         self.microbatches = target.microbatches or self._fixed_count or mesh.stages
         self._frozen_here: frozenset[str] | None = None
 
     def prepare(self, batch: Any, goal: Goal) -> list[Job]:
         mesh = self._mesh
-        frozen = frozenset(name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad)
+        frozen = frozenset(
+            name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad
+        )
 
         def split() -> tuple[list[tuple[Any, float]], list[float]]:
             weighted = self._weighted_microbatches(batch, goal)
@@ -57,7 +61,9 @@ class StepPlanner:
         weighted, table = together(split, 5, mesh.host_group)
         goals, identities, counts, totals, changes = zip(*table, strict=True)
         if len(set(goals)) > 1:
-            calls = ", ".join(f"rank {rank} {Goal(int(each)).name.lower()}" for rank, each in enumerate(goals))
+            calls = ", ".join(
+                f"rank {rank} {Goal(int(each)).name.lower()}" for rank, each in enumerate(goals)
+            )
             raise AgreedError(f"The ranks made different calls: {calls}. Every rank must make the same ones.")
         self._require_same(
             identities,
@@ -69,7 +75,9 @@ class StepPlanner:
         weighted += self._fillers(weighted, [int(count) for count in counts], goal)
 
         def lower() -> tuple[list[Variant], list[float]]:
-            variants = self._variants.for_microbatches([each for each, _ in weighted], goal is not Goal.FORWARD)
+            variants = self._variants.for_microbatches(
+                [each for each, _ in weighted], goal is not Goal.FORWARD
+            )
             return variants, [digest([variant.digest for variant in variants])]
 
         variants, programs = together(lower, 1, mesh.host_group)
@@ -117,7 +125,9 @@ class StepPlanner:
             )
         self._compilation.skeleton.frozen, self._frozen_here = everywhere, frozen
 
-    def _fillers(self, weighted: list[tuple[Any, float]], counts: list[int], goal: Goal) -> list[tuple[Any, float]]:
+    def _fillers(
+        self, weighted: list[tuple[Any, float]], counts: list[int], goal: Goal
+    ) -> list[tuple[Any, float]]:
         """Copies of a real microbatch. One without targets would not do, since zero times its NaN is NaN."""
         lockstep = self._store.lockstep or self._mesh.expert_degree > 1
         wanted = max(counts) if lockstep else len(weighted)

@@ -32,7 +32,9 @@ class _Message:
 class Transport:
     """The transfers of one step. Those between two pieces of this rank are only handed over."""
 
-    def __init__(self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[Job]) -> None:
+    def __init__(
+        self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[Job]
+    ) -> None:
         self._mesh, self._watch, self._jobs = mesh, watch, jobs
         self._ranks = [mesh.rank_of(stage) for stage in piece_stages]
         self._outbox: dict[Transfer, Values] = {}
@@ -98,7 +100,9 @@ class Transport:
             return _Message(peer, tensors, torch.empty(len(specs), dtype=torch.uint8) if flagged else None)
         values = self._outbox.pop(transfer, [])
         tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
-        present = torch.tensor([value is not None for value in values], dtype=torch.uint8) if flagged else None
+        present = (
+            torch.tensor([value is not None for value in values], dtype=torch.uint8) if flagged else None
+        )
         return _Message(peer, tensors, present)
 
 

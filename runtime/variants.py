@@ -46,7 +46,9 @@ class Variants:
         self._compilation, self._mesh, self._weights = compilation, mesh, weights
         self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         self._modules = list(compilation.skeleton.modules.values())
-        self._inlined = [compilation.skeleton.modules[path] for path in sorted(_inlined_paths(compilation.ir))]
+        self._inlined = [
+            compilation.skeleton.modules[path] for path in sorted(_inlined_paths(compilation.ir))
+        ]
 
     def for_microbatches(self, microbatches: Iterable[Any], with_loss: bool) -> list[Variant]:
         mode = self._mode()
@@ -60,8 +62,17 @@ class Variants:
         return (
             Context.current(self._mesh.device.type),
             self._compilation.skeleton.frozen,
-            tuple([(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in self._modules]),
-            tuple([value for state in holders.values() for value in state.values() if isinstance(value, _SETTINGS)]),
+            tuple(
+                [(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in self._modules]
+            ),
+            tuple(
+                [
+                    value
+                    for state in holders.values()
+                    for value in state.values()
+                    if isinstance(value, _SETTINGS)
+                ]
+            ),
         )
 
     def _find(self, microbatch: Any, with_loss: bool, mode: Hashable) -> Variant:
@@ -101,7 +112,13 @@ class Variants:
         state = tuple({name for node in ir.graph.nodes for name in info(node).effects.state})
         lowered = ir.lowered
         return Variant(
-            pieces, interpreters, links_between(pieces), lowered.guards, lowered.output_layout, state, digest((crossing, modes))
+            pieces,
+            interpreters,
+            links_between(pieces),
+            lowered.guards,
+            lowered.output_layout,
+            state,
+            digest((crossing, modes)),
         )
 
 
@@ -120,5 +137,7 @@ def _inlined_paths(ir: IR) -> set[str]:
                 yield f"{node.target}."
                 yield from called(call.body)
 
-    opened = {scope.target for node in ir.graph.nodes for scope in info(node).scopes if scope.op == "call_module"}
+    opened = {
+        scope.target for node in ir.graph.nodes for scope in info(node).scopes if scope.op == "call_module"
+    }
     return (opened | ancestors(called(ir.graph))) & ir.modules.keys()

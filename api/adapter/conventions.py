@@ -54,15 +54,18 @@ class TransformersConventions(Conventions):
         if name.endswith("Classification") and "Token" not in name and "Frame" not in name:
             problem = getattr(config, "problem_type", None)
             is_index = problem == "single_label_classification" or (problem is None and config.num_labels > 1)
-            example["labels"] = torch.zeros(1, dtype=torch.long) if is_index else torch.zeros(1, config.num_labels)
+            example["labels"] = (
+                torch.zeros(1, dtype=torch.long) if is_index else torch.zeros(1, config.num_labels)
+            )
         elif "input_ids" in example or config.is_encoder_decoder:
             example["labels"] = torch.ones_like(tokens)
         return example
 
     def training_arguments(self, model: nn.Module, microbatch: Any) -> dict[str, Any]:
         inner = _called_model(model)
-        if inner is None or "use_cache" not in inspect.signature(inner.forward).parameters and not (
-            _takes_any_keyword(inner) and hasattr(inner.config.get_text_config(), "use_cache")
+        if inner is None or (
+            "use_cache" not in inspect.signature(inner.forward).parameters
+            and not (_takes_any_keyword(inner) and hasattr(inner.config.get_text_config(), "use_cache"))
         ):
             return {}
         # Every block would write to the cache, and nothing in a step reads it.

@@ -28,7 +28,9 @@ class Likeness:
             if any(state[hooks] for hooks in _HOOKS):
                 return None
             parts.append((move_path(each, path, "@"), self._own_key(each)))
-        return tuple(parts), tuple(move_path(name, path, "@") for name in twin.skeleton.parameters_under(path))
+        return tuple(parts), tuple(
+            move_path(name, path, "@") for name in twin.skeleton.parameters_under(path)
+        )
 
     def forget(self, path: str) -> None:
         self._own_keys.pop(path, None)
@@ -39,7 +41,11 @@ class Likeness:
             state = vars(module)
             settings = [item for item in state.items() if item[0] not in _REGISTRIES and _is_set(item[1])]
             items = [*settings, *state["_parameters"].items(), *state["_buffers"].items()]
-            key = (type(module), tuple(state["_modules"]), *((name, self._value(each, path)) for name, each in items))
+            key = (
+                type(module),
+                tuple(state["_modules"]),
+                *((name, self._value(each, path)) for name, each in items),
+            )
             self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))
         return self._own_keys[path]
 

@@ -13,7 +13,7 @@ from stagecut.compiler.lowering.side_values import holds_traced_objects, survivo
 from stagecut.compiler.lowering.trace import Frame, Trace
 from stagecut.compiler.nodes import Call, Cost, NodeInfo, Origin, Tap, info, set_info
 from stagecut.compiler.primitives import SIDE_INPUTS, tensor_inputs
-from stagecut.compiler.structure import flatten, tensors_in, unflatten
+from stagecut.compiler.structure import flatten, unflatten
 
 
 @dataclass
@@ -55,7 +55,9 @@ class CallRecorder:
         for tensor, tap in zip(extras, taps, strict=True):
             tracked = trace.tracked(tensor)
             if tap is None and frame.opaque:
-                tracked.unreachable = f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
+                tracked.unreachable = (
+                    f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
+                )
             elif tap:
                 tracked.unreachable = None
         set_info(frame.graph.output(tuple(nodes)), NodeInfo(frame.origin))
@@ -67,7 +69,9 @@ class CallRecorder:
             effects,
             unread=() if frame.opaque else _unread_inputs(frame.graph),
             random=any(each.effects.random for each in inner),
-            state=tuple(dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])),
+            state=tuple(
+                dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])
+            ),
         )
         if find_tap:
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
@@ -95,7 +99,9 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        return Ending(frame, NodeInfo(frame.origin, value, effects, frame.context, cost, call), result, outputs)
+        return Ending(
+            frame, NodeInfo(frame.origin, value, effects, frame.context, cost, call), result, outputs
+        )
 
     def leave(self, frame: Frame) -> None:
         assert frame.parent is not None
@@ -134,6 +140,7 @@ class CallRecorder:
             args, kwargs = trace.argument(layout, frame.inputs)
         node = trace.emit(op, target, args, kwargs, details)
         trace.bind_results(node, ending.outputs)
+        frame.release()
         return node
 
     def begin_function(
@@ -148,14 +155,15 @@ class CallRecorder:
             ending = self.end(frame, result)
             call = ending.details.call
             assert call is not None
-            if not ending.outputs and not frame.written:
+            handed_back = any(each is tensor for each in ending.outputs for tensor in inputs)
+            if (not ending.outputs and not frame.written) or (optional and handed_back):
+                frame.release()
                 return
             ending.details.call = replace(call, optional=optional and not call.flat)
-            handed_back = any(each is tensor for each in tensors_in(result) for tensor in inputs)
-            if optional and handed_back:
-                return
             if optional and call.flat:
-                self.trace.frame.give_up(f"{function.__name__} returns a {type(result).__name__}, not a tensor")
+                self.trace.frame.give_up(
+                    f"{function.__name__} returns a {type(result).__name__}, not a tensor"
+                )
             reads_model = any(node.op in ("get_attr", "call_module") for node in frame.graph.nodes)
             self.emit("call_function", function, layout, ending, needs_graph=reads_model)
 
@@ -180,5 +188,7 @@ def _unread_inputs(body: fx.Graph) -> tuple[int, ...]:
 
     placeholders = [node for node in body.nodes if node.op == "placeholder"]
     return tuple(
-        place for place, node in enumerate(placeholders) if not any(is_read(node, user) for user in node.users)
+        place
+        for place, node in enumerate(placeholders)
+        if not any(is_read(node, user) for user in node.users)
     )

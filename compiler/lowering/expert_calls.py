@@ -13,7 +13,9 @@ from stagecut.compiler.nodes import Cost, info, specs
 from stagecut.compiler.placement import ExpertLayer
 
 
-def routed_call(skeleton: Skeleton, path: str, inputs: Sequence[torch.Tensor]) -> tuple[ExpertLayer, int] | None:
+def routed_call(
+    skeleton: Skeleton, path: str, inputs: Sequence[torch.Tensor]
+) -> tuple[ExpertLayer, int] | None:
     for layer in skeleton.expert_candidates.get(path, ()):
         if layer.kind != "looped" and (rows := routed_rows(layer, inputs)):
             return layer, rows

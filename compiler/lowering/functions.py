@@ -21,7 +21,9 @@ from stagecut.compiler.structure import tensors_in
 class FunctionWatcher:
     def __init__(self, calls: CallRecorder, mask_builders: tuple[Callable[..., Any], ...]) -> None:
         self.calls, self.trace = calls, calls.trace
-        self._builders = {inspect.unwrap(builder).__code__: inspect.unwrap(builder) for builder in mask_builders}
+        self._builders = {
+            inspect.unwrap(builder).__code__: inspect.unwrap(builder) for builder in mask_builders
+        }
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,

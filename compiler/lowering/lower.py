@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class Session:
         watcher = FunctionWatcher(self.calls, self.setting.objective.conventions.mask_builders())
         with (
             _random_state_kept(self.setting.device),
+            _collector_paused(),
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
             self.twin.fake_mode,
             trace.observer,
@@ -148,19 +150,25 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> torch.Tensor
         finish = session.calls.begin_function(function, (output, microbatch), {})
         frame, guards = trace.frame, len(trace.guards)
     if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
-        raise LoweringError("loss= has trainable parameters. Make it a submodule of the model and return the loss.")
+        raise LoweringError(
+            "loss= has trainable parameters. Make it a submodule of the model and return the loss."
+        )
     try:
         loss = function(output, microbatch)
     except Exception as error:
         if not frame.guesses:
-            raise LoweringError(f"loss= failed on the model's output: {type(error).__name__}: {error}") from error
+            raise LoweringError(
+                f"loss= failed on the model's output: {type(error).__name__}: {error}"
+            ) from error
         with trace.paused():
             trace.frame = frame
             loss = trace.fresh(torch.empty(()), frame.context.grad)
     with trace.paused():
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise LoweringError(f"loss= returned {got}. It must return one number as a tensor: take the mean.")
+            raise LoweringError(
+                f"loss= returned {got}. It must return one number as a tensor: take the mean."
+            )
         finish(loss)
         call = info(trace.node_for(loss)).call
         if call and not call.as_graph:
@@ -176,14 +184,18 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     origin = failure[1].origin
     cause = f"{type(error).__name__}: {str(error).strip()}"
     size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
-    tried = any(setting.skeleton.entries[frame.origin.path].kind in setting.real for frame in _outward(failure[1]))
-    if tried or size > _MAX_REAL_RUN_PARAMETERS or isinstance(error, StagecutError) and not origin.path:
+    tried = any(
+        setting.skeleton.entries[frame.origin.path].kind in setting.real for frame in _outward(failure[1])
+    )
+    if tried or size > _MAX_REAL_RUN_PARAMETERS or (isinstance(error, StagecutError) and not origin.path):
         setting.real.clear()
         raise LoweringError(
             f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: {cause}\n"
             "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
         ) from error
-    setting.real[origin.module_class] = failure[1].opaque or f"it needs real tensors ({cause.splitlines()[0]})"
+    setting.real[origin.module_class] = (
+        failure[1].opaque or f"it needs real tensors ({cause.splitlines()[0]})"
+    )
 
 
 def _outward(frame: Any) -> Iterator[Any]:
@@ -194,7 +206,9 @@ def _outward(frame: Any) -> Iterator[Any]:
 
 def _input_names(microbatch: Any) -> list[str]:
     items = microbatch.items() if isinstance(microbatch, dict) else enumerate(microbatch)
-    return [key if isinstance(key, str) else f"input_{key}" for key, value in items for _ in tensors_in(value)]
+    return [
+        key if isinstance(key, str) else f"input_{key}" for key, value in items for _ in tensors_in(value)
+    ]
 
 
 def _live_tensor(skeleton: Skeleton, name: str) -> torch.Tensor:
@@ -204,6 +218,18 @@ def _live_tensor(skeleton: Skeleton, name: str) -> torch.Tensor:
 
 def _host_value(skeleton: Skeleton, name: str) -> torch.Tensor:
     return _live_tensor(skeleton, name).detach().cpu()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Which tensors outlive a call must not depend on when Python happens to collect garbage."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

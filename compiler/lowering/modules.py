@@ -33,7 +33,11 @@ class Recording:
 
 class ModuleRecorder:
     def __init__(
-        self, calls: CallRecorder, conventions: Conventions, whole: Mapping[str, str], real: Mapping[type, str]
+        self,
+        calls: CallRecorder,
+        conventions: Conventions,
+        whole: Mapping[str, str],
+        real: Mapping[type, str],
     ) -> None:
         """`whole` has paths that must stay opaque and `real` classes that need real tensors, with reasons."""
         self.calls, self.trace, self.twin = calls, calls.trace, calls.trace.twin
@@ -79,7 +83,11 @@ class ModuleRecorder:
             raise
         with trace.paused():
             changed = self._note_changes(module, before, frame)
-            if changed or self._changed_below(path) or layout_key(flatten((args, kwargs))[1]) != layout_key(layout):
+            if (
+                changed
+                or self._changed_below(path)
+                or layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
+            ):
                 frame.reusable = False
             for each in self.twin.skeleton.subtree(path) if not frame.reusable else ():
                 self._attributes[each] = attribute_ids(self.twin.modules[each])
@@ -111,14 +119,19 @@ class ModuleRecorder:
 
     def _changed_below(self, path: str) -> bool:
         modules = self.twin.modules
-        return any(attribute_ids(modules[each]) != self._attributes[each] for each in self.twin.skeleton.subtree(path))
+        return any(
+            attribute_ids(modules[each]) != self._attributes[each]
+            for each in self.twin.skeleton.subtree(path)
+        )
 
     def _note_changes(self, module: nn.Module, before: dict[str, Any], frame: Frame) -> list[str]:
         """The attributes that forward set. If the next call could see one, the module must run itself."""
         changed = []
         for name, value in {**vars(module), **module._buffers}.items():
             old = before.get(name)
-            if value is old or (type(value) is type(old) and isinstance(old, int | float | str) and value == old):
+            if value is old or (
+                type(value) is type(old) and isinstance(old, int | float | str) and value == old
+            ):
                 continue
             changed.append(join_path(frame.origin.path, name))
             recipes = [self.trace.recipe(tensor) for tensor in tensors_in(value)]
@@ -160,7 +173,13 @@ class ModuleRecorder:
             return None
         identities = list(map(id, inputs))
         tensors = tuple(
-            (trace.spec(each), each.stride(), each.device, identities.index(id(each)), trace.recipe(each) is None)
+            (
+                trace.spec(each),
+                each.stride(),
+                each.device,
+                identities.index(id(each)),
+                trace.recipe(each) is None,
+            )
             for each in inputs
         )
         return likeness, self._whole.get(path), layout_key(layout), tensors, trace.context()
@@ -186,7 +205,9 @@ class ModuleRecorder:
         details.origin = origin
         specs = details.value if isinstance(details.value, tuple) else (details.value,)
         outputs = [
-            self.trace.fresh(spec, spec.requires_grad) if place is None else operator.getitem(inputs[place], ...)
+            self.trace.fresh(spec, spec.requires_grad)
+            if place is None
+            else operator.getitem(inputs[place], ...)
             for spec, place in zip(specs, recording.aliases, strict=True)
         ]
         frame = Frame(origin, self.trace.frame, details.context, inputs=inputs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagecut.compiler.lowering.shortcuts import quick_result
 from stagecut.compiler.nodes import Cost
 
 #: FLOPs of a matrix product that take as long as moving one byte, roughly, by kind of device.
@@ -46,13 +47,17 @@ class KernelObserver(TorchDispatchMode):
             self.observed.cost += Cost(saved_bytes=self._saved[key].nbytes())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = quick_result(func, args, kwargs or {})
+        if result is None:
+            result = func(*args, **(kwargs or {}))
         if func.namespace == "prim" or func.is_view:
             return result
         name = func.overloadpacket.__name__
         schema = func._schema
         named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | (kwargs or {})
-        written = [named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+        written = [
+            named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
         if "batch_norm" in name and named.get("training"):
             written += [named.get("running_mean"), named.get("running_var")]
         self.observed.written.update(map(storage_id, _tensors(written)))

@@ -19,7 +19,15 @@ from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
 _SIZE_READS = {"shape", "size", "numel", "nelement", "stride", "__len__", "unbind", "split", "chunk"}
-_SHAPED_BY_FIRST = ("index_add", "index_put", "index_copy", "index_fill", "scatter", "masked_scatter", "set_item")
+_SHAPED_BY_FIRST = (
+    "index_add",
+    "index_put",
+    "index_copy",
+    "index_fill",
+    "scatter",
+    "masked_scatter",
+    "set_item",
+)
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
 _REWRITTEN: dict[str, Callable[..., Any]] = {
@@ -99,7 +107,9 @@ class OperationRecorder(TorchFunctionMode):
             trace.set_recipe(tensor, _recipe(func, layout, recipes, index, effects.writes) if known else None)
         self._note_layer_drop(name, args, result)
 
-        value: Any = trace.spec(result) if isinstance(result, torch.Tensor) else tuple(map(trace.spec, results))
+        value: Any = (
+            trace.spec(result) if isinstance(result, torch.Tensor) else tuple(map(trace.spec, results))
+        )
         details = NodeInfo(trace.origin(), value, effects, trace.context(), observed.cost)
         if func is getattr(torch.Tensor, name, None) or func is getattr(torch._C.TensorBase, name, None):
             node = trace.emit("call_method", name, node_args, node_kwargs, details)
@@ -113,7 +123,9 @@ class OperationRecorder(TorchFunctionMode):
 
     def _inherited_dynamic(self, name: str, inputs: list[torch.Tensor]) -> tuple[Guard | None, ...]:
         shaping = inputs[:1] if name.startswith(_SHAPED_BY_FIRST) else inputs
-        return tuple(dict.fromkeys(guard for tensor in shaping for guard in self.trace.tracked(tensor).dynamic))
+        return tuple(
+            dict.fromkeys(guard for tensor in shaping for guard in self.trace.tracked(tensor).dynamic)
+        )
 
     def _fix_shape(self, tensor: torch.Tensor) -> None:
         """Python code is about to see this shape, so it must hold on every run."""
@@ -127,11 +139,19 @@ class OperationRecorder(TorchFunctionMode):
         tracked.dynamic = ()
 
     def _run_without_values(
-        self, func: Any, layout: Any, inputs: list[torch.Tensor], recipes: list[Recipe | None], error: Exception
+        self,
+        func: Any,
+        layout: Any,
+        inputs: list[torch.Tensor],
+        recipes: list[Recipe | None],
+        error: Exception,
     ) -> tuple[Any, tuple[Guard | None, ...]]:
         """Runs one call that fake tensors cannot: on real values where known, on blanks otherwise."""
         trace = self.trace
-        parts = [recipe or _blank(tensor, tensor.dtype == torch.bool) for tensor, recipe in zip(inputs, recipes, strict=True)]
+        parts = [
+            recipe or _blank(tensor, tensor.dtype == torch.bool)
+            for tensor, recipe in zip(inputs, recipes, strict=True)
+        ]
         recipe = Recipe(func, layout, tuple(parts))
         real = trace.evaluate(recipe)
         guard = Guard(recipe, answer(real))
@@ -149,7 +169,9 @@ class OperationRecorder(TorchFunctionMode):
         result = unflatten(result_layout, [trace.fresh(tensor, differentiable) for tensor in results])
         if not isinstance(error, DynamicOutputShapeException | DataDependentOutputException):
             return result, ()
-        selectors = [known for tensor, known in zip(inputs, recipes, strict=True) if not tensor.is_floating_point()]
+        selectors = [
+            known for tensor, known in zip(inputs, recipes, strict=True) if not tensor.is_floating_point()
+        ]
         return result, (guard if all(selectors or recipes) else None,)
 
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
@@ -172,7 +194,9 @@ def _blank(like: torch.Tensor, fill: int) -> Recipe:
     return Recipe.of(lambda: torch.full((), fill, dtype=dtype).expand(shape))
 
 
-def _recipe(func: Any, layout: Any, parts: list[Recipe | None], index: int, writes: tuple[int, ...]) -> Recipe | None:
+def _recipe(
+    func: Any, layout: Any, parts: list[Recipe | None], index: int, writes: tuple[int, ...]
+) -> Recipe | None:
     known = tuple(filter(None, parts))
     if len(known) < len(parts):
         return None

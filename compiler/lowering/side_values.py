@@ -1,6 +1,7 @@
 """Finds what a call exchanges with its surroundings other than arguments and results."""
 
 import functools
+import gc
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +18,25 @@ def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, st
     """Tensors made in the call, not returned, that something still holds."""
     accounted = {id(tensor) for tensor in (*frame.inputs, *frame.side_inputs, *results)}
     accounted |= {id(tensor._base) for tensor in results}
-    alive = (tracked.tensor() for tracked in frame.values)
-    return [each for each in alive if each is not None and id(each) not in accounted and id(each) not in state]
+
+    def alive() -> list[torch.Tensor]:
+        tensors = (tracked.tensor() for tracked in frame.values)
+        return [
+            each
+            for each in tensors
+            if each is not None and id(each) not in accounted and id(each) not in state
+        ]
+
+    if not alive():
+        return []
+    # Cycles may hold dead tensors. They are all young, as nothing else collects during a trace.
+    gc.collect(0)
+    return alive()
 
 
-def find_tap(trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence[str], first: int) -> Tap | None:
+def find_tap(
+    trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence[str], first: int
+) -> Tap | None:
     """How to get the tensor when the module runs its own forward. `calls[first]` is that call."""
     for number, index in trace.tracked(tensor).returned_by:
         if number > first:
@@ -31,7 +46,10 @@ def find_tap(trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence
             return Tap("argument", index)
     for path in trace.twin.skeleton.subtree(calls[first]):
         for name, value in vars(trace.twin.modules[path]).items():
-            if name not in ("_modules", "_parameters", "_compiled_call_impl"):
+            if isinstance(value, torch.Tensor | list | tuple | dict) and name not in (
+                "_modules",
+                "_parameters",
+            ):
                 held_there = tensors_in(value)
                 for index, held in enumerate(held_there):
                     if held is tensor:

@@ -69,13 +69,20 @@ class Skeleton:
         """The module and everything below it, shared modules included."""
         if path not in self._subtrees:
             self._subtrees[path] = (path,)
-            below = [each for child in self.entries[path].children.values() if child for each in self.subtree(child)]
+            below = [
+                each
+                for child in self.entries[path].children.values()
+                if child
+                for each in self.subtree(child)
+            ]
             self._subtrees[path] = tuple(dict.fromkeys([path, *below]))
         return self._subtrees[path]
 
     def parameters_under(self, path: str) -> tuple[str, ...]:
         if path not in self._parameters_under:
-            names = [name for each in self.subtree(path) for name in self.entries[each].parameters.values() if name]
+            names = [
+                name for each in self.subtree(path) for name in self.entries[each].parameters.values() if name
+            ]
             self._parameters_under[path] = tuple(dict.fromkeys(names))
         return self._parameters_under[path]
 
@@ -101,4 +108,6 @@ def _check_supported(path: str, module: nn.Module) -> None:
         raise StagecutError(f"{where} is scripted or wrapped by torch.compile. Compile the plain module.")
     for name, parameter in module._parameters.items():
         if isinstance(parameter, nn.UninitializedParameter):
-            raise StagecutError(f"{join_path(path, name)} is lazy and has no shape. Run one forward call first.")
+            raise StagecutError(
+                f"{join_path(path, name)} is lazy and has no shape. Run one forward call first."
+            )

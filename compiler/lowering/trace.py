@@ -48,6 +48,10 @@ class Frame:
     def give_up(self, reason: str) -> None:
         self.opaque = self.opaque or reason
 
+    def release(self) -> None:
+        """Lets go of its tensors, which would otherwise seem to leave the caller by the side."""
+        self.inputs, self.side_inputs = [], []
+
 
 @dataclass(eq=False)
 class Tracked:
@@ -180,9 +184,13 @@ class Trace:
             node = self.emit("get_attr", name, (), {}, details)
         else:
             if isinstance(tensor, FakeTensor):
-                frame.give_up(f"it uses a tensor that this forward call did not make ({details.origin.source})")
+                frame.give_up(
+                    f"it uses a tensor that this forward call did not make ({details.origin.source})"
+                )
             elif tensor.requires_grad:
-                frame.give_up(f"it trains a tensor that is not one of its parameters ({details.origin.source})")
+                frame.give_up(
+                    f"it trains a tensor that is not one of its parameters ({details.origin.source})"
+                )
             node = self.emit("call_function", constant, (Boxed(tensor),), {}, details)
         self.bind(tensor, node)
         return node
@@ -214,7 +222,9 @@ class Trace:
             self.observer.take()
         return tensor
 
-    def effects(self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], written: set[int]) -> Effects:
+    def effects(
+        self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], written: set[int]
+    ) -> Effects:
         storages = [storage_id(tensor) for tensor in inputs]
         shared = set(map(storage_id, results))
         return Effects(

@@ -87,9 +87,12 @@ class Twin:
             name: None if child is None else self.modules[child] for name, child in entry.children.items()
         }
         state["_parameters"] = {
-            attribute: None if name is None else self.state[name] for attribute, name in entry.parameters.items()
+            attribute: None if name is None else self.state[name]
+            for attribute, name in entry.parameters.items()
         }
-        buffers: Any = {name: self._copy(each, join_path(path, name)) for name, each in entry.live._buffers.items()}
+        buffers: Any = {
+            name: self._copy(each, join_path(path, name)) for name, each in entry.live._buffers.items()
+        }
         if entry.indices:
             buffers = _BuffersAndIndices(buffers)
             buffers.indices = {name: state.pop(name) for name in entry.indices if name in state}

@@ -11,7 +11,13 @@ from tests.support.oracle import assert_same, gradients, reference_step, split
 
 def passes_for(stages, degree=None, leaves=(), blocks=None, extra=(), **assignment):
     experts = [ExpertPartition(degree)] if degree else []
-    return [LeafFusion(leaves), *extra, BlockGrouping(blocks), *experts, StageAssignment(stages, **assignment)]
+    return [
+        LeafFusion(leaves),
+        *extra,
+        BlockGrouping(blocks),
+        *experts,
+        StageAssignment(stages, **assignment),
+    ]
 
 
 class Trial:

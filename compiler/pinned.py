@@ -1,0 +1,15 @@
+"""What a rerun of the passes for another shape or mode must keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Pinned:
+    piece_stages: tuple[int, ...]
+    #: The piece of each group, by `Group.key`.
+    pieces: Mapping[tuple[str, int], int]
+    schedule: str
+    #: The first run's `IR.decisions`.
+    decisions: Mapping[str, Any]
