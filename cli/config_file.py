@@ -1,0 +1,126 @@
+"""Reads a command's options and pass list from a TOML file. Flags override it."""
+
+import argparse
+import codecs
+import difflib
+import tomllib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from stagecut import StagecutError
+
+_MAX_BYTES = 64 * 2**20
+_NOT_IN_A_FILE = ("help", "config")
+
+
+def read_text(path: str | Path) -> str:
+    """A small text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise StagecutError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > _MAX_BYTES:
+        raise StagecutError(f"{path} is over the limit of {_MAX_BYTES >> 20} MiB. Check the path.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise StagecutError(f"{path}, line {line}, is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    return by_lowercase[difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.0)[0]]
+
+
+def option_names(parser: argparse.ArgumentParser, positional: bool = True) -> dict[str, argparse.Action]:
+    names = {}
+    for action in parser._actions:
+        names |= {flag[2:]: action for flag in action.option_strings if flag.startswith("--")}
+        if positional and not action.option_strings:
+            names[action.dest.replace("_", "-")] = action
+    return names
+
+
+def parse_with_config(
+    parser: argparse.ArgumentParser, argv: list[str], command: str, commands: Collection[str]
+) -> argparse.Namespace:
+    """Parses the flags, then fills what they leave out from the file that `--config` names."""
+    finder = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    path = finder.parse_known_args(argv)[0].config
+    if path is None or "--help" in argv or "-h" in argv:
+        return parser.parse_args(argv)
+    options = _options_for(path, command, commands)
+    passes = options.pop("passes", None)
+    actions = {name: each for name, each in option_names(parser).items() if name not in _NOT_IN_A_FILE}
+    values = {}
+    for name, value in options.items():
+        if name not in actions:
+            raise StagecutError(
+                f"{path} has the key {name!r}, which `stagecut {command}` does not take. The nearest is "
+                f"{nearest(name, [*actions, 'passes', *commands])!r}. Another command's options go in its "
+                f"own table: {', '.join(f'[{other}]' for other in commands if other != command)}."
+            )
+        action = actions[name]
+        try:
+            values[action.dest] = _converted(action, name, value)
+        except (TypeError, ValueError, argparse.ArgumentTypeError) as error:
+            raise StagecutError(f"{path} has {name} = {value!r}, which is not valid: {error}.") from error
+        action.default, action.required = None, False
+        if not action.option_strings and action.nargs is None:
+            action.nargs = "?"
+    args = parser.parse_args(argv)
+    vars(args).update({dest: value for dest, value in values.items() if getattr(args, dest) is None})
+    args.passes = passes
+    return args
+
+
+def _options_for(path: str, command: str, commands: Collection[str]) -> dict[str, Any]:
+    """The top-level keys, overridden by those in the command's own table."""
+    try:
+        document = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise StagecutError(f"{path} is not valid TOML: {error}.") from error
+    # `plan` names both a command's table and an option, and only the table can be a dict.
+    tables = {name: document.pop(name) for name in commands if isinstance(document.get(name), dict)}
+    options: dict[str, Any] = {}
+    for table in (document, tables.get(command, {})):
+        named = {key.replace("_", "-"): value for key, value in table.items()}
+        if len(named) < len(table):
+            twice = next(key for key in table if "_" in key and key.replace("_", "-") in table.keys() | named)
+            raise StagecutError(f"{path} gives {twice!r} twice, with dashes and with underscores. Keep one.")
+        options |= named
+    return options
+
+
+def _converted(action: argparse.Action, name: str, value: Any) -> Any:
+    """What the same value would become as a flag."""
+    if action.nargs == 0:
+        if not isinstance(value, bool):
+            raise ValueError("use true or false")
+        if isinstance(action, argparse.BooleanOptionalAction):
+            return value == (f"--{name}" == action.option_strings[0])
+        return action.const if value else action.default
+    if (
+        action.nargs in ("+", "*")
+        or isinstance(action.nargs, int)
+        or isinstance(action, argparse._AppendAction)
+    ):
+        return [_single(action, each) for each in (value if isinstance(value, list) else [value])]
+    return _single(action, value)
+
+
+def _single(action: argparse.Action, value: Any) -> Any:
+    if isinstance(value, bool | list | dict):
+        raise ValueError("use one number or string")
+    converted = action.type(str(value)) if callable(action.type) else str(value)
+    if action.choices is not None and converted not in action.choices:
+        raise ValueError(f"use one of {', '.join(map(str, action.choices))}")
+    return converted

@@ -1,0 +1,179 @@
+"""From what the user typed as MODEL to a model, without downloading weights."""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut import StagecutError
+from stagecut.cli.config_file import nearest, read_text
+
+#: Each task's class in transformers, in the order in which a config that names no head tries them.
+TASKS = {
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "speech-seq2seq": "AutoModelForSpeechSeq2Seq",
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+    "image-text": "AutoModelForImageTextToText",
+    "image-classification": "AutoModelForImageClassification",
+    "text-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+}
+_IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FORMS = "Give a hub name, a folder with a config.json, a config.json, or module:factory."
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds MODEL and --trust-remote-code."""
+    parser.add_argument("model", metavar="MODEL", help="a hub name, folder, config.json or module:factory")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that comes with the model"
+    )
+
+
+def is_factory(spec: str) -> bool:
+    return bool(_IMPORT_PATH.fullmatch(spec)) and not os.path.exists(spec)
+
+
+def import_object(path: str, folder: str | None = None) -> Any:
+    """What `module:name` names. The working folder is searched too, as `python -m` would, then `folder`."""
+    if not _IMPORT_PATH.fullmatch(path) or path.startswith("."):
+        raise StagecutError(f"{path!r} is not an import path. Write it as module:name, without '.py'.")
+    sys.path += [each for each in (os.getcwd(), folder) if each and each not in sys.path]
+    module_name, _, name = path.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise StagecutError(
+            f"Importing {module_name} for {path} raised {type(error).__name__}: {error}. It must be "
+            "installed, or be a file in the working folder, named without '.py'."
+        ) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        raise StagecutError(
+            f"{module_name} ({module.__file__}) has no {name!r}. The nearest is {nearest(name, dir(module))!r}."
+        ) from error
+
+
+def call_imported(path: str) -> Any:
+    function = import_object(path)
+    if isinstance(function, nn.Module) or not callable(function):
+        raise StagecutError(
+            f"{path} is a {type(function).__name__}. Name a function that takes no arguments."
+        )
+    try:
+        return function()
+    except StagecutError:
+        raise
+    except Exception as error:
+        raise StagecutError(f"{path}() raised {type(error).__name__}: {error}") from error
+
+
+def load_config(spec: str, trust_remote_code: bool = False) -> Any:
+    """The transformers config of a hub name, a folder or a JSON file."""
+    path = Path(spec).expanduser()
+    file = path / "config.json" if path.is_dir() else path
+    is_local = os.path.exists(file)
+    if not is_local and (path.is_dir() or path.suffix == ".json" or not _HUB_NAME.fullmatch(spec)):
+        raise StagecutError(f"{file} does not exist. {_FORMS}")
+    import transformers
+
+    try:
+        values = (
+            json.loads(read_text(file))
+            if is_local
+            else transformers.PreTrainedConfig.get_config_dict(spec)[0]
+        )
+        if not isinstance(values, dict) or "model_type" not in values:
+            raise StagecutError(f"{spec} has no model_type, so it is not a transformers config. {_FORMS}")
+        kind, has_code = values["model_type"], "auto_map" in values
+        if kind not in transformers.CONFIG_MAPPING and not (has_code and trust_remote_code):
+            fix = (
+                "It comes with code of its own: read that, then pass --trust-remote-code."
+                if has_code
+                else f"The nearest is {nearest(str(kind), transformers.CONFIG_MAPPING.keys())!r}; a newer "
+                "transformers may have it."
+            )
+            raise StagecutError(f"transformers does not know {spec}'s model_type {kind!r}. {fix}")
+        if is_local and not (has_code and trust_remote_code) and not file.read_bytes().startswith(b"{\n"):
+            # transformers itself reads only UTF-8 without a byte-order mark.
+            return transformers.CONFIG_MAPPING[kind].from_dict(values, name_or_path=str(file.parent))
+        source = str(path) if is_local else spec
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except StagecutError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        where = (
+            f"{file} is not a valid config" if is_local else f"{spec} is not a path here, and the hub failed"
+        )
+        raise StagecutError(f"{where}: {cause}. {_FORMS}") from error
+
+
+def build_model(
+    spec: str,
+    *,
+    task: str | None = None,
+    trust_remote_code: bool = False,
+    config: Any = None,
+    device: str = "meta",
+) -> nn.Module:
+    """A model in fp32 and train mode. On the meta device, fill it with `Pipeline(weights=)` or `seed=`.
+
+    `task` is a key of TASKS, and by default the head that the config names. `config` replaces the spec's own.
+    """
+    if is_factory(spec):
+        if task is not None:
+            raise StagecutError(f"--task chooses a config's head, but {spec} builds its own model. Drop it.")
+        with torch.device(device):
+            model = call_imported(spec)
+        if not isinstance(model, nn.Module):
+            raise StagecutError(f"{spec}() returned a {type(model).__name__}. Return a torch.nn.Module.")
+        return model.train()
+    import transformers
+
+    config = load_config(spec, trust_remote_code) if config is None else config
+    auto_class = getattr(transformers, TASKS[task or task_of(config)])
+    try:
+        with torch.device(device):
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise StagecutError(
+            f"{auto_class.__name__} cannot build {spec}: {type(error).__name__}: {cause}. "
+            "Check the config's values and the task."
+        ) from error
+    return model.train()
+
+
+def task_of(config: Any) -> str:
+    """The task of the class that the config names, or else the first one that its model type has."""
+    import transformers
+
+    named, possible = getattr(config, "architectures", None) or (), []
+    for task, auto_name in TASKS.items():
+        mapping = getattr(transformers, auto_name)._model_mapping
+        # By name, since looking up the class would import every candidate.
+        class_name = mapping._model_mapping.get(config.model_type)
+        class_names = {class_name} if isinstance(class_name, str) else set(class_name or ())
+        if remote := (getattr(config, "auto_map", None) or {}).get(auto_name):
+            class_names.add(str(remote).rpartition(".")[2])
+        if class_names.intersection(named):
+            return task
+        possible += [task] * bool(class_names)
+    if not possible:
+        raise StagecutError(
+            f"transformers has no head for {config.model_type!r} among these tasks: {', '.join(TASKS)}. "
+            "Build the model in a function, and give it as module:factory."
+        )
+    return possible[0]

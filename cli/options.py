@@ -1,0 +1,215 @@
+"""The layout options that every command shares, and the passes and job that they describe."""
+
+import argparse
+import inspect
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import stagecut.passes
+from stagecut import StagecutError, Target
+from stagecut.cli.config_file import nearest, read_text
+from stagecut.cli.models import import_object
+
+_ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
+_ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
+_JOB_FLAGS = ("microbatches", "schedule", "zero", "precision")
+
+#: A built-in pass's name or an import path, with its options.
+PassEntry = tuple[str, dict[str, Any]]
+
+
+def count(text: str) -> int:
+    """An argparse type: a whole number of at least 1."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("layout (processes = stages x replicas)").add_argument
+    add("--stages", type=count, metavar="N", help="pipeline stages")
+    add("--replicas", type=count, metavar="N", help="data replicas (default: as many as --experts, or 1)")
+    add("--experts", type=count, metavar="N", help="divide each MoE layer's experts over N of the replicas")
+    add("--chunks", type=count, metavar="N", help="pieces of the model on each stage (default: planned)")
+    add("--cuts", nargs="+", metavar="MODULE", help="the module that begins each piece but the first")
+    add("--balance", metavar="BY", help="even out compute (default), measured, parameters or blocks")
+    add("--microbatches", type=count, metavar="N", help="for each replica and step (default: one per stage)")
+    add("--schedule", metavar="NAME", help="auto (default), gpipe, 1f1b, zb1p, interleaved, zbv or dualpipev")
+    add(
+        "--zero",
+        type=int,
+        choices=(0, 1, 2, 3),
+        help="shard over the replicas: 1 optimizer state, 2 gradients too, 3 parameters too (default: 0)",
+    )
+    add("--precision", choices=("fp32", "bf16"), help="bf16 computes in it and keeps fp32 weights")
+    add("--memory", metavar="SIZE", help="the most that one rank may use, such as 80GiB")
+    add("--plan", metavar="FILE", help="pin the placement to a file from `stagecut plan --json`")
+    add("--config", metavar="FILE.toml", help="read the pass list and any option from it; flags override")
+    parser.set_defaults(passes=None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a job is laid out. It is plain data, so that it can be sent to the ranks."""
+
+    stages: int
+    replicas: int
+    entries: tuple[PassEntry, ...]
+    microbatches: int | None = None
+    schedule: str | None = None
+    zero: int | None = None
+    precision: str | None = None
+    plan: dict[str, Any] | None = None
+    #: Where users' passes are looked for, besides the working folder.
+    folder: str | None = None
+
+    @property
+    def processes(self) -> int:
+        return self.stages * self.replicas
+
+    def passes(self) -> list[Any]:
+        return [_build_pass(name, options, self.folder) for name, options in self.entries]
+
+    def pipeline_options(self) -> dict[str, Any]:
+        """Keyword arguments for `Pipeline`."""
+        return {name: value for name in (*_JOB_FLAGS, "plan") if (value := getattr(self, name)) is not None}
+
+    def target(self, **more: Any) -> Target:
+        """The job to compile for. `more` has other fields of `Target`."""
+        return Target(**{"world_size": self.processes, **self.pipeline_options(), **more})
+
+
+def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
+    """Flags come first, then the TOML file, then the plan file. Under torchrun the processes fill the rest."""
+    plan, planned = _read_plan(args.plan) if args.plan else (None, {})
+    folder = str(Path(args.config).expanduser().resolve().parent) if args.config else None
+    entries = _entries(args.passes, args.config)
+    declared = dict(entries)
+    assignment = declared.get(_ASSIGNMENT, {}) | _given(args, _ASSIGNMENT_FLAGS)
+    degree = args.experts or declared.get(_PARTITION, {}).get("degree") or planned.get("degree", 1)
+    # Building the passes checks these values before any arithmetic is done with them.
+    _build_pass(_ASSIGNMENT, assignment, folder)
+    _build_pass(_PARTITION, {"degree": degree}, folder)
+
+    job = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
+    if job["precision"] == "fp32":
+        job["precision"] = None
+    world = int(os.environ.get("WORLD_SIZE", 0))
+    stages = assignment.get("stages") or planned.get("stages") or _stages_of_cuts(assignment, job["schedule"])
+    stages = stages or (max(1, world // (args.replicas or degree)) if world else default_stages)
+    replicas = args.replicas or (max(1, world // stages) if world else planned.get("replicas") or degree)
+    if world and world != stages * replicas:
+        raise StagecutError(
+            f"The launcher started {world} processes, but {stages} stages x {replicas} replicas need "
+            f"{stages * replicas}. Change --stages, --replicas or the launcher's count."
+        )
+    if replicas % degree:
+        raise StagecutError(
+            f"--experts {degree} does not divide the {replicas} replica(s). "
+            f"Give --replicas a multiple of {degree}."
+        )
+
+    places_itself = any(
+        "stages" in getattr(import_object(name, folder), "gives", ()) for name in declared if ":" in name
+    )
+    if _ASSIGNMENT in declared or not places_itself or assignment.keys() - {"stages"}:
+        _put(entries, _ASSIGNMENT, assignment | {"stages": stages}, len(entries))
+    if degree > 1 or _PARTITION in declared:
+        names = [name for name, _ in entries]
+        _put(entries, _PARTITION, {"degree": degree}, names.index(_ASSIGNMENT) if _ASSIGNMENT in names else 0)
+    layout = Layout(stages, replicas, tuple(entries), plan=plan, folder=folder, **job)
+    layout.passes()
+    layout.target()
+    return layout
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _stages_of_cuts(assignment: dict[str, Any], schedule: str | None) -> int | None:
+    cuts = assignment.get("cuts")
+    if cuts is None:
+        return None
+    chunks = assignment.get("chunks") or (2 if schedule in ("interleaved", "zbv", "dualpipev") else 1)
+    return max(1, (2 if isinstance(cuts, str) else len(cuts) + 1) // chunks)
+
+
+def _put(entries: list[PassEntry], name: str, options: dict[str, Any], position: int) -> None:
+    """Overrides the listed pass's options, or adds the pass."""
+    for listed, own in entries:
+        if listed == name:
+            own.update(options)
+            return
+    entries.insert(position, (name, options))
+
+
+def _entries(declared: Any, path: str | None) -> list[PassEntry]:
+    if declared is None:
+        return [("LeafFusion", {}), ("BlockGrouping", {})]
+    entries = []
+    for each in declared if isinstance(declared, list) else [None]:
+        options = {"name": each} if isinstance(each, str) else each
+        if not isinstance(options, dict) or not isinstance(options.get("name"), str):
+            raise StagecutError(
+                f"{path} has a pass without a name. Write each as a [[passes]] table with "
+                'name = "LeafFusion" or name = "my_module:MyPass", and its options below.'
+            )
+        rest = {key.replace("-", "_"): value for key, value in options.items() if key != "name"}
+        entries.append((options["name"], rest))
+    return entries
+
+
+def _build_pass(name: str, options: dict[str, Any], folder: str | None) -> Any:
+    if ":" in name:
+        found = import_object(name, folder)
+    elif name in stagecut.passes.__all__:
+        found = getattr(stagecut.passes, name)
+    else:
+        raise StagecutError(
+            f"{name!r} is not a built-in pass. The nearest is {nearest(name, stagecut.passes.__all__)}. "
+            "Name a pass of your own as module:name."
+        )
+    if not isinstance(found, type) and not options:
+        return found
+    if not callable(found):
+        raise StagecutError(f"The pass {name} is already built, so it takes no options. Name its class.")
+    # A function's first argument is the IR.
+    parameters = list(inspect.signature(found).parameters.values())[not isinstance(found, type) :]
+    valid = [each.name for each in parameters]
+    for key in options:
+        if key not in valid and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            hint = f"The nearest is {nearest(key, valid)!r}." if valid else "It takes none."
+            raise StagecutError(f"The pass {name} has no option {key!r}. {hint}")
+    if not isinstance(found, type):
+
+        def with_options(ir: Any) -> Any:
+            return found(ir, **options)
+
+        vars(with_options).update(vars(found))
+        with_options.__name__ = name.partition(":")[2]
+        return with_options
+    try:
+        return found(**options)
+    except (TypeError, ValueError) as error:
+        raise StagecutError(f"The pass {name} cannot be built from {options}: {error}.") from error
+
+
+def _read_plan(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The plan, and the options that it was made with."""
+    try:
+        plan = json.loads(read_text(path))
+        stages = len(plan["stages"])
+        planned = {name: plan.get(name) for name in _JOB_FLAGS} | {
+            "stages": stages,
+            "replicas": int(plan.get("world_size", 1)) // stages,
+            "degree": max((int(layer["degree"]) for layer in plan.get("experts", ())), default=1),
+        }
+    except (ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError) as error:
+        raise StagecutError(
+            f"{path} is not a plan ({type(error).__name__}: {error}). Write one with `stagecut plan --json`."
+        ) from error
+    return plan, planned
