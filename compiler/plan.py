@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from stagecut.compiler.errors import require_choice
+from stagecut.compiler.estimates import Estimator, Prediction, layout_of
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info, move_path, specs
@@ -12,6 +13,7 @@ from stagecut.compiler.placement import Placement
 from stagecut.compiler.plan_text import format_plan
 from stagecut.compiler.primitives import unused_inputs
 from stagecut.compiler.printing import format_graph
+from stagecut.compiler.work import MEASURED, is_recomputed
 
 PLAN_VERSION = 1
 
@@ -19,11 +21,30 @@ PLAN_VERSION = 1
 class Plan:
     def __init__(self, ir: IR, pieces: list[Piece], placement: Placement) -> None:
         self._ir, self._groups = ir, ir.groups()
-        self._data = _describe(ir, self._groups, pieces, placement)
+        estimator = Estimator(ir, self._groups, placement.stages)
+        self._prediction = estimator.predict(layout_of(ir, self._groups))
+        self._data = _describe(estimator, self._prediction, pieces, placement)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole plan as plain data that `json` can write."""
         return copy.deepcopy(self._data)
+
+    def timeline(self) -> list[list[dict[str, Any]]]:
+        """For each stage, its actions in one predicted step, with their start and end in seconds."""
+        return [
+            [
+                {
+                    "action": str(action),
+                    "kind": action.kind.value,
+                    "piece": action.piece,
+                    "microbatch": action.microbatch,
+                    "start": start,
+                    "end": end,
+                }
+                for action, start, end in spans
+            ]
+            for spans in self._prediction.simulation.timeline
+        ]
 
     def format(self, detail: str = "stages") -> str:
         """`"stages"` folds runs of blocks, `"groups"` lists each group, and `"ops"` what is inside each."""
@@ -47,9 +68,18 @@ class Plan:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        from stagecut.compiler.plan_html import render
 
-def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Placement) -> dict[str, Any]:
-    target, total = ir.target, sum(group.cost.total for group in groups) or 1.0
+        return render(self)
+
+
+def _describe(
+    estimator: Estimator, prediction: Prediction, pieces: list[Piece], placement: Placement
+) -> dict[str, Any]:
+    ir, groups, replicas = estimator.ir, estimator.groups, estimator.replicas
+    target, total = ir.target, sum(work.seconds for work in estimator.work) or 1.0
+    shares = [work.seconds / total for work in estimator.work]
     stages = []
     for stage in range(placement.stages):
         own = [group for group in groups if ir.piece_stages[group.piece] == stage]
@@ -61,7 +91,10 @@ def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Place
                 "parameters": ir.size_of(
                     name for name, holders in placement.holders.items() if stage in holders
                 ),
-                "compute_share": sum(group.cost.total for group in own) / total,
+                "compute_share": sum(shares[group.index] for group in own),
+                "ranks": [*range(stage * replicas, (stage + 1) * replicas)] if target.world_size > 1 else [0],
+                "memory": prediction.memory[stage]._asdict(),
+                "recomputed": [group.path for group in own if is_recomputed(group)],
             }
         )
     inputs = ir.graph.find_nodes(op="placeholder")
@@ -74,10 +107,17 @@ def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Place
             "tensors": [[node.name, str(spec_of(node))] for node in inputs],
         },
         "world_size": target.world_size,
-        "microbatches": target.microbatches or placement.stages,
+        "microbatches": estimator.microbatches,
         "schedule": ir.schedule,
         "zero": target.zero,
         "precision": target.precision,
+        "optimizer": target.optimizer,
+        "device": target.device,
+        "prediction": {
+            "step_seconds": prediction.simulation.step_seconds,
+            "idle_share": prediction.simulation.idle_share,
+            "measured": MEASURED in ir.decisions,
+        },
         "stages": stages,
         "groups": [
             {
@@ -87,7 +127,7 @@ def _describe(ir: IR, groups: list[Group], pieces: list[Piece], placement: Place
                 "piece": group.piece,
                 "stage": ir.piece_stages[group.piece],
                 "parameters": ir.size_of(group.parameters),
-                "compute_share": group.cost.total / total,
+                "compute_share": shares[group.index],
             }
             for group in groups
         ],

@@ -29,8 +29,28 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
             for transfer in plan["transfers"]:
                 if transfer["source_piece"] == piece:
                     lines += _transfer(transfer, stage_of, len(stage_of) > len(plan["stages"]))
+        if recomputed := [{"path": path} for path in stage["recomputed"]]:
+            lines.append(f"  recomputes {', '.join(map(_paths, fold_runs(recomputed, ())))}")
     footer = _footer(plan)
-    return "\n".join([*lines, "", *footer] if footer else lines)
+    return "\n".join([*lines, *([""] if footer else []), *footer, "", *_prediction(plan)])
+
+
+def _prediction(plan: dict[str, Any]) -> list[str]:
+    prediction, stages = plan["prediction"], plan["stages"]
+    seconds = prediction["step_seconds"]
+    step = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+    source = f"{'measured on this' if prediction['measured'] else 'estimated for a typical'} {plan['device']}"
+    rows = [["memory per rank", "ranks", *stages[0]["memory"]]]
+    rows[0][rows[0].index("optimizer")] = plan["optimizer"]
+    for stage in stages:
+        ranks = "-".join(map(str, dict.fromkeys([stage["ranks"][0], stage["ranks"][-1]])))
+        rows.append([f"  stage {stage['index']}", ranks, *map(short_bytes, stage["memory"].values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines.append(f"predicted step: {step}, {prediction['idle_share']:.1%} idle ({source})")
+    if plan["world_size"] == 1 and len(stages) > 1:
+        lines.append("These figures are for a process per stage. One process runs and holds all stages.")
+    return lines
 
 
 def _header(plan: dict[str, Any]) -> list[str]:

@@ -1,32 +1,42 @@
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import numpy as np
-
 from stagecut.compiler.errors import StagecutError, near_matches, require_choice, require_count
+from stagecut.compiler.estimates import SPLIT_BACKWARD, Estimator, Layout
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
+from stagecut.compiler.memory import parse_bytes
 from stagecut.compiler.nodes import is_under
 from stagecut.compiler.pass_manager import Pass
+from stagecut.compiler.pinned import Pinned
 from stagecut.compiler.schedules import chunks_for, parse_schedule, piece_stages_for
 from stagecut.compiler.target import MAX_STAGES
-from stagecut.passes.balance import Matrix, best_starts, span_sums
+from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS, RECOMPUTED, can_recompute, why_not_deferred
+from stagecut.passes.balance import Chain, best_starts
+from stagecut.passes.cut_moves import CutMoves
+from stagecut.passes.planner import Planner
+
+#: A schedule's name and the stage of each piece.
+_Shape = tuple[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class StageAssignment(Pass):
-    """Cuts the groups into pieces and gives each piece a stage.
+    """Cuts the groups into pieces, gives each piece a stage, and settles the schedule.
 
-    `stages=None` is one for each process that experts do not need. `cuts` names the module that
-    begins each piece but the first; without it the slowest stage is made as fast as it can be by
-    `balance`: estimated "compute", "parameters" or "blocks".
+    `stages=None` is one for each process that experts do not need, and `chunks=None` the planner's choice
+    of pieces per stage. `cuts` names the module that begins each piece but the first. `balance` is what the
+    stages share evenly: estimated "compute", "measured" time, "parameters" or "blocks". `memory` is the
+    most that one rank may use, as in "24GiB"; blocks are recomputed to stay under it.
     """
 
     stages: int | None = None
     chunks: int | None = None
     cuts: Sequence[str] | None = None
     balance: str = "compute"
+    memory: int | str | None = None
     needs: ClassVar = ("groups",)
     gives: ClassVar = ("stages",)
     precedes: ClassVar = ("stages",)
@@ -35,80 +45,167 @@ class StageAssignment(Pass):
         for option in ("stages", "chunks"):
             if getattr(self, option) is not None:
                 require_count(option, getattr(self, option), MAX_STAGES)
-        require_choice("balance", self.balance, ("compute", "parameters", "blocks"))
+        require_choice("balance", self.balance, ("compute", "measured", "parameters", "blocks"))
         if self.cuts is not None:
-            cuts = (self.cuts,) if isinstance(self.cuts, str) else tuple(self.cuts)
+            cuts = (self.cuts,) if isinstance(self.cuts, str | int) else tuple(self.cuts)
             if not all(isinstance(cut, str) for cut in cuts):
                 raise StagecutError(
                     f"cuts={self.cuts!r} is not valid. Name modules, such as 'model.layers.8'."
                 )
             object.__setattr__(self, "cuts", cuts)
+        self._budget()
+
+    def _budget(self) -> int | None:
+        return None if self.memory is None else parse_bytes("memory", self.memory)
 
     def run(self, ir: IR) -> None:
         for node in ir.graph.find_nodes(op="call_module"):
             ir.info(node).block |= node.target in (self.cuts or ())
         groups = ir.groups()
         if ir.pinned:
-            ir.piece_stages, ir.schedule = ir.pinned.piece_stages, ir.pinned.schedule
-            pieces = [0]
-            for group in groups:
-                pieces.append(ir.pinned.pieces.get(group.key, pieces[-1]))
-            del pieces[0]
+            pieces = _as_pinned(ir, groups, ir.pinned)
         else:
-            ir.schedule, ir.piece_stages = self._layout(ir)
-            starts = self._balanced(ir, groups) if self.cuts is None else named_starts(ir, groups, self.cuts)
-            pieces = [sum(start <= group.index for start in starts) - 1 for group in groups]
+            layout = self._plan(ir, groups)
+            ir.schedule, ir.piece_stages = layout.schedule, layout.piece_stages
+            ir.decisions[RECOMPUTED] = frozenset(groups[index].key for index in layout.recomputed)
+            pieces = layout.pieces(len(groups))
         for group, piece in zip(groups, pieces, strict=True):
             for node in group.nodes:
                 ir.info(node).piece = piece
+            if group.anchor and group.key in ir.decisions[RECOMPUTED] and can_recompute(group):
+                details = ir.info(group.anchor)
+                details.context = replace(details.context, recompute=True)
 
-    def _layout(self, ir: IR) -> tuple[str, tuple[int, ...]]:
-        schedule, world = ir.target.schedule, ir.target.world_size
+    def _plan(self, ir: IR, groups: list[Group]) -> Layout:
+        if self.memory is not None and ir.assumed:
+            raise StagecutError(
+                f"memory={self.memory!r} needs the real size of a microbatch. Pass example= to compile."
+            )
+        stages, chunks = self._counts(ir)
+        estimator = Estimator(ir, groups, stages)
+        chain = Chain([group.no_cut is None for group in groups], [group.pin for group in groups])
+        by_time = self.balance in ("compute", "measured")
+        is_open = ir.target.schedule == "auto" and ir.target.world_size > 1 and stages > 1 and by_time
+        shapes = _useful_shapes(estimator, chunks) if is_open else [_asked_shape(ir, stages, chunks)]
+        layouts = self._first_cuts(estimator, chain, shapes)
+        movable = self.cuts is None and (by_time or len(layouts[0].starts) > stages)
+        if movable and not by_time:
+            layouts, movable = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])], False
+        for_speed = is_open or len(layouts[0].starts) > stages
+        layout = Planner(estimator, chain, self._budget()).choose(layouts, movable, for_speed)
+        if ir.target.schedule in SPLIT_BACKWARD and not any(work.weight_grad for work in estimator.work):
+            reason = why_not_deferred(ir, stages) or (
+                f"no trained linear layer has {MIN_DEFERRED_ELEMENTS} or more weights"
+            )
+            ir.notes.append(
+                f"schedule {layout.schedule} has no weight gradients to put off, since {reason}: "
+                "its I actions do the whole backward"
+            )
+        return layout
+
+    def _counts(self, ir: IR) -> tuple[int, int | None]:
+        """The number of stages, and of chunks if the options settle it."""
+        schedule, chunks = ir.target.schedule, self.chunks
         if not isinstance(schedule, str):
-            return "custom", parse_schedule(schedule).piece_stages
-        chunks = self.chunks or (1 if schedule == "auto" else chunks_for(schedule))
+            return self._custom_stages(ir), None
+        usual = chunks or (1 if schedule == "auto" else chunks_for(schedule))
         degree = max((layer.degree for layer in ir.experts.values()), default=1)
-        stages = self.stages or max(
-            1, world // degree if self.cuts is None else (len(self.cuts) + 1) // chunks
-        )
-        if self.cuts is not None:
-            if self.chunks is None and (len(self.cuts) + 1) % stages == 0:
-                chunks = (len(self.cuts) + 1) // stages
-            if len(self.cuts) + 1 != stages * chunks:
+        if self.cuts is None:
+            return self.stages or max(1, ir.target.world_size // degree), chunks
+        pieces = len(self.cuts) + 1
+        stages = self.stages or max(1, pieces // usual)
+        chunks = pieces // stages if chunks is None and pieces % stages == 0 else usual
+        if pieces != stages * chunks:
+            raise StagecutError(
+                f"cuts= makes {pieces} pieces, but {stages} stages of {chunks} chunk(s) need "
+                f"{stages * chunks}. Name {stages * chunks - 1} modules, or change stages=."
+            )
+        return stages, chunks
+
+    def _custom_stages(self, ir: IR) -> int:
+        order = parse_schedule(ir.target.schedule)
+        stages, pieces = len(order.orders), len(order.piece_stages)
+        for option, asked, unit, found in (
+            ("stages", self.stages, "stages", stages),
+            ("chunks", self.chunks and self.chunks * stages, "pieces", pieces),
+            ("cuts", None if self.cuts is None else len(self.cuts) + 1, "pieces", pieces),
+        ):
+            if asked not in (None, found):
                 raise StagecutError(
-                    f"cuts= makes {len(self.cuts) + 1} pieces, but {stages} stages of {chunks} chunk(s) need "
-                    f"{stages * chunks}. Name {stages * chunks - 1} modules, or change stages=."
+                    f"{option}= asks for {asked} {unit}, but your schedule has {found}. Make them agree, or "
+                    f"drop {option}=."
                 )
-        if schedule == "auto":
-            schedule = "1f1b" if chunks == 1 else "interleaved"
-        return schedule, piece_stages_for(schedule, stages, chunks)
+        return stages
 
-    def _balanced(self, ir: IR, groups: list[Group]) -> list[int]:
-        loads = self._loads(ir, groups)
-        spans = []
-        for stage in ir.piece_stages:
-            misplaced = span_sums([group.pin not in (None, stage) for group in groups])
-            spans.append(np.where(misplaced > 0, np.inf, loads))
-        starts = best_starts(spans, [group.no_cut is None for group in groups])
-        if starts is None:
-            raise StagecutError(why_no_cuts(ir, groups, len(ir.piece_stages)))
-        return starts
+    def _first_cuts(self, estimator: Estimator, chain: Chain, shapes: list[_Shape]) -> list[Layout]:
+        """Each shape that the pins allow, with the user's cuts or with its heaviest piece lightest."""
+        ir, groups = estimator.ir, estimator.groups
+        named = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
+        loads = self._loads(estimator)
+        repeats = _repeated_weights(ir, groups) if self.balance == "parameters" else []
+        layouts = []
+        for schedule, piece_stages in shapes:
+            if len(piece_stages) <= len(groups):
+                starts = named or best_starts(chain, piece_stages, [loads] * len(piece_stages), repeats)
+                if starts and chain.allows(starts, piece_stages):
+                    layouts.append(Layout(schedule, piece_stages, starts))
+        if not layouts:
+            raise StagecutError(why_no_cuts(ir, groups, len(shapes[0][1])))
+        return layouts
 
-    def _loads(self, ir: IR, groups: list[Group]) -> Matrix:
-        if self.balance == "compute":
-            return span_sums([group.cost.total for group in groups])
+    def _loads(self, estimator: Estimator) -> list[float]:
+        groups = estimator.groups
+        if self.balance == "parameters":
+            return [estimator.ir.size_of(group.parameters) for group in groups]
         if self.balance == "blocks":
             has_blocks = any(group.is_block for group in groups)
-            return span_sums([group.is_block or not has_blocks for group in groups])
-        loads = span_sums([ir.size_of(group.parameters) for group in groups])
-        previous_use: dict[str, int] = {}
-        for group in groups:
-            for name in group.parameters:
-                if name in previous_use:
-                    # A piece that holds both uses of a weight holds it once.
-                    loads[: previous_use[name] + 1, group.index + 1 :] -= ir.size_of([name])
-                previous_use[name] = group.index
-        return loads
+            return [float(group.is_block or not has_blocks) for group in groups]
+        return [work.seconds for work in estimator.work]
+
+
+def _as_pinned(ir: IR, groups: list[Group], pinned: Pinned) -> list[int]:
+    ir.piece_stages, ir.schedule = pinned.piece_stages, pinned.schedule
+    ir.decisions[RECOMPUTED] = pinned.decisions[RECOMPUTED]
+    pieces = [0]
+    for group in groups:
+        pieces.append(pinned.pieces.get(group.key, pieces[-1]))
+    return pieces[1:]
+
+
+def _asked_shape(ir: IR, stages: int, chunks: int | None) -> _Shape:
+    schedule = ir.target.schedule
+    if not isinstance(schedule, str):
+        return "custom", parse_schedule(schedule).piece_stages
+    if schedule == "auto":
+        schedule = "1f1b" if chunks in (None, 1) else "interleaved"
+    return schedule, piece_stages_for(schedule, stages, chunks or chunks_for(schedule))
+
+
+def _useful_shapes(estimator: Estimator, chunks: int | None) -> list[_Shape]:
+    """What `auto` tries, simplest first."""
+    if any(work.weight_grad for work in estimator.work):
+        options = [("1f1b", 1), ("zb1p", 1), ("zbv", 2), ("interleaved", 2)]
+    else:
+        # With nothing to put off, a V serves only to keep a tied weight on one stage.
+        options = [("1f1b", 1), ("interleaved", 2), *[("dualpipev", 2)] * bool(estimator.shared)]
+    options.append(("interleaved", chunks if chunks and chunks > 2 else 4))
+    return [
+        (name, piece_stages_for(name, estimator.stages, count))
+        for name, count in options
+        if chunks in (None, count)
+    ]
+
+
+def _repeated_weights(ir: IR, groups: list[Group]) -> list[tuple[int, int, float]]:
+    """A piece that holds two uses of a weight holds it once."""
+    previous_use: dict[str, int] = {}
+    sizes: Counter[tuple[int, int]] = Counter()
+    for group in groups:
+        for name in group.parameters:
+            if name in previous_use:
+                sizes[previous_use[name], group.index] += ir.size_of([name])
+            previous_use[name] = group.index
+    return [(*uses, size) for uses, size in sizes.items()]
 
 
 def named_starts(ir: IR, groups: list[Group], cuts: Sequence[str]) -> list[int]:
