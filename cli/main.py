@@ -33,7 +33,7 @@ _PIPE_WIDTH = 10_000
 
 
 def console(stderr: bool = False) -> Console:
-    """Styled on a terminal, plain and unwrapped in a pipe. Strings are printed as they are, never as markup."""
+    """Styled on a terminal, plain and unwrapped in a pipe. Strings are never read as markup."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = _PIPE_WIDTH

@@ -61,7 +61,7 @@ def import_object(path: str, folder: str | None = None) -> Any:
         return reduce(getattr, name.split("."), module)
     except AttributeError as error:
         raise StagecutError(
-            f"{module_name} ({module.__file__}) has no {name!r}. The nearest is {nearest(name, dir(module))!r}."
+            f"{module_name} has no {name!r}. The nearest is {nearest(name, dir(module))!r}."
         ) from error
 
 

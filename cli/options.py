@@ -83,7 +83,7 @@ class Layout:
 
 
 def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
-    """Flags come first, then the TOML file, then the plan file. Under torchrun the processes fill the rest."""
+    """Flags come first, then the TOML file, then the plan file, then torchrun's count of processes."""
     plan, planned = _read_plan(args.plan) if args.plan else (None, {})
     folder = str(Path(args.config).expanduser().resolve().parent) if args.config else None
     entries = _entries(args.passes, args.config)

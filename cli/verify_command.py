@@ -1,0 +1,164 @@
+"""`stagecut verify`: runs a layout on local processes and compares it with the untouched model."""
+
+import argparse
+import os
+import re
+from dataclasses import replace
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stagecut import StagecutError
+from stagecut.cli.main import console, printable
+from stagecut.cli.options import Layout, add_layout_arguments, count, layout_from
+from stagecut.cli.subject import Subject, add_subject_arguments
+from stagecut.cli.verify_trial import ATOL, LENGTH, ROWS, RTOL, Difference, Trial, plain_loss
+from stagecut.testing import RankFailure, run_on_ranks, shrink_config
+
+MISMATCH = 1
+_MAX_PROCESSES = 64
+_MOST_LISTED = 10
+#: Model-sized buffers at the peak: on each rank the gathered gradients and weights, on one the reference too.
+_COPIES_ON_EACH, _COPIES_ON_ONE = 4, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_subject_arguments(parser, ROWS, str(LENGTH))
+    add_layout_arguments(parser)
+    add = parser.add_argument_group("the check").add_argument
+    add("--shrink", action="store_true", help="use a small model of the same structure")
+    add("--steps", type=count, default=3, metavar="N", help="SGD steps to compare (default: 3)")
+    add("--seed", type=int, default=0, metavar="N", help="for the weights and inputs (default: 0)")
+    add("--timeout", type=count, default=1800, metavar="SECONDS", help="for the whole run (default: 1800)")
+    parser.epilog = "Two stages by default. Exits with 0 on a match, 1 on a mismatch and 2 on a refusal."
+
+
+def run(args: argparse.Namespace) -> int:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise StagecutError("verify starts its own processes. Run it without torchrun.")
+    if not 0 <= args.seed < 2**63:
+        raise StagecutError(f"--seed {args.seed} is not valid. Use a whole number from 0 to 2**63 - 1.")
+    layout = layout_from(args, default_stages=2)
+    if layout.processes > _MAX_PROCESSES:
+        raise StagecutError(
+            f"The layout needs {layout.processes} processes, and verify starts at most {_MAX_PROCESSES}. "
+            "Use fewer --stages or --replicas."
+        )
+    subject = Subject.from_arguments(args)
+    trial = Trial(_shrunk(subject, layout) if args.shrink else subject, layout, args.steps, args.seed)
+    output = console()
+    with console(stderr=True).status("Compiling"):
+        heading = _check_before_starting(trial, args.shrink)
+    output.print(heading)
+    with console(stderr=True).status(f"Training on {layout.processes} process(es)"):
+        differences = _run_trial(trial, args.timeout)
+    return _report(output, differences, layout.precision)
+
+
+def _shrunk(subject: Subject, layout: Layout) -> Subject:
+    if subject.config is None:
+        raise StagecutError(f"--shrink needs a config, but {subject.spec} is a factory. Have it build less.")
+    if layout.plan is not None:
+        raise StagecutError(
+            "--plan places the layers of the whole model, and --shrink removes some. Drop one."
+        )
+    options = dict(layout.entries)
+    chunks = options.get("StageAssignment", {}).get("chunks") or 2
+    degree = options.get("ExpertPartition", {}).get("degree", 1)
+    layers = max(4, layout.stages * chunks)
+    return replace(subject, config=shrink_config(subject.config, layers=layers, expert_degree=degree))
+
+
+def _check_before_starting(trial: Trial, is_shrunk: bool) -> str:
+    """Raises here, once, what every rank would raise. Returns a description of the run."""
+    size = sum(each.numel() for each in trial.subject.build("meta").parameters())
+    needed = 4 * size * (_COPIES_ON_EACH * trial.layout.processes + _COPIES_ON_ONE)
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
+        raise StagecutError(
+            f"Checking {size:,} parameters on {trial.layout.processes} processes takes about "
+            f"{needed / 2**30:,.0f} GiB, and this machine has {available / 2**30:,.0f} GiB. "
+            + (
+                "Use fewer processes."
+                if is_shrunk
+                else "Pass --shrink for a small model of the same structure."
+            )
+        )
+    model = trial.model()
+    plan = trial.compile(model, trial.layout.processes).plan.to_dict()
+    _require_repeatable(trial, model)
+    options = [f"{len(plan['stages'])} stage(s) x {trial.layout.replicas} replica(s)"]
+    options += [f"expert degree {layer['degree']}" for layer in plan["experts"][:1]]
+    options += [
+        f"{plan['microbatches']} microbatch(es)",
+        f"schedule {plan['schedule']}",
+        f"zero {plan['zero']}",
+    ]
+    return (
+        f"{printable(plan['model'])}{', shrunk to' if is_shrunk else ':'} {size:,} parameters, "
+        f"{trial.steps} SGD step(s) in {plan['precision'] or 'fp32'} with dropout off\n{', '.join(options)}\n"
+    )
+
+
+def _require_repeatable(trial: Trial, model: torch.nn.Module) -> None:
+    loss, keys = trial.subject.compile_options()["loss"], trial.subject.loss_keys
+    try:
+        with torch.no_grad():
+            first, second = (
+                float(plain_loss(model, trial.microbatch(model, 0), loss, keys)) for _ in range(2)
+            )
+    except Exception as error:
+        raise StagecutError(
+            f"The untouched model gives no loss for the inputs ({type(error).__name__}: {error}). "
+            "Change --length, or pass --example or --loss."
+        ) from error
+    if not abs(first - second) <= ATOL:
+        raise StagecutError(
+            f"The untouched model gives the losses {first} and {second} for the same inputs, so nothing can be "
+            "compared with it. Build it in a module:factory with its randomness off and a finite loss."
+        )
+
+
+def _run_trial(trial: Trial, timeout: int) -> list[Difference]:
+    try:
+        return run_on_ranks(trial.layout.processes, trial.run, timeout=timeout)[0]
+    except RankFailure as failure:
+        rank, report = next(iter(failure.failures.items()))
+        # The message follows the traceback's last indented line.
+        cause = re.split(r"(?m)^  .*\n", report)[-1].strip() or report
+        cause = re.sub(r"^stagecut\.[\w.]+: ", "", cause)
+        raise StagecutError(f"Rank {rank} failed: {cause}") from failure
+
+
+def _report(output: Console, differences: list[Difference], precision: str | None) -> int:
+    worst_first = sorted(differences, key=lambda each: each.excess, reverse=True)
+    table = Table("", "compared", "worst", "step", "difference", "x tolerance", "", box=None, pad_edge=False)
+    table.columns[2].overflow = "fold"
+    for kind in dict.fromkeys(each.kind for each in differences):
+        alike = [each for each in worst_first if each.kind == kind]
+        worst, wrong = alike[0], {each.name for each in alike if each.excess > 1}
+        verdict = Text(f"{len(wrong)} differ", "bold red") if wrong else Text("ok", "green")
+        compared = str(len({each.name for each in alike}))
+        name = printable(worst.name) or "-"
+        table.add_row(kind, compared, name, str(worst.step), _amount(worst), f"{worst.excess:.3g}", verdict)
+    output.print(table)
+    tolerance = "bf16 rounding" if precision else f"rtol {RTOL:g}, atol {ATOL:g}"
+    if worst_first[0].excess <= 1:
+        output.print(f"\nMATCH: the layout trains as the untouched model does ({tolerance}).", style="green")
+        return 0
+    output.print(f"\nMISMATCH: the layout differs from the untouched model ({tolerance}).", style="bold red")
+    step = min(each.step for each in differences if each.excess > 1)
+    gradients = [
+        each for each in worst_first if (each.kind, each.step) == ("gradients", step) and each.excess > 1
+    ]
+    if gradients:
+        output.print(f"{len(gradients)} gradient(s) differ in step {step}, the worst first:")
+    for each in gradients[:_MOST_LISTED]:
+        output.print(f"  {printable(each.name)}: {_amount(each)}", soft_wrap=True)
+    return MISMATCH
+
+
+def _amount(difference: Difference) -> str:
+    return difference.largest if isinstance(difference.largest, str) else f"{difference.largest:.2e}"
