@@ -1,6 +1,5 @@
 """Moves values between pieces, and their gradients back."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +38,7 @@ class Transport:
         self._ranks = [mesh.rank_of(stage) for stage in piece_stages]
         self._outbox: dict[Transfer, Values] = {}
         self._inbox: dict[Transfer, _Message] = {}
-        self._sent: deque[tuple[Transfer, _Message]] = deque()
+        self._sent: dict[Transfer, _Message] = {}
 
     def put(self, transfer: Transfer, values: Values) -> None:
         self._outbox[transfer] = values
@@ -49,6 +48,8 @@ class Transport:
             return self._outbox.pop(transfer)
         message = self._inbox.pop(transfer)
         self._wait(message, action)
+        if transfer.backward and (answered := self._sent.pop(transfer._replace(backward=False), None)):
+            self._wait(answered, action)
         specs = self._specs(transfer)
         present = [True] * len(specs) if message.present is None else message.present.tolist()
         return [
@@ -70,7 +71,7 @@ class Transport:
             if operation is dist.irecv:
                 self._inbox[transfer] = message
             else:
-                self._sent.append((transfer, message))
+                self._sent[transfer] = message
         works = dist.batch_isend_irecv(operations) if operations else []
         for index, owner in enumerate(owners):
             # NCCL gives one handle for the whole batch, and Gloo one for each operation.
@@ -79,8 +80,8 @@ class Transport:
     def settle(self, keep: int = _SEND_WINDOW) -> None:
         """The order of exchanges was checked to be safe even if every earlier one is waited for."""
         while len(self._sent) > keep:
-            transfer, message = self._sent.popleft()
-            self._wait(message, transfer)
+            oldest = next(iter(self._sent))
+            self._wait(self._sent.pop(oldest), oldest)
 
     def _wait(self, message: _Message, action: object) -> None:
         self._watch.note(action, message.peer)

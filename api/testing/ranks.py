@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError, require_count
 
-_GRACE_SECONDS = 2.0
+#: How long the others may take to report after a rank has failed. A death takes longer to notice.
+_GRACE_SECONDS, _GRACE_AFTER_DEATH = 2.0, 15.0
+_DIED = "the process died"
 
 
 class RankFailure(StagecutError):
@@ -70,10 +72,11 @@ class RankPool:
                 try:
                     succeeded, value = pickle.loads(connection.recv_bytes())
                 except (EOFError, ConnectionError):
-                    succeeded, value = False, "the process died"
+                    succeeded, value = False, _DIED
                 (results if succeeded else failures)[rank] = value
             if failures:
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                grace = _GRACE_AFTER_DEATH if _DIED in failures.values() else _GRACE_SECONDS
+                deadline = min(deadline, time.monotonic() + grace)
         if failures or pending:
             raise RankFailure(failures or dict.fromkeys(pending.values(), f"no result after {timeout} s"))
         return [results[rank] for rank in range(ranks)]

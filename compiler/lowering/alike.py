@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch import nn
 
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import move_path
@@ -61,8 +62,19 @@ class Likeness:
             return tuple((name, self._value(item, path)) for name, item in value.items())
         if isinstance(value, types.MethodType) and self._paths.get(id(value.__self__)) == path:
             return value.__func__
+        if isinstance(value, nn.Module) and id(value) not in self._paths and not value.state_dict():
+            # A function wrapped as an unregistered module, perhaps in a class made for each instance.
+            settings = {name: each for name, each in vars(value).items() if _is_set(each)}
+            return self._value(type(value).forward, path), self._value(settings, path)
+        if isinstance(value, types.FunctionType):
+            cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+            return (
+                value.__code__,
+                tuple(map(id, (*cells, *(value.__defaults__ or ())))),
+                id(value.__kwdefaults__),
+            )
         return id(value)
 
 
 def _is_set(value: Any) -> bool:
-    return not isinstance(value, dict) or bool(value)
+    return not isinstance(value, dict | set) or bool(value)

@@ -98,7 +98,7 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
         session = Session(setting, tensors_in(microbatch))
         try:
             lowered = _record(session, microbatch, with_loss)
-            if session.modules.keeps_tensors:
+            if session.modules.keeps_values:
                 # Only a second call shows whether what the first one kept is read again.
                 session.modules.accept_attributes()
                 lowered = _record(session, microbatch, with_loss)

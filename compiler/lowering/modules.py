@@ -15,7 +15,7 @@ from stagecut.compiler.lowering.calls import CallRecorder, Ending
 from stagecut.compiler.lowering.expert_calls import confirm_looped, routed_call, routed_cost
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
-from stagecut.compiler.lowering.side_values import find_tap
+from stagecut.compiler.lowering.side_values import find_tap, held_elsewhere
 from stagecut.compiler.lowering.trace import Frame, source_line
 from stagecut.compiler.lowering.twin import attribute_ids
 from stagecut.compiler.nodes import NodeInfo, Origin, join_path, moved_info
@@ -49,8 +49,8 @@ class ModuleRecorder:
         self.expert_kinds: dict[type, str] = {}
         #: The innermost call that raised.
         self.failure: tuple[BaseException, Frame] | None = None
-        #: Whether a module kept a tensor that a later forward call might read.
-        self.keeps_tensors = False
+        #: Whether a module kept a value that a later forward call might read.
+        self.keeps_values = False
         for path, module in self.twin.modules.items():
             vars(module)["_compiled_call_impl"] = functools.partial(self._call, path)
         self.accept_attributes()
@@ -85,6 +85,7 @@ class ModuleRecorder:
             changed = self._note_changes(module, before, frame)
             if (
                 changed
+                or held_elsewhere(result, inputs)
                 or self._changed_below(path)
                 or layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
             ):
@@ -137,8 +138,10 @@ class ModuleRecorder:
             recipes = [self.trace.recipe(tensor) for tensor in tensors_in(value)]
             if name in module._buffers or (old is not None and not recipes):
                 frame.give_up(f"its forward changes self.{name}")
-            elif any(recipe is None or recipe.uses_batch for recipe in recipes):
-                self.keeps_tensors = True
+            elif type(value) in (int, float) or any(
+                recipe is None or recipe.uses_batch for recipe in recipes
+            ):
+                self.keeps_values = True
         return changed
 
     def _complete(self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None) -> None:

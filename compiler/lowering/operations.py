@@ -76,6 +76,10 @@ class OperationRecorder(TorchFunctionMode):
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
         recipes = [trace.recipe(tensor) for tensor in inputs]
+        unread = _unread(name, len(inputs))
+        for position in unread:
+            if not trace.tracked(inputs[position]).dynamic:
+                recipes[position] = recipes[position] or _blank(inputs[position], 0)
         dynamic = self._inherited_dynamic(name, inputs)
         trace.observer.take()
         try:
@@ -94,12 +98,10 @@ class OperationRecorder(TorchFunctionMode):
 
         node_args, node_kwargs = trace.argument(layout, inputs)
         effects = trace.effects(inputs, results, observed.written)
-        effects = replace(effects, random=observed.random, unread=_unread(name, len(inputs)))
+        effects = replace(effects, random=observed.random, unread=unread)
         if isinstance(result, torch.Tensor) and not effects.writes and any(result is each for each in inputs):
             # Whether `x.to(...)` or a dropout returns x itself may differ at run time.
             result = results[0] = result.view_as(result) if result.layout == torch.strided else result
-        for position in effects.unread:
-            recipes[position] = recipes[position] or _blank(inputs[position], 0)
         for index, tensor in enumerate(results):
             if not any(tensor is each for each in inputs):
                 trace.tracked(tensor).dynamic = dynamic if tensor.ndim else ()
@@ -178,13 +180,13 @@ class OperationRecorder(TorchFunctionMode):
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""
         if name == "rand":
             self._uniform.add(self.trace.tracked(result))
-        elif name in ("lt", "__lt__") and isinstance(args[-1], int | float) and args[-1] <= 0:
-            if self.trace.tracked(args[0]) in self._uniform:
-                self.trace.set_recipe(result, _blank(result, False))
+        elif name in ("lt", "__lt__") and self.trace.tracked(args[0]) in self._uniform:
+            never = isinstance(args[-1], int | float) and args[-1] <= 0
+            self.trace.set_recipe(result, _blank(result, False) if never else None)
 
 
 def _unread(name: str, count: int) -> tuple[int, ...]:
-    if count and (name.endswith("_like") or name.startswith("new_")):
+    if count and (name.endswith(("_like", "from_mask_left_aligned")) or name.startswith("new_")):
         return (0,)
     return (1,) if name in _TAKES_SHAPE_FROM_SECOND and count == 2 else ()
 

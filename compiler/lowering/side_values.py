@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +33,21 @@ def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, st
     # Cycles may hold dead tensors. They are all young, as nothing else collects during a trace.
     gc.collect(0)
     return alive()
+
+
+def held_elsewhere(result: Any, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether the call also stored a result somewhere, which skipping an alike call would not do."""
+    probe = [object()]
+    tensors = [*tensors_in(result), probe[0]]
+    del result
+    # Each place in the result is one reference, and one more in the list above.
+    *others, baseline = [
+        sys.getrefcount(each) - 2 * sum(each is other for other in tensors) for each in tensors
+    ]
+    given = set(map(id, inputs))
+    return any(
+        count > baseline and id(each) not in given for count, each in zip(others, tensors, strict=False)
+    )
 
 
 def find_tap(

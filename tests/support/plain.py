@@ -10,7 +10,11 @@ WIDTH = 8
 class Block(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
-        self.norm, self.linear, self.dropout = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Dropout(dropout)
+        self.norm, self.linear, self.dropout = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+            nn.Dropout(dropout),
+        )
 
     def forward(self, x):
         return x + self.dropout(self.linear(self.norm(x)).tanh())
@@ -92,7 +96,9 @@ class ListedExperts(nn.Module):
     def __init__(self):
         super().__init__()
         self.router = nn.Linear(WIDTH, 4)
-        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, 6), nn.Tanh(), nn.Linear(6, WIDTH)) for _ in range(4))
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 6), nn.Tanh(), nn.Linear(6, WIDTH)) for _ in range(4)
+        )
 
     def forward(self, x):
         weights, chosen = self.router(x).softmax(-1).topk(1)
