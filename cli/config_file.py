@@ -94,7 +94,8 @@ def _options_for(path: str, command: str, commands: Collection[str]) -> dict[str
     for table in (document, tables.get(command, {})):
         named = {key.replace("_", "-"): value for key, value in table.items()}
         if len(named) < len(table):
-            twice = next(key for key in table if "_" in key and key.replace("_", "-") in table.keys() | named)
+            spellings = [key.replace("_", "-") for key in table]
+            twice = next(key for key in table if spellings.count(key.replace("_", "-")) > 1)
             raise StagecutError(f"{path} gives {twice!r} twice, with dashes and with underscores. Keep one.")
         options |= named
     return options

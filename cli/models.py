@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -105,11 +106,15 @@ def load_config(spec: str, trust_remote_code: bool = False) -> Any:
                 "transformers may have it."
             )
             raise StagecutError(f"transformers does not know {spec}'s model_type {kind!r}. {fix}")
-        if is_local and not (has_code and trust_remote_code) and not file.read_bytes().startswith(b"{\n"):
-            # transformers itself reads only UTF-8 without a byte-order mark.
-            return transformers.CONFIG_MAPPING[kind].from_dict(values, name_or_path=str(file.parent))
-        source = str(path) if is_local else spec
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        if not is_local or (has_code and trust_remote_code):
+            source = str(path) if is_local else spec
+            return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        # transformers itself reads only UTF-8 without a byte-order mark.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(values))
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = str(file.parent)
+        return config
     except StagecutError:
         raise
     except Exception as error:

@@ -89,10 +89,11 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     entries = _entries(args.passes, args.config)
     declared = dict(entries)
     assignment = declared.get(_ASSIGNMENT, {}) | _given(args, _ASSIGNMENT_FLAGS)
-    degree = args.experts or declared.get(_PARTITION, {}).get("degree") or planned.get("degree", 1)
+    partition = declared.get(_PARTITION, {"degree": planned.get("degree", 1)})
+    partition = partition | {"degree": args.experts} if args.experts else partition
     # Building the passes checks these values before any arithmetic is done with them.
     _build_pass(_ASSIGNMENT, assignment, folder)
-    _build_pass(_PARTITION, {"degree": degree}, folder)
+    degree = _build_pass(_PARTITION, partition, folder).degree
 
     job = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
     if job["precision"] == "fp32":

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,8 @@ class Subject:
             raise StagecutError("--example decides the microbatch's shape. Drop --rows and --length, or it.")
         if (tokens := (args.rows or 1) * (args.length or 1)) > _MAX_TOKENS:
             raise StagecutError(f"--rows x --length is {tokens}, over the limit. Use at most {_MAX_TOKENS}.")
+        # Its warnings are about generating text and loading weights. The ranks inherit the setting.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         is_factory = models.is_factory(args.model)
         config = None if is_factory else models.load_config(args.model, args.trust_remote_code)
         keys = tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in args.loss_keys or ())

@@ -116,8 +116,8 @@ def _require_repeatable(trial: Trial, model: torch.nn.Module) -> None:
         ) from error
     if not abs(first - second) <= ATOL:
         raise StagecutError(
-            f"The untouched model gives the losses {first} and {second} for the same inputs, so nothing can be "
-            "compared with it. Build it in a module:factory with its randomness off and a finite loss."
+            f"The untouched model gives the losses {first} and {second} for the same inputs, so nothing "
+            "can be compared with it. Build it in a module:factory, with no randomness and a finite loss."
         )
 
 

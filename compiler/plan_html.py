@@ -1,5 +1,6 @@
 """Draws a plan as HTML that needs no script or network, for a file or a notebook."""
 
+import itertools
 from collections.abc import Iterable
 from html import escape
 from importlib import resources
@@ -47,10 +48,10 @@ def render(plan: Drawable) -> str:
     style = resources.files("stagecut.compiler").joinpath("plan_html.css").read_text(encoding="utf-8")
     parts = [
         *_summary(data),
+        *_timeline(data, plan.timeline()),
+        *_memory(data),
         _heading("Stages", "the shading is each row's share of its stage's compute"),
         _div("stages", *(_stage(data, stage) for stage in data["stages"])),
-        *_memory(data),
-        *_timeline(data, plan.timeline()),
         *_notes(data),
     ]
     # tex2jax_ignore and mathjax_ignore keep a notebook from reading a name with dollar signs as a formula.
@@ -73,9 +74,7 @@ def _summary(data: Data) -> list[_Markup]:
     }
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
     source = "measured on this" if prediction["measured"] else "estimated for a typical"
-    remarks = (
-        f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}. Times are {source} {data['device']}."
-    )
+    remarks = f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}. Times are {source} {'GPU' if data['device'] == 'cuda' else 'CPU'}."
     if data["world_size"] == 1 and len(data["stages"]) > 1:
         remarks += " Figures are for a process per stage; one process runs and holds all stages."
     cards = (_div("fact", _tag("b", "", str(value)), _div("soft", name)) for name, value in facts.items())
@@ -99,11 +98,14 @@ def _stage(data: Data, stage: Data) -> _Markup:
         parts += [_run(run, stage["compute_share"]) for run in runs]
         for transfer in data["transfers"]:
             if transfer["source_piece"] == piece:
-                parts += [_sent(each, stage_of[transfer["target_piece"]]) for each in transfer["tensors"]]
-    for run in fold_runs([{"path": path} for path in stage["recomputed"]], ()):
-        parts.append(_div("aside", "Recomputes ", _paths(run)))
+                target = transfer["target_piece"]
+                receiver = f"piece {target}" if target in stage["pieces"] else f"stage {stage_of[target]}"
+                parts += [_sent(each, receiver) for each in transfer["tensors"]]
+    if recomputed := [{"path": path} for path in stage["recomputed"]]:
+        parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
     layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
-    parts += [_experts(run, ranks) for run in fold_runs(layers, ("count", "degree"))]
+    alike = itertools.groupby(layers, lambda layer: (layer["count"], layer["degree"]))
+    parts += [_experts(list(run), ranks) for _, run in alike]
     if data["zero"] and len(ranks) > 1:
         parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
     return _div("stage", *parts)
@@ -116,8 +118,8 @@ def _run(run: list[Data], stage_share: float) -> _Markup:
     return _div("run", _paths(run), details, style=f"--share:{share / (stage_share or 1):.1%}")
 
 
-def _sent(tensor: Data, receiver: int) -> _Markup:
-    what = f"To stage {receiver}: {tensor['dtype']}{tensor['shape']}"
+def _sent(tensor: Data, receiver: str) -> _Markup:
+    what = f"To {receiver}: {tensor['dtype']}{tensor['shape']}"
     remark = f"{short_bytes(tensor['bytes'])} from {tensor['from']}" + ", no gradient" * (
         not tensor["gradient"]
     )
@@ -162,7 +164,7 @@ def _timeline(data: Data, timeline: list[list[Data]]) -> list[_Markup]:
     remark = "one step" if window == step else f"the first {_duration(window)} of a step"
     remark += "; numbers are microbatches, and gaps are idle time"
     if any(len(stage["pieces"]) > 1 for stage in data["stages"]):
-        remark += "; a stage's second, fourth, ... piece is darker"
+        remark += "; every other piece of a stage is darker"
     rows = []
     for stage, actions in zip(data["stages"], timeline, strict=True):
         shown = [action for action in actions if action["start"] < window or window == step]
@@ -209,8 +211,8 @@ def _legend(names: dict[str, str]) -> _Markup:
     return _div("legend", *(_tag("span", "", _tag("i", key), name) for key, name in names.items()))
 
 
-def _paths(run: list[Data]) -> _Markup:
-    return _tag("span", "path", _folded(run))
+def _paths(rows: list[Data]) -> _Markup:
+    return _tag("span", "path", ", ".join(map(_folded, fold_runs(rows, ()))))
 
 
 def _range(first: int, last: int) -> str:

@@ -1,0 +1,55 @@
+import argparse
+import pickle
+
+import pytest
+
+from stagecut import StagecutError
+from stagecut.cli.options import add_layout_arguments, layout_from
+from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment
+
+
+def layout(flags):
+    parser = argparse.ArgumentParser()
+    add_layout_arguments(parser)
+    return layout_from(parser.parse_args(flags.split()))
+
+
+def test_flags_become_passes_and_options_that_reach_a_rank():
+    made = layout("--stages 3 --experts 2 --chunks 2 --zero 3 --precision bf16 --memory 8GiB")
+    made = pickle.loads(pickle.dumps(made))
+    assignment = StageAssignment(3, chunks=2, memory="8GiB")
+    assert made.passes() == [LeafFusion(), BlockGrouping(), ExpertPartition(2), assignment]
+    assert made.pipeline_options() == {"zero": 3, "precision": "bf16"}
+    assert made.processes == made.target().world_size == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "world", "stages", "replicas"),
+    [
+        ("", None, 1, 1),
+        ("--cuts a b", None, 3, 1),
+        ("--cuts a b c --schedule zbv", None, 2, 1),
+        ("", 8, 8, 1),
+        ("--stages 2", 8, 2, 4),
+        ("--replicas 2", 8, 4, 2),
+        ("--experts 4", 8, 2, 4),
+    ],
+)
+def test_what_is_left_out_is_worked_out(monkeypatch, flags, world, stages, replicas):
+    monkeypatch.setenv("WORLD_SIZE", str(world or 0))
+    assert (layout(flags).stages, layout(flags).replicas) == (stages, replicas)
+
+
+def test_counts_that_do_not_fit(monkeypatch):
+    with pytest.raises(StagecutError, match="--experts 2 does not divide the 3 replica"):
+        layout("--experts 2 --replicas 3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(StagecutError, match="started 4 processes, but 3 stages"):
+        layout("--stages 3")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"stages": []}', '{"stages": [1], "experts": [2]}'])
+def test_a_file_that_is_no_plan(tmp_path, text):
+    (tmp_path / "plan.json").write_text(text)
+    with pytest.raises(StagecutError, match="is not a plan"):
+        layout(f"--plan {tmp_path / 'plan.json'}")

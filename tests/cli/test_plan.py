@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import transformers
+
+from stagecut.cli.main import main
+from tests.support.models import tiny_config
+
+PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
+
+
+@pytest.fixture
+def llama(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def planned(capsys, *argv):
+    assert main(["plan", *argv, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_huge_model_is_planned_from_its_config_alone(capsys, tmp_path):
+    transformers.MixtralConfig().save_pretrained(tmp_path)
+    flags = "--stages 2 --replicas 4 --experts 2 --zero 1 --schedule 1f1b --balance blocks"
+    assert main(["plan", str(tmp_path / "config.json"), *flags.split()]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    words = " ".join(printed.split())
+    assert "MixtralForCausalLM: 46.7B parameters in 2 stages" in words
+    assert "model.layers.16-31 MixtralDecoderLayer x16" in words
+    assert "float32[1, 512, 4096] from model.layers.15, 8.0 MiB" in words
+    assert "1 experts 4-7 5, 7 shards of optimizer state" in words
+    assert "--rows and --length set it" in words
+    assert "memory per rank" in words
+    assert "% idle" in words
+
+
+def test_options_reach_the_plan(capsys, llama):
+    flags = "--cuts model.layers.3 --rows 3 --length 5 --microbatches 6 --schedule gpipe --optimizer sgd"
+    plan = planned(capsys, llama, *flags.split())
+    assert plan["stages"][1]["modules"][0] == "model.layers.3"
+    assert plan["transfers"][0]["tensors"][0]["shape"] == [3, 5, 16]
+    assert (plan["microbatches"], plan["schedule"], plan["optimizer"]) == (6, "gpipe", "sgd")
+
+
+def test_an_edited_plan_pins_the_placement(capsys, tmp_path):
+    plan = planned(capsys, *PLAIN, "--cuts", "blocks.1", "blocks.2", "--replicas", "2", "--zero", "2")
+    first, second, third = (stage["modules"] for stage in plan["stages"])
+    second.append(third.pop(0))
+    (tmp_path / "plan.json").write_text(json.dumps(plan), "utf-8-sig")
+    again = planned(capsys, *PLAIN, "--plan", str(tmp_path / "plan.json"))
+    assert [stage["modules"] for stage in again["stages"]] == [first, ["blocks.1", "blocks.2"], third]
+    assert (again["world_size"], again["zero"]) == (6, 2)
+
+
+def test_a_terminal_gets_colour_and_bars(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["plan", *PLAIN]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b[1mstage 1" in printed
+    assert "█" in printed
+
+
+def test_refusals(capsys, llama, tmp_path):
+    assert main(["plan", llama, "--memory", "1GiB"]) == 2
+    assert "Give --rows and --length" in capsys.readouterr().err
+    assert main(["plan", *PLAIN, "--html", str(tmp_path / "absent" / "plan.html")]) == 2
+    assert "Cannot write" in capsys.readouterr().err

@@ -1,0 +1,117 @@
+import math
+
+import pytest
+import torch
+import transformers
+
+from stagecut.cli import verify_command
+from stagecut.cli.main import main
+from stagecut.cli.verify_trial import measure
+from tests.support import plain
+
+PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
+
+
+@pytest.fixture
+def verify(ranks, monkeypatch, capsys):
+    """Runs the command on the ranks that the tests share."""
+    monkeypatch.setattr(verify_command, "run_on_ranks", ranks.run)
+
+    def run(*argv):
+        status = main(["verify", *map(str, argv)])
+        printed = capsys.readouterr()
+        return status, " ".join((printed.out + printed.err).split())
+
+    return run
+
+
+def lose_a_hundredth_of_the_gradient(ir):
+    """Wrong on purpose, and only backwards: the loss is still right."""
+
+    def leak(call, x):
+        output = call(x)
+        return 0.99 * output + 0.01 * output.detach()
+
+    ir.wrap(ir.find("blocks.1")[0], leak)
+
+
+def fail_on_the_second_rank(output, microbatch):
+    if (
+        torch.distributed.is_initialized()
+        and torch.distributed.get_rank() == 1
+        and type(output) is torch.Tensor
+    ):
+        raise ValueError("no such label")
+    return output
+
+
+class Noisy(plain.Stack):
+    def run(self, x):
+        return super().run(x + torch.randn_like(x))
+
+
+class WithoutLoss(plain.Stack):
+    def forward(self, x):
+        return self.head(self.run(self.embed(x)))
+
+
+def distance(output, microbatch):
+    return (output - microbatch[1]).abs().mean()
+
+
+def test_a_huge_mixture_of_experts_is_refused_whole_and_matches_shrunk(verify, tmp_path):
+    config = transformers.MixtralConfig(
+        num_hidden_layers=3200, attention_dropout=0.5, router_jitter_noise=0.1
+    )
+    config.save_pretrained(tmp_path)
+    status, printed = verify(tmp_path, "--shrink", "--experts", 2, "--zero", 3, "--steps", 2)
+    assert status == 0, printed
+    assert "2 stage(s) x 2 replica(s), expert degree 2" in printed
+    assert " MATCH" in printed
+    transformers.MixtralConfig(num_hidden_layers=2, vocab_size=2**30).save_pretrained(tmp_path)
+    status, printed = verify(tmp_path)
+    assert status == 2
+    assert "Pass --shrink" in printed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_loss_of_ones_own(verify, precision):
+    loss = ["--loss", f"{__name__}:distance", "--loss-keys", 1]
+    status, printed = verify(f"{__name__}:WithoutLoss", *PLAIN[1:], *loss, "--precision", precision)
+    assert status == 0, printed
+
+
+def test_a_pass_that_is_wrong_on_purpose_is_caught(verify, tmp_path):
+    wrong = f"{__name__}:lose_a_hundredth_of_the_gradient"
+    (tmp_path / "job.toml").write_text(f'passes = ["LeafFusion", "BlockGrouping", "{wrong}"]')
+    status, printed = verify(*PLAIN, "--config", tmp_path / "job.toml", "--steps", 1)
+    assert status == 1, printed
+    table, _, listed = printed.partition("MISMATCH")
+    assert " ok gradients 20 " in table
+    # The embedding and the first two blocks lie before the leak, and nothing else does.
+    assert "10 gradient(s) differ in step 1" in listed
+    assert "blocks.1.linear.weight" in listed
+    assert "blocks.2" not in listed
+
+
+def test_a_random_model_is_refused_and_not_blamed_on_the_layout(verify):
+    status, printed = verify(f"{__name__}:Noisy", *PLAIN[1:])
+    assert status == 2
+    assert "for the same inputs" in printed
+
+
+def test_a_failed_rank_is_reported_without_its_traceback(verify):
+    status, printed = verify(*PLAIN, "--loss", f"{__name__}:fail_on_the_second_rank")
+    assert status == 2
+    assert "no such label" in printed
+    assert "Traceback" not in printed
+
+
+def test_nothing_odd_counts_as_a_match():
+    ones, nans = torch.ones(4), torch.full((4,), math.nan)
+    for actual, expected in [(None, ones), (ones, None), (nans, ones), (nans, nans), (ones[:1], ones)]:
+        assert measure(actual, expected)[1] == math.inf
+    assert measure(None, None) == (0, 0)
+    assert measure(ones * 1.00009, ones)[1] < 1 < measure(ones * 1.00011, ones)[1]
+    rounded = (ones * 1.001).bfloat16()
+    assert measure(ones * 1.01, ones, rounded)[1] < 1 < measure(ones * 1.1, ones, rounded)[1]
