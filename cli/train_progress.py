@@ -1,0 +1,89 @@
+"""What the first rank shows and logs: a bar on a terminal, plain lines in a pipe, and TensorBoard events."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from stagecut.cli.main import console, printable
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    loss: float
+    gradient_norm: float
+    rate: float
+    tokens: int
+    seconds: float
+
+
+class Reporter:
+    """Does nothing on the other ranks."""
+
+    def __init__(self, active: bool) -> None:
+        self._active, self._console = active, console()
+        self._window: list[StepRecord] = []
+        self._writer: Any = None
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+        )
+        self._steps = 0
+
+    def say(self, text: str) -> None:
+        if self._active:
+            self._console.print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def running(self, logs: Path, start: int, steps: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._active:
+                from torch.utils.tensorboard import SummaryWriter
+
+                # Steps that a killed job logged after its last checkpoint are run again.
+                writer = SummaryWriter(str(logs), purge_step=start + 1 if start else 0, flush_secs=10)
+                self._writer, self._steps = stack.enter_context(writer), steps
+                self._bar.add_task("", total=steps, completed=start)
+                if self._console.is_terminal:
+                    stack.enter_context(self._bar)
+            yield
+
+    def trained(self, record: StepRecord, print_line: bool) -> None:
+        if not self._active:
+            return
+        scalars = {
+            "loss": record.loss,
+            "gradient_norm": record.gradient_norm,
+            "learning_rate": record.rate,
+            "tokens_per_second": record.tokens / record.seconds,
+        }
+        for name, value in scalars.items():
+            self._writer.add_scalar(f"train/{name}", value, record.step)
+        window = self._window
+        window.append(record)
+        loss = sum(each.loss for each in window) / len(window)
+        speed = f"{sum(each.tokens for each in window) / sum(each.seconds for each in window):,.0f} tokens/s"
+        self._bar.update(
+            self._bar.task_ids[0], completed=record.step, description=f"loss {loss:.4f}  {speed}"
+        )
+        if print_line:
+            details = f"gradient norm {record.gradient_norm:.2f}  lr {record.rate:.2e}"
+            self.say(f"{self._label(record.step)}  loss {loss:.4f}  {details}  {speed}")
+            window.clear()
+
+    def evaluated(self, step: int, loss: float) -> None:
+        if self._active:
+            self._writer.add_scalar("eval/loss", loss, step)
+            self.say(f"{self._label(step)}  eval loss {loss:.4f}  perplexity {math.exp(min(loss, 700)):.5g}")
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"

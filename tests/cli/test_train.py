@@ -1,0 +1,310 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from stagecut import Pipeline, StagecutError
+from stagecut.cli.main import main
+from stagecut.cli.train_folder import RunFolder
+from stagecut.cli.train_optimizer import learning_rate
+from stagecut.cli.train_progress import Reporter
+from stagecut.cli.training import TrainOptions, train
+from tests.cli.test_data_tokens import cache, letter_tokenizer  # noqa: F401
+
+PAIRS = [
+    {"prompt": "abc"[: 1 + i % 3] + " is ", "completion": "xyzzy"[i % 5 :] * (1 + i // 4)} for i in range(10)
+]
+
+
+def save_model(folder, config):
+    torch.manual_seed(0)
+    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    getattr(transformers, kind).from_config(config).save_pretrained(folder)
+    letter_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    shared = {"vocab_size": 64, "eos_token_id": 1, "bos_token_id": 1, "pad_token_id": 0}
+    gpt2 = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 32, **shared}
+    t5 = {
+        "num_layers": 1,
+        "d_model": 16,
+        "d_ff": 16,
+        "d_kv": 8,
+        "num_heads": 2,
+        "dropout_rate": 0.0,
+        **shared,
+    }
+    configs = {
+        "plain": transformers.GPT2Config(**gpt2, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0),
+        "dropout": transformers.GPT2Config(**gpt2),
+        "t5": transformers.T5Config(**t5, decoder_start_token_id=0),
+    }
+    (root / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
+    return {name: save_model(root / name, config) for name, config in configs.items()} | {
+        "data": root / "pairs.jsonl"
+    }
+
+
+@pytest.fixture
+def settings(models, tmp_path):
+    def make(model="plain", output="out", **more):
+        usual = {"data": models["data"], "steps": 3, "batch_size": 4, "lr": 1e-2}
+        return TrainOptions(model=models.get(model, model), output=tmp_path / output, **usual | more)
+
+    return make
+
+
+def weights(options):
+    return load_file(f"{options.output}/model.safetensors")
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def loss_on_all_pairs(model):
+    """The mean over every completion token, a record at a time and without padding."""
+    tokenizer, total, count = letter_tokenizer(), 0.0, 0
+    for pair in PAIRS:
+        prompt, answer = (tokenizer(pair[key]).input_ids for key in ("prompt", "completion"))
+        ids, labels = prompt, [*answer, 1]
+        if not model.config.is_encoder_decoder:
+            ids, labels = prompt + labels, [-100] * len(prompt) + labels
+        loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss
+        total, count = total + loss * (len(answer) + 1), count + len(answer) + 1
+    return total / count
+
+
+def plain_training(model, rates):
+    matrices = [each for each in model.parameters() if each.ndim > 1]
+    vectors = [each for each in model.parameters() if each.ndim == 1]
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0}]
+    )
+    losses = []
+    for rate in rates:
+        loss = loss_on_all_pairs(model)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, loss_on_all_pairs(model).item()
+
+
+def train_here(options, layout, datasets_cache, signal_at=None):
+    """`signal_at` is the rank that gets SIGTERM, and the step during which it does."""
+    import datasets
+
+    trained = Reporter.trained
+
+    def signalling(self, record, print_line):
+        if (int(os.environ.get("RANK", 0)), record.step + 1) == signal_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        trained(self, record, print_line)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", datasets_cache)
+        patch.setattr(Reporter, "trained", signalling)
+        return train(options, **layout)
+
+
+@pytest.mark.parametrize(
+    ("name", "loader"), [("plain", "AutoModelForCausalLM"), ("t5", "AutoModelForSeq2SeqLM")]
+)
+def test_matches_a_plain_loop_and_loads_in_transformers(models, settings, capsys, name, loader):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options = settings(
+        name,
+        batch_size=10,
+        warmup=1,
+        decay="linear",
+        weight_decay=0.5,
+        eval_data=models["data"],
+        in_process=True,
+    )
+    result = train(options, stages=2, microbatches=2)
+    load = getattr(transformers, loader).from_pretrained
+    losses, final = plain_training(load(models[name]), [1e-2, 1e-2, 5e-3])
+    assert list(result.losses.values()) == pytest.approx(losses, rel=1e-4)
+    assert result.eval_losses == pytest.approx({0: losses[0], 3: final}, rel=1e-4)
+    assert loss_on_all_pairs(load(options.output)).item() == pytest.approx(final, rel=1e-4)
+    assert transformers.AutoTokenizer.from_pretrained(options.output)("ab").input_ids == [3, 4]
+    events = EventAccumulator(f"{options.output}/logs").Reload()
+    assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(losses, rel=1e-4)
+    printed = capsys.readouterr().out
+    assert "step 3/3" in printed
+    assert "tokens/s" in printed
+    assert "\x1b" not in printed
+
+
+def test_replicas_with_uneven_and_empty_batches_match_one_process(models, settings, ranks, cache):  # noqa: F811
+    more = {"steps": None, "batch_size": 3, "eval_data": models["data"]}
+    alone = train(settings(output="alone", **more))
+    assert alone.steps == 4
+    for result in ranks.run(2, train_here, settings(**more), {"replicas": 2, "zero": 3}, cache):
+        assert result.losses == pytest.approx(alone.losses, rel=1e-4)
+        assert result.eval_losses == pytest.approx(alone.eval_losses, rel=1e-4)
+
+
+def test_a_signal_to_one_rank_stops_all_and_resumes_to_the_same_weights(settings, ranks, cache):  # noqa: F811
+    whole, broken = (settings("dropout", name, steps=4, optimizer="muon") for name in ("whole", "broken"))
+    expected = ranks.run(2, train_here, whole, {"stages": 2}, cache)[0]
+    stopped = ranks.run(2, train_here, broken, {"stages": 2}, cache, (1, 2))
+    assert [(each.step, each.signal) for each in stopped] == [(2, signal.SIGTERM)] * 2
+    assert not os.path.exists(f"{broken.output}/model.safetensors")
+    resumed = ranks.run(2, train_here, broken, {"stages": 2}, cache)[0]
+    assert stopped[0].losses | resumed.losses == expected.losses
+    assert_identical(broken, whole)
+
+
+def test_the_command_starts_ranks_and_saves_on_sigterm(models, tmp_path, cache):  # noqa: F811
+    arguments = ["train", models["dropout"], "--data", models["data"], "--output", tmp_path, "--pack"]
+    command = [sys.executable, "-m", "stagecut.cli", *arguments, "--stages", "2", "--steps", "1000000"]
+    environment = os.environ | {"HF_DATASETS_CACHE": str(cache)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            assert any("tokens/s" in line for line in process.stdout)
+            process.terminate()
+            assert "Run the same command" in process.communicate(timeout=120)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 128 + signal.SIGTERM
+    [step] = RunFolder(tmp_path).read().checkpoints
+    assert main([*map(str, arguments), "--steps", str(step + 1)]) == 0
+    assert RunFolder(tmp_path).read().finished == step + 1
+
+
+def test_lora_folder_loads_in_transformers(models, settings):
+    options = settings(lora_rank=2, eval_data=models["data"], in_process=True, gradient_checkpointing=True)
+    result = train(options, stages=2)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert result.eval_losses[0] == pytest.approx(loss_on_all_pairs(load(models["plain"])).item(), rel=1e-4)
+    assert result.eval_losses[3] < result.eval_losses[0] - 0.01
+    assert loss_on_all_pairs(load(options.output)).item() == pytest.approx(result.eval_losses[3], rel=1e-4)
+
+
+def test_bf16_from_scratch_learns_and_exports_fp32(models, settings):
+    options = settings(models["plain"] / "config.json", from_scratch=True, steps=8, eval_fraction=0.2)
+    result = train(options, precision="bf16")
+    assert result.eval_losses[0] == pytest.approx(math.log(64), abs=0.2)
+    assert result.eval_losses[8] < result.eval_losses[0] - 0.2
+    assert {each.dtype for each in weights(options).values()} == {torch.float32}
+
+
+def test_a_non_finite_loss_stops_every_rank(models, settings, tmp_path, ranks, cache):  # noqa: F811
+    folder = save_model(tmp_path / "model", transformers.AutoConfig.from_pretrained(models["plain"]))
+    tensors = load_file(folder / "model.safetensors")
+    tensors["transformer.ln_f.bias"][0] = math.nan
+    save_file(tensors, folder / "model.safetensors")
+    options = settings(folder, save_every=1)
+    messages = ranks.run(2, refusal_here, options, {"stages": 2}, cache)
+    assert all("The loss is nan at step 1" in message for message in messages)
+    assert not os.path.exists(f"{options.output}/checkpoints")
+
+
+def refusal_here(*arguments):
+    with pytest.raises(StagecutError) as caught:
+        train_here(*arguments)
+    return str(caught.value)
+
+
+def test_a_non_finite_gradient_reaches_no_checkpoint(settings, monkeypatch):
+    whole, broken = (settings("dropout", name, steps=4, save_every=1) for name in ("whole", "broken"))
+    train(whole)
+    assert sorted(os.listdir(f"{whole.output}/checkpoints")) == ["step-3", "step-4"]
+    train_step, calls = Pipeline.train_step, []
+
+    def overflowing(pipe, batch):
+        calls.append(train_step(pipe, batch))
+        if len(calls) == 3:
+            next(pipe.parameters()).grad[0] = math.inf
+        return calls[-1]
+
+    monkeypatch.setattr(Pipeline, "train_step", overflowing)
+    with pytest.raises(StagecutError, match=r"gradient norm is inf at step 3.*from step 2"):
+        train(broken)
+    assert list(train(broken).losses) == [3, 4]
+    assert_identical(broken, whole)
+
+
+def test_an_output_folder_belongs_to_one_run(models, settings, tmp_path):
+    with pytest.raises(StagecutError, match=r"holds \d+ item"):
+        train(settings(output=models["plain"]))
+    train(settings(steps=2))
+    before = weights(settings())
+    (tmp_path / "other.txt").write_text("other data\n")
+    for change, message in [
+        ({"seed": 1}, "another run: --seed was 0 and is now 1"),
+        ({"data": tmp_path / "other.txt"}, "another run: the checksum"),
+        ({"lr": 0.5}, "finished run: --lr was 0.01"),
+        ({"steps": 1}, "finished run: --steps was 2"),
+    ]:
+        with pytest.raises(StagecutError, match=message):
+            train(settings(**{"steps": 2} | change))
+    with RunFolder(tmp_path / "out").locked(), pytest.raises(StagecutError, match="Another job"):
+        train(settings(steps=3))
+    assert train(settings(steps=2)).losses == {}
+    torch.testing.assert_close(weights(settings()), before, rtol=0, atol=0)
+    assert list(train(settings(steps=3)).losses) == [3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lr nan", "--lr nan is out of range"),
+        ("--steps 0", "at least 1"),
+        ("--batch-size 9999999", "at most 1048576"),
+        ("--steps 2 --epochs 1", "exclude each other"),
+        ("--lora-alpha 4", "Add --lora-rank"),
+        ("--lora-rank 2 --lora-targets q_proj", "matches no module. The model has: wte"),
+        ("--eval-every 2", "nothing to evaluate"),
+        ("--eval-split test", "is a file"),
+        ("--encoding nonsense", "unknown"),
+        ("--max-length 33", "over the model's 32 positions"),
+        ("--microbatches 8 --replicas 2", "Use at least 16"),
+        ("--warmup 9", "longer than the run's 2 steps"),
+        ("--text-column body", "line 1: the columns are 'prompt', 'completion'"),
+    ],
+)
+def test_refusals_leave_no_folder(models, tmp_path, capsys, flags, message):
+    arguments = ["train", models["plain"], "--data", models["data"], "--output", tmp_path / "out"]
+    assert main([*map(str, arguments), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_models_that_cannot_be_trained_are_refused(models, settings, tmp_path):
+    transformers.BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path / "bert")
+    transformers.GPT2Config().save_pretrained(tmp_path / "bare")
+    for options, message in [
+        (settings(tmp_path / "bert"), "is a masked model"),
+        (settings(tmp_path / "bare"), "--tokenizer"),
+        (settings(models["plain"] / "config.json"), "--from-scratch"),
+        (settings("t5", pack=True), "--pack is for causal models"),
+    ]:
+        with pytest.raises(StagecutError, match=message):
+            train(options)
+
+
+def test_rates(settings):
+    def rates(decay):
+        return [learning_rate(settings(lr=1, warmup=2, decay=decay), step, 5) for step in range(1, 6)]
+
+    assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+    assert rates("linear") == pytest.approx([0.5, 1, 1, 2 / 3, 1 / 3])
+    assert rates("constant") == [0.5, 1, 1, 1, 1]
