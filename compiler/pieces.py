@@ -1,6 +1,7 @@
 """Cuts an IR into the pieces that stages run, and lists what crosses between them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
@@ -33,9 +34,10 @@ def spec_of(node: fx.Node) -> TensorSpec:
 
 def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     graph = ir.graph
-    loss, outputs = graph.output_node().args[0]  # type: ignore[misc, union-attr]
+    returned: Any = graph.output_node().args[0]
+    loss, outputs = returned
     pieces = [Piece(index) for index in range(len(ir.piece_stages))]
-    pieces[-1].results = [loss] if with_loss else list(outputs)  # type: ignore[list-item, arg-type]
+    pieces[-1].results = [loss] if with_loss else list(outputs)
     floating = floating_nodes(graph)
     needed = needed_nodes(graph, pieces[-1].results, floating)
     sets, written = shared_memory(graph)

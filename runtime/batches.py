@@ -31,7 +31,7 @@ def split_batch(batch: Any, count: int) -> list[Any]:
     if isinstance(batch, Microbatches):
         if len(batch) > MAX_MICROBATCHES:
             raise StagecutError(
-                f"{len(batch)} microbatches are over the limit. Pass at most {MAX_MICROBATCHES} a step."
+                f"{len(batch)} microbatches are over the limit. Pass at most {MAX_MICROBATCHES}."
             )
         return [_checked(each) for each in batch if count_rows(each)]
     batch = _checked(plain_batch(batch))
@@ -59,9 +59,7 @@ def _named_tensors(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _checked(batch: Any) -> Any:
     if not tensors_in(batch):
-        raise StagecutError(
-            "The batch holds no tensor. Pass tensors, such as a tokenizer's with return_tensors='pt'."
-        )
+        raise StagecutError("The batch holds no tensor. Give a tokenizer return_tensors='pt', for example.")
     for name, tensor in _named_tensors(batch):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise StagecutError(
@@ -93,5 +91,5 @@ def _checksum(tensor: torch.Tensor) -> int:
     dense = tensor.detach().to_dense().cpu()
     # A copy into a new tensor has unit strides even where a dimension has one element.
     return zlib.crc32(
-        torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy()
+        torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy().data
     )

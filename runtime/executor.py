@@ -173,8 +173,9 @@ def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
     spec = spec_of(node)
     if value.shape != spec.shape or value.dtype != spec.dtype or value.requires_grad > spec.requires_grad:
         raise StagecutError(
-            f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with requires_grad="
-            f"{spec.requires_grad}, but is {value.dtype} {list(value.shape)} with requires_grad={value.requires_grad}. "
-            "It depends on something that lowering cannot see: cut elsewhere, or make the module around it a leaf."
+            f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with "
+            f"requires_grad={spec.requires_grad}, but is {value.dtype} {list(value.shape)} with "
+            f"requires_grad={value.requires_grad}. It depends on something that lowering cannot see: "
+            "cut elsewhere, or make the module around it a leaf."
         )
     return value

@@ -61,7 +61,7 @@ class Profile:
     __repr__ = __str__
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes all ranks' laps in Chrome's trace format, which Perfetto opens. One rank is enough to call it."""
+        """Writes all ranks' laps in Chrome's trace format, which Perfetto opens. Any rank can."""
         events: list[dict[str, Any]] = []
         for rank, laps in enumerate(self._laps):
             name = f"rank {rank} (stage {rank // self._replicas})" if len(self._laps) > 1 else "all stages"

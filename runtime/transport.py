@@ -58,6 +58,7 @@ class Transport:
         ]
 
     def post(self, exchange: Exchange) -> None:
+        posted: list[tuple[Any, Transfer, _Message]]
         posted = [(dist.isend, each, self._message(each, sending=True)) for each in exchange.sends]
         posted += [(dist.irecv, each, self._message(each, sending=False)) for each in exchange.receives]
         operations, owners = [], []

@@ -33,7 +33,7 @@ def restore_generators(states: dict[str, Any], mesh: Mesh) -> None:
 
 
 def derive_generators(states: dict[str, Any], mesh: Mesh) -> None:
-    """Gives each rank streams of its own, which follow from one saved rank's states."""
+    """Gives each replica streams of its own. Its stages share them, so that they draw the same data."""
     seed = _derived_seed(states, mesh)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -48,7 +48,7 @@ def _derived_seed(states: dict[str, Any], mesh: Mesh) -> int:
         if name in states:
             digest.update(bytes_of(states[name]))
     # torch's CPU generator and numpy's use 32 bits of a seed; adding the rank cannot collide in those.
-    return (int.from_bytes(digest.digest()[:4]) + mesh.rank) % 2**32
+    return (int.from_bytes(digest.digest()[:4]) + mesh.data_rank) % 2**32
 
 
 def _seed_gpu(seed: int, mesh: Mesh) -> None:

@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
 from stagecut.compiler.placement import ParameterInfo
 from stagecut.runtime.agreement import gather_objects
+from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.optim.assignment import Holding, Job, Matrix, plan_rounds
 from stagecut.runtime.optim.exchange import transform_whole
@@ -32,6 +33,9 @@ class ShardedModel(Protocol):
 
     @property
     def _mesh(self) -> Mesh: ...
+
+    @property
+    def _watch(self) -> FailureWatch: ...
 
     def parameter_info(self) -> Mapping[str, ParameterInfo]:
         """Every parameter of the whole model, in the same order on all ranks."""
@@ -79,7 +83,7 @@ class Muon(torch.optim.Optimizer):
         require_count("ns_steps", ns_steps, most=99)
         require_choice("adjust_lr_fn", adjust_lr_fn, _RATE_FACTORS)
 
-        self._mesh, self._shards = pipe._mesh, dict(pipe._shards)
+        self._mesh, self._shards, self._watch = pipe._mesh, dict(pipe._shards), pipe._watch
         infos = pipe.parameter_info()
         self._matrices = [info for info in infos.values() if _group_of(info) == _MATRICES]
         for info in self._matrices:
@@ -131,7 +135,8 @@ class Muon(torch.optim.Optimizer):
                 loss = closure()
         self._step_adamw(self.param_groups[_OTHER_MATRICES])
         self._step_adamw(self.param_groups[_VECTORS])
-        self._step_muon(self.param_groups[_MATRICES])
+        with self._watch.guard():
+            self._step_muon(self.param_groups[_MATRICES])
         # Writing to a DTensor's local data does not count as a change to the DTensor.
         torch.autograd.graph.increment_version(
             [shard.parameter for shard in self._shards.values() if shard.parameter.grad is not None]
