@@ -40,7 +40,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def option_names(parser: argparse.ArgumentParser, positional: bool = True) -> dict[str, argparse.Action]:
-    names = {}
+    names: dict[str, argparse.Action] = {}
     for action in parser._actions:
         names |= {flag[2:]: action for flag in action.option_strings if flag.startswith("--")}
         if positional and not action.option_strings:

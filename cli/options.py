@@ -46,7 +46,7 @@ def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--precision", choices=("fp32", "bf16"), help="bf16 computes in it and keeps fp32 weights")
     add("--memory", metavar="SIZE", help="the most that one rank may use, such as 80GiB")
-    add("--plan", metavar="FILE", help="pin the placement to a file from `stagecut plan --json`")
+    add("--plan", metavar="FILE", help="pin the placement: a file from `plan --json`, or a checkpoint")
     add("--config", metavar="FILE.toml", help="read the pass list and any option from it; flags override")
     parser.set_defaults(passes=None)
 
@@ -62,7 +62,7 @@ class Layout:
     schedule: str | None = None
     zero: int | None = None
     precision: str | None = None
-    plan: dict[str, Any] | None = None
+    plan: str | None = None
     #: Where users' passes are looked for, besides the working folder.
     folder: str | None = None
 
@@ -84,7 +84,8 @@ class Layout:
 
 def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     """Flags come first, then the TOML file, then the plan file, then torchrun's count of processes."""
-    plan, planned = _read_plan(args.plan) if args.plan else (None, {})
+    plan = os.path.expanduser(args.plan) if args.plan else None
+    planned = _planned_job(plan) if plan and not os.path.isdir(plan) else {}
     folder = str(Path(args.config).expanduser().resolve().parent) if args.config else None
     entries = _entries(args.passes, args.config)
     declared = dict(entries)
@@ -199,12 +200,12 @@ def _build_pass(name: str, options: dict[str, Any], folder: str | None) -> Any:
         raise StagecutError(f"The pass {name} cannot be built from {options}: {error}.") from error
 
 
-def _read_plan(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The plan, and the options that it was made with."""
+def _planned_job(path: str) -> dict[str, Any]:
+    """The options that a plan was made for. It pins the schedule itself."""
     try:
         plan = json.loads(read_text(path))
         stages = len(plan["stages"])
-        planned = {name: plan.get(name) for name in _JOB_FLAGS} | {
+        return {name: plan.get(name) for name in ("microbatches", "zero", "precision")} | {
             "stages": stages,
             "replicas": int(plan.get("world_size", 1)) // stages,
             "degree": max((int(layer["degree"]) for layer in plan.get("experts", ())), default=1),
@@ -213,4 +214,3 @@ def _read_plan(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise StagecutError(
             f"{path} is not a plan ({type(error).__name__}: {error}). Write one with `stagecut plan --json`."
         ) from error
-    return plan, planned

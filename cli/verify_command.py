@@ -126,9 +126,9 @@ def _run_trial(trial: Trial, timeout: int) -> list[Difference]:
         return run_on_ranks(trial.layout.processes, trial.run, timeout=timeout)[0]
     except RankFailure as failure:
         rank, report = next(iter(failure.failures.items()))
-        # The message follows the traceback's last indented line.
-        cause = re.split(r"(?m)^  .*\n", report)[-1].strip() or report
-        cause = re.sub(r"^stagecut\.[\w.]+: ", "", cause)
+        # The message follows the last traceback's indented lines.
+        last = report.rpartition("Traceback (most recent call last):\n")[2]
+        cause = re.sub(r"\A( .*\n)*(stagecut\.[\w.]+: )?", "", last)
         raise StagecutError(f"Rank {rank} failed: {cause}") from failure
 
 

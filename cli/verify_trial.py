@@ -146,7 +146,9 @@ def plain_loss(
         return loss(output, microbatch)
     if isinstance(output, Mapping):
         return output["loss"]
-    return getattr(output, "loss", output[0] if isinstance(output, tuple | list) else output)
+    if hasattr(output, "loss"):
+        return output.loss
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 def _targets(microbatch: Any) -> int:

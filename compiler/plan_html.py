@@ -74,7 +74,8 @@ def _summary(data: Data) -> list[_Markup]:
     }
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
     source = "measured on this" if prediction["measured"] else "estimated for a typical"
-    remarks = f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}. Times are {source} {'GPU' if data['device'] == 'cuda' else 'CPU'}."
+    remarks = f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}."
+    remarks += f" Times are {source} {'GPU' if data['device'] == 'cuda' else 'CPU'}."
     if data["world_size"] == 1 and len(data["stages"]) > 1:
         remarks += " Figures are for a process per stage; one process runs and holds all stages."
     cards = (_div("fact", _tag("b", "", str(value)), _div("soft", name)) for name, value in facts.items())

@@ -48,7 +48,8 @@ def parse(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_the_file_gives_any_option_however_it_was_saved(parse, encoding):
-    text = "stages = 2\r\nzero = 1\r\n[train]\r\nzero = 3\r\nlearning_rate = 3e-4\r\npack = false\r\nresume = true"
+    text = "stages = 2\r\nzero = 1\r\n[train]\r\nzero = 3\r\n"
+    text += "learning_rate = 3e-4\r\npack = false\r\nresume = true"
     args = parse(f"{text}\r\n[verify]\r\nshrink = true", encoding=encoding)
     assert (args.model, args.data, args.stages, args.zero) == ("é", ["a"], 2, 3)
     assert (args.learning_rate, args.pack, args.resume) == (3e-4, False, True)
