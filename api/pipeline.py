@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
@@ -15,14 +15,14 @@ from stagecut.compiler.placement import ParameterInfo
 from stagecut.compiler.program import Program
 from stagecut.compiler.target import Target
 from stagecut.runtime.batches import Microbatches
-from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, save_checkpoint
+from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
 from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.shard import WeightSource
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan
+from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan, warn_if_planned_differently
 from stagecut.runtime.steps import Goal
 from stagecut.weights import open_source, save_pretrained
 
@@ -34,7 +34,8 @@ class Pipeline:
 
     Every rank of the job builds it, and calls its methods, in the same order. With one process every
     stage runs in it. An option left at None is taken from the program's `Target`. `weights` (a folder
-    or hub name) or `seed` fills a model that was built on the meta device. `timeout` is how many
+    or hub name) or `seed` fills a model that was built on the meta device. `plan` (a dict from
+    `plan.to_dict()`, its JSON file or a checkpoint's folder) pins the placement. `timeout` is how many
     seconds a rank waits for another.
     """
 
@@ -46,6 +47,7 @@ class Pipeline:
         schedule: Any = None,
         zero: int | None = None,
         precision: str | None = None,
+        plan: Mapping[str, Any] | Folder | None = None,
         weights: Folder | None = None,
         seed: int | None = None,
         device: torch.device | str | None = None,
@@ -60,7 +62,13 @@ class Pipeline:
         self.device = pick_device(device)
         patience = timedelta(seconds=timeout)
         world_size = join_job(self.device, patience)
-        options = {"microbatches": microbatches, "schedule": schedule, "zero": zero, "precision": precision}
+        options = {
+            "microbatches": microbatches,
+            "schedule": schedule,
+            "zero": zero,
+            "precision": precision,
+            "plan": plan,
+        }
 
         def real_target() -> Target:
             given: Any = {name: value for name, value in options.items() if value is not None}
@@ -78,7 +86,9 @@ class Pipeline:
         self.rank, self.stage = mesh.rank, mesh.stage
         self._watch = FailureWatch(mesh)
         with self._watch.guard():
-            source = on_all_ranks(lambda: self._open_source(weights, seed), mesh.host_group)
+            with compilation.substituted():
+                source = on_all_ranks(lambda: self._open_source(weights, seed), mesh.host_group)
+            compilation.install()
             mark_taken(self._model)
             self._store = ParameterStore(
                 self._model,
@@ -176,6 +186,7 @@ class Pipeline:
         with self._watch.guard():
             extra = load_checkpoint(folder, self._training_state(), optimizer)
             self._store.weights_changed()
+        warn_if_planned_differently(read_choices(folder), self.plan._choices(), folder)
         return extra
 
     def save_pretrained(self, folder: Folder) -> None:
@@ -184,4 +195,4 @@ class Pipeline:
             save_pretrained(self._model, self._shards, self._placement, self._mesh, folder)
 
     def _training_state(self) -> TrainingState:
-        return TrainingState(self._model, self._shards, self._placement, self._mesh, {})
+        return TrainingState(self._model, self._shards, self._placement, self._mesh, self.plan._choices())

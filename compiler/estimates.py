@@ -2,8 +2,9 @@
 
 import bisect
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import fx
@@ -94,9 +95,9 @@ class Estimator:
         """On CUDA the collectives run beside the arithmetic. On a CPU they take the same cores."""
         gather = self._ring(unit.gathered) * (self._level == 3)
         reduce = self._ring(unit.reduced) * (self._level >= 2)
-        join = max if self.ir.target.device == "cuda" else sum
+        join: Callable[[float, float], float] = max if self.ir.target.device == "cuda" else operator.add
         return work._replace(
-            forward=join([work.forward, gather]), input_grad=join([work.input_grad, gather + reduce])
+            forward=join(work.forward, gather), input_grad=join(work.input_grad, gather + reduce)
         )
 
     def _ring(self, nbytes: float) -> float:

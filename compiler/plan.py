@@ -3,31 +3,53 @@
 import copy
 from typing import Any
 
-from stagecut.compiler.errors import require_choice
-from stagecut.compiler.estimates import Estimator, Prediction, layout_of
+from stagecut.compiler.errors import StagecutError, require_choice
+from stagecut.compiler.estimates import SPLIT_BACKWARD, Estimator, Prediction, layout_of
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info, move_path, specs
 from stagecut.compiler.pieces import Piece, spec_of
 from stagecut.compiler.placement import Placement
+from stagecut.compiler.plan_file import JOB_FIELDS, PLAN_VERSION, checksums
 from stagecut.compiler.plan_text import format_plan
 from stagecut.compiler.primitives import unused_inputs
 from stagecut.compiler.printing import format_graph
-from stagecut.compiler.work import MEASURED, is_recomputed
-
-PLAN_VERSION = 1
+from stagecut.compiler.schedules import parse_schedule
+from stagecut.compiler.work import (
+    MEASURED,
+    MIN_DEFERRED_ELEMENTS,
+    OPTIONS,
+    RECOMPUTED,
+    is_recomputed,
+    why_not_deferred,
+)
 
 
 class Plan:
     def __init__(self, ir: IR, pieces: list[Piece], placement: Placement) -> None:
+        _refuse_dropped_options(ir)
         self._ir, self._groups = ir, ir.groups()
         estimator = Estimator(ir, self._groups, placement.stages)
         self._prediction = estimator.predict(layout_of(ir, self._groups))
         self._data = _describe(estimator, self._prediction, pieces, placement)
 
     def to_dict(self) -> dict[str, Any]:
-        """The whole plan as plain data that `json` can write."""
-        return copy.deepcopy(self._data)
+        """The whole plan as plain data that `json` can write. Edit it and give it back as `plan=`."""
+        return {**copy.deepcopy(self._data), "checksums": checksums(self._data)}
+
+    def _choices(self) -> dict[str, Any]:
+        """What a checkpoint keeps: a short plan file, without what other passes recompute."""
+        data, decisions = self._data, self._ir.decisions
+        own = {path for path, _ in decisions.get(RECOMPUTED, ())}
+        return {
+            **{name: data[name] for name in ("version", "model", "parameters", "schedule", *JOB_FIELDS)},
+            "options": decisions.get(OPTIONS),
+            "stages": [
+                {"pieces": each["pieces"], "recomputed": [path for path in each["recomputed"] if path in own]}
+                for each in data["stages"]
+            ],
+            "groups": [{"path": each["path"], "piece": each["piece"]} for each in data["groups"]],
+        }
 
     def timeline(self) -> list[list[dict[str, Any]]]:
         """For each stage, its actions in one predicted step, with their start and end in seconds."""
@@ -72,6 +94,29 @@ class Plan:
         from stagecut.compiler.plan_html import render
 
         return render(self)
+
+
+def _refuse_dropped_options(ir: IR) -> None:
+    target, fix = ir.target, "Add StageAssignment() to the passes."
+    if target.plan is not None and OPTIONS not in ir.decisions:
+        raise StagecutError(f"plan= was given, but no pass places the groups by it. {fix}")
+    if isinstance(target.schedule, str):
+        if target.schedule not in ("auto", ir.schedule):
+            raise StagecutError(
+                f"schedule={target.schedule!r} was asked for, but the passes left {ir.schedule}. {fix}"
+            )
+        return
+    order = parse_schedule(target.schedule)
+    if order.piece_stages != ir.piece_stages:
+        raise StagecutError(
+            f"Your schedule has pieces on stages {list(order.piece_stages)}, but the passes put them on "
+            f"{list(ir.piece_stages)}. {fix}"
+        )
+    if (target.microbatches or 0) > order.microbatches:
+        raise StagecutError(
+            f"microbatches={target.microbatches}, but your schedule orders {order.microbatches}. Drop "
+            "microbatches=, or extend the schedule."
+        )
 
 
 def _describe(
@@ -155,8 +200,19 @@ def _describe(
             for layer in placement.experts
         ],
         "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
-        "notes": list(ir.notes),
+        "notes": [*ir.notes, *_schedule_notes(estimator)],
     }
+
+
+def _schedule_notes(estimator: Estimator) -> list[str]:
+    ir = estimator.ir
+    if ir.target.schedule not in SPLIT_BACKWARD or any(work.weight_grad for work in estimator.work):
+        return []
+    small = f"no trained linear layer has {MIN_DEFERRED_ELEMENTS} weights or more"
+    return [
+        f"schedule {ir.schedule} has no weight gradients to put off, since "
+        f"{why_not_deferred(ir, estimator.stages) or small}: its I actions do the whole backward"
+    ]
 
 
 def _describe_tensor(node: Any) -> dict[str, Any]:

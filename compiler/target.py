@@ -1,13 +1,24 @@
 """The job that a plan is made for."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from stagecut.compiler.errors import require_choice, require_count
+from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.schedules import SCHEDULES
 
 MAX_STAGES = 1024
 MAX_MICROBATCHES = 4096
+
+
+class Measuring(NamedTuple):
+    """What a starting job lends to `balance="measured"`."""
+
+    #: Makes, from a model and its transposed linear classes, what splits the backward at run time.
+    weight_gradients: Callable[..., Any] | None = None
+    #: Each group's times, if another rank has measured them.
+    seconds: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +34,9 @@ class Target:
     precision: str | None = None
     optimizer: str = "adamw"
     device: str = "cpu"
+    #: Pins the placement: what `plan.to_dict()` gave, the path of that as JSON, or a checkpoint's folder.
+    plan: Any = None
+    _measuring: Measuring = field(default=Measuring(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_count("world_size", self.world_size)
@@ -36,3 +50,5 @@ class Target:
         require_choice("precision", self.precision, (None, "bf16"))
         require_choice("optimizer", self.optimizer, ("adamw", "muon", "sgd"))
         require_choice("device", self.device, ("cpu", "cuda"))
+        if self.plan is not None:
+            object.__setattr__(self, "plan", read_plan(self.plan))

@@ -17,6 +17,8 @@ MIN_DEFERRED_ELEMENTS = 1 << 17
 MEASURED = "measured seconds"
 #: The entry that has the keys of the groups that StageAssignment recomputes.
 RECOMPUTED = "recomputed groups"
+#: The entry that has its `balance` and `memory`, if it ran.
+OPTIONS = "planning options"
 
 
 class Machine(NamedTuple):
@@ -177,7 +179,7 @@ class _Survey:
             return _Inside()
         # A view of a weight is as large as the weight, and takes no memory.
         inside = _Inside(largest_result=_bytes_of([node]) if cost.forward else 0)
-        if call is None:
+        if call is None or details.stand_in:
             return inside
         if node.op == "call_module" and is_deferrable(self._ir, details.origin.module_class, call.parameters):
             if self._defers and details.context.grad:

@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.estimates import Estimator, Layout, Prediction
+from stagecut.compiler.estimates import SPLIT_BACKWARD, Estimator, Layout, Prediction
 from stagecut.compiler.plan_text import short_bytes
 from stagecut.passes.balance import Chain, best_starts
 from stagecut.passes.cut_moves import CutMoves
 
 #: How many actions the search may simulate for each schedule. A count, so that all ranks agree.
-_EFFORT = 12_000
+_EFFORT = 10_000
 #: A less simple layout must be faster by this share, and by as much again for twice the activations.
 _CLEAR_GAIN = 0.02
 _LEAST_GAIN = 0.001
+#: A schedule whose first cuts are slower than the best by more than this share is not worth a search.
+_WITHIN_REACH = 0.15
 
 
 class Outcome(NamedTuple):
@@ -36,7 +38,7 @@ class Planner:
         self._spent = 0
         # A full pipeline repeats itself, so a long step is simulated in part. Memory needs all of it.
         count, stages = estimator.microbatches, estimator.stages
-        self._simulated = count if budget else min(count, max(4, 16 // stages) * stages + count % stages)
+        self._simulated = count if budget else min(count, max(2, 16 // stages) * stages + count % stages)
 
     def choose(self, layouts: Sequence[Layout], movable: bool, for_speed: bool) -> Layout:
         """The best of `layouts`, which come simplest first, or of others near them if cuts are `movable`.
@@ -45,25 +47,32 @@ class Planner:
         """
         if len(layouts) == 1 and not (self._budget or (movable and for_speed)):
             return layouts[0]
-        best, tried = None, []
-        for layout in layouts:
-            outcome = self._judge(layout)
-            is_tight = outcome.seconds == math.inf or outcome.layout != layout
-            if movable and (for_speed or is_tight):
-                seeds = [layout, self._moves.levelled(layout), *([self._leanest(layout)] if is_tight else [])]
-                outcome = min(map(self._judge, seeds), key=lambda each: (each.seconds, each.prediction.peak))
-                if outcome.seconds < math.inf:
+        outcomes, best = [self._first_try(layout, movable, for_speed) for layout in layouts], None
+        fastest = min(outcome.seconds for outcome in outcomes)
+        if fastest == math.inf:
+            raise StagecutError(self._no_fit(min(outcomes, key=lambda each: each.prediction.peak), movable))
+        for layout, outcome in zip(layouts, outcomes, strict=True):
+            if outcome.seconds <= fastest * (1 + _WITHIN_REACH):
+                if movable and (for_speed or outcome.layout != layout):
                     outcome = self._faster(outcome)
-            tried.append(outcome)
-            if outcome.seconds < math.inf and (best is None or _is_clearly_better(outcome, best)):
-                best = outcome
-        if best is None:
-            raise StagecutError(self._no_fit(min(tried, key=lambda each: each.prediction.peak), movable))
+                if best is None or _is_clearly_better(outcome, best):
+                    best = outcome
+        assert best is not None
         return best.layout
+
+    def _first_try(self, layout: Layout, movable: bool, for_speed: bool) -> Outcome:
+        outcome = self._judge(layout)
+        is_tight = outcome.seconds == math.inf or outcome.layout != layout
+        if not (movable and (for_speed or is_tight)):
+            return outcome
+        seeds = [layout, self._moves.levelled(layout), *([self._leanest(layout)] if is_tight else [])]
+        return min(map(self._judge, seeds), key=lambda each: (each.seconds, each.prediction.peak))
 
     def _predict(self, layout: Layout) -> Prediction:
         if layout not in self._predictions:
-            self._spent += 3 * len(layout.starts) * self._simulated + len(self._estimator.groups)
+            # Fitting a zero-bubble order to the costs takes several simulations.
+            actions = len(layout.starts) * self._simulated * (9 if layout.schedule in SPLIT_BACKWARD else 2)
+            self._spent += actions + len(self._estimator.groups)
             self._predictions[layout] = self._estimator.predict(layout, self._simulated)
         return self._predictions[layout]
 
@@ -175,7 +184,7 @@ class Planner:
         )
         return (
             f"memory={short_bytes(self._budget or 0)} is too little. The smallest budget that fits is "
-            f"memory={memory.peak} ({short_bytes(memory.peak)}): with every block recomputed, stage {stage} "
+            f"memory={memory.peak} ({short_bytes(memory.peak)}): recomputing all that it can, stage {stage} "
             f"holds {parts}. Raise memory=, or use {', '.join(fixes[:-1])} or {fixes[-1]}."
         )
 

@@ -3,20 +3,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from stagecut.compiler.errors import StagecutError, near_matches, require_choice, require_count
-from stagecut.compiler.estimates import SPLIT_BACKWARD, Estimator, Layout
+from stagecut.compiler.errors import StagecutError, require_choice, require_count
+from stagecut.compiler.estimates import Estimator, Layout
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
+from stagecut.compiler.measuring import measure
 from stagecut.compiler.memory import parse_bytes
-from stagecut.compiler.nodes import is_under
 from stagecut.compiler.pass_manager import Pass
 from stagecut.compiler.pinned import Pinned
+from stagecut.compiler.plan_file import SavedPlan
 from stagecut.compiler.schedules import chunks_for, parse_schedule, piece_stages_for
 from stagecut.compiler.target import MAX_STAGES
-from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS, RECOMPUTED, can_recompute, why_not_deferred
+from stagecut.compiler.work import MEASURED, OPTIONS, RECOMPUTED, can_recompute
 from stagecut.passes.balance import Chain, best_starts
 from stagecut.passes.cut_moves import CutMoves
+from stagecut.passes.named_cuts import named_starts, why_no_cuts
 from stagecut.passes.planner import Planner
+from stagecut.passes.saved_layout import saved_layout
 
 #: A schedule's name and the stage of each piece.
 _Shape = tuple[str, tuple[int, ...]]
@@ -81,26 +84,48 @@ class StageAssignment(Pass):
             raise StagecutError(
                 f"memory={self.memory!r} needs the real size of a microbatch. Pass example= to compile."
             )
-        stages, chunks = self._counts(ir)
+        ir.decisions[OPTIONS] = {"balance": self.balance, "memory": self._budget()}
+        saved = self._saved(ir, groups, ir.target.plan) if ir.target.plan else None
+        stages, chunks = (max(saved.piece_stages) + 1, None) if saved else self._counts(ir)
+        if self.balance == "measured":
+            ir.decisions[MEASURED] = measure(ir, groups, stages)
         estimator = Estimator(ir, groups, stages)
         chain = Chain([group.no_cut is None for group in groups], [group.pin for group in groups])
+        planner = Planner(estimator, chain, self._budget())
+        if saved:
+            return planner.choose([saved], movable=False, for_speed=False)
         by_time = self.balance in ("compute", "measured")
         is_open = ir.target.schedule == "auto" and ir.target.world_size > 1 and stages > 1 and by_time
         shapes = _useful_shapes(estimator, chunks) if is_open else [_asked_shape(ir, stages, chunks)]
         layouts = self._first_cuts(estimator, chain, shapes)
-        movable = self.cuts is None and (by_time or len(layouts[0].starts) > stages)
-        if movable and not by_time:
-            layouts, movable = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])], False
-        for_speed = is_open or len(layouts[0].starts) > stages
-        layout = Planner(estimator, chain, self._budget()).choose(layouts, movable, for_speed)
-        if ir.target.schedule in SPLIT_BACKWARD and not any(work.weight_grad for work in estimator.work):
-            reason = why_not_deferred(ir, stages) or (
-                f"no trained linear layer has {MIN_DEFERRED_ELEMENTS} or more weights"
-            )
-            ir.notes.append(
-                f"schedule {layout.schedule} has no weight gradients to put off, since {reason}: "
-                "its I actions do the whole backward"
-            )
+        has_chunks = len(layouts[0].starts) > stages
+        if self.cuts is None and has_chunks and not by_time:
+            layouts = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])]
+        return planner.choose(layouts, movable=self.cuts is None and by_time, for_speed=is_open or has_chunks)
+
+    def _saved(self, ir: IR, groups: list[Group], saved: SavedPlan) -> Layout | None:
+        """The layout of `plan=`, or None if it is a checkpoint's and does not suit this job."""
+        try:
+            if not saved.fields:
+                raise StagecutError("it records no plan.")
+            layout = saved_layout(ir, groups, saved)
+            stages = max(layout.piece_stages) + 1
+            found = {"stages": stages, "chunks": len(layout.starts) // stages, "cuts": layout.starts}
+            cuts = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
+            for option, asked in (("stages", self.stages), ("chunks", self.chunks), ("cuts", cuts)):
+                if asked not in (None, found[option]):
+                    has = [groups[at].path for at in layout.starts[1:]] if option == "cuts" else found[option]
+                    raise StagecutError(
+                        f"it has {option}={has}, and the pass {option}={getattr(self, option)}."
+                    )
+            if saved.is_checkpoint and saved.fields.get("options") != ir.decisions[OPTIONS]:
+                raise StagecutError(f"it was made with {saved.fields.get('options')}.")
+        except StagecutError as error:
+            if not saved.is_checkpoint:
+                raise StagecutError(f"cannot follow {saved.source}: {error}") from error
+            ir.notes.append(f"planned afresh, not as in {saved.source}: {error}")
+            return None
+        ir.notes.append(f"placed as in {saved.source}")
         return layout
 
     def _counts(self, ir: IR) -> tuple[int, int | None]:
@@ -206,49 +231,3 @@ def _repeated_weights(ir: IR, groups: list[Group]) -> list[tuple[int, int, float
                 sizes[previous_use[name], group.index] += ir.size_of([name])
             previous_use[name] = group.index
     return [(*uses, size) for uses, size in sizes.items()]
-
-
-def named_starts(ir: IR, groups: list[Group], cuts: Sequence[str]) -> list[int]:
-    starts = [0]
-    for cut in cuts:
-        matches = [group for group in groups if cut and is_under(group.path, cut)]
-        if not matches:
-            holder = next(
-                (group for group in groups if cut in ir.modules and is_under(cut, group.path)), None
-            )
-            if holder:
-                raise StagecutError(
-                    f"cuts= names {cut}, which is inside the group {holder.path or 'of the whole model'}. Cut before "
-                    "that group, or make finer ones with BlockGrouping(blocks=[...])."
-                )
-            hint = near_matches(cut, [group.path for group in groups])
-            raise StagecutError(f"cuts= names {cut!r}, which begins no group. {hint}")
-        later = [group for group in matches if group.index > starts[-1]]
-        if not later or (later[0] is not matches[0] and later[0].occurrence == 0):
-            raise StagecutError(
-                f"cuts= names {cut}, which would leave the piece before it empty. "
-                "List the cuts in the order in which the model runs, and leave out the first piece."
-            )
-        if later[0].no_cut:
-            raise StagecutError(f"no piece can begin at {cut}: {later[0].no_cut}. Choose another cut.")
-        starts.append(later[0].index)
-    return starts
-
-
-def why_no_cuts(ir: IR, groups: list[Group], pieces: int) -> str:
-    most = 1 + sum(group.no_cut is None for group in groups[1:])
-    if most >= pieces:
-        pins = ", ".join(f"{group.path} on stage {group.pin}" for group in groups if group.pin is not None)
-        return f"no cut into {pieces} pieces keeps these pins: {pins}. Pin groups in the order in which they run."
-    reasons = [f"No piece can begin at {group.path}: {group.no_cut}." for group in groups if group.no_cut][:3]
-    for group in groups:
-        call = ir.info(group.anchor).call if group.anchor else None
-        if call and call.opaque and any(is_under(block, group.path) for block in ir.repeated_blocks()):
-            reasons.append(f"{group.path or 'The model'} is one leaf because {call.opaque}.")
-    return " ".join(
-        [
-            f"{pieces} pieces (stages x chunks) were asked for, but the model can be cut into at most {most}.",
-            *reasons,
-            "Use fewer stages, or finer groups with BlockGrouping(blocks=[...]).",
-        ]
-    )

@@ -1,6 +1,8 @@
 """Makes one plan that all ranks share, before any weight moves."""
 
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -8,12 +10,15 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.plan_file import JOB_FIELDS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
-from stagecut.compiler.target import Target
+from stagecut.compiler.target import Measuring, Target
+from stagecut.compiler.work import MEASURED
 from stagecut.runtime.agreement import gather_objects, together
 from stagecut.runtime.batches import digest
 from stagecut.runtime.failures import AgreedError
+from stagecut.runtime.weight_gradients import WeightGradients
 
 T = TypeVar("T")
 _TAKEN = "_taken_by_pipeline"
@@ -42,14 +47,25 @@ def shared_plan(
     group = dist.new_group(backend="gloo", timeout=timeout) if world_size > 1 else None
     try:
         # Replicas may have compiled on their own first microbatches, which would balance differently.
-        examples = [map_tensors(lambda each: each if each.is_meta else each.cpu(), original.example)]
+        example = map_tensors(lambda each: each if each.is_meta else each.cpu(), original.example)
+
+        def compile_with(example: Any, measuring: Measuring) -> Compilation:
+            refuse_if_taken(original.model)
+            compilation = original.for_target(replace(make_target(), _measuring=measuring), example)
+            compilation.check_fits()
+            return compilation
+
+        # No two timings are the same, so rank 0 alone measures, and all ranks plan with its figures.
+        measures = MEASURED in original.ir.decisions and (group is None or group.rank() == 0)
+        first = on_all_ranks(
+            lambda: compile_with(example, Measuring(WeightGradients)) if measures else None, group
+        )
+        shared: list[Any] = [example, tuple(first.ir.decisions[MEASURED]) if first else ()]
         if group:
-            dist.broadcast_object_list(examples, 0, group=group)
+            dist.broadcast_object_list(shared, 0, group=group)
 
         def plan() -> tuple[Compilation, list[float]]:
-            refuse_if_taken(original.model)
-            compilation = original.for_target(make_target(), examples[0])
-            compilation.check_fits()
+            compilation = first or compile_with(shared[0], Measuring(seconds=shared[1]))
             return compilation, [digest(_essentials(compilation))]
 
         compilation, digests = together(plan, 1, group)
@@ -63,7 +79,7 @@ def shared_plan(
 
 def _essentials(compilation: Compilation) -> dict[str, Any]:
     placement, target = compilation.placement, compilation.target
-    groups = compilation.plan.to_dict()["groups"]
+    choices = compilation.plan._choices()
     return {
         **{
             name: getattr(target, name)
@@ -73,7 +89,11 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
         "the expert degree": placement.expert_degree,
         "the schedule": compilation.ir.schedule,
         **{name: (each.shape, each.dtype) for name, each in placement.parameters.items()},
-        **{f"the piece of group {each['index']} ({each['path']})": each["piece"] for each in groups},
+        **{
+            f"the piece of group {index} ({each['path']})": each["piece"]
+            for index, each in enumerate(choices["groups"])
+        },
+        "what is recomputed": [each["recomputed"] for each in choices["stages"]],
         "the estimated costs": compilation.costs,
     }
 
@@ -84,6 +104,18 @@ def _first_difference(plans: list[dict[str, Any]]) -> str:
         (key for key in plans[0] | other if plans[0].get(key) != other.get(key)), "the order of parameters"
     )
     return (
-        f"The ranks have different plans: {key} is {plans[0].get(key)} on rank 0 and {other.get(key)} on rank "
-        f"{rank}. Build the same model, and use the same passes and options, on every rank."
+        f"The ranks have different plans: {key} is {plans[0].get(key)} on rank 0 and {other.get(key)} "
+        f"on rank {rank}. Build the same model, and use the same passes and options, on every rank."
     )
+
+
+def warn_if_planned_differently(saved: dict[str, Any], current: dict[str, Any], folder: object) -> None:
+    """Another plan gives the same gradients, but draws other dropout masks and rounds sums differently."""
+    is_same_job = all(saved.get(name) == current[name] for name in JOB_FIELDS)
+    if is_same_job and any(saved.get(name) != current[name] for name in ("schedule", "stages", "groups")):
+        warnings.warn(
+            f"The checkpoint in {folder} was saved by the same job under another plan (schedule "
+            f"{saved.get('schedule')} then, {current['schedule']} now, or other cuts), so this run will not "
+            f"repeat it bit for bit. Pass plan={str(folder)!r} to Pipeline to keep that plan.",
+            stacklevel=3,
+        )

@@ -1,0 +1,58 @@
+import json
+import re
+
+import pytest
+
+import stagecut as sc
+from tests.support.layouts import passes_for
+from tests.support.models import batch_for, tiny
+
+
+@pytest.fixture(scope="module")
+def plan():
+    passes = passes_for(2, cuts=["decoder.block.0"])
+    target = sc.Target(world_size=4, microbatches=3)
+    return sc.compile(tiny("t5"), passes, example=batch_for("t5"), target=target).plan
+
+
+def test_the_text_says_what_each_stage_holds_and_what_crosses(plan):
+    first, second = str(plan).split("\nstage 1: ")
+    assert "encoder.block.0-1 T5Block x2" in first
+    assert "decoder.block.0-1 T5Block x2" in second
+    assert "-> stage 1: float32[4, 8, 16]" in first
+    assert re.search(r"tied: shared.weight = .*lm_head.weight on stages 0, 1", second)
+    assert re.search(r"stage 1 +2-3( +[\d.]+ KiB){5}\npredicted step: [\d.]+ ms", second)
+
+
+def test_more_detail_lists_each_group_and_then_its_inside(plan):
+    assert re.search(r"\d+  decoder.block.1 T5Block +stage 1", plan.format("groups"))
+    assert "T5Attention" in plan.format("ops")
+    assert "T5Attention" not in plan.format("groups")
+    with pytest.raises(sc.StagecutError, match="'groups'"):
+        plan.format("all")
+
+
+def test_the_dict_is_json(plan):
+    data = plan.to_dict()
+    assert json.loads(json.dumps(data)) == data
+    assert [stage["ranks"] for stage in data["stages"]] == [[0, 1], [2, 3]]
+    assert sum(stage["compute_share"] for stage in data["stages"]) == pytest.approx(1)
+
+
+def test_the_timeline_is_the_predicted_step(plan):
+    first, second = plan.timeline()
+    assert [each["action"] for each in first] == ["0F0", "0F1", "0B0", "0F2", "0B1", "0B2"]
+    assert {key: second[1][key] for key in ("kind", "piece", "microbatch")} == {
+        "kind": "B",
+        "piece": 1,
+        "microbatch": 0,
+    }
+    assert first[0]["end"] < second[0]["start"] < second[-1]["end"] < first[-1]["start"]
+    assert first[-1]["end"] < plan.to_dict()["prediction"]["step_seconds"]
+
+
+def test_expert_placement_and_assumed_shapes_are_printed():
+    text = str(sc.compile(tiny("mixtral"), passes_for(2, degree=2)).plan)
+    assert "4 experts, 2 on each of 2 ranks (0-1 | 2-3)" in text
+    assert "microbatch (assumed" in text
+    assert "One process runs and holds all stages" in text
