@@ -76,6 +76,11 @@ def _make_plan(subject: Subject, layout: Layout, args: argparse.Namespace) -> sc
     model = subject.build("meta")
     text_config = subject.config.get_text_config() if subject.config is not None else None
     positions = getattr(text_config, "max_position_embeddings", None) or 0
+    if 0 < positions < (subject.length or 0):
+        # Not a refusal: rotary and relative positions go on past the config's number.
+        console(stderr=True).print(
+            f"warning: --length {subject.length} is over the model's {positions} positions."
+        )
     example = subject.microbatch(model, 1, positions if 0 < positions < _LENGTH else _LENGTH)
     if not (subject.rows or subject.length or subject.example):
         if any(options.get("memory") for name, options in layout.entries if name == "StageAssignment"):

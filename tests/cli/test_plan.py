@@ -63,6 +63,12 @@ def test_a_terminal_gets_colour_and_bars(capsys, monkeypatch):
     assert "█" in printed
 
 
+def test_a_length_past_the_models_positions_is_pointed_out(capsys, tmp_path):
+    tiny_config("gpt2").save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--length", "65"]) == 0
+    assert "--length 65 is over the model's 64 positions" in capsys.readouterr().err
+
+
 def test_refusals(capsys, llama, tmp_path):
     assert main(["plan", llama, "--memory", "1GiB"]) == 2
     assert "Give --rows and --length" in capsys.readouterr().err

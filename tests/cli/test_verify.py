@@ -7,6 +7,7 @@ import transformers
 from stagecut.cli import verify_command
 from stagecut.cli.main import main
 from stagecut.cli.verify_trial import measure
+from stagecut.testing import shrink_config
 from tests.support import plain
 
 PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
@@ -72,6 +73,18 @@ def test_a_huge_mixture_of_experts_is_refused_whole_and_matches_shrunk(verify, t
     status, printed = verify(tmp_path)
     assert status == 2
     assert "Pass --shrink" in printed
+
+
+def test_shrinking_keeps_every_kind_of_layer_and_leaves_the_original():
+    config = transformers.Gemma3Config()
+    before = config.to_dict()
+    text = shrink_config(config).text_config
+    assert config.to_dict() == before
+    assert set(text.layer_types) == {"sliding_attention", "full_attention"}
+    assert len(text.layer_types) == text.num_hidden_layers < config.text_config.num_hidden_layers
+    assert text.num_key_value_heads < text.num_attention_heads
+    assert shrink_config(config, layers=16).text_config.num_hidden_layers == 16
+    assert shrink_config(transformers.Qwen3MoeConfig(), expert_degree=16).num_experts == 16
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
