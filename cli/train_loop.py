@@ -172,7 +172,7 @@ class _Loop:
                 saved = self._run.checkpoints
                 kept = f"The last checkpoint is from step {saved[-1]}" if saved else "There is no checkpoint"
                 raise StagecutError(
-                    f"The {name} is {value} at step {step}, so training stopped and saved nothing of this step. "
+                    f"The {name} is {value} at step {step}, so training stopped without saving. "
                     f"{kept}. Check the data and the starting weights, or run again with a lower --lr."
                 )
 

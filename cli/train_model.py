@@ -47,6 +47,8 @@ def load_trainee(options: TrainOptions) -> Trainee:
         with contextlib.suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(name)
     _check_generation_config(model)
+    if task == "causal" and getattr(model, "loss_type", None) is None:
+        model.loss_type = "ForCausalLM"  # What transformers falls back to, with a warning on every rank.
     vocabulary = model.get_input_embeddings().weight.shape[0]
     encoder = Encoder(tokenizer, _max_length(config, options), vocabulary, task == "seq2seq", options.pack)
     if options.gradient_checkpointing:

@@ -36,6 +36,7 @@ class Reporter:
             TimeRemainingColumn(),
             console=self._console,
             transient=True,
+            refresh_per_second=2,
         )
         self._steps = 0
 

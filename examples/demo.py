@@ -16,7 +16,7 @@ from stagecut.cli.training import TrainOptions, train
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--output", help="keep the trained model in this folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -35,7 +35,7 @@ def main() -> int:
             steps=args.steps,
             lr=1e-4,
             eval_fraction=0.02,
-            eval_every=10,
+            eval_every=8,
             log_every=2,
             save_every=0,
         )

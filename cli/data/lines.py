@@ -60,7 +60,7 @@ def read_lines(path: Path, encoding: str | None, limit: int = MAX_RECORD_CHARACT
                     raise too_long(place(path, number), limit)
                 if "\0" in line:
                     raise StagecutError(
-                        f"{place(path, number)}: it has a NUL character. Remove that, or name the encoding with "
+                        f"{place(path, number)}: it has a NUL character. Remove that, or give "
                         f"--encoding if it is not {codec}."
                     )
                 if _UNDECODED.search(line):
