@@ -1,6 +1,7 @@
 """Compile an unmodified PyTorch model into a pipeline-, expert- and ZeRO-parallel training job."""
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.fx_pass import FxPass
 from stagecut.compiler.ir import IR
 from stagecut.compiler.pass_manager import Pass
 from stagecut.compiler.placement import ParameterInfo
@@ -14,6 +15,7 @@ from stagecut.runtime.optim import Muon
 
 __all__ = [
     "IR",
+    "FxPass",
     "Microbatches",
     "Muon",
     "ParameterInfo",

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stagecut.adapter.conventions import conventions_for
+from stagecut.compiler.debugging import PassPrinter
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.objective import Objective, plain_batch
 from stagecut.compiler.pass_manager import PassLike
@@ -27,16 +28,19 @@ def compile(
     loss_keys: Sequence[str | int] = (),
     targets: Callable[[Any], Any] | None = None,
     target: Target | None = None,
+    debug: str | None = None,
 ) -> Program:
     """Lowers the model and runs the passes. It needs no weights or process group, and changes nothing.
 
     `example` is one microbatch. `loss(output, microbatch)` replaces the model's own loss, with the
     keys or positions in `loss_keys` withheld from forward. `targets(microbatch)` is a microbatch's
-    weight in the step's mean. `target` is the job to plan for.
+    weight in the step's mean. `target` is the job to plan for. `debug` prints each pass's "time", and
+    with it the "ir" or its "diff".
     """
     if not isinstance(model, nn.Module):
         raise StagecutError(f"compile takes a torch.nn.Module, not a {type(model).__name__}.")
     refuse_if_taken(model)
+    observer = None if debug is None else PassPrinter(debug)
     if passes is None:
         passes = [LeafFusion(), BlockGrouping(), StageAssignment()]
     if not isinstance(passes, list | tuple):
@@ -54,7 +58,7 @@ def compile(
     if not assumed and (missing := objective.missing_loss_keys(example)):
         raise StagecutError(missing)
     planned_for = target or Target(world_size=int(os.environ.get("WORLD_SIZE", 1)))
-    compilation = Compilation(model, passes, objective, example, assumed, planned_for)
+    compilation = Compilation(model, passes, objective, example, assumed, planned_for, observer)
     if target is not None:
         compilation.check_fits()
     return Program(compilation)

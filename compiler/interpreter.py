@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import fx, nn
-from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.dataflow import floating_nodes, is_weight, needed_nodes, used_items
-from stagecut.compiler.module_calls import call_leaf
+from stagecut.compiler.module_calls import call_leaf, wrapped
 from stagecut.compiler.nodes import Call, Context, info, specs
 from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
+from stagecut.compiler.recomputation import recomputed
 from stagecut.compiler.scopes import body_of
 
 _Fetch = Callable[[list[Any]], Any]
@@ -88,10 +88,10 @@ class Interpreter:
         function: Any
         if call and self._runs_as_graph(node, call):
             body = body_of(call)
-            recompute |= not self._context.recompute and any(
-                info(each).context.recompute for each in body.nodes
-            )
-            function, arguments = self._graph_function(node, call, body, recompute), (tensor_inputs(node), {})
+            # Single operations cannot be recomputed apart from the call around them.
+            recompute |= not self._context.recompute and any(map(_is_recomputed_operation, body.nodes))
+            function = wrapped(self._graph_function(node, call, body, recompute), node)
+            arguments = (tensor_inputs(node), {})
         elif call:
             function = call_leaf(self._model, node, used_items(node, self._present))
         elif node.op == "get_attr":
@@ -101,7 +101,7 @@ class Interpreter:
         else:
             function = node.target
         if call and recompute and details.context.grad:
-            function = functools.partial(_recomputed, function)
+            function = recomputed(function, details.effects, self._model)
         if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):
             function = functools.partial(_in_context, details.context, self._device.type, function)
         if self._weights and (unit := unit_name(self._weights[1], node)):
@@ -177,8 +177,9 @@ def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(receiver, name)(*args, **kwargs)
 
 
-def _recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(lambda *inner: function(*inner, **kwargs), *args, use_reentrant=False)
+def _is_recomputed_operation(node: fx.Node) -> bool:
+    details = info(node)
+    return details.context.recompute and details.call is None and details.cost.total > 0
 
 
 def _in_context(

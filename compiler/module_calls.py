@@ -1,6 +1,7 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
     callee: Any = (
         model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
     )
+    if stand_in := info(node).stand_in:
+        callee = functools.partial(stand_in, model.get_submodule(str(node.target)))
+    callee = wrapped(callee, node)
     if call.optional or not (call.flat or call.opaque):
         return callee  # type: ignore[no-any-return]
     taps = [tap if call.returned + index in items else None for index, tap in enumerate(call.taps)]
@@ -46,6 +50,12 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
         return (*tensors, *(tap and _read(tap, model, seen, (args, kwargs)) for tap in taps))
 
     return run
+
+
+def wrapped(function: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
+    for wrapper in info(node).wrappers:
+        function = functools.partial(wrapper, function)
+    return function
 
 
 def _appender(outputs: list[Any]) -> Callable[..., None]:

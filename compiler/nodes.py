@@ -1,6 +1,7 @@
 """What the IR knows about each fx node."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -175,6 +176,12 @@ class NodeInfo:
     piece: int | None = None
     #: The stage that a pass wants it on.
     pin: int | None = None
+    #: Functions that run around the call, innermost first, as `wrapper(call, *args, **kwargs)`.
+    wrappers: tuple[Callable[..., Any], ...] = ()
+    #: Runs in place of the module's forward, as `stand_in(module, *args, **kwargs)`.
+    stand_in: Callable[..., Any] | None = None
+    #: A pass supplied `cost`, so tracing the node again leaves it.
+    cost_given: bool = False
     #: What the node looked like when the rest was filled in.
     stamp: Any = field(default=None, repr=False)
 

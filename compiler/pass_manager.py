@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from stagecut.compiler.errors import PassError, StagecutError
-from stagecut.compiler.inference import refresh
 from stagecut.compiler.ir import IR
-from stagecut.compiler.verifier import verify_placement, verify_structure
+from stagecut.compiler.verifier import verify_placement, verify_structure, verify_values
 
 #: Called with the name of each finished pass, the IR and the seconds that the pass took.
 Observer = Callable[[str, IR, float], None]
@@ -62,23 +61,47 @@ def check_passes(passes: Sequence[PassLike]) -> None:
 
 
 def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = None) -> None:
-    for each in passes:
+    """Stops after a pass that asks for other modules, since the model must then be lowered again."""
+    for position, each in enumerate(passes):
         name, start = pass_name(each), time.perf_counter()
+        ir.inference.author, ir.substitutions.author = name, position
+        if "stages" in getattr(each, "gives", ()) and _is_one_stage(each, ir):
+            _drop_pins(ir)
         try:
             result = each.run(ir) if isinstance(each, Pass) else each(ir)  # type: ignore[func-returns-value]
-        except StagecutError as error:
-            raise PassError(f"{name}: {error}") from error
         except Exception as error:
+            if ir.substitutions.pending:  # It went on to use a module that is not in place yet.
+                return
+            if isinstance(error, StagecutError):
+                raise PassError(f"{name}: {error}") from error
             raise PassError(f"The pass {name} raised {type(error).__name__}: {error}") from error
+        if ir.substitutions.pending:
+            return
         if result is not None and result is not ir and result is not ir.graph:
             raise PassError(
-                f"The pass {name} returned a {type(result).__name__}. Edit `ir` in place instead."
+                f"The pass {name} returned a {type(result).__name__}. Edit `ir` in place instead, or "
+                "run a pass that takes a GraphModule as stagecut.FxPass(...)."
             )
         try:
             verify_structure(ir)
-            refresh(ir, name)
+            ir.inference.refresh(ir.graph)
+            verify_values(ir)
             verify_placement(ir)
         except StagecutError as error:
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
+
+
+def _is_one_stage(assignment: PassLike, ir: IR) -> bool:
+    stages, cuts = getattr(assignment, "stages", 0), getattr(assignment, "cuts", None)
+    degree = max((layer.degree for layer in ir.experts.values()), default=1)
+    return stages == 1 or (stages is None and not cuts and ir.target.world_size <= degree)
+
+
+def _drop_pins(ir: IR) -> None:
+    """A script with placement rules still runs on one process."""
+    for node in ir.graph.nodes:
+        if ir.info(node).pin:
+            ir.info(node).pin = None
+            ir.note("There is one stage, so pins to other stages have no effect.")

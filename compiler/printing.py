@@ -9,6 +9,7 @@ from torch import fx
 from stagecut.compiler.nodes import has_info, info, specs
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.primitives import unused_inputs
+from stagecut.compiler.scopes import body_of
 
 
 def format_node(node: fx.Node) -> str:
@@ -25,9 +26,21 @@ def format_node(node: fx.Node) -> str:
         return f"{node.name} = {text}"
     origin = info(node).origin
     kind = f"{origin.module_class.__name__}, " if node.op == "call_module" else ""
-    return (
-        f"{node.name}: {', '.join(map(str, specs(node)))} = {text}  # {kind}{os.path.basename(origin.source)}"
-    )
+    remarks = ", ".join([f"{kind}{os.path.basename(origin.source)}", *_marks(node)])
+    return f"{node.name}: {', '.join(map(str, specs(node)))} = {text}  # {remarks}"
+
+
+def _marks(node: fx.Node) -> list[str]:
+    """What passes did to the node."""
+    details = info(node)
+    marks = [f"wrapped by {_name(each)}" for each in details.wrappers]
+    marks += [f"run by {_name(details.stand_in)}"] if details.stand_in else []
+    marks += ["recomputed"] if details.context.recompute and details.call else []
+    return marks + ([] if details.pin is None else [f"pinned to stage {details.pin}"])
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _argument(value: Any) -> str:
@@ -64,6 +77,19 @@ def format_graph(nodes: Iterable[fx.Node], experts: Mapping[str, ExpertLayer]) -
     for node in nodes:
         if node.target is not unused_inputs:
             lines += [format_node(node), *(f"    {step}" for step in expert_steps(node, experts))]
+    return "\n".join(lines)
+
+
+def format_ir(graph: fx.Graph, experts: Mapping[str, ExpertLayer]) -> str:
+    """The graph with its cuts, and with the inside of each call that runs as a graph."""
+    lines, piece = [], None
+    for node in graph.nodes:
+        details = info(node) if has_info(node) else None
+        if details and details.piece != piece:
+            lines.append(f"# piece {(piece := details.piece)}")
+        lines += format_graph([node], experts).splitlines()
+        if details and details.call and details.call.as_graph and not details.call.opaque:
+            lines += [f"    {line}" for line in format_ir(body_of(details.call), {}).splitlines()]
     return "\n".join(lines)
 
 

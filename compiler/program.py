@@ -1,25 +1,30 @@
 """A compiled model: its plan, and the means to compile it again for another shape or job."""
 
+import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.estimates import schedule_costs
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Setting, lower
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.objective import Objective
-from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, run_passes
+from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
 from stagecut.compiler.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.pinned import Pinned
 from stagecut.compiler.placing import place, units_of
 from stagecut.compiler.plan import Plan, untraceable_modules
 from stagecut.compiler.structure import map_tensors
+from stagecut.compiler.substitutions import Substitutions
 from stagecut.compiler.target import Target
+
+_SPARE_RESTARTS = 8
 
 
 class Compilation:
@@ -32,20 +37,37 @@ class Compilation:
         assumed: bool,
         target: Target,
         observer: Observer | None = None,
+        earlier: Substitutions | None = None,
     ) -> None:
         check_passes(passes)
         self.model, self.passes, self.objective = model, tuple(passes), objective
         self.example, self.assumed, self.target = example, assumed, target
+        self._substitutions = Substitutions(earlier)
+        for _ in range(len(passes) + _SPARE_RESTARTS):
+            with self.substituted(), torch.inference_mode(False), torch.enable_grad():
+                self._compile(observer)
+            if not self._substitutions.pending:
+                break
+        else:
+            name = pass_name(passes[self._substitutions.author])
+            raise PassError(f"{name} adds other modules every time it runs. Give them fixed paths.")
+        self._substitutions.closed = True
+
+    def _compile(self, observer: Observer | None) -> None:
+        model, objective, target, start = self.model, self.objective, self.target, time.perf_counter()
         self.skeleton = Skeleton(model)
         self.keep_fp32 = frozenset(
             objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
         )
         setting = Setting(self.skeleton, objective, _tracing_device(target), self._compute_dtypes())
-        with torch.inference_mode(False), torch.enable_grad():
-            lowered = lower(setting, self.cast(example))
-            self.ir = IR(lowered, setting, target, assumed=assumed)
-            run_passes(self.ir, self.passes, observer)
-        pieces = cut_into_pieces(self.ir, with_loss=lowered.no_loss is None)
+        lowered = lower(setting, self.cast(self.example))
+        self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
+        if observer:
+            observer("lowering", self.ir, time.perf_counter() - start)
+        run_passes(self.ir, self.passes, observer)
+        if self._substitutions.pending:
+            return
+        pieces = cut_into_pieces(self.ir, self.ir.with_loss)
         self.placement = place(self.ir, pieces)
         self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
@@ -54,7 +76,17 @@ class Compilation:
         self._setting = replace(setting, whole=untraceable_modules(self.ir))
 
     def for_target(self, target: Target, example: Any) -> "Compilation":
-        return Compilation(self.model, self.passes, self.objective, example, self.assumed, target)
+        return Compilation(
+            self.model, self.passes, self.objective, example, self.assumed, target, None, self._substitutions
+        )
+
+    def substituted(self) -> AbstractContextManager[None]:
+        """Within it, the model holds the modules that passes replaced or added."""
+        return self._substitutions.applied(self.model)
+
+    def install(self) -> None:
+        """Gives the model those modules for good."""
+        self._substitutions.install(self.model)
 
     def check_fits(self) -> None:
         """Refuses a world size that the stages and the expert degree do not fit."""
@@ -95,7 +127,15 @@ class Compilation:
             lowered = lower(self._setting, microbatch, with_loss)
             if with_loss and lowered.no_loss:
                 raise StagecutError(lowered.no_loss)
-            ir = IR(lowered, self._setting, self.target, assumed=self.assumed, pinned=self._pinned)
+            ir = IR(
+                lowered,
+                self._setting,
+                self.target,
+                assumed=self.assumed,
+                pinned=self._pinned,
+                with_loss=with_loss,
+                substitutions=self._substitutions,
+            )
             run_passes(ir, self.passes)
         pieces = cut_into_pieces(ir, with_loss)
         placed = {unit.name: set(unit.parameters) for unit in self.placement.units}

@@ -8,11 +8,13 @@ from typing import Any
 from torch import fx
 
 from stagecut.compiler.dataflow import summarise
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.nodes import (
     Call,
     Effects,
     NodeInfo,
     Scope,
+    TensorSpec,
     info,
     move_path,
     moved_info,
@@ -127,6 +129,10 @@ def fold_scopes(nodes: Iterable[fx.Node], wanted: Callable[[Scope], bool]) -> li
 def _between(before: fx.Node, after: fx.Node) -> list[fx.Node]:
     nodes = [before.next]
     while nodes[-1] is not after:
+        if nodes[-1].op == "root":
+            raise StagecutError(
+                "nodes of different modules are interleaved. Keep each module's nodes together."
+            )
         nodes.append(nodes[-1].next)
     return nodes[:-1]
 
@@ -139,17 +145,26 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
     inside = set(members)
     exported = [node for node in members if any(user not in inside for user in node.users)]
     details = replace(scope.info, scopes=outer, piece=info(members[0]).piece)
-    details.pin = next((pin for node in members if (pin := info(node).pin) is not None), None)
+    pins = sorted({pin for node in members if (pin := info(node).pin) is not None})
+    if len(pins) > 1:
+        raise StagecutError(
+            f"parts of {details.origin.path} are pinned to stages {pins[0]} and {pins[1]}, but it is one node. "
+            "Pin them alike, or make finer groups with BlockGrouping(blocks=[...])."
+        )
+    details.pin = pins[0] if pins else None
     call = details.call
     assert call is not None
 
-    matched = _match(call, members)
+    matched = _match(call, members, details.context.recompute)
     placeholders, _, results = _parts(call.body)
     with graph.inserting_before(after):
         if matched and set(exported) <= {matched[result] for result in results}:
             outputs = [matched[result] for result in results]
             args, kwargs = _restore(scope.arguments, [matched[each] for each in placeholders], graph, details)
-            details.cost = sum((info(node).cost for node in members[1:]), info(members[0]).cost)
+            if not details.cost_given:
+                details.cost = sum((info(node).cost for node in members[1:]), info(members[0]).cost)
+            values_now = tuple(spec for node in outputs for spec in specs(node))
+            details.value = values_now if call.flat else values_now[0]
         else:
             outputs, kwargs = exported, {}
             args = _extract(members, exported, details)
@@ -157,7 +172,7 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
         values = [folded]
         if isinstance(details.value, tuple):
             shared = Effects(aliases=(0,) if details.effects.aliases else ())
-            item = replace(details, effects=shared, cost=details.cost * 0, call=None, leaf=None, block=False)
+            item = NodeInfo(details.origin, (), shared, details.context, scopes=outer, piece=details.piece)
             values = [
                 add_node(
                     graph, "call_function", operator.getitem, (folded, index), {}, replace(item, value=spec)
@@ -172,12 +187,12 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
     return folded
 
 
-def _match(call: Call, members: list[fx.Node]) -> dict[fx.Node, fx.Node] | None:
+def _match(call: Call, members: list[fx.Node], recomputed: bool) -> dict[fx.Node, fx.Node] | None:
     """Pairs the body's nodes with the opened ones, if no pass has changed them."""
     placeholders, inner, _ = _parts(call.body)
     matched: dict[fx.Node, fx.Node] = {}
     if ignored := _ignored(placeholders):
-        if members[0].target is not unused_inputs:
+        if members[0].target is not unused_inputs or len(members[0].args) != len(ignored):
             return None
         matched.update(zip(ignored, tensor_inputs(members[0]), strict=True))
         members = members[1:]
@@ -188,7 +203,9 @@ def _match(call: Call, members: list[fx.Node]) -> dict[fx.Node, fx.Node] | None:
         target = recorded.target
         if recorded.op in ("call_module", "get_attr"):
             target = move_path(str(target), call.body_path, call.path)
-        if (recorded.op, target, _traits(recorded)) != (node.op, node.target, _traits(node)):
+        if (recorded.op, target) != (node.op, node.target):
+            return None
+        if _traits(recorded, recomputed) != _traits(node, recomputed):
             return None
         for expected, actual in zip(_sources(recorded), _sources(node), strict=True):
             if matched.setdefault(expected, actual) is not actual or (expected.op == "placeholder") == (
@@ -211,13 +228,14 @@ def _sources(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def _traits(node: fx.Node) -> Any:
+def _traits(node: fx.Node, recomputed: bool) -> Any:
     details = info(node)
     constants = fx.node.map_aggregate(
         (node.args, node.kwargs), lambda each: None if isinstance(each, fx.Node) else comparable(each)
     )
     call = details.call
-    return constants, details.context, call and (id(call.body), call.as_graph)
+    context = replace(details.context, recompute=recomputed or details.context.recompute)
+    return constants, context, details.wrappers, call and (id(call.body), call.as_graph)
 
 
 def _restore(arguments: Any, inputs: list[fx.Node], graph: fx.Graph, call: NodeInfo) -> Any:
@@ -237,26 +255,33 @@ def _extract(members: list[fx.Node], exported: list[fx.Node], details: NodeInfo)
     assert details.call is not None
     members = [node for node in members if node.target is not unused_inputs]
     inside = set(members)
-    inputs = tuple(
-        dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside)
-    )
+    read = dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside)
+    inputs = tuple(sorted(read, key=lambda each: not any(spec.requires_grad for spec in specs(each))))
+    for node in (*inputs, *exported):
+        if not isinstance(info(node).value, TensorSpec):
+            raise StagecutError(
+                f"node {node.name} is not one tensor, so it cannot cross the edge of {details.origin.path}. "
+                "Put it beside the nodes that use it."
+            )
     body, copies = fx.Graph(), {}
     for each in inputs:
         copies[each] = add_node(
             body, "placeholder", "input", (), {}, NodeInfo(details.origin, info(each).value)
         )
     for node in copy_nodes(members, body, copies):
-        info(node).scopes = ()
+        info(node).scopes, info(node).piece, info(node).pin = (), None, None
     set_info(body.output(tuple(copies[node] for node in exported)), NodeInfo(details.origin))
-    details.effects, details.cost, parameters = summarise(body)
-    details.value = tuple(spec for node in exported for spec in specs(node))
+    details.effects, cost, parameters = summarise(body)
+    details.cost = details.cost if details.cost_given else cost
+    flat = details.call.flat or len(exported) != 1
+    details.value = tuple(specs(node)[0] for node in exported) if flat else info(exported[0]).value
     details.call = replace(
         details.call,
         body=body,
         body_path=details.call.path,
         returned=len(exported),
         taps=(),
-        flat=True,
+        flat=flat,
         as_graph=True,
         parameters=tuple(dict.fromkeys(details.call.parameters + parameters)),
     )

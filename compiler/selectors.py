@@ -29,6 +29,8 @@ def select(modules: Mapping[str, nn.Module], selector: Selector) -> list[str]:
     if isinstance(selector, type):
         name = selector.__name__
         paths = [path for path, module in modules.items() if isinstance(module, selector)]
+    elif selector in modules:
+        name, paths = selector, [selector]
     else:
         name = selector
         paths = [

@@ -1,11 +1,15 @@
 """Checks that an IR can run."""
 
+from typing import TYPE_CHECKING
+
 from torch import fx
 
 from stagecut.compiler.errors import StagecutError, near_matches
-from stagecut.compiler.ir import IR
-from stagecut.compiler.nodes import info
+from stagecut.compiler.nodes import TensorSpec, info
 from stagecut.compiler.printing import excerpt
+
+if TYPE_CHECKING:
+    from stagecut.compiler.ir import IR
 
 
 class BrokenNode(StagecutError):
@@ -13,7 +17,7 @@ class BrokenNode(StagecutError):
         super().__init__(f"node {node.name} {problem}\n{excerpt(node)}")
 
 
-def verify_structure(ir: IR) -> None:
+def verify_structure(ir: "IR") -> None:
     """What must hold before shapes can be worked out."""
     defined: set[fx.Node] = set()
     for node in ir.graph.nodes:
@@ -40,7 +44,20 @@ def verify_structure(ir: IR) -> None:
         raise BrokenNode(nodes[-1], "must return (the loss, a tuple of the model's output tensors).")
 
 
-def verify_placement(ir: IR) -> None:
+def verify_values(ir: "IR") -> None:
+    """What must hold once shapes are known."""
+    output = ir.graph.output_node()
+    loss, tensors = output.args[0]  # type: ignore[misc, union-attr]
+    for each in (loss, *tensors):  # type: ignore[misc]
+        dropped = each is None and (each is loss or ir.with_loss)
+        if not dropped and not (isinstance(each, fx.Node) and isinstance(info(each).value, TensorSpec)):
+            raise BrokenNode(output, f"returns {each}, which is not one tensor.")
+    value = info(loss).value if isinstance(loss, fx.Node) else None
+    if isinstance(value, TensorSpec) and (value.nbytes != value.dtype.itemsize):
+        raise BrokenNode(output, f"returns {loss} as the loss, which is {value} and not one number.")
+
+
+def verify_placement(ir: "IR") -> None:
     nodes = list(ir.graph.nodes)
     members = {member for layer in ir.experts.values() if layer.degree > 1 for member in layer.members}
     for node in nodes:

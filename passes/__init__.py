@@ -1,8 +1,19 @@
 """The passes that come with stagecut. They use only what users' passes get."""
 
 from stagecut.passes.block_grouping import BlockGrouping
+from stagecut.passes.compile_blocks import CompileBlocks
 from stagecut.passes.expert_partition import ExpertPartition
+from stagecut.passes.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
+from stagecut.passes.recompute import Recompute
 from stagecut.passes.stage_assignment import StageAssignment
 
-__all__ = ["BlockGrouping", "ExpertPartition", "LeafFusion", "StageAssignment"]
+__all__ = [
+    "BlockGrouping",
+    "CompileBlocks",
+    "ExpertPartition",
+    "FusedLoss",
+    "LeafFusion",
+    "Recompute",
+    "StageAssignment",
+]

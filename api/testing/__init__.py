@@ -2,6 +2,7 @@
 
 from stagecut.testing.benchmark import Contender, Timings, run_in_turns
 from stagecut.testing.models import example_batch, shrink_config, turn_off_dropout
+from stagecut.testing.passes import check_pass
 from stagecut.testing.ranks import RankFailure, RankPool, run_on_ranks
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "RankFailure",
     "RankPool",
     "Timings",
+    "check_pass",
     "example_batch",
     "run_in_turns",
     "run_on_ranks",

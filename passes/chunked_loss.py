@@ -1,0 +1,106 @@
+"""A linear head and cross-entropy, a few rows at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+Step = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """`cross_entropy(on_logits(head(on_rows(hidden))), labels)`, in `chunks` parts."""
+
+    #: Picks and reshapes rows, which commutes with the head.
+    on_rows: Sequence[Step]
+    #: Works on each logit by itself.
+    on_logits: Sequence[Step]
+    ignore_index: int
+    reduction: str
+    dtype: torch.dtype
+    chunks: int
+
+    def __call__(self, head: nn.Linear, hidden: Tensor, labels: Tensor) -> Tensor:
+        rows, labels = _through(self.on_rows, hidden).flatten(0, -2), labels.reshape(-1)
+        if self.chunks == 1:
+            logits = _through(self.on_logits, head(rows))
+            return functional.cross_entropy(
+                logits, labels, ignore_index=self.ignore_index, reduction=self.reduction
+            )
+        operands, device = [rows, head.weight, head.bias], rows.device.type
+        if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+            operands = [each if each is None else each.to(dtype) for each in operands]
+        with torch.autocast(device, enabled=False):
+            loss: Tensor = _Chunked.apply(*operands, labels, self, torch.is_grad_enabled())
+        return loss
+
+    def of_chunk(self, logits: Tensor, labels: Tensor, shares: Tensor, train: bool) -> tuple[Tensor, Any]:
+        """The summed loss of these rows, and the gradient of their logits. `shares` is 0 where ignored."""
+        with torch.set_grad_enabled(train):
+            scores = _through(self.on_logits, logits.requires_grad_(train))
+            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        log_probabilities = scores.log_softmax(1)
+        total = -log_probabilities.gather(1, labels).masked_fill_(shares == 0, 0).sum()
+        if not train:
+            return total, None
+        gradient = log_probabilities.exp_().scatter_add_(1, labels, -torch.ones_like(shares)).mul_(shares)
+        return total, gradient if scores is logits else torch.autograd.grad(scores, logits, gradient)[0]
+
+
+class _Chunked(torch.autograd.Function):
+    """Works out the gradients while it has each chunk's logits, so that no product is done twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, labels: Tensor, loss: ChunkedLoss, train: bool
+    ) -> Tensor:
+        needs = [train and need for need in ctx.needs_input_grad[:3]]
+        precise = torch.promote_types(loss.dtype, torch.float32)
+        counted = labels != loss.ignore_index
+        divisor = counted.sum() if loss.reduction == "mean" else counted.new_ones((), dtype=torch.long)
+        shares = (counted.to(precise) / divisor.clamp(min=1)).unsqueeze(1)
+        labels = labels.masked_fill(~counted, 0).unsqueeze(1)
+        total = rows.new_zeros((), dtype=precise)
+        grad_rows = rows.new_empty(rows.shape) if needs[0] else None
+        grad_weight = grad_bias = None
+        size = math.ceil(len(rows) / loss.chunks)
+        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+            logits = functional.linear(rows[part], weight, bias)
+            summed, gradient = loss.of_chunk(logits, labels[part], shares[part], any(needs))
+            total += summed
+            if grad_rows is not None:
+                torch.mm(gradient, weight, out=grad_rows[part])
+            if needs[1]:
+                grad_weight = _add_product(grad_weight, gradient.t(), rows[part])
+            if needs[2]:
+                grad_bias = gradient.sum(0, dtype=precise) + (0 if grad_bias is None else grad_bias)
+            del logits, gradient
+        ctx.gradients = grad_rows, grad_weight, grad_bias
+        return (total / divisor).to(loss.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # With no other reference left, autograd can take them as `.grad` without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if each is None else each.mul_(scale) for each in gradients), None, None, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Sums in fp32 at least, as one product over all rows would."""
+    if total is None:
+        return torch.mm(left, right).to(torch.promote_types(left.dtype, torch.float32))
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(torch.mm(left, right))
+
+
+def _through(steps: Sequence[Step], tensor: Tensor) -> Tensor:
+    for step in steps:
+        tensor = step(tensor)
+    return tensor

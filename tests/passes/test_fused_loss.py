@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stagecut.passes import FusedLoss
+from stagecut.testing import check_pass
+from tests.support.layouts import Trial, passes_for
+from tests.support.models import batch_for, tiny
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gpt2", {}), ("bert", {}), ("t5", {}), ("gemma3_text", {"final_logit_softcapping": 0.1})],
+)
+def test_gradients_and_logits_are_the_models(name, options):
+    batch = batch_for(name, padded=True)
+    trial = Trial(tiny(name, **options), passes_for(2, extra=[FusedLoss(5)]), batch)
+    assert "7 chunks" in str(trial.pipe.plan)
+    trial.step(batch)
+    expected = trial.reference.eval()(**batch)
+    torch.testing.assert_close(trial.pipe(batch).logits, expected.logits, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(trial.pipe.eval_step(batch), expected.loss, rtol=1e-4, atol=1e-6)
+
+
+def train_sharded():
+    batch = batch_for("gpt2")
+    trial = Trial(tiny("gpt2"), passes_for(1, extra=[FusedLoss(5)]), batch, zero=3)
+    trial.train(batch, batch_for("gpt2", 1, 4), steps=2)
+    assert trial.pipe(batch).logits.shape == (4, 8, 64)
+
+
+def test_with_zero3_and_a_tied_head(ranks):
+    ranks.run(2, train_sharded)
+
+
+CLASSES = 11
+BATCH = (torch.linspace(-1, 1, 48).view(2, 6, 4), torch.arange(12).view(2, 6) % CLASSES)
+
+
+def classifier():
+    return nn.Sequential(nn.Linear(4, 3), nn.Linear(3, CLASSES))
+
+
+def flat(logits, labels, **options):
+    return cross_entropy(logits.reshape(-1, CLASSES), labels.flatten(), **options)
+
+
+@pytest.mark.parametrize(
+    ("loss", "note"),
+    [
+        (lambda z, y: cross_entropy(z[:, :-1].flatten(0, 1), y[:, 1:].flatten(), ignore_index=3), "4 chunks"),
+        (lambda z, y: cross_entropy((z / 2).transpose(1, 2), y, reduction="sum"), "4 chunks"),
+        (lambda z, y: cross_entropy(z[:, -1, :], y[:, 0]), "one chunk"),
+        (lambda z, y: cross_entropy(z[..., :7].flatten(0, 1), y.flatten() % 7), "go through getitem"),
+        (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten(), label_smoothing=0.1), "label_smoothing"),
+        (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten()) + z.mean(), "mean also reads the logits"),
+        (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten()) * y.sum().item(), "cannot be opened"),
+        (lambda z, y: z.square().mean(), "no cross_entropy"),
+    ],
+)
+def test_it_applies_only_where_exact_and_says_so(loss, note):
+    program = check_pass(
+        classifier(), FusedLoss(), BATCH, loss=lambda z, batch: loss(z, batch[1]), loss_keys=[1]
+    )
+    assert note in " ".join(program.plan.to_dict()["notes"])
+
+
+def test_no_whole_logits_and_no_extra_product():
+    class Watch(TorchDispatchMode):
+        rows = work = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (CLASSES,):
+                self.rows = max(self.rows, result.numel() // CLASSES)
+            if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+                self.work += result.numel() * args[-1].shape[0]
+            return result
+
+    def watched(*extra):
+        passes, loss = passes_for(1, extra=extra), lambda z, batch: flat(z, batch[1])
+        pipe = Trial(classifier(), passes, BATCH, loss=loss, loss_keys=[1], microbatches=1).pipe
+        pipe.train_step(BATCH)
+        with Watch() as watch:
+            pipe.train_step(BATCH)
+        return watch
+
+    plain, fused = watched(), watched(FusedLoss())
+    assert (plain.rows, fused.rows, fused.work) == (12, 3, plain.work)
