@@ -23,6 +23,8 @@ from stagecut.compiler.work import Seconds, is_deferrable, why_not_deferred
 
 #: After a round to warm up, a group runs at least this often, and on until this time is spent.
 _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
+#: More than a processor's caches hold.
+_CACHE_BYTES = 96 << 20
 
 
 def measure(ir: IR, groups: list[Group], stages: int) -> list[Seconds]:
@@ -99,6 +101,9 @@ class _Bench:
                 for name, value in holder.items():
                     if id(value) in twin.names:
                         self._slots[id(value)].append((holder, name))
+        # In a step, other groups push a group's weights out of the caches between its actions.
+        is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
+        self._ballast = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
         transposed = setting.objective.conventions.transposed_linears()
         self._weight_gradients = take_over(self._model, transposed) if defers and take_over else None
         #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
@@ -135,11 +140,11 @@ class _Bench:
     def _round(self, run: Interpreter, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> Seconds:
         leaves = [each for each in (*inputs, *weights) if each.requires_grad]
         copies = [each.clone() for each in inputs]
-        start = self._now()
+        start = self._cold_start()
         roots = [each for each in run(*copies) if isinstance(each, torch.Tensor) and each.requires_grad]
         forward = self._now() - start
         gradients = [torch.rand_like(root) for root in roots]
-        start = self._now()
+        start = self._cold_start()
         with (
             self._weight_gradients.deferred()
             if self._weight_gradients
@@ -147,11 +152,16 @@ class _Bench:
         ):
             if roots and leaves:
                 torch.autograd.backward(roots, gradients, inputs=leaves)
-        middle = self._now()
+        backward = self._now() - start
         if not pending:
-            return Seconds(forward, middle - start, 0.0)
+            return Seconds(forward, backward, 0.0)
+        start = self._cold_start()
         pending.run()
-        return Seconds(forward, middle - start, self._now() - middle)
+        return Seconds(forward, backward, self._now() - start)
+
+    def _cold_start(self) -> float:
+        self._ballast.sum()
+        return self._now()
 
     def _now(self) -> float:
         if self._device.type == "cuda":

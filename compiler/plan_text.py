@@ -10,8 +10,8 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
     stage_of = {piece: stage["index"] for stage in plan["stages"] for piece in stage["pieces"]}
     width = max(len(group["path"]) + len(group["class"]) for group in plan["groups"]) + 10
     for stage in plan["stages"]:
-        share = f"{stage['compute_share']:.1%} of compute"
-        lines += ["", f"stage {stage['index']}: {short_count(stage['parameters'])} parameters, {share}"]
+        load = f"{stage['compute_share']:.1%} of compute"
+        lines += ["", f"stage {stage['index']}: {short_count(stage['parameters'])} parameters, {load}"]
         for piece in stage["pieces"]:
             if len(stage["pieces"]) > 1:
                 lines.append(f"  piece {piece}")

@@ -46,6 +46,7 @@ def shared_plan(
 ) -> Compilation:
     group = dist.new_group(backend="gloo", timeout=timeout) if world_size > 1 else None
     try:
+        on_cpu = on_all_ranks(make_target, group).device == "cpu"
         # Replicas may have compiled on their own first microbatches, which would balance differently.
         example = map_tensors(lambda each: each if each.is_meta else each.cpu(), original.example)
 
@@ -55,8 +56,10 @@ def shared_plan(
             compilation.check_fits()
             return compilation
 
-        # No two timings are the same, so rank 0 alone measures, and all ranks plan with its figures.
-        measures = MEASURED in original.ir.decisions and (group is None or group.rank() == 0)
+        # No two timings are the same, so all ranks plan with rank 0's. CPU ranks slow each other down in
+        # a step, so there the others run the same work beside it.
+        is_first = group is None or group.rank() == 0
+        measures = MEASURED in original.ir.decisions and (is_first or on_cpu)
         first = on_all_ranks(
             lambda: compile_with(example, Measuring(WeightGradients)) if measures else None, group
         )
@@ -65,7 +68,9 @@ def shared_plan(
             dist.broadcast_object_list(shared, 0, group=group)
 
         def plan() -> tuple[Compilation, list[float]]:
-            compilation = first or compile_with(shared[0], Measuring(seconds=shared[1]))
+            compilation = (first if is_first else None) or compile_with(
+                shared[0], Measuring(seconds=shared[1])
+            )
             return compilation, [digest(_essentials(compilation))]
 
         compilation, digests = together(plan, 1, group)
@@ -111,7 +116,8 @@ def _first_difference(plans: list[dict[str, Any]]) -> str:
 
 def warn_if_planned_differently(saved: dict[str, Any], current: dict[str, Any], folder: object) -> None:
     """Another plan gives the same gradients, but draws other dropout masks and rounds sums differently."""
-    is_same_job = all(saved.get(name) == current[name] for name in JOB_FIELDS)
+    is_same_job = all(saved.get(name) == current[name] for name in (*JOB_FIELDS, "options"))
+    is_same_job &= len(saved.get("stages", ())) == len(current["stages"])
     if is_same_job and any(saved.get(name) != current[name] for name in ("schedule", "stages", "groups")):
         warnings.warn(
             f"The checkpoint in {folder} was saved by the same job under another plan (schedule "

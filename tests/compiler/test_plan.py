@@ -26,8 +26,8 @@ def test_the_text_says_what_each_stage_holds_and_what_crosses(plan):
 
 def test_more_detail_lists_each_group_and_then_its_inside(plan):
     assert re.search(r"\d+  decoder.block.1 T5Block +stage 1", plan.format("groups"))
-    assert "T5Attention" in plan.format("ops")
-    assert "T5Attention" not in plan.format("groups")
+    assert "T5LayerSelfAttention" in plan.format("ops")
+    assert "T5LayerSelfAttention" not in plan.format("groups")
     with pytest.raises(sc.StagecutError, match="'groups'"):
         plan.format("all")
 
