@@ -53,7 +53,7 @@ class FxPass(Pass):
                 )
             if changed := [name for name, now in _state_of(twin, called).items() if before[name] != now]:
                 raise StagecutError(
-                    f"it edits {changed[0]} in place, but sees only a weightless copy. Use ir.replace_modules."
+                    f"it edits {changed[0]} in place, but sees only a copy. Use ir.replace_modules."
                 )
             _adopt_modules(ir, result, twin)
             if not ir.substitutions.pending:

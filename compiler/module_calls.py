@@ -41,8 +41,9 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
         )
         if not fits:
             raise StagecutError(
-                f"{call.path or 'The model'} returned tensors of shapes {[tuple(each.shape) for each in tensors]}, but "
-                f"was compiled for {[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
+                f"{call.path or 'The model'} returned tensors of shapes "
+                f"{[tuple(each.shape) for each in tensors]}, but was compiled for "
+                f"{[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
                 "tensor values: make the module around it a leaf, with LeafFusion(leaves=[...])."
             )
         if not call.flat:

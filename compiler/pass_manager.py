@@ -20,7 +20,7 @@ _GIVEN_BY = {
 
 
 class Pass(abc.ABC):
-    """Edits the IR in place. It runs again for each new shape, mode or target, so it must be deterministic."""
+    """Edits the IR in place. It runs again for each shape, mode or target, so it must be deterministic."""
 
     #: Facts that an earlier pass must give, that this one gives, and that no earlier one may give.
     needs: ClassVar[tuple[str, ...]] = ()

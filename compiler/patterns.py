@@ -16,7 +16,7 @@ _COMMUTATIVE = ("add", "mul")
 
 
 def operation_name(operation: Any) -> Any:
-    """One name for `torch.mul`, `operator.mul` and the method. A function from elsewhere stands for itself."""
+    """One name for `torch.mul`, `operator.mul` and the method. Any other function stands for itself."""
     if not isinstance(operation, str):
         home = getattr(operation, "__module__", None) or "torch"
         if home.partition(".")[0] not in ("torch", "_operator") or hasattr(operation, "_schema"):

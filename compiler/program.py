@@ -99,8 +99,8 @@ class Compilation:
         if world > 1 and (world // stages) % degree:
             raise StagecutError(
                 f"Expert degree {degree} does not divide the {world // stages} data replica(s) that {world} "
-                f"processes give in {stages} stages. Start a multiple of {stages * degree} processes, or change "
-                "ExpertPartition(degree=)."
+                f"processes give in {stages} stages. Start a multiple of {stages * degree} processes, "
+                "or change ExpertPartition(degree=)."
             )
 
     def cast(self, microbatch: Any) -> Any:
@@ -142,9 +142,9 @@ class Compilation:
         for unit in units_of(pieces).values():
             if not placed.get(unit.name, set()).issuperset(unit.parameters):
                 raise StagecutError(
-                    f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, which the plan "
-                    "did not foresee, and weights cannot move now. Compile with an example= that has the same "
-                    "inputs as this batch, and passes that treat every shape alike."
+                    f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, "
+                    "which the plan did not foresee, and weights cannot move now. Compile with an example= "
+                    "that has the same inputs as this batch, and passes that treat every shape alike."
                 )
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(

@@ -37,6 +37,8 @@ class _Rebuilt:
 
 def add_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, details: NodeInfo) -> fx.Node:
     name = (target or "model") if isinstance(target, str) else getattr(target, "__name__", "call")
+    if op == "call_module" and name[-1].isdigit():
+        name += "_call"  # fx counts up a final number, which would name block 1 as block 4.
     node = set_info(graph.create_node(op, target, args, kwargs, name=name), details)
     details.stamp = stamp(node)
     return node
@@ -148,8 +150,8 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
     pins = sorted({pin for node in members if (pin := info(node).pin) is not None})
     if len(pins) > 1:
         raise StagecutError(
-            f"parts of {details.origin.path} are pinned to stages {pins[0]} and {pins[1]}, but it is one node. "
-            "Pin them alike, or make finer groups with BlockGrouping(blocks=[...])."
+            f"parts of {details.origin.path} are pinned to stages {pins[0]} and {pins[1]}, but it is "
+            "one node. Pin them alike, or make finer groups with BlockGrouping(blocks=[...])."
         )
     details.pin = pins[0] if pins else None
     call = details.call

@@ -19,7 +19,8 @@ def as_selectors(option: str, value: Any) -> tuple[Selector, ...]:
     for item in items:
         if not isinstance(item, str | type):
             raise StagecutError(
-                f"{option}= holds a {type(item).__name__}. Pass module classes, or paths such as 'model.layers.*'."
+                f"{option}= holds a {type(item).__name__}. Pass module classes, "
+                "or paths such as 'model.layers.*'."
             )
     return items
 
