@@ -3,12 +3,16 @@
 import json
 import os
 import secrets
+import threading
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+
+_STORE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -46,22 +50,39 @@ class FailureLog:
             self._store.set(f"stagecut/failures/{int(name)}", "\n")
         dist.broadcast(name, group=group, group_src=0)
         self._key = f"stagecut/failures/{int(name)}"
-        self._store.set_timeout(timedelta(seconds=10))
+        self._store.set_timeout(timedelta(seconds=_STORE_SECONDS))
 
     def sync(self, entry: Entry | None = None) -> None:
         """Adds the entry, if any, and reads what the others have added."""
         self.lost |= self._path is not None and not os.path.exists(self._path)
-        if not self.lost:
-            try:
-                if entry is not None:
-                    self._store.append(self._key, json.dumps(asdict(entry)) + "\n")
-                lines = self._store.get(self._key).splitlines()[1:]
-                self.entries += [Entry(**json.loads(line)) for line in lines[len(self.entries) :]]
-                return
-            except RuntimeError:
-                self.lost = True
+        if not self.lost and (content := self._ask_store(entry)) is not None:
+            lines = content.splitlines()[1:]
+            self.entries += [Entry(**json.loads(line)) for line in lines[len(self.entries) :]]
+            return
+        self.lost = True
         if entry is not None:
             self.entries.append(entry)
+
+    def _ask_store(self, entry: Entry | None) -> bytes | None:
+        """On a thread of its own: a call to a store whose host has vanished outlasts the store's timeout."""
+        store, answers = self._store, []
+
+        def ask() -> None:
+            with suppress(RuntimeError):
+                if entry is not None:
+                    store.append(self._key, json.dumps(asdict(entry)) + "\n")
+                answers.append(store.get(self._key))
+
+        thread = threading.Thread(target=ask, name="stagecut-store", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Some Pythons start no thread at exit.
+            ask()
+        # In short waits, so that a pause of this process is not taken for the store's silence.
+        for _ in range(_STORE_SECONDS):
+            if thread.is_alive():
+                thread.join(1)
+        return answers[0] if answers else None
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]

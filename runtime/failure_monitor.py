@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from stagecut.compiler.schedules import Action, Kind, Transfer
 from stagecut.runtime.failure_log import Entry, FailureLog
 from stagecut.runtime.mesh import Mesh
 
@@ -20,6 +21,12 @@ _LAST_RESORT_SECONDS = 20.0
 #: No message is ever sent with this tag.
 _SILENT_TAG = 2**31 - 2
 _MOST_RANKS_SHOWN = 16
+_WORK = {
+    Kind.FORWARD: "forward",
+    Kind.BACKWARD: "backward",
+    Kind.INPUT_GRAD: "input gradients",
+    Kind.WEIGHT_GRAD: "weight gradients",
+}
 
 Note = tuple[object, int | None]
 
@@ -30,13 +37,24 @@ def describe(error: BaseException) -> str:
     return f"raised {summary[:4000]}\n{frames}".rstrip()
 
 
+def _in_words(action: object) -> str:
+    if isinstance(action, Action):
+        return f"{action}, the {_WORK[action.kind]} of piece {action.piece} on microbatch {action.microbatch}"
+    if isinstance(action, Transfer):
+        what = "gradients" if action.backward else "values"
+        pieces = f"pieces {action.source} and {action.target}"
+        return f"the transfer of microbatch {action.microbatch}'s {what} between {pieces}"
+    return str(action)
+
+
 class Monitor:
-    """The training thread writes `note`, `depth` and `calls`, and reads `cause`, without a lock."""
+    """The training thread writes `note`, `depth`, `calls` and `call`, and reads `cause`, without a lock."""
 
     def __init__(self, mesh: Mesh, group: dist.ProcessGroup) -> None:
         self.note: Note = (None, None)
         self.depth = 0
         self.calls = 0
+        self.call = ""
         self.cause: str | None = None
         self.on_gpu = mesh.device.type == "cuda"
         self._mesh, self._group, self._world = mesh, group, dist.group.WORLD
@@ -129,10 +147,12 @@ class Monitor:
         action, peer = self.note
         if not self.depth:
             text, peer = f"is outside the pipeline, after {self.calls} call(s)", None
+        elif action is None:
+            text = f"is in {self.call}, its call {self.calls}"
         elif peer is not None:
-            text = f"waits for rank {peer} at {action}"
+            text = f"waits for rank {peer} at {_in_words(action)}"
         else:
-            text = f"is in call {self.calls}" if action is None else f"is at {action}"
+            text = f"is at {_in_words(action)}"
         self._log.sync(Entry("status", self._mesh.rank, text, self.calls, peer, timed_out))
 
     def _await_answers(self, until_cause: bool = False) -> None:
@@ -149,9 +169,12 @@ class Monitor:
         statuses = {entry.rank: entry for entry in log.of_kind("status")}
         if timed_out or any(entry.timed_out for entry in statuses.values()):
             awaited = {entry.awaited for entry in statuses.values()}
-            lines = [] if log.lost else [f"rank {rank} does not answer" for rank in silent]
-            # Ranks that wait for nobody, above all those that are awaited, are the ones holding up the job.
-            ordered = sorted(statuses.values(), key=lambda e: (e.awaited is not None, e.rank not in awaited))
+            unheard = ["the job's store"] if log.lost else [f"rank {rank}" for rank in silent]
+            lines = [f"{each} does not answer" for each in unheard]
+            # Ranks that are calls behind, wait for nobody, or are awaited are the ones holding up the job.
+            ordered = sorted(
+                statuses.values(), key=lambda e: (e.calls, e.awaited is not None, e.rank not in awaited)
+            )
             lines += [f"rank {entry.rank} {entry.text}" for entry in ordered]
             return (
                 f"a rank stalled for the timeout of {self._mesh.timeout.total_seconds():g} s. "

@@ -1,6 +1,7 @@
 """Ends the job on every rank, with the first cause, when one rank raises, dies or stalls."""
 
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ class FailureWatch:
             return
         self.note(None)
         monitor.calls += 1
+        monitor.call = sys._getframe(2).f_code.co_qualname  # Past this generator and `__enter__`.
         monitor.depth = 1
         try:
             yield
