@@ -130,7 +130,7 @@ def _with_lora(model: Any, name: str, task: str, options: TrainOptions) -> Any:
         r=rank,
         lora_alpha=options.lora_alpha or 2 * rank,
         lora_dropout=options.lora_dropout or 0.0,
-        target_modules=list(options.lora_targets) or "all-linear",
+        target_modules=list(options.lora_targets) or _linear_layers(model),
     )
     try:
         with warnings.catch_warnings():
@@ -138,5 +138,23 @@ def _with_lora(model: Any, name: str, task: str, options: TrainOptions) -> Any:
             adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
     except (ValueError, TypeError) as error:
         raise StagecutError(f"peft cannot adapt this model: {error} Name other --lora-targets.") from error
+    if fused := getattr(adapted.active_peft_config, "target_parameters", None):
+        raise StagecutError(
+            f"LoRA on routers and fused experts ({', '.join(sorted(fused))}) cannot be compiled. "
+            "Name other --lora-targets, such as the attention projections."
+        )
     adapted.active_peft_config.base_model_name_or_path = name
     return adapted
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """All but the head. peft's "all-linear" would also take fused experts."""
+    from torch import nn
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    return [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head
+    ]
