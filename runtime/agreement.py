@@ -34,9 +34,11 @@ def together(
         result, numbers = work()
     except Exception as error:
         failure, numbers = error, [0.0] * width
-    table = torch.empty(group.size(), width + 1, dtype=torch.float64)
+    table = torch.empty(group.size(), width + 1, dtype=torch.float64, device="cpu")
     dist.all_gather(
-        list(table), torch.tensor([failure is not None, *numbers], dtype=torch.float64), group=group
+        list(table),
+        torch.tensor([failure is not None, *numbers], dtype=torch.float64, device="cpu"),
+        group=group,
     )
     rows = table.tolist()
     if any(row[0] for row in rows):

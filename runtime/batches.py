@@ -9,7 +9,7 @@ import torch
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.objective import count_rows, plain_batch
-from stagecut.compiler.structure import Branch, flatten, tensors_in, unflatten
+from stagecut.compiler.structure import Branch, flatten, layout_key, tensors_in, unflatten
 from stagecut.compiler.target import MAX_MICROBATCHES
 
 
@@ -26,6 +26,15 @@ class Microbatches:
         return len(self._items)
 
 
+class Microbatch:
+    """A microbatch, taken apart once for all who need its tensors or its signature."""
+
+    def __init__(self, value: Any, weight: float) -> None:
+        self.value, self.weight = value, weight
+        self.tensors, layout = flatten(value)
+        self.signature = layout_key(layout), tuple([(each.shape, each.dtype) for each in self.tensors])
+
+
 def split_batch(batch: Any, count: int) -> list[Any]:
     """At most `count` microbatches, none of them empty."""
     if isinstance(batch, Microbatches):
@@ -40,8 +49,8 @@ def split_batch(batch: Any, count: int) -> list[Any]:
     for name, tensor in _named_tensors(batch) if count != 1 else ():
         if tensor.ndim and tensor.shape[0] not in (1, rows):
             raise StagecutError(
-                f"{name} has {tensor.shape[0]} rows, but the batch has {rows}, so it cannot be split. Give it "
-                f"{rows} rows, or one row to repeat it, or pass ready-made stagecut.Microbatches([...])."
+                f"{name} has {tensor.shape[0]} rows, but the batch has {rows}, so it cannot be split. "
+                f"Give it {rows} rows, or one row to repeat it, or pass stagecut.Microbatches([...])."
             )
     tensors, layout = flatten(batch)
     parts = [
@@ -63,8 +72,8 @@ def _checked(batch: Any) -> Any:
     for name, tensor in _named_tensors(batch):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise StagecutError(
-                f"{name} requires a gradient, but gradients do not flow back into a batch. Detach it, or move "
-                "the code that makes it into the model."
+                f"{name} requires a gradient, but gradients do not flow back into a batch. Detach it, or "
+                "move the code that makes it into the model."
             )
         if tensor.is_meta:
             raise StagecutError(f"{name} is on the meta device and has no values. Pass real tensors.")
@@ -76,8 +85,8 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest())
 
 
-def batch_digest(microbatches: list[Any]) -> int:
-    tensors, layout = flatten(microbatches)
+def batch_digest(batch: Any) -> int:
+    tensors, layout = flatten(list(batch) if isinstance(batch, Microbatches) else plain_batch(batch))
     return digest((_plain(layout), [(each.shape, each.dtype, _checksum(each)) for each in tensors]))
 
 
@@ -91,5 +100,9 @@ def _checksum(tensor: torch.Tensor) -> int:
     dense = tensor.detach().to_dense().cpu()
     # A copy into a new tensor has unit strides even where a dimension has one element.
     return zlib.crc32(
-        torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten()).view(torch.uint8).numpy().data
+        torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
+        .copy_(dense.flatten())
+        .view(torch.uint8)
+        .numpy()
+        .data
     )

@@ -99,7 +99,7 @@ class Engine:
             stack.enter_context(torch.set_grad_enabled(train))
             if not train:
                 stack.enter_context(self._evaluating())
-            jobs = self.planner.prepare(batch, goal)
+            jobs = self.planner.prepare(batch, goal, scale)
             if train and not mesh.alone:
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)
@@ -137,7 +137,10 @@ class Engine:
                 shapes = gather_objects([tuple(each.shape) for each in tensors], group)[
                     self._piece_stages[-1]
                 ]
-            blanks = (torch.empty(shape, dtype=spec.dtype) for shape, spec in zip(shapes, specs, strict=True))
+            blanks = (
+                torch.empty(shape, dtype=spec.dtype, device=device)
+                for shape, spec in zip(shapes, specs, strict=True)
+            )
             tensors = [each.to(device).contiguous() for each in tensors or blanks]
             for tensor in tensors:
                 dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)

@@ -1,6 +1,8 @@
 """Joins the job and arranges its ranks as stages x data replicas."""
 
+import atexit
 import os
+import sys
 from datetime import timedelta
 
 import torch
@@ -18,7 +20,12 @@ def pick_device(requested: torch.device | str | None = None) -> torch.device:
     if device.type != "cuda":
         return device
     if device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        # A launcher may show each process only its own GPU, or leave the choice to set_device.
+        chosen = "LOCAL_RANK" not in os.environ or torch.cuda.device_count() == 1
+        is_set = chosen and torch.cuda.is_available()
+        device = torch.device(
+            "cuda", torch.cuda.current_device() if is_set else int(os.environ.get("LOCAL_RANK", 0))
+        )
     if device.index >= torch.cuda.device_count():
         raise StagecutError(
             f"This rank needs {device}, but the host has {torch.cuda.device_count()} GPU(s). "
@@ -32,7 +39,15 @@ def join_job(device: torch.device, timeout: timedelta) -> int:
     """Starts the process group if a launcher set one up and nobody has yet. Returns the world size."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        if device.type == "cuda":
+            atexit.register(_leave_job)
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _leave_job() -> None:
+    """NCCL must finish its work before the process ends. After an uncaught error it might never."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 class Mesh:
@@ -58,7 +73,7 @@ class Mesh:
         self.groups: list[dist.ProcessGroup] = []
 
         #: Ranks by stage, expert replica and expert rank.
-        self.grid = torch.arange(self.world_size).view(
+        self.grid = torch.arange(self.world_size, device="cpu").view(
             -1, self.replicas // self.expert_degree, self.expert_degree
         )
         by_stage = self.grid.flatten(1)

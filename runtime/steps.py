@@ -1,6 +1,7 @@
 """Turns a batch into the work of one step, on which all ranks agree."""
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,15 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.objective import plain_batch
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import parse_schedule
-from stagecut.compiler.structure import map_tensors, tensors_in
+from stagecut.compiler.structure import map_tensors
 from stagecut.runtime.agreement import gather_objects, together
-from stagecut.runtime.batches import Microbatches, batch_digest, digest, split_batch
+from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, digest, split_batch
 from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.variants import Variant, Variants
+
+_NOT_LOWERED = -1
 
 
 class Goal(enum.IntEnum):
@@ -46,20 +49,25 @@ class StepPlanner:
         self.microbatches = target.microbatches or self._fixed_count or mesh.stages
         self._frozen_here: frozenset[str] | None = None
 
-    def prepare(self, batch: Any, goal: Goal) -> list[Job]:
+    def prepare(self, batch: Any, goal: Goal, scale: float) -> list[Job]:
         mesh = self._mesh
         frozen = frozenset(
             name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad
         )
 
-        def split() -> tuple[list[tuple[Any, float]], list[float]]:
-            weighted = self._weighted_microbatches(batch, goal)
-            identity = batch_digest([each for each, _ in weighted]) if mesh.pipeline_group else 0
-            total = sum(weight for _, weight in weighted)
-            return weighted, [goal, identity, len(weighted), total, frozen != self._frozen_here]
+        with_loss = goal is not Goal.FORWARD
 
-        weighted, table = together(split, 5, mesh.host_group)
-        goals, identities, counts, totals, changes = zip(*table, strict=True)
+        def split() -> tuple[tuple[list[Microbatch], Hashable, list[Variant]], list[float]]:
+            microbatches, mode = self._microbatches(batch, goal), self._variants.mode()
+            known = [self._variants.find(each, with_loss, mode) for each in microbatches]
+            identity = digest((batch_digest(batch), scale)) if mesh.pipeline_group else 0
+            total, changed = sum(each.weight for each in microbatches), frozen != self._frozen_here
+            found = list(filter(None, known))
+            program = _digest_of(found) if all(known) else _NOT_LOWERED
+            return (microbatches, mode, found), [goal, identity, len(microbatches), total, changed, program]
+
+        (microbatches, mode, variants), table = together(split, 6, mesh.host_group)
+        goals, identities, counts, totals, changes, programs = zip(*table, strict=True)
         if len(set(goals)) > 1:
             calls = ", ".join(
                 f"rank {rank} {Goal(int(each)).name.lower()}" for rank, each in enumerate(goals)
@@ -67,47 +75,49 @@ class StepPlanner:
             raise AgreedError(f"The ranks made different calls: {calls}. Every rank must make the same ones.")
         self._require_same(
             identities,
-            "were given different batches. The ranks of one pipeline must pass the same batch: shard the "
-            "data by pipe.data_rank of pipe.data_size, not by rank, and shuffle it with one seed.",
+            "were given different batches or scales. The ranks of one pipeline must pass the same: shard "
+            "the data by pipe.data_rank of pipe.data_size, not by rank, and shuffle it with one seed.",
         )
         if any(changes):
             self._agree_on_frozen(frozen)
-        weighted += self._fillers(weighted, [int(count) for count in counts], goal)
+        fillers = self._fillers(microbatches, [int(count) for count in counts], goal)
 
         def lower() -> tuple[list[Variant], list[float]]:
-            variants = self._variants.for_microbatches(
-                [each for each, _ in weighted], goal is not Goal.FORWARD
-            )
-            return variants, [digest([variant.digest for variant in variants])]
+            built = [self._variants.find_or_build(each, with_loss, mode) for each in microbatches + fillers]
+            return built, [_digest_of(built)]
 
-        variants, programs = together(lower, 1, mesh.host_group)
+        if _NOT_LOWERED in programs or any(changes) or not all(counts):
+            variants, table = together(lower, 1, mesh.host_group)
+            programs = tuple(row[0] for row in table)
+        else:
+            variants += variants[-1:] * len(fillers)
         self._require_same(
-            tuple(row[0] for row in programs),
+            programs,
             "compiled different programs for this batch. Set modes, hooks and attributes of the model "
             "alike on every rank.",
         )
         total = sum(totals[: mesh.replicas])
         return [
-            Job(variant, tensors_in(microbatch), weight / total)
-            for variant, (microbatch, weight) in zip(variants, weighted, strict=True)
+            Job(variant, microbatch.tensors, microbatch.weight / total)
+            for variant, microbatch in zip(variants, microbatches + fillers, strict=True)
         ]
 
-    def _weighted_microbatches(self, batch: Any, goal: Goal) -> list[tuple[Any, float]]:
+    def _microbatches(self, batch: Any, goal: Goal) -> list[Microbatch]:
         compilation = self._compilation
         if goal is Goal.FORWARD:
             whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
-            return [(compilation.cast(each), 1.0) for each in whole]
-        weighted = [
-            (compilation.cast(each), weight)
+            return [Microbatch(compilation.cast(each), 1.0) for each in whole]
+        microbatches = [
+            Microbatch(compilation.cast(each), weight)
             for each in split_batch(batch, self.microbatches)
             if (weight := compilation.objective.weight(compilation.model, each))
         ]
-        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(weighted):
+        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(microbatches):
             raise StagecutError(
-                f"The step has {len(weighted)} microbatches, but your schedule orders {self._fixed_count}. "
-                "Pass that many, or extend the schedule."
+                f"The step has {len(microbatches)} microbatches, but your schedule orders "
+                f"{self._fixed_count}. Pass that many, or extend the schedule."
             )
-        return weighted
+        return microbatches
 
     def _require_same(self, values: tuple[float, ...], complaint: str) -> None:
         for rank, value in enumerate(values):
@@ -125,17 +135,19 @@ class StepPlanner:
             )
         self._compilation.skeleton.frozen, self._frozen_here = everywhere, frozen
 
-    def _fillers(
-        self, weighted: list[tuple[Any, float]], counts: list[int], goal: Goal
-    ) -> list[tuple[Any, float]]:
-        """Copies of a real microbatch. One without targets would not do, since zero times its NaN is NaN."""
+    def _fillers(self, real: list[Microbatch], counts: list[int], goal: Goal) -> list[Microbatch]:
+        """Copies of a real microbatch. One without targets would not do: zero times its NaN is NaN."""
         lockstep = self._store.lockstep or self._mesh.expert_degree > 1
-        wanted = max(counts) if lockstep else len(weighted)
+        wanted = max(counts) if lockstep else len(real)
         if wanted and goal is Goal.TRAIN_STEP:
             wanted = max(wanted, self._fixed_count)
-        sample = weighted[-1][0] if weighted else None
+        sample = real[-1].value if real else None
         if lockstep and wanted and not all(counts):
             lent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), sample)
             offers = gather_objects(lent if self._mesh.stage == 0 else None, self._mesh.host_group)
             sample = sample or next(filter(None, offers))
-        return [(sample, 0.0)] * (wanted - len(weighted))
+        return [Microbatch(sample, 0.0) for _ in range(wanted - len(real))]
+
+
+def _digest_of(variants: list[Variant]) -> int:
+    return digest([variant.digest for variant in variants])

@@ -99,11 +99,15 @@ class Transport:
         flagged = transfer.backward and bool(specs)
         if not sending:
             tensors = [torch.empty(spec.stored_shape, dtype=spec.dtype, device=device) for spec in specs]
-            return _Message(peer, tensors, torch.empty(len(specs), dtype=torch.uint8) if flagged else None)
+            return _Message(
+                peer, tensors, torch.empty(len(specs), dtype=torch.uint8, device="cpu") if flagged else None
+            )
         values = self._outbox.pop(transfer, [])
         tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
         present = (
-            torch.tensor([value is not None for value in values], dtype=torch.uint8) if flagged else None
+            torch.tensor([value is not None for value in values], dtype=torch.uint8, device="cpu")
+            if flagged
+            else None
         )
         return _Message(peer, tensors, present)
 

@@ -1,12 +1,9 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-import types
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from stagecut.compiler.interpreter import Interpreter, Weights
@@ -17,13 +14,12 @@ from stagecut.compiler.pieces import Piece, links_between, spec_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.compiler.selectors import ancestors
-from stagecut.compiler.structure import flatten, layout_key
-from stagecut.runtime.batches import digest
+from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.settings import Settings
 
 _MAX_SIGNATURES = 256
 _MAX_BRANCHES = 16
-_SETTINGS = (int, float, str, type(None), types.FunctionType)
 
 
 @dataclass(eq=False)
@@ -44,49 +40,41 @@ class Variant:
 class Variants:
     def __init__(self, compilation: Compilation, mesh: Mesh, weights: Weights) -> None:
         self._compilation, self._mesh, self._weights = compilation, mesh, weights
-        self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
+        self._cache: dict[Hashable, list[Variant]] = {}
         self._modules = list(compilation.skeleton.modules.values())
-        self._inlined = [
+        self._settings = Settings(
             compilation.skeleton.modules[path] for path in sorted(_inlined_paths(compilation.ir))
-        ]
+        )
 
-    def for_microbatches(self, microbatches: Iterable[Any], with_loss: bool) -> list[Variant]:
-        mode = self._mode()
-        return [self._find(microbatch, with_loss, mode) for microbatch in microbatches]
-
-    def _mode(self) -> Hashable:
+    def mode(self) -> Hashable:
         """All that lowering may have read from the model and built into the graph."""
-        holders = {id(module): vars(module) for module in self._inlined}
-        for module in self._inlined:
-            holders |= {id(each): vars(each) for each in vars(module).values() if _is_settings_object(each)}
         return (
             Context.current(self._mesh.device.type),
-            self._compilation.skeleton.frozen,
             tuple(
                 [(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in self._modules]
             ),
-            tuple(
-                [
-                    value
-                    for state in holders.values()
-                    for value in state.values()
-                    if isinstance(value, _SETTINGS)
-                ]
-            ),
+            self._settings.snapshot(),
         )
 
-    def _find(self, microbatch: Any, with_loss: bool, mode: Hashable) -> Variant:
-        tensors, layout = flatten(microbatch)
-        key = (mode, with_loss, layout_key(layout), tuple((tensor.shape, tensor.dtype) for tensor in tensors))
-        branches = self._cache.setdefault(key, [])
-        self._cache.move_to_end(key)
+    def find(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Variant | None:
+        branches = self._branches(microbatch, with_loss, mode)
+        return next((each for each in branches if guards_hold(each.guards, microbatch.tensors)), None)
+
+    def find_or_build(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Variant:
+        variant = self.find(microbatch, with_loss, mode)
+        if variant is None:
+            variant = self._build(microbatch.value, with_loss)
+            branches = self._branches(microbatch, with_loss, mode)
+            branches[:] = [variant, *branches[: _MAX_BRANCHES - 1]]
+        return variant
+
+    def _branches(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> list[Variant]:
+        """The programs for this signature. They differ in how the glue branched on the batch's values."""
+        key = (mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature)
+        branches = self._cache[key] = self._cache.pop(key, [])
         if len(self._cache) > _MAX_SIGNATURES:
-            self._cache.popitem(last=False)
-        for variant in branches:
-            if guards_hold(variant.guards, tensors):
-                return variant
-        branches[:] = [self._build(microbatch, with_loss), *branches[: _MAX_BRANCHES - 1]]
-        return branches[0]
+            del self._cache[next(iter(self._cache))]
+        return branches
 
     def _build(self, microbatch: Any, with_loss: bool) -> Variant:
         ir, pieces = self._compilation.variant(microbatch, with_loss)
@@ -120,10 +108,6 @@ class Variants:
             state,
             digest((crossing, modes)),
         )
-
-
-def _is_settings_object(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, torch.Tensor | dict)
 
 
 def _inlined_paths(ir: IR) -> set[str]:
