@@ -19,6 +19,13 @@ class Conventions:
         """How many terms the model's own loss averages, or None if it is one for each row."""
         return None
 
+    def study_loss(self, microbatch: Any, count: Callable[[Any], int]) -> None:
+        """Lowering saw a cross-entropy. `count` gives its number of terms for a microbatch of these shapes."""
+
+    def example_for_loss(self, model: nn.Module) -> Any:
+        """A microbatch to lower for `study_loss`, if the user's had no loss and one is still wanted."""
+        return None
+
     def mask_builders(self) -> tuple[Callable[..., Any], ...]:
         """Functions to run on the real inputs, because they return None when no mask is needed."""
         return ()

@@ -4,12 +4,13 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from stagecut.compiler.conventions import Conventions
+from stagecut.compiler.errors import StagecutError
 
 _ASSUMED_LENGTH = 512
 _IGNORED_LABEL = -100
@@ -35,7 +36,20 @@ def _called_model(model: nn.Module) -> Any:
     return inner if isinstance(inner, sys.modules["transformers.modeling_utils"].PreTrainedModel) else None
 
 
+class _LabelUse(NamedTuple):
+    """Which labels a loss leaves out, besides those that say so."""
+
+    #: Each label is predicted from the tokens before it, so the first one never counts.
+    shifts: bool
+    #: None until the loss has been seen with an attention mask.
+    follows_mask: bool | None = None
+
+
 class TransformersConventions(Conventions):
+    def __init__(self) -> None:
+        self._label_use: _LabelUse | None = None
+        self._counted_masked_labels = False
+
     def example(self, model: nn.Module) -> Any:
         inner = _called_model(model)
         if inner is None:
@@ -44,7 +58,9 @@ class TransformersConventions(Conventions):
         accepted = inspect.signature(inner.forward).parameters
         limits = [getattr(text, name, None) for name in ("max_position_embeddings", "max_target_positions")]
         length = min([_ASSUMED_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
-        tokens = torch.full((1, length), 3)
+        # A model that predicts several tokens ahead needs positions for them too.
+        ahead = getattr(text, "ngram", 0)
+        tokens = torch.full((1, length - ahead if isinstance(ahead, int) else length), 3)
         example = _main_input(inner, tokens)
         if example is None or "labels" not in accepted:
             if example and config.is_encoder_decoder and "decoder_input_ids" in accepted:
@@ -79,9 +95,50 @@ class TransformersConventions(Conventions):
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
             return None
         inner = _called_model(model) or _pretrained_models(model)[0][1]
-        if shifted is None and labels.ndim > 1 and _shifts_labels(inner):
-            labels = labels[..., 1:]
-        return float((labels != microbatch.get("ignore_index", _IGNORED_LABEL)).sum())
+        use = self._label_use or _LabelUse(inner.can_generate() and not inner.config.is_encoder_decoder)
+        counted = labels != microbatch.get("ignore_index", _IGNORED_LABEL)
+        if shifted is not None or labels.ndim < 2:
+            return float(counted.sum())
+        mask = microbatch.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and mask.shape == labels.shape:
+            if use.follows_mask:
+                counted &= mask != 0
+            elif use.follows_mask is None:
+                self._counted_masked_labels = (
+                    bool((counted & (mask == 0)).any()) or self._counted_masked_labels
+                )
+        return float(counted[:, int(use.shifts) :].sum())
+
+    def study_loss(self, microbatch: Any, count: Callable[[Any], int]) -> None:
+        if not isinstance(microbatch, dict) or "shift_labels" in microbatch:
+            return
+        labels = microbatch.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.ndim < 2 or labels.shape[1] < 2:
+            return
+        has_mask = getattr(microbatch.get("attention_mask"), "shape", None) == labels.shape
+        if self._label_use and (self._label_use.follows_mask is not None or not has_mask):
+            return
+        full = {**microbatch, "labels": torch.ones_like(labels)}
+        if has_mask:
+            full["attention_mask"] = torch.ones_like(microbatch["attention_mask"])
+
+        def matters(key: str, position: int, blank: int) -> bool:
+            changed = full[key].clone()
+            changed[:, position] = blank
+            return count({**full, key: changed}) != count(full)
+
+        ignored = microbatch.get("ignore_index", _IGNORED_LABEL)
+        follows_mask = matters("attention_mask", -1, 0) if has_mask else None
+        miscounted, self._counted_masked_labels = self._counted_masked_labels, False
+        if follows_mask and miscounted:
+            raise StagecutError(
+                "The model's loss leaves out masked positions, which the example did not show. Compile with "
+                f"an example= that has an attention_mask, or set masked labels to {ignored}."
+            )
+        self._label_use = _LabelUse(not matters("labels", 0, ignored), follows_mask)
+
+    def example_for_loss(self, model: nn.Module) -> Any:
+        return None if self._label_use else self.example(model)
 
     def mask_builders(self) -> tuple[Callable[..., Any], ...]:
         from transformers import masking_utils
@@ -123,8 +180,3 @@ def _main_input(model: Any, tokens: torch.Tensor) -> dict[str, Any] | None:
 
 def _takes_any_keyword(model: Any) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(model.forward).parameters.values())
-
-
-def _shifts_labels(model: Any) -> bool:
-    """Whether the loss predicts each label from the tokens before it, so that the first one never counts."""
-    return model.can_generate() and not model.config.is_encoder_decoder

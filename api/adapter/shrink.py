@@ -206,6 +206,7 @@ def _fit_state_space_heads(values: dict[str, Any]) -> None:
         expand = values.get(f"{prefix}expand")
         if type(expand) is int:
             inner = values.get(f"{prefix}d_ssm") or expand * _WIDTH
+            head_size = values.get(f"{prefix}d_head")
             for name in values:
                 if (
                     _HEAD_COUNT.fullmatch(name)
@@ -213,7 +214,7 @@ def _fit_state_space_heads(values: dict[str, Any]) -> None:
                     and "attention" not in name
                     and "key" not in name
                 ):
-                    values[name] = inner // _HEAD_SIZE
+                    values[name] = inner // (head_size if type(head_size) is int else _HEAD_SIZE)
             return
 
 

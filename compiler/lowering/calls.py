@@ -13,7 +13,7 @@ from stagecut.compiler.lowering.side_values import holds_traced_objects, survivo
 from stagecut.compiler.lowering.trace import Frame, Trace
 from stagecut.compiler.nodes import Call, Cost, NodeInfo, Origin, Tap, info, set_info
 from stagecut.compiler.primitives import SIDE_INPUTS, tensor_inputs
-from stagecut.compiler.structure import flatten, unflatten
+from stagecut.compiler.structure import Branch, flatten, unflatten
 
 
 @dataclass
@@ -99,6 +99,11 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
+        if find_tap and frame.guesses and _holds_numbers(layout):
+            trace.frame.give_up(
+                f"{frame.origin.path} returns Python numbers that may depend on tensor values"
+            )
+            trace.frame.guesses += 1
         return Ending(
             frame, NodeInfo(frame.origin, value, effects, frame.context, cost, call), result, outputs
         )
@@ -174,6 +179,12 @@ class CallRecorder:
         if now != self._host_randomness:
             self.trace.frame.give_up("it draws random numbers outside torch")
             self._host_randomness = now
+
+
+def _holds_numbers(layout: Any) -> bool:
+    if isinstance(layout, Branch):
+        return any(map(_holds_numbers, (*layout.items, *(item for _, item in layout.attributes))))
+    return isinstance(layout, int | float)
 
 
 def _host_randomness() -> Any:

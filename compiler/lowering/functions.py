@@ -8,14 +8,22 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.closures import opened
 from stagecut.compiler.structure import tensors_in
+
+_CONVERSIONS = tuple(
+    getattr(nn.Module, name).__code__
+    for name in ("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda")
+)
 
 
 class FunctionWatcher:
@@ -28,6 +36,7 @@ class FunctionWatcher:
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,
             torch.no_grad.__enter__.__code__: self._no_grad,
+            **dict.fromkeys(_CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
         }
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
@@ -64,7 +73,26 @@ class FunctionWatcher:
     def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
         names, _, extra, values = inspect.getargvalues(frame)
         kwargs = {name: values[name] for name in names} | (values[extra] if extra else {})
+        kwargs |= {name: opened(each) for name, each in kwargs.items() if isinstance(each, FunctionType)}
         return self.calls.begin_function(self._builders[frame.f_code], (), kwargs, optional=True)
+
+    def _conversion(self, frame: FrameType) -> Callable[[Any], None] | None:
+        """`child.to(dtype)` nearly always changes nothing, but torch would swap the twin's tensors."""
+        module, trace = frame.f_locals["self"], self.trace
+        if trace.running_for_real or not any(module is each for each in trace.twin.modules.values()):
+            return None
+
+        def require_no_change(convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+            with trace.paused():
+                for tensor in (*module.parameters(), *module.buffers()):
+                    new = convert(tensor)
+                    if (new.dtype, new.device) != (tensor.dtype, tensor.device):
+                        name = trace.twin.names.get(id(tensor), "a buffer")
+                        raise LoweringError(f"it converts {name} to {new.dtype} on {new.device}")
+            return module
+
+        vars(module)["_apply"] = require_no_change
+        return lambda _: vars(module).pop("_apply")
 
     def _checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         def leave(result: Any) -> None:

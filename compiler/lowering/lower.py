@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import gc
+import logging
 import random
+import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -80,6 +82,7 @@ class Session:
         with (
             _random_state_kept(self.setting.device),
             _collector_paused(),
+            _kernel_failures_unlogged(),
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
             self.twin.fake_mode,
             trace.observer,
@@ -102,9 +105,25 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
                 # Only a second call shows whether what the first one kept is read again.
                 session.modules.accept_attributes()
                 lowered = _record(session, microbatch, with_loss)
-            return lowered
         except Exception as error:
             _prepare_retry(session, error)
+        else:
+            _show_loss(session, microbatch, with_loss and bool(lowered.no_loss))
+            return lowered
+
+
+def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
+    """Lets the conventions learn which labels count from what the loss did with them."""
+    setting = session.setting
+    conventions = setting.objective.conventions
+    if session.trace.targets:
+        recipe, ignored = session.trace.targets
+        conventions.study_loss(
+            microbatch, lambda batch: int((recipe.evaluate(tensors_in(batch), {}) != ignored).sum())
+        )
+    elif lacks_loss and (example := conventions.example_for_loss(setting.skeleton.model)):
+        with contextlib.suppress(LoweringError):
+            lower(replace(setting, real=dict(setting.real)), example, with_loss=False)
 
 
 def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
@@ -181,7 +200,9 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     failure, setting = session.modules.failure, session.setting
     if failure is None or failure[0] is not error:
         raise error
-    origin = failure[1].origin
+    # A call may fail only because its caller went on with a made-up value.
+    blamed = next((frame for frame in _outward(failure[1]) if frame.guesses), failure[1])
+    origin = blamed.origin
     cause = f"{type(error).__name__}: {str(error).strip()}"
     size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
     tried = any(
@@ -193,9 +214,10 @@ def _prepare_retry(session: Session, error: Exception) -> None:
             f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: {cause}\n"
             "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
         ) from error
-    setting.real[origin.module_class] = (
-        failure[1].opaque or f"it needs real tensors ({cause.splitlines()[0]})"
+    reason = (
+        str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({cause.splitlines()[0]})"
     )
+    setting.real[origin.module_class] = blamed.opaque or reason
 
 
 def _outward(frame: Any) -> Iterator[Any]:
@@ -230,6 +252,21 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _kernel_failures_unlogged() -> Iterator[None]:
+    """torch logs a traceback for each kernel that fake tensors cannot run, though lowering goes on."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_elsewhere)
 
 
 @contextlib.contextmanager

@@ -115,6 +115,7 @@ class ModuleRecorder:
                 return result
         if type(module) in self._real and not trace.running_for_real:
             frame.give_up(self._real[type(module)])
+            frame.guesses += 1
             return run_for_real(trace, module, args, kwargs)
         return module._call_impl(*args, **kwargs)
 

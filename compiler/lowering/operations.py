@@ -1,5 +1,6 @@
 """Records each torch call as a node."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +31,7 @@ _SHAPED_BY_FIRST = (
 )
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
+_CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 _REWRITTEN: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
     "__setitem__": set_item,
@@ -76,6 +78,8 @@ class OperationRecorder(TorchFunctionMode):
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
         recipes = [trace.recipe(tensor) for tensor in inputs]
+        if func in _CLASS_LOSSES:
+            self._note_targets(func, args, kwargs)
         unread = _unread(name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
@@ -175,6 +179,14 @@ class OperationRecorder(TorchFunctionMode):
             known for tensor, known in zip(inputs, recipes, strict=True) if not tensor.is_floating_point()
         ]
         return result, (guard if all(selectors or recipes) else None,)
+
+    def _note_targets(self, loss: Any, args: Any, kwargs: Any) -> None:
+        given = inspect.signature(loss).bind(*args, **kwargs)
+        given.apply_defaults()
+        targets = given.arguments["target"]
+        recipe = self.trace.recipe(targets)
+        if not self.trace.targets and recipe and recipe.uses_batch and not targets.is_floating_point():
+            self.trace.targets = recipe, given.arguments["ignore_index"]
 
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""

@@ -82,6 +82,8 @@ class Trace:
     def restart(self) -> None:
         self.frame = Frame(Origin("", type(self.twin.skeleton.model), "the batch"), None, self.context())
         self.guards: list[Guard] = []
+        #: The targets of the first cross-entropy that takes them from the batch, and the one it ignores.
+        self.targets: tuple[Recipe, int] | None = None
 
     def context(self) -> Context:
         return Context.current(self.twin.device.type, self.recompute_depth > 0)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
+from stagecut.compiler.conventions import Conventions
 from tests.support.layouts import Trial, passes_for
 from tests.support.plain import WIDTH, Block, MoEBlock, Stack, rows
 
@@ -177,9 +178,29 @@ class Remembering(Block):
         return result
 
 
+class Sizes(nn.Module):
+    def forward(self, x):
+        return F.one_hot(x[:, :2].argmax(-1), 2).sum(0).tolist()
+
+
+class Parts(nn.Module):
+    def forward(self, x, sizes):
+        first, second = x.split(sizes)
+        return torch.cat([first, -second])
+
+
+class SplitByCounts(Block):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.parts = Sizes(), Parts()
+
+    def forward(self, x):
+        return self.parts(super().forward(x), self.sizes(x))
+
+
 @pytest.mark.parametrize("finer", [False, True])
 @pytest.mark.parametrize(
-    "block", [Indexed, Branching, ThroughNumpy, Checking, Counting, Remembering, MoEBlock]
+    "block", [Indexed, Branching, ThroughNumpy, Checking, Counting, Remembering, MoEBlock, SplitByCounts]
 )
 def test_blocks(block, finer):
     model = Stack(block=block)
@@ -291,6 +312,10 @@ def branch_on_activations(self, x):
     return Stack.run(self, x if x.sum() > 0 else -x)
 
 
+def numbers_from_a_module(self, x):
+    return Stack.run(self, x * self.sizes(x)[0])
+
+
 def layer_drop(self, x):
     for block in self.blocks:
         x = x if torch.rand([]) < self.rate else block(x)
@@ -307,10 +332,12 @@ def python_randomness(self, x):
         (branch_on_activations, "reads a tensor's value"),
         (layer_drop, "reads a tensor's value"),
         (python_randomness, "random numbers outside torch"),
+        (numbers_from_a_module, "returns Python numbers"),
     ],
 )
 def test_a_branch_that_cannot_be_recorded_is_never_frozen(run, cause):
     model = type("Glued", (Stack,), {"run": run, "rate": 0.5})()
+    model.sizes = Sizes()
     with pytest.raises(sc.StagecutError, match=cause):
         sc.compile(model, passes_for(2), example=rows())
     assert cause in str(sc.compile(model, passes_for(1), example=rows()).plan)
@@ -332,6 +359,43 @@ def test_attributes_and_hooks_set_after_compiling_count():
         each.register_forward_hook(lambda module, args, loss: loss * 2)
         each.blocks[1].register_forward_hook(lambda module, args, hidden: hidden.flip(-1))
     trial.step(rows())
+
+
+class Converting(Block):
+    dtype = torch.float32
+
+    def forward(self, x):
+        self.linear = self.linear.to(self.dtype)
+        return x + self.linear(self.norm(x).to(self.dtype)).float()
+
+
+def test_converting_a_child_to_the_dtype_it_has_is_traced():
+    trial = Trial(Stack(block=Converting), passes_for(6, blocks=["*.norm", "*.linear"]), rows(2))
+    trial.step(rows())
+
+
+def test_converting_a_child_to_another_dtype_is_named():
+    model = Stack(block=type("Widening", (Converting,), {"dtype": torch.float64}))
+    plan = sc.compile(model, passes_for(2), example=rows(2)).plan
+    assert "it converts blocks.0.linear.weight to torch.float64" in " ".join(str(plan).split())
+
+
+def build_mask(like, rule):
+    return torch.vmap(lambda scale: rule(like) * scale)(torch.ones(1))[0]
+
+
+def masked_by_a_closure(self, x):
+    limit = x.detach().mean()
+    mask = build_mask(x.detach(), lambda values: values > limit)
+    for block in self.blocks:
+        x = block(x) * mask
+    return x
+
+
+def test_a_mask_builder_may_use_closures_and_vmap(monkeypatch):
+    monkeypatch.setattr(Conventions, "mask_builders", lambda self: (build_mask,))
+    model = type("Glued", (Stack,), {"run": masked_by_a_closure})()
+    Trial(model, passes_for(4), rows(2)).train(rows(), steps=2)
 
 
 def test_a_loss_may_read_the_models_weights():
