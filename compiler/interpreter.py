@@ -83,7 +83,8 @@ class Interpreter:
         return [None if slot is None else values[slot] for slot in self._outputs]
 
     def _step(self, node: fx.Node) -> tuple[Callable[..., Any], _Fetch]:
-        details, arguments = info(node), (node.args, node.kwargs)
+        details = info(node)
+        arguments: Any = (node.args, node.kwargs)
         call, recompute = details.call, details.context.recompute and not self._context.recompute
         function: Any
         if call and self._runs_as_graph(node, call):
@@ -97,7 +98,7 @@ class Interpreter:
         elif node.op == "get_attr":
             function = functools.partial(operator.attrgetter(str(node.target)), self._model)
         elif node.op == "call_method":
-            function = functools.partial(_call_method, node.target)
+            function = functools.partial(_call_method, str(node.target))
         else:
             function = node.target
         if call and recompute and details.context.grad:

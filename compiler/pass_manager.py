@@ -34,7 +34,7 @@ class Pass(abc.ABC):
 PassLike = Pass | Callable[[IR], Any]
 
 
-def pass_name(each: PassLike) -> str:
+def pass_name(each: object) -> str:
     return str(getattr(each, "__name__", type(each).__name__))
 
 

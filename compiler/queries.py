@@ -37,7 +37,8 @@ def find(ir: "IR", selector: Any, role: str | None) -> list[fx.Node]:
     if role == "block":
         return _blocks(ir, nodes)
     if role == "loss":
-        return [node for node in nodes if node is ir.graph.output_node().args[0][0]]  # type: ignore[index]
+        result: Any = ir.graph.output_node().args[0]
+        return [node for node in nodes if node is result[0]]
     return list(filter(_reads_weights_of(ir, role), nodes))
 
 

@@ -1,6 +1,6 @@
 """Checks that an IR can run."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
@@ -38,17 +38,19 @@ def verify_structure(ir: "IR") -> None:
     original = ir.lowered.graph
     if len(ir.graph.find_nodes(op="placeholder")) != len(original.find_nodes(op="placeholder")):
         raise StagecutError("the graph must keep one placeholder for each tensor of the batch.")
-    result, expected = nodes[-1].args[0], original.output_node().args[0]
+    result: Any = nodes[-1].args[0]
+    expected: Any = original.output_node().args[0]
     well_formed = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], tuple | list)
-    if not well_formed or (result[0] is None, len(result[1])) != (expected[0] is None, len(expected[1])):  # type: ignore[index]
+    if not well_formed or (result[0] is None, len(result[1])) != (expected[0] is None, len(expected[1])):
         raise BrokenNode(nodes[-1], "must return (the loss, a tuple of the model's output tensors).")
 
 
 def verify_values(ir: "IR") -> None:
     """What must hold once shapes are known."""
     output = ir.graph.output_node()
-    loss, tensors = output.args[0]  # type: ignore[misc, union-attr]
-    for each in (loss, *tensors):  # type: ignore[misc]
+    result: Any = output.args[0]
+    loss, tensors = result
+    for each in (loss, *tensors):
         dropped = each is None and (each is loss or ir.with_loss)
         if not dropped and not (isinstance(each, fx.Node) and isinstance(info(each).value, TensorSpec)):
             raise BrokenNode(output, f"returns {each}, which is not one tensor.")

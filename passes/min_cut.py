@@ -11,7 +11,7 @@ from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Keeps the fewest bytes from which all else follows without a matrix product or a random draw."""
-    from functorch.compile import min_cut_rematerialization_partition
+    from functorch.compile import min_cut_rematerialization_partition  # type: ignore[import-untyped]
 
     with torch._functorch.config.patch(aggressive_recomputation=True):
         return min_cut_rematerialization_partition(joint, inputs, **options)
