@@ -20,7 +20,7 @@ class Conventions:
         return None
 
     def study_loss(self, microbatch: Any, count: Callable[[Any], int]) -> None:
-        """Lowering saw a cross-entropy. `count` gives its number of terms for a microbatch of these shapes."""
+        """Lowering saw a cross-entropy. `count` gives its number of terms for inputs of these shapes."""
 
     def example_for_loss(self, model: nn.Module) -> Any:
         """A microbatch to lower for `study_loss`, if the user's had no loss and one is still wanted."""

@@ -211,12 +211,11 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     if tried or size > _MAX_REAL_RUN_PARAMETERS or (isinstance(error, StagecutError) and not origin.path):
         setting.real.clear()
         raise LoweringError(
-            f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: {cause}\n"
-            "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
+            f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: "
+            f"{cause}\nCheck that the model itself runs on the same inputs: their names, shapes and dtypes."
         ) from error
-    reason = (
-        str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({cause.splitlines()[0]})"
-    )
+    summary = cause.splitlines()[0]
+    reason = str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({summary})"
     setting.real[origin.module_class] = blamed.opaque or reason
 
 
