@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_shard, share_comm_ctx
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.products import prefer_huge_pages
 from stagecut.runtime.sharding.bundle import Bundle, Spec
 from stagecut.runtime.sharding.collectives import gather_rows, sum_rows
@@ -71,7 +72,15 @@ class GatheredBundle(Bundle):
         casts = first.compute_dtype != first.dtype
         policy = MixedPrecisionPolicy(first.compute_dtype, first.dtype) if casts else MixedPrecisionPolicy()
         device_mesh = device_mesh_of({"shard": self.group}, device)
-        fully_shard(holder, mesh=device_mesh, reshard_after_forward=False, mp_policy=policy)
+        try:
+            fully_shard(holder, mesh=device_mesh, reshard_after_forward=False, mp_policy=policy)
+        except RuntimeError as error:
+            if first.dtype.is_floating_point or first.dtype.is_complex:
+                raise
+            raise StagecutError(
+                f"FSDP2 of torch {torch.__version__} cannot shard {next(iter(specs))}, a parameter of "
+                f"{first.dtype}. Make it a buffer, use zero=2, or upgrade to torch 2.13."
+            ) from error
         holder.set_gradient_divide_factor(1.0)
         holder.set_force_sum_reduction_for_comms(True)
         holder.set_reshard_after_backward(False)
