@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +40,7 @@ class Interpreter:
 
     `model` and `device` are looked up here, so the same graph serves every rank. A value is freed
     after its last use. An input of a node that is in neither list stands for its shape alone.
+    The nodes in `invariant` are the same for every microbatch, and `prepare` computes them.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Interpreter:
         device: torch.device,
         context: Context,
         weights: tuple[Weights, int] | None = None,
+        invariant: Collection[fx.Node] = (),
     ) -> None:
         self._model, self._device, self._context, self._weights = model, device, context, weights
         self._present = {*inputs, *nodes}
@@ -62,13 +64,21 @@ class Interpreter:
         }
         frees: dict[fx.Node, list[int]] = {node: [] for node in nodes}
         for source, user in last_use.items():
-            if source in self._slots and source not in self._exported:
+            if source in self._slots and source not in self._exported and source not in invariant:
                 frees[user].append(self._slots[source])
-        self._steps = [(*self._step(node), self._slots[node], frees[node], node) for node in nodes]
+        steps = [(*self._step(node), self._slots[node], frees[node], node) for node in nodes]
+        self._first_steps = [step for step in steps if step[-1] in invariant]
+        self._steps = [step for step in steps if step[-1] not in invariant]
 
-    def __call__(self, *tensors: Any) -> list[Any]:
-        values = [*tensors, *[None] * len(self._steps)]
-        for function, arguments, slot, frees, node in self._steps:
+    def prepare(self) -> list[Any]:
+        return self._run(self._first_steps, [None] * len(self._slots))
+
+    def __call__(self, *tensors: Any, prepared: list[Any] | None = None) -> list[Any]:
+        values = self._run(self._steps, [*tensors, *(prepared or self.prepare())[len(tensors) :]])
+        return [None if slot is None else values[slot] for slot in self._outputs]
+
+    def _run(self, steps: list[Any], values: list[Any]) -> list[Any]:
+        for function, arguments, slot, frees, node in steps:
             try:
                 args, kwargs = arguments(values)
                 values[slot] = function(*args, **kwargs)
@@ -80,7 +90,7 @@ class Interpreter:
                 raise
             for free in frees:
                 values[free] = None
-        return [None if slot is None else values[slot] for slot in self._outputs]
+        return values
 
     def _step(self, node: fx.Node) -> tuple[Callable[..., Any], _Fetch]:
         details = info(node)
@@ -146,6 +156,8 @@ class Interpreter:
             spec, device = specs(argument)[0], self._device
             return lambda values: torch.empty((), dtype=spec.dtype, device=device).expand(spec.shape)
         if isinstance(argument, dict):
+            if not argument:
+                return lambda values: {}
             named = [(key, self._fetch(item)) for key, item in argument.items()]
             return lambda values: {key: fetch(values) for key, fetch in named}
         if isinstance(argument, slice):

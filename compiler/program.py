@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.blocks import count_calls
 from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.estimates import schedule_costs
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Setting, lower
 from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.nodes import is_under
 from stagecut.compiler.objective import Objective
 from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
 from stagecut.compiler.pieces import Piece, cut_into_pieces, links_between
@@ -69,11 +71,22 @@ class Compilation:
             return
         pieces = cut_into_pieces(self.ir, self.ir.with_loss)
         self.placement = place(self.ir, pieces)
+        self._note_unused_blocks()
         self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
         self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions)
         self._setting = replace(setting, whole=untraceable_modules(self.ir))
+
+    def _note_unused_blocks(self) -> None:
+        called = count_calls(self.ir.lowered.graph)
+        whole = untraceable_modules(self.ir)
+        unused = [path for path in self.ir.repeated_blocks() if not called[path]]
+        if unused := [path for path in unused if not any(is_under(path, each) for each in whole)]:
+            self.ir.notes.append(
+                f"The example does not run {len(unused)} block(s), such as {unused[0]}. They are not balanced, "
+                "and a batch that runs them may be refused: pass an example= with all of your inputs."
+            )
 
     def for_target(self, target: Target, example: Any) -> "Compilation":
         return Compilation(
@@ -140,7 +153,12 @@ class Compilation:
         pieces = cut_into_pieces(ir, with_loss)
         placed = {unit.name: set(unit.parameters) for unit in self.placement.units}
         for unit in units_of(pieces).values():
-            if not placed.get(unit.name, set()).issuperset(unit.parameters):
+            stage = self.placement.piece_stages[unit.piece]
+            held = all(stage in self.placement.holders[name] for name in unit.parameters)
+            # From ZeRO-2 up, weights are gathered and reduced by the units that the plan knows.
+            if not (
+                placed.get(unit.name, set()).issuperset(unit.parameters) if self.target.zero > 1 else held
+            ):
                 raise StagecutError(
                     f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, "
                     "which the plan did not foresee, and weights cannot move now. Compile with an example= "

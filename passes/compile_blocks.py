@@ -1,13 +1,16 @@
+import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError, near_matches
 from stagecut.compiler.ir import IR
+from stagecut.compiler.overrides import ForwardOverride, own_forward
 from stagecut.compiler.pass_manager import Pass
 from stagecut.compiler.selectors import Selector, as_selectors
 
@@ -17,6 +20,27 @@ _MAX_COMPILATIONS = 64
 
 def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _own_forwards(call: Any) -> Iterator[None]:
+    """Lifts the runtime's faster linear layers. They do nothing in compiled code, but tell modules apart."""
+    while isinstance(call, functools.partial) and call.args:  # Another pass's wrapper.
+        call = call.args[0]
+    holder = getattr(call, "__self__", None)
+    modules = holder.modules() if isinstance(holder, nn.Module) else ()
+    lifted = {
+        module: override
+        for module in modules
+        if isinstance(override := vars(module).get("forward"), ForwardOverride) and not own_forward(module)
+    }
+    for module in lifted:
+        del vars(module)["forward"]
+    try:
+        yield
+    finally:
+        for module, override in lifted.items():
+            vars(module)["forward"] = override
 
 
 class Compiled:
@@ -36,9 +60,9 @@ class Compiled:
                 recompile_limit=_MAX_COMPILATIONS, skip_nnmodule_hook_guards=False
             )
 
-            def compiled(*args: Any, **kwargs: Any) -> Any:
-                with settings:
-                    return function(*args, **kwargs)
+            def compiled(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                with settings, _own_forwards(call):
+                    return function(call, *args, **kwargs)
 
             self._by_class[kind] = compiled
         return self._by_class[kind]

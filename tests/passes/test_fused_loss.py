@@ -27,7 +27,7 @@ def test_gradients_and_logits_are_the_models(name, options):
 def train_sharded():
     batch = batch_for("gpt2")
     trial = Trial(tiny("gpt2"), passes_for(1, extra=[FusedLoss(5)]), batch, zero=3)
-    trial.train(batch, batch_for("gpt2", 1, 4), steps=2)
+    trial.train(batch, batch_for("gpt2", 2, 2), steps=2)
     assert trial.pipe(batch).logits.shape == (4, 8, 64)
 
 
