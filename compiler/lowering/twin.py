@@ -66,7 +66,7 @@ class Twin:
 
     def fake(self, shape: Any, dtype: torch.dtype, requires_grad: bool = False) -> torch.Tensor:
         meta = torch.empty(shape, dtype=dtype, device="meta")
-        return FakeTensor(self.fake_mode, meta, self.device, requires_grad=requires_grad)
+        return FakeTensor(self.fake_mode, meta.requires_grad_(requires_grad), self.device)
 
     def _name(self, tensor: torch.Tensor, name: str) -> None:
         self.state[name] = tensor
