@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from stagecut.compiler.dataflow import floating_nodes, needed_nodes, read_inputs, shared_memory
+from stagecut.compiler.dataflow import floating_nodes, is_weight, needed_nodes, read_inputs, shared_memory
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import TensorSpec, info, specs
 from stagecut.compiler.primitives import rebuild
@@ -26,6 +26,8 @@ class Piece:
     results: list[fx.Node] = field(default_factory=list)
     #: Inputs that it writes to in place, and so must copy first.
     overwrites: set[fx.Node] = field(default_factory=set)
+    #: Nodes that depend on shapes and buffers alone, such as rotary tables, and so run once a step.
+    invariant: set[fx.Node] = field(default_factory=set)
 
 
 def spec_of(node: fx.Node) -> TensorSpec:
@@ -43,6 +45,7 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     sets, written = shared_memory(graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
     positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+    changing = {name for node in graph.nodes for name in info(node).effects.state}
     own: list[list[fx.Node]] = [[] for _ in pieces]
     for node in graph.nodes:
         if node in needed and node not in floating:
@@ -71,7 +74,18 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
                 continue
             if sets[node] in written:
                 piece.overwrites.add(node)
+        for node in piece.nodes:
+            fixed = all(each in piece.invariant or each not in used for each in node.all_input_nodes)
+            if fixed and node in floating and _may_run_once(ir, node, changing):
+                piece.invariant.add(node)
     return pieces
+
+
+def _may_run_once(ir: IR, node: fx.Node, changing: set[str]) -> bool:
+    if node.op == "call_module":
+        module = ir.modules[str(node.target)]
+        return not module._forward_hooks and not module._forward_pre_hooks
+    return not is_weight(node) and node.target is not rebuild and str(node.target) not in changing
 
 
 def links_between(pieces: list[Piece]) -> tuple[Link, ...]:

@@ -84,8 +84,8 @@ class Compilation:
         unused = [path for path in self.ir.repeated_blocks() if not called[path]]
         if unused := [path for path in unused if not any(is_under(path, each) for each in whole)]:
             self.ir.notes.append(
-                f"The example does not run {len(unused)} block(s), such as {unused[0]}. They are not balanced, "
-                "and a batch that runs them may be refused: pass an example= with all of your inputs."
+                f"The example does not run {len(unused)} block(s), such as {unused[0]}. They are not "
+                "balanced, and a batch that runs them may be refused: pass an example= with every input."
             )
 
     def for_target(self, target: Target, example: Any) -> "Compilation":

@@ -80,8 +80,10 @@ class Engine:
         for index, (loss,) in sorted(results.items()):
             if jobs[index].share:
                 total.add_(loss.reshape(()), alpha=jobs[index].share)
-        if self._mesh.world_group:
-            dist.all_reduce(total, group=self._mesh.world_group)
+        if self._mesh.data_group and self._mesh.rank == self._last_rank:
+            dist.all_reduce(total, group=self._mesh.data_group)
+        if self._mesh.pipeline_group:
+            dist.broadcast(total, self._last_rank, group=self._mesh.pipeline_group)
         return total
 
     def outputs(self, batch: Any) -> list[Any]:

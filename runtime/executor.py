@@ -5,11 +5,13 @@ import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.interpreter import Interpreter
 from stagecut.compiler.nodes import info
 from stagecut.compiler.pieces import spec_of
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
@@ -48,6 +50,8 @@ class Execution:
         self.results: dict[int, list[torch.Tensor]] = {}
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._pending: dict[tuple[int, int], PendingProducts] = {}
+        #: Each piece's invariant values, for the shape that it saw last.
+        self._prepared: dict[int, tuple[Interpreter, list[Any]]] = {}
         self._finished: Counter[int] = Counter()
 
     def run(self, steps: Sequence[Action | Exchange]) -> None:
@@ -85,8 +89,11 @@ class Execution:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
+        run = job.variant.interpreters[piece.index]
+        if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
+            self._prepared[piece.index] = run, run.prepare()
         with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
-            outputs = iter(job.variant.interpreters[piece.index](*inputs))
+            outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
             sent = [_as_compiled(next(outputs), node) for node in nodes]
             self.transport.put(

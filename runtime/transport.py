@@ -16,6 +16,7 @@ from stagecut.runtime.steps import Job
 
 #: Sends that may be in flight before the oldest is waited for and its memory freed.
 _SEND_WINDOW = 4
+_JOIN_BYTES = 1 << 16
 Values = list[torch.Tensor | None]
 
 
@@ -23,8 +24,12 @@ Values = list[torch.Tensor | None]
 class _Message:
     peer: int
     tensors: list[torch.Tensor]
-    #: For gradients, which of them exist. It goes from host to host, so that no GPU is waited for.
-    present: torch.Tensor | None
+    #: What the device sends or receives: memory that holds `tensors`.
+    buffers: list[torch.Tensor]
+    #: For gradients, which of them exist.
+    present: torch.Tensor | None = None
+    #: What goes from host to host, so that reading it waits for no GPU.
+    host_buffer: torch.Tensor | None = None
     works: list[Any] = field(default_factory=list)
 
 
@@ -63,12 +68,14 @@ class Transport:
         posted += [(dist.irecv, each, self._message(each, sending=False)) for each in exchange.receives]
         operations, owners = [], []
         for operation, transfer, message in posted:
-            for tensor in message.tensors:
+            for tensor in message.buffers:
                 if tensor.numel():
                     operations.append(dist.P2POp(operation, tensor, message.peer, self._mesh.pipeline_group))
                     owners.append(message)
-            if message.present is not None:
-                message.works.append(operation(message.present, message.peer, group=self._mesh.host_group))
+            if message.host_buffer is not None:
+                message.works.append(
+                    operation(message.host_buffer, message.peer, group=self._mesh.host_group)
+                )
             if operation is dist.irecv:
                 self._inbox[transfer] = message
             else:
@@ -96,20 +103,23 @@ class Transport:
     def _message(self, transfer: Transfer, sending: bool) -> _Message:
         specs, device = self._specs(transfer), self._mesh.device
         peer = self._ranks[transfer.target if sending != transfer.backward else transfer.source]
-        flagged = transfer.backward and bool(specs)
-        if not sending:
+        if sending:
+            values = self._outbox.pop(transfer, [])
+            tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
+            flags = [value is not None for value in values]
+        else:
             tensors = [torch.empty(spec.stored_shape, dtype=spec.dtype, device=device) for spec in specs]
-            return _Message(
-                peer, tensors, torch.empty(len(specs), dtype=torch.uint8, device="cpu") if flagged else None
-            )
-        values = self._outbox.pop(transfer, [])
-        tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
-        present = (
-            torch.tensor([value is not None for value in values], dtype=torch.uint8, device="cpu")
-            if flagged
-            else None
-        )
-        return _Message(peer, tensors, present)
+            flags = [False] * len(specs)
+        if not transfer.backward or not specs:
+            return _Message(peer, tensors, tensors)
+        present = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        if device.type != "cpu" or tensors[-1].nbytes > _JOIN_BYTES:
+            return _Message(peer, tensors, tensors, present, present)
+        # A message costs more than copying a small gradient, so the flags ride at the end of the last one.
+        last = tensors[-1]
+        joined = torch.cat([last.view(-1), present.to(last.dtype)])
+        unpacked = [*tensors[:-1], joined[: last.numel()].view_as(last)]
+        return _Message(peer, unpacked, [*tensors[:-1], joined], joined[last.numel() :])
 
 
 def _stored(value: torch.Tensor | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:

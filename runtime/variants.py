@@ -87,6 +87,7 @@ class Variants:
                 self._mesh.device,
                 ir.lowered.context,
                 (self._weights, piece.index),
+                piece.invariant,
             )
             for piece in pieces
             if ir.piece_stages[piece.index] in self._mesh.local_stages

@@ -70,6 +70,7 @@ class ParameterStore:
         self._early = EarlySums(self._held, placement, mesh) if level == 0 and mesh.replicas > 1 else None
         self._watcher = self._sweep or self._early
         self._whole_weights = WholeWeights(self._held, placement, mesh) if level in (1, 2) else None
+        self._has_copies = mesh.replicas > 1 or any(len(stages) > 1 for stages in placement.holders.values())
         self._training = False
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
 
@@ -154,7 +155,7 @@ class ParameterStore:
         everyone = [by_name.get(name) for name in self._placement.parameters]
         reduced = [held is not None and held.produced for held in everyone]
         waiting = [held is not None and held.working.grad is not None for held in everyone]
-        flags = any_rank(reduced + waiting, self._mesh.host_group)
+        flags = any_rank(reduced + waiting, self._mesh.host_group if self._has_copies else None)
         votes = list(zip(everyone, flags, flags[len(everyone) :], strict=False))
         return (
             [held for held, done, due in votes if held is not None and (done or due)],

@@ -311,3 +311,27 @@ def test_splitting_keeps_every_row_once(count, microbatches):
     assert len(parts) == min(count, microbatches)
     assert torch.equal(torch.cat([part["x"] for part in parts]), batch["x"])
     assert all(part["flag"] and part["one"].shape == (1, 2) for part in parts)
+
+
+class Optional(Stack):
+    def forward(self, x, y, extra=None):
+        hidden = x if extra is None else x + self.blocks[0](extra)
+        return F.mse_loss(self.head(self.blocks[2](self.blocks[1](self.embed(hidden)))), y)
+
+
+def inputs_that_the_example_lacked():
+    trial = Trial(Optional(3), passes_for(2, cuts=["blocks.2"]), rows())
+    assert "does not run 1 block(s), such as blocks.0" in str(trial.pipe.plan)
+    trial.train((*rows(), rows(seed=1)[0]), steps=2)
+
+
+def test_a_block_that_the_example_did_not_run(ranks):
+    ranks.run(2, inputs_that_the_example_lacked)
+
+
+def large_gradients_and_missing_ones():
+    Trial(Crossing(), passes_for(2, cuts=["blocks.2"]), rows(), microbatches=1).step(rows(3000))
+
+
+def test_flags_travel_apart_from_large_gradients(ranks):
+    ranks.run(2, large_gradients_and_missing_ones)
