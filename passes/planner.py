@@ -17,6 +17,8 @@ _CLEAR_GAIN = 0.02
 _LEAST_GAIN = 0.001
 #: A schedule whose first cuts are slower than the best by more than this share is not worth a search.
 _WITHIN_REACH = 0.15
+#: How much heavier the search may make a stage. Where latency rules, it would leave one stage all the work.
+_MOST_IMBALANCE = 0.1
 
 
 class Outcome(NamedTuple):
@@ -140,10 +142,13 @@ class Planner:
         )
 
     def _faster(self, outcome: Outcome) -> Outcome:
+        limit = (1 + _MOST_IMBALANCE) * max(self._moves.totals(outcome.layout))
+
         def is_faster(new: Layout, old: Layout) -> bool:
             goal = self._judge(old).seconds * (1 - _LEAST_GAIN)
-            at_best = self._estimator.microbatches * max(self._moves.totals(new))
-            return at_best < goal and self._judge(new).seconds < goal
+            heaviest = max(self._moves.totals(new))
+            could_be = heaviest <= limit and self._estimator.microbatches * heaviest < goal
+            return could_be and self._judge(new).seconds < goal
 
         def busiest(layout: Layout) -> int:
             idle = self._judge(layout).prediction.simulation.stage_idle_shares

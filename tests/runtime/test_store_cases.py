@@ -225,6 +225,10 @@ def trains_awkward_modules():
     mesh = make_mesh()
     for zero in LEVELS:
         model, reference = seeded(0, Awkward), seeded(0, Awkward)
+        if zero == 3 and mesh.replicas > 1 and torch.__version__ < "2.12":
+            with pytest.raises(StagecutError, match="FSDP2"):
+                chain_store(model, mesh, zero=zero)
+            continue
         store = chain_store(model, mesh, zero=zero)
         for _ in range(2):
             chain_step(store, model, torch.tensor([1, 2 + mesh.rank]))

@@ -138,8 +138,9 @@ def keeps_fp32_in_bf16():
         module.register_forward_hook(lambda ran, *_: seen.update({ran: ran.weight.dtype}))
     batch = batch_for("deepseek_v3")
     loss = pipe.train_step(batch)
-    # The model lists its router's weight as one to keep in fp32.
-    assert (seen[router], seen[model.lm_head]) == (torch.float32, torch.bfloat16)
+    # Newer versions of transformers list the router's weight as one to keep in fp32.
+    kept = torch.float32 if "gate.weight" in model._keep_in_fp32_modules_strict else torch.bfloat16
+    assert (seen[router], seen[model.lm_head]) == (kept, torch.bfloat16)
     assert torch.equal(router.e_score_correction_bias[:2], torch.tensor([1.0, 1.001]))
     assert {(each.dtype, each.grad.dtype) for each in pipe.parameters()} == {(torch.float32, torch.float32)}
     reference = tiny("deepseek_v3", **SHALLOW)
