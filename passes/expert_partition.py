@@ -23,9 +23,10 @@ class ExpertPartition(Pass):
     def run(self, ir: IR) -> None:
         if not ir.experts and not ir.pinned:
             raise StagecutError(
-                "the model has no MoE layer. Experts are recognised as a module with stacked 3-D weights that is "
-                "called with (tokens, expert indices, routing weights), or as a list of alike modules beside a "
-                "router with one output for each. Remove ExpertPartition, or give the experts such a form."
+                "the model has no MoE layer. Experts are recognised as a module with stacked 3-D weights "
+                "that is called with (tokens, expert indices, routing weights), or as a list of alike "
+                "modules beside a router with one output for each. Remove ExpertPartition, or give the "
+                "experts such a form."
             )
         for layer in ir.experts.values():
             if layer.count % self.degree:

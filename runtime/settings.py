@@ -41,8 +41,8 @@ class Settings:
         pending = [vars(base).get("forward") for base in kind.__mro__]
         seen = set()
         while pending:
-            function = pending.pop()
-            function = inspect.unwrap(getattr(function, "fget", function))
+            member: Any = pending.pop()
+            function = inspect.unwrap(getattr(member, "fget", member))
             if not isinstance(function, types.FunctionType) or function in seen:
                 continue
             seen.add(function)
