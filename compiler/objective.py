@@ -75,7 +75,8 @@ class Objective:
         keys: Any = microbatch if isinstance(microbatch, dict) else range(-len(microbatch), len(microbatch))
         for key in self.loss_keys:
             if key not in keys:
-                return f"loss_keys names {key!r}, which the batch lacks. {near_matches(str(key), map(str, keys))}"
+                hint = near_matches(str(key), map(str, keys))
+                return f"loss_keys names {key!r}, which the batch lacks. {hint}"
         return None
 
     def weight(self, model: nn.Module, microbatch: Any) -> float:

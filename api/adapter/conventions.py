@@ -170,6 +170,7 @@ def _main_input(model: Any, tokens: torch.Tensor) -> dict[str, Any] | None:
     if name == "input_ids":
         return {name: tokens}
     if name == "pixel_values":
+        config = getattr(config, "vision_config", None) or config
         size = getattr(config, "image_size", 224)
         height, width = size if isinstance(size, tuple | list) else (size, size)
         return {name: torch.zeros(1, getattr(config, "num_channels", 3), height, width, dtype=model.dtype)}

@@ -59,9 +59,10 @@ def shrink_config(config: Any, layers: int, expert_degree: int) -> Any:
         stages = [name for name in values if _STAGE_DEPTHS.fullmatch(name) and _is_numbers(values[name])]
         for name in stages:
             values[name] = _each(values[name], lambda depth: min(depth, 2))
-        # A pyramid's widths, strides and windows depend on each other, and it is small once shallow.
+        # An image pyramid's widths, strides and windows depend on each other; shallow, it is small.
         if not stages:
             _shrink_depth(values, layers)
+        if not stages or "vocab_size" in values:
             _shrink_widths(values, _hidden_size(part), hidden_sizes)
             _shrink_counts(values, expert_degree)
     return small
