@@ -67,7 +67,8 @@ def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...])
     if id(value) in parents or len(parents) > _MAX_DEPTH:
         return value
     parents, found = (*parents, id(value)), len(tensors)
-    keys, children = None, ()
+    keys: tuple[Any, ...] | None = None
+    children: tuple[Any, ...] = ()
     if isinstance(value, dict):
         keys, children = tuple(value.keys()), tuple(value.values())
     elif isinstance(value, list | tuple):

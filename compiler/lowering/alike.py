@@ -50,7 +50,7 @@ class Likeness:
             self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))
         return self._own_keys[path]
 
-    def _value(self, value: Any, path: str) -> Hashable:
+    def _value(self, value: Any, path: str) -> Any:
         if isinstance(value, int | float | str | None):
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._twin.names:

@@ -25,13 +25,14 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         return nn.Parameter(values, fake.requires_grad) if isinstance(fake, nn.Parameter) else values
 
     swapped = []
+    holder: dict[str, Any]
     with trace.paused(), real_tensors():
         for each in module.modules():
             for holder in (each._parameters, each._buffers, vars(each)):
                 for name, value in list(holder.items()):
                     if isinstance(value, FakeTensor):
                         swapped.append((holder, name, value))
-                        holder[name] = made_up(value)  # type: ignore[index]
+                        holder[name] = made_up(value)
         args, kwargs = map_tensors(made_up, (args, kwargs))
         trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
     trace.running_for_real = True
@@ -41,7 +42,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
     finally:
         trace.running_for_real = False
         for holder, name, value in swapped:
-            holder[name] = value  # type: ignore[index]
+            holder[name] = value
 
     def faked(real: torch.Tensor) -> torch.Tensor:
         fake = trace.fresh(real, trains and trace.frame.context.grad)

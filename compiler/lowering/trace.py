@@ -135,7 +135,8 @@ class Trace:
         dynamic = bool(self.tracked(tensor).dynamic)
         order = None
         if tensor.layout == torch.strided and not tensor.is_contiguous():
-            order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(tensor.stride(dim) or sys.maxsize)))
+            strides = tensor.stride()
+            order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or sys.maxsize)))
         return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order)
 
     def origin(self) -> Origin:

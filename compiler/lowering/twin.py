@@ -57,9 +57,9 @@ class Twin:
             self._name(fake, name)
         for path, entry in skeleton.entries.items():
             self.counterparts[id(entry.live)] = self.modules[path]
-            for attribute, name in entry.parameters.items():
-                if name is not None:
-                    self.counterparts[id(entry.live._parameters.get(attribute))] = self.state[name]
+            for attribute, held in entry.parameters.items():
+                if held is not None:
+                    self.counterparts[id(entry.live._parameters.get(attribute))] = self.state[held]
         self.counterparts.pop(id(None), None)
         for path in skeleton.entries:
             self._fill(path, on_index_read)
@@ -115,7 +115,7 @@ class Twin:
         elif isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))
         elif isinstance(value, functools.partial):
-            parts = [self._copy(part, None) for part in (value.func, *value.args)]
+            parts: Any = [self._copy(part, None) for part in (value.func, *value.args)]
             unchanged = all(new is old for new, old in zip(parts, (value.func, *value.args), strict=True))
             return value if unchanged else functools.partial(*parts, **value.keywords)
         elif isinstance(value, dict | list | tuple) and not isinstance(value, torch.Size):
