@@ -25,10 +25,10 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         return nn.Parameter(values, fake.requires_grad) if isinstance(fake, nn.Parameter) else values
 
     swapped = []
-    holder: dict[str, Any]
     with trace.paused(), real_tensors():
         for each in module.modules():
-            for holder in (each._parameters, each._buffers, vars(each)):
+            holders: list[dict[str, Any]] = [each._parameters, each._buffers, vars(each)]
+            for holder in holders:
                 for name, value in list(holder.items()):
                     if isinstance(value, FakeTensor):
                         swapped.append((holder, name, value))
