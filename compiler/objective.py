@@ -1,5 +1,6 @@
 """How a microbatch becomes a forward call, a loss and a weight."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ class Objective:
             return (), {key: value for key, value in microbatch.items() if key not in withheld} | extra
         return tuple(value for position, value in enumerate(microbatch) if position not in withheld), extra
 
+    def by_name(self, model: nn.Module, microbatch: Any) -> Any:
+        """A positional microbatch under the names that forward gives its arguments, where it gives any."""
+        if isinstance(microbatch, dict) or self.loss_keys:
+            return microbatch
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return dict(zip(names, microbatch, strict=False)) if len(names) >= len(microbatch) else microbatch
+
     def withheld(self, microbatch: Any) -> set[str | int]:
         return {key + len(microbatch) if isinstance(key, int) and key < 0 else key for key in self.loss_keys}
 
@@ -81,7 +90,7 @@ class Objective:
 
     def weight(self, model: nn.Module, microbatch: Any) -> float:
         if self.targets is None:
-            counted = self.conventions.count_targets(model, microbatch)
+            counted = self.conventions.count_targets(model, self.by_name(model, microbatch))
             return float(count_rows(microbatch) if counted is None else counted)
         weight = float(self.targets(microbatch))
         if weight < 0 or not math.isfinite(weight):

@@ -22,7 +22,6 @@ from stagecut.compiler.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.pinned import Pinned
 from stagecut.compiler.placing import place, units_of
 from stagecut.compiler.plan import Plan, untraceable_modules
-from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.substitutions import Substitutions
 from stagecut.compiler.target import Target
 
@@ -62,7 +61,7 @@ class Compilation:
             objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
         )
         setting = Setting(self.skeleton, objective, _tracing_device(target), self._compute_dtypes())
-        lowered = lower(setting, self.cast(self.example))
+        lowered = lower(setting, self.example)
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
         if observer:
             observer("lowering", self.ir, time.perf_counter() - start)
@@ -115,23 +114,6 @@ class Compilation:
                 f"processes give in {stages} stages. Start a multiple of {stages * degree} processes, "
                 "or change ExpertPartition(degree=)."
             )
-
-    def cast(self, microbatch: Any) -> Any:
-        """Floating inputs in the dtype that the model computes in. Those for the loss alone stay."""
-        if self.target.precision != "bf16":
-            return microbatch
-        kept = self.objective.withheld(microbatch)
-
-        def cast_item(key: Any, item: Any) -> Any:
-            return (
-                item
-                if key in kept
-                else map_tensors(lambda each: each.bfloat16() if each.is_floating_point() else each, item)
-            )
-
-        if isinstance(microbatch, dict):
-            return {key: cast_item(key, item) for key, item in microbatch.items()}
-        return tuple(cast_item(key, item) for key, item in enumerate(microbatch))
 
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.pieces import spec_of
+from stagecut.compiler.precision import cast_on_entry
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import (
     Action,
@@ -56,6 +57,8 @@ class Engine:
         self.weight_gradients = WeightGradients(
             self._model, compilation.objective.conventions.transposed_linears()
         )
+        if compilation.target.precision == "bf16":
+            cast_on_entry(self._model)
         self.planner = StepPlanner(compilation, mesh, store)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())

@@ -106,9 +106,9 @@ class StepPlanner:
         compilation = self._compilation
         if goal is Goal.FORWARD:
             whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
-            return [Microbatch(compilation.cast(each), 1.0) for each in whole]
+            return [Microbatch(each, 1.0) for each in whole]
         microbatches = [
-            Microbatch(compilation.cast(each), weight)
+            Microbatch(each, weight)
             for each in split_batch(batch, self.microbatches)
             if (weight := compilation.objective.weight(compilation.model, each))
         ]

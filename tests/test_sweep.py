@@ -120,3 +120,9 @@ def test_a_state_space_hybrid(ranks):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora(ranks, checkpointing):
     ranks.run(2, lora, checkpointing)
+
+
+def test_lora_on_fused_experts_changes_a_modules_class_while_it_runs():
+    config = peft.LoraConfig(r=2, target_parameters=["mlp.experts.down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("mixtral", num_hidden_layers=2), config)
+    Trial(model, passes_for(2), batch_for("mixtral")).step(batch_for("mixtral"))

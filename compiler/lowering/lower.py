@@ -119,7 +119,8 @@ def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
     if session.trace.targets:
         recipe, ignored = session.trace.targets
         conventions.study_loss(
-            microbatch, lambda batch: int((recipe.evaluate(tensors_in(batch), {}) != ignored).sum())
+            setting.objective.by_name(setting.skeleton.model, microbatch),
+            lambda batch: int((recipe.evaluate(tensors_in(batch), {}) != ignored).sum()),
         )
     elif lacks_loss and (example := conventions.example_for_loss(setting.skeleton.model)):
         with contextlib.suppress(LoweringError):
@@ -216,7 +217,8 @@ def _prepare_retry(session: Session, error: Exception) -> None:
         ) from error
     summary = cause.splitlines()[0]
     reason = str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({summary})"
-    setting.real[origin.module_class] = blamed.opaque or reason
+    # A module's class may change while it runs, as a parametrization makes it do.
+    setting.real[setting.skeleton.entries[origin.path].kind] = blamed.opaque or reason
 
 
 def _outward(frame: Any) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from stagecut.compiler.lowering.trace import Frame, source_line
 from stagecut.compiler.lowering.twin import attribute_ids
 from stagecut.compiler.nodes import NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.precision import cast_arguments
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 
@@ -113,8 +114,11 @@ class ModuleRecorder:
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
                     result = trace.fresh(frame.inputs[0], trains and frame.context.grad)
                 return result
-        if type(module) in self._real and not trace.running_for_real:
-            frame.give_up(self._real[type(module)])
+        if self.twin.in_bf16 and frame.origin.path:
+            args, kwargs = cast_arguments(module, args, kwargs)
+        kind = self.twin.skeleton.entries[frame.origin.path].kind
+        if kind in self._real and not trace.running_for_real:
+            frame.give_up(self._real[kind])
             frame.guesses += 1
             return run_for_real(trace, module, args, kwargs)
         return module._call_impl(*args, **kwargs)

@@ -44,6 +44,7 @@ class Twin:
         on_index_read: Callable[[], None],
     ) -> None:
         self.skeleton, self.device = skeleton, device
+        self.in_bf16 = torch.bfloat16 in dtypes.values()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         #: Fake parameters, buffers and tensor attributes by name, and their names by id.
         self.state: dict[str, torch.Tensor] = {}

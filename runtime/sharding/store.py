@@ -41,7 +41,7 @@ class ParameterStore:
         keep_fp32: frozenset[str] = frozenset(),
     ) -> None:
         require_choice("zero", zero, (0, 1, 2, 3))
-        require_choice("precision", precision, (None, "fp32", "bf16"))
+        require_choice("precision", precision, (None, "bf16"))
         self._model, self._placement, self._mesh = model, placement, mesh
         level = zero if mesh.replicas > 1 else 0
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.

@@ -101,7 +101,7 @@ class Takeover:
         if self._precision is None or not stored.is_floating_point:
             return stored, stored
         kept = not self._keep_fp32.isdisjoint(self._placement.parameters[name].aliases)
-        return torch.float32, torch.float32 if kept or self._precision == "fp32" else torch.bfloat16
+        return torch.float32, torch.float32 if kept else torch.bfloat16
 
     @torch.no_grad()
     def parameters(self, layouts: Layouts, allocate: Allocator) -> dict[str, Held]:
