@@ -6,8 +6,7 @@ from html import escape
 from importlib import resources
 from typing import Any, Protocol
 
-from stagecut.compiler.plan_text import _paths as _folded
-from stagecut.compiler.plan_text import fold_runs, short_bytes, short_count
+from stagecut.compiler.plan_text import fold_runs, folded_paths, short_bytes, short_count
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
 _ACTIONS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
@@ -194,7 +193,8 @@ def _notes(data: Data) -> list[_Markup]:
         for each in data["tied"]
     ]
     notes += [
-        f"{_folded(run)} is not traced: {run[0]['reason']}" for run in fold_runs(data["leaves"], ("reason",))
+        f"{folded_paths(run)} is not traced: {run[0]['reason']}"
+        for run in fold_runs(data["leaves"], ("reason",))
     ]
     notes += data["notes"]
     return [_heading("Notes"), *(_div("aside", note) for note in notes)] if notes else []

@@ -30,7 +30,7 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
                 if transfer["source_piece"] == piece:
                     lines += _transfer(transfer, stage_of, len(stage_of) > len(plan["stages"]))
         if recomputed := [{"path": path} for path in stage["recomputed"]]:
-            lines.append(f"  recomputes {', '.join(map(_paths, fold_runs(recomputed, ())))}")
+            lines.append(f"  recomputes {', '.join(map(folded_paths, fold_runs(recomputed, ())))}")
     footer = _footer(plan)
     return "\n".join([*lines, *([""] if footer else []), *footer, "", *_prediction(plan)])
 
@@ -86,9 +86,9 @@ def _footer(plan: dict[str, Any]) -> list[str]:
             f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)
         ]
         held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
-        lines.append(f"experts: {_paths(run)} on {_stages(run[0]['stages'])}: {count} experts, {held}")
+        lines.append(f"experts: {folded_paths(run)} on {_stages(run[0]['stages'])}: {count} experts, {held}")
     lines += [
-        f"leaf: {_paths(run)} is not traced: {run[0]['reason']}"
+        f"leaf: {folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(plan["leaves"], ("reason",))
     ]
     return lines + plan["notes"]
@@ -123,13 +123,13 @@ def _continues(run: list[dict[str, Any]], path: str) -> bool:
     )
 
 
-def _paths(run: list[dict[str, Any]]) -> str:
+def folded_paths(run: list[dict[str, Any]]) -> str:
     pairs = zip(run[0]["path"].split("."), run[-1]["path"].split("."), strict=True)
     return ".".join(first if first == last else f"{first}-{last}" for first, last in pairs) or "the model"
 
 
 def _label(run: list[dict[str, Any]]) -> str:
-    return f"{_paths(run)} {run[0]['class']}" + (f" x{len(run)}" if len(run) > 1 else "")
+    return f"{folded_paths(run)} {run[0]['class']}" + (f" x{len(run)}" if len(run) > 1 else "")
 
 
 def _stages(stages: list[int]) -> str:

@@ -11,7 +11,8 @@ from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info, specs
 from stagecut.compiler.primitives import tensor_inputs
 
-#: The runtime leaves the gradient of a smaller weight to autograd, which cannot put it off.
+#: The runtime leaves the gradient of a smaller weight to autograd, which cannot put it off: below this, a
+#: layer's 0.1 ms of Python costs more than the pass over memory that it saves.
 MIN_DEFERRED_ELEMENTS = 1 << 17
 #: The entry of `IR.decisions` that has a `Seconds` for each group, if they were measured.
 MEASURED = "measured seconds"

@@ -18,10 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS
 from stagecut.runtime.products import MatrixProduct, Product, RowSums, prefer_huge_pages, write_affine
 
-#: Below this, a layer's 0.1 ms of Python costs more than the pass over memory that it saves.
-MIN_ELEMENTS = 1 << 17
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -61,7 +60,10 @@ class WeightGradients:
     """
 
     def __init__(
-        self, model: nn.Module, transposed_linears: tuple[type, ...] = (), min_elements: int = MIN_ELEMENTS
+        self,
+        model: nn.Module,
+        transposed_linears: tuple[type, ...] = (),
+        min_elements: int = MIN_DEFERRED_ELEMENTS,
     ) -> None:
         self._enabled = False
         self._pending: PendingProducts | None = None

@@ -7,11 +7,10 @@ import torch
 import transformers
 
 import stagecut as sc
-from stagecut.compiler import measuring, work
+from stagecut.compiler import measuring
 from stagecut.compiler.estimates import Estimator, Layout
 from stagecut.compiler.memory import parse_bytes
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
-from stagecut.runtime.weight_gradients import MIN_ELEMENTS
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 
@@ -93,7 +92,6 @@ def test_weight_gradients_that_cannot_wait(gpt2, job, reason):
 
 
 def test_small_weights_are_not_put_off_as_in_the_runtime():
-    assert work.MIN_DEFERRED_ELEMENTS == MIN_ELEMENTS
     assert "131072 weights" in planned(tiny("llama"), {"schedule": "zb1p"}, 8, stages=2)["notes"][0]
 
 

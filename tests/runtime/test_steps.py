@@ -335,3 +335,27 @@ def large_gradients_and_missing_ones():
 
 def test_flags_travel_apart_from_large_gradients(ranks):
     ranks.run(2, large_gradients_and_missing_ones)
+
+
+def with_dropout(checkpointing):
+    model = tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    pipe = sc.Pipeline(sc.compile(model, passes_for(2)), schedule="1f1b")
+    torch.manual_seed(0)
+    pipe.train_step(batch_for("gpt2"))
+    return pipe.full_gradients()
+
+
+def test_the_models_own_recomputation_draws_the_same_dropout(ranks):
+    assert_same(ranks.run(2, with_dropout, True)[0], ranks.run(2, with_dropout, False)[0])
+
+
+def muon_groups(stages, zero):
+    with torch.device("meta"):
+        model = tiny("gpt_oss", num_hidden_layers=2)
+    return sc.Muon(sc.Pipeline(sc.compile(model, passes_for(stages)), zero=zero, seed=0), lr=0.1).rules
+
+
+def test_muons_groups_are_the_same_for_shards_made_from_meta(ranks):
+    assert ranks.run(2, muon_groups, 1, 3) == [muon_groups(1, 0)] * 2

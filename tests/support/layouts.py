@@ -26,7 +26,10 @@ class Trial:
     def __init__(self, model, passes, example=None, loss=None, loss_keys=(), microbatches=2, **options):
         self.model, self.reference = model, copy.deepcopy(model).train()
         self.loss, self.loss_keys, self.microbatches = loss, loss_keys, microbatches
-        program = sc.compile(model, passes, example=example, loss=loss, loss_keys=loss_keys)
+        # Planning for one process is quicker, and Pipeline plans again for the real job.
+        program = sc.compile(
+            model, passes, example=example, loss=loss, loss_keys=loss_keys, target=sc.Target()
+        )
         self.pipe = sc.Pipeline(program, microbatches=microbatches, **options)
 
     def step(self, *batches):
