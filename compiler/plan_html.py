@@ -213,7 +213,7 @@ def _legend(names: dict[str, str]) -> _Markup:
 
 
 def _paths(rows: list[Data]) -> _Markup:
-    return _tag("span", "path", ", ".join(map(_folded, fold_runs(rows, ()))))
+    return _tag("span", "path", ", ".join(map(folded_paths, fold_runs(rows, ()))))
 
 
 def _range(first: int, last: int) -> str:
