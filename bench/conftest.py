@@ -12,7 +12,13 @@ multiprocessing.set_forkserver_preload(["bench.contenders", "bench.workloads", "
 def report(request):
     """`report(text)` adds a line to the summary that ends the run."""
     lines = request.config.stash.setdefault(_LINES, [])
-    return lambda text: lines.append(f"{request.node.name}: {text}")
+
+    def add(text):
+        lines.append(f"{request.node.name}: {text}")
+        # Shown at once with -s, so that a run which is cut short keeps its figures.
+        print(lines[-1], flush=True)
+
+    return add
 
 
 def pytest_terminal_summary(terminalreporter, config):
