@@ -29,7 +29,7 @@ from stagecut.runtime.batches import digest
 from stagecut.runtime.executor import Execution
 from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.failures import FailureWatch
-from stagecut.runtime.fused_kernels import fuse_activations
+from stagecut.runtime.fused_kernels import fuse_modules
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
@@ -53,7 +53,7 @@ class Engine:
                 and mesh.stage in compilation.placement.holders[layer.parameters[0]]
             ):
                 distribute_experts(self._model, layer, mesh)
-        fuse_activations(self._model, compilation.ir.lowered.graph)
+        fuse_modules(self._model, compilation.ir.lowered.graph)
         self.weight_gradients = WeightGradients(
             self._model, compilation.objective.conventions.transposed_linears()
         )

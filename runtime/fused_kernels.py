@@ -1,40 +1,53 @@
-"""Runs torch's one kernel for an activation that a model spells out in many operations."""
+"""Chooses faster kernels for what a model computes. Their results differ by rounding alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn import functional
 
 from stagecut.compiler.nodes import info
 from stagecut.compiler.overrides import ForwardOverride
+from stagecut.runtime.causal_attention import LENGTHS, causal_attention
+from stagecut.runtime.cross_entropy import cross_entropy
+from stagecut.runtime.interception import Intercept, is_plain_autograd
 
+#: For the operations that the graph itself runs, between modules.
+OPERATIONS: Mapping[Any, Callable[..., Any]] = MappingProxyType({functional.cross_entropy: cross_entropy})
 _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 
 
-def fuse_activations(model: nn.Module, graph: fx.Graph) -> None:
-    """The tanh form of GELU takes eight passes over a block's widest activation, and keeps four."""
-    kinds = _arithmetic_classes(graph, set())
-    settings = vars(nn.Module()).keys()
+def fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
+    activations, attentions = set(), set()
+    for node in _distinct_calls(graph, set()):
+        details = info(node)
+        assert details.call is not None
+        names = {getattr(each.target, "__name__", each.target) for each in list(details.call.body.nodes)[1:-1]}
+        if "tanh" in names and names <= _ARITHMETIC and not details.call.opaque and not details.call.flat:
+            activations.add(details.origin.module_class)
+        if functional.scaled_dot_product_attention.__name__ in names:
+            attentions.add(details.origin.module_class)
     for module in model.modules():
-        unconfigured = all(name in settings or name.startswith("_") for name in vars(module))
-        if type(module) in kinds and unconfigured and _is_tanh_gelu(module):
+        if type(module) in activations and _is_unconfigured(module) and _is_tanh_gelu(module):
             ForwardOverride(module, _gelu)
+        elif type(module) in attentions:
+            ForwardOverride(module, _attend)
 
 
-def _arithmetic_classes(graph: fx.Graph, seen: set[fx.Graph]) -> set[type]:
-    """Classes whose forward is element-wise arithmetic with a tanh, on one tensor."""
-    kinds: set[type] = set()
+def _distinct_calls(graph: fx.Graph, seen: set[fx.Graph]) -> Iterator[fx.Node]:
     for node in graph.find_nodes(op="call_module"):
         call = info(node).call
         if call and call.body not in seen:
             seen.add(call.body)
-            inner = list(call.body.nodes)[1:-1]
-            names = {getattr(each.target, "__name__", each.target) for each in inner}
-            if "tanh" in names and names <= _ARITHMETIC and not call.opaque and not call.flat:
-                kinds.add(info(node).origin.module_class)
-            kinds |= _arithmetic_classes(call.body, seen)
-    return kinds
+            yield node
+            yield from _distinct_calls(call.body, seen)
+
+
+def _is_unconfigured(module: nn.Module) -> bool:
+    settings = vars(nn.Module()).keys()
+    return all(name in settings or name.startswith("_") for name in vars(module))
 
 
 def _is_tanh_gelu(module: nn.Module) -> bool:
@@ -47,6 +60,21 @@ def _is_tanh_gelu(module: nn.Module) -> bool:
 
 
 def _gelu(spelled_out: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Spelled out, it takes eight passes over a block's widest activation, and keeps four."""
     if len(args) != 1 or kwargs:
         return spelled_out(*args, **kwargs)
-    return nn.functional.gelu(args[0], approximate="tanh")
+    return functional.gelu(args[0], approximate="tanh")
+
+
+def _attend(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Watching a forward slows each of its calls, so it is done only where an input has a length that gains.
+    if not (is_plain_autograd() and any(map(_has_long_rows, (*args, *kwargs.values())))):
+        return inner(*args, **kwargs)
+    with Intercept({functional.scaled_dot_product_attention: causal_attention}):
+        return inner(*args, **kwargs)
+
+
+def _has_long_rows(value: Any) -> bool:
+    if type(value) is not torch.Tensor or not value.is_cpu or value.is_nested:
+        return False
+    return any(size in LENGTHS for size in value.shape[:-1])

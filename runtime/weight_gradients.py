@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.overrides import ForwardOverride
 from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS
+from stagecut.runtime.interception import Intercept, is_plain_autograd
 from stagecut.runtime.products import MatrixProduct, Product, RowSums, prefer_huge_pages, write_affine
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -106,14 +105,7 @@ class WeightGradients:
             self._pending = previous
 
     def _active(self) -> bool:
-        return (
-            not torch.compiler.is_compiling()
-            and self._enabled
-            and torch.is_grad_enabled()
-            and not torch._C._len_torch_dispatch_stack()
-            and not torch._C._are_functorch_transforms_active()
-            and forward_ad._current_level < 0
-        )
+        return is_plain_autograd() and self._enabled
 
     def _run_linear(
         self, module: nn.Module, transposed: bool, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -130,7 +122,7 @@ class WeightGradients:
     def _run_intercepted(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._active():
             return inner(*args, **kwargs)
-        with _Intercept(
+        with Intercept(
             {functional.linear: partial(self._linear, False), functional.embedding: self._lookup}
         ):
             return inner(*args, **kwargs)
@@ -233,20 +225,6 @@ class _Lookup(torch.autograd.Function):
         if grad is None:
             return (None,) * 4
         return ctx.owner._settle(ctx, RowSums(ctx.saved_tensors[0], grad, ctx.padding)), None, None, None
-
-
-class _Intercept(TorchFunctionMode):
-    """Offers some torch calls to handlers, which return None to decline. It suits any subclass's forward."""
-
-    def __init__(self, handlers: dict[Any, Callable[..., Tensor | None]]) -> None:
-        super().__init__()
-        self._handlers = handlers
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        handler = self._handlers.get(func)
-        output = None if handler is None else handler(*args, **kwargs)
-        return func(*args, **kwargs) if output is None else output
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,0 +1,34 @@
+"""Takes over some of the torch calls that a module's own forward makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+
+class Intercept(TorchFunctionMode):
+    """Offers some torch calls to handlers, which return None to decline. It suits any subclass's forward."""
+
+    def __init__(self, handlers: dict[Any, Callable[..., Tensor | None]]) -> None:
+        super().__init__()
+        self._handlers = handlers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        handler = self._handlers.get(func)
+        output = None if handler is None else handler(*args, **kwargs)
+        return func(*args, **kwargs) if output is None else output
+
+
+def is_plain_autograd() -> bool:
+    """Whether gradients are on, and no compiler or transform needs to see torch's own operations."""
+    return (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
