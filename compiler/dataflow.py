@@ -1,7 +1,8 @@
 """Questions about how values flow through a graph."""
 
+import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from networkx.utils import UnionFind
 from torch import fx
@@ -13,17 +14,69 @@ from stagecut.compiler.primitives import rebuild, tensor_inputs, unused_inputs
 _CHEAP_SHARE = 0.1
 
 
-def shared_memory(graph: fx.Graph) -> tuple[UnionFind, set[fx.Node]]:
-    """Sets of nodes that may be views of each other, and the sets (by root) that get written to."""
-    sets: UnionFind = UnionFind()
-    written = []
-    for node in graph.nodes:
-        effects = info(node).effects
-        if effects.aliases or effects.writes:
-            inputs = tensor_inputs(node)
-            sets.union(node, *(inputs[position] for position in effects.aliases))
-            written += [inputs[position] for position in effects.writes]
-    return sets, {sets[node] for node in written}
+class Flow:
+    """What holds across a whole graph. It is not kept up to date when the graph changes."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        #: The buffers and attributes of the model that the graph changes.
+        self.changed_state = tuple(
+            dict.fromkeys(name for node in graph.nodes for name in info(node).effects.state)
+        )
+        self._views: UnionFind = UnionFind()
+        written = []
+        for node in graph.nodes:
+            effects = info(node).effects
+            if effects.aliases or effects.writes:
+                inputs = tensor_inputs(node)
+                self._views.union(node, *(inputs[position] for position in effects.aliases))
+                written += [inputs[position] for position in effects.writes]
+        self._written = set(map(self.memory_of, written))
+
+    def memory_of(self, node: fx.Node) -> Hashable:
+        """Equal for nodes that may be views of each other."""
+        return self._views[node]
+
+    def is_written(self, node: fx.Node) -> bool:
+        """Whether anything writes in place to memory that the node may share."""
+        return self.memory_of(node) in self._written
+
+    @functools.cached_property
+    def floating(self) -> set[fx.Node]:
+        """Nodes that run in every piece that needs them: the batch, weights, masks, positions and so on."""
+        budget = _CHEAP_SHARE * sum(info(node).cost.forward for node in self._graph.nodes)
+        floating: set[fx.Node] = set()
+        cheap: set[fx.Node] = set()
+        for node in self._graph.nodes:
+            if node.op == "get_attr" or node.target in (rebuild, unused_inputs):
+                floating.add(node)
+                if not is_weight(node) and node.target not in self.changed_state:
+                    cheap.add(node)
+            elif not self.is_written(node) and _is_cheap(node, cheap, budget):
+                floating.add(node)
+                cheap.add(node)
+        return floating
+
+
+def floating_nodes(graph: fx.Graph) -> set[fx.Node]:
+    return Flow(graph).floating
+
+
+def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
+    """Whether any piece can compute it from `cheap` values, with the same result and at little cost."""
+    details = info(node)
+    call, effects = details.call, details.effects
+    return (
+        node.op != "output"
+        and not (effects.random or effects.state or effects.writes or details.block)
+        and not (call and (call.parameters or (call.opaque and not call.optional)))
+        and not any(spec.requires_grad for spec in specs(node))
+        and (details.cost.forward <= budget or bool(call and call.optional))
+        and all(each in cheap for each in read_inputs(node))
+        and all(
+            each in cheap or not any(spec.dynamic for spec in specs(each)) for each in tensor_inputs(node)
+        )
+    )
 
 
 def read_inputs(node: fx.Node) -> list[fx.Node]:
@@ -40,37 +93,6 @@ def own_parameters(node: fx.Node) -> tuple[str, ...]:
     call = info(node).call
     passed = [] if node.target in (rebuild, unused_inputs) else tensor_inputs(node)
     return (*(call.parameters if call else ()), *(str(each.target) for each in passed if is_weight(each)))
-
-
-def floating_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """Nodes that run in every piece that needs them: the batch, weights, masks, positions and the like."""
-    sets, written = shared_memory(graph)
-    changing = {name for node in graph.nodes for name in info(node).effects.state}
-    budget = _CHEAP_SHARE * sum(info(node).cost.forward for node in graph.nodes)
-    floating: set[fx.Node] = set()
-    cheap: set[fx.Node] = set()
-    for node in graph.nodes:
-        details = info(node)
-        call, effects = details.call, details.effects
-        if node.op == "get_attr" or node.target in (rebuild, unused_inputs):
-            floating.add(node)
-            if not is_weight(node) and node.target not in changing:
-                cheap.add(node)
-        elif (
-            node.op != "output"
-            and not (effects.random or effects.state or effects.writes or details.block)
-            and not (call and (call.parameters or (call.opaque and not call.optional)))
-            and not any(spec.requires_grad for spec in specs(node))
-            and sets[node] not in written
-            and (details.cost.forward <= budget or (call and call.optional))
-            and all(each in cheap for each in read_inputs(node))
-            and all(
-                each in cheap or not any(spec.dynamic for spec in specs(each)) for each in tensor_inputs(node)
-            )
-        ):
-            floating.add(node)
-            cheap.add(node)
-    return floating
 
 
 def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], floating: set[fx.Node]) -> set[fx.Node]:
@@ -94,15 +116,15 @@ def used_items(node: fx.Node, needed: set[fx.Node]) -> set[int]:
 
 def summarise(body: fx.Graph) -> tuple[Effects, Cost, tuple[str, ...]]:
     """The effects, cost and parameters of a call with this body."""
-    sets, written = shared_memory(body)
+    flow = Flow(body)
     *nodes, output = body.nodes
     placeholders = [node for node in nodes if node.op == "placeholder"]
-    returned = {sets[node] for node in output.all_input_nodes}
+    returned = set(map(flow.memory_of, output.all_input_nodes))
     effects = Effects(
-        writes=tuple(position for position, node in enumerate(placeholders) if sets[node] in written),
-        aliases=tuple(position for position, node in enumerate(placeholders) if sets[node] in returned),
+        writes=tuple(at for at, node in enumerate(placeholders) if flow.is_written(node)),
+        aliases=tuple(at for at, node in enumerate(placeholders) if flow.memory_of(node) in returned),
         random=any(info(node).effects.random for node in nodes),
-        state=tuple(dict.fromkeys(name for node in nodes for name in info(node).effects.state)),
+        state=flow.changed_state,
     )
     parameters = tuple(dict.fromkeys(name for node in body.nodes for name in own_parameters(node)))
     return effects, sum((info(node).cost for node in nodes), Cost()), parameters

@@ -1,11 +1,12 @@
 """Groups are what stages are made of, and a cut can fall only between two of them."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import fx
 
-from stagecut.compiler.dataflow import floating_nodes, own_parameters, shared_memory
+from stagecut.compiler.dataflow import Flow, own_parameters
 from stagecut.compiler.nodes import Cost, TensorSpec, info
 from stagecut.compiler.primitives import tensor_inputs, unused_inputs
 
@@ -46,7 +47,6 @@ class Group:
 
 
 def find_groups(graph: fx.Graph) -> list[Group]:
-    floating = floating_nodes(graph)
     groups = [Group(0)]
     seen: Counter[str] = Counter()
     for node in graph.nodes:
@@ -64,11 +64,12 @@ def find_groups(graph: fx.Graph) -> list[Group]:
         groups[-1].cost += details.cost
         if details.pin is not None:
             groups[-1].pin = details.pin
-    _forbid_cuts(graph, groups, floating)
+    _forbid_cuts(graph, groups)
     return groups
 
 
-def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -> None:
+def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
+    flow = Flow(graph)
     group_of = {node: group.index for group in groups for node in group.nodes}
     order = {node: position for position, node in enumerate(graph.nodes)}
 
@@ -78,20 +79,18 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -
 
     def last_user(node: fx.Node) -> fx.Node:
         users = [
-            last_user(user) if user in floating else user
+            last_user(user) if user in flow.floating else user
             for user in node.users
             if user.target is not unused_inputs
         ]
         return max(users, key=order.__getitem__, default=node)
 
-    sets, written = shared_memory(graph)
-    views: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    views: dict[Hashable, list[fx.Node]] = defaultdict(list)
     touching: dict[str, list[fx.Node]] = defaultdict(list)
-    changing = {name for node in graph.nodes for name in info(node).effects.state}
     for node in graph.nodes:
         details = info(node)
         if (
-            node not in floating
+            node not in flow.floating
             and node.users
             and (not isinstance(details.value, TensorSpec) or details.value.dynamic)
         ):
@@ -102,16 +101,16 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group], floating: set[fx.Node]) -
             )
         inputs = tensor_inputs(node) if details.effects.writes else []
         for position in details.effects.writes:
-            for view in views[sets[inputs[position]]]:
+            for view in views[flow.memory_of(inputs[position])]:
                 if order[last_user(view)] > order[node]:
                     forbid(
                         view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place"
                     )
-        if sets[node] in written and node not in floating:
-            views[sets[node]].append(node)
+        if flow.is_written(node) and node not in flow.floating:
+            views[flow.memory_of(node)].append(node)
         for name in details.effects.state:
             touching[name].append(node)
-        if node.op == "get_attr" and node.target in changing:
+        if node.op == "get_attr" and node.target in flow.changed_state:
             touching[str(node.target)] += node.users
     for name, nodes in touching.items():
         forbid(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from stagecut.compiler.dataflow import floating_nodes, is_weight, needed_nodes, read_inputs, shared_memory
+from stagecut.compiler.dataflow import Flow, is_weight, needed_nodes, read_inputs
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import TensorSpec, info, specs
 from stagecut.compiler.primitives import rebuild
@@ -40,12 +40,11 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     loss, outputs = returned
     pieces = [Piece(index) for index in range(len(ir.piece_stages))]
     pieces[-1].results = [loss] if with_loss else list(outputs)
-    floating = floating_nodes(graph)
+    flow = Flow(graph)
+    floating = flow.floating
     needed = needed_nodes(graph, pieces[-1].results, floating)
-    sets, written = shared_memory(graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
     positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
-    changing = {name for node in graph.nodes for name in info(node).effects.state}
     own: list[list[fx.Node]] = [[] for _ in pieces]
     for node in graph.nodes:
         if node in needed and node not in floating:
@@ -72,20 +71,20 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             else:
                 piece.nodes.append(node)
                 continue
-            if sets[node] in written:
+            if flow.is_written(node):
                 piece.overwrites.add(node)
         for node in piece.nodes:
             fixed = all(each in piece.invariant or each not in used for each in node.all_input_nodes)
-            if fixed and node in floating and _may_run_once(ir, node, changing):
+            if fixed and node in floating and _may_run_once(ir, node, flow):
                 piece.invariant.add(node)
     return pieces
 
 
-def _may_run_once(ir: IR, node: fx.Node, changing: set[str]) -> bool:
+def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
     if node.op == "call_module":
         module = ir.modules[str(node.target)]
         return not module._forward_hooks and not module._forward_pre_hooks
-    return not is_weight(node) and node.target is not rebuild and str(node.target) not in changing
+    return not is_weight(node) and node.target is not rebuild and str(node.target) not in flow.changed_state
 
 
 def links_between(pieces: list[Piece]) -> tuple[Link, ...]:
