@@ -11,11 +11,12 @@ from typing import Any
 from stagecut.compiler.errors import StagecutError, near_matches
 
 PLAN_VERSION = 1
+#: The file in a checkpoint's folder that holds its plan, and points at its data.
+CHECKPOINT_MANIFEST = "stagecut-checkpoint.json"
 #: The options that a plan was made for. They come from the `Target`, never from the file.
 JOB_FIELDS = ("world_size", "microbatches", "zero", "precision", "optimizer", "device")
 PLACING_FIELDS = ("groups.piece", "groups.stage", "stages.modules")
 _EDITABLE = (*PLACING_FIELDS, "stages.pieces", "stages.recomputed", "schedule")
-_CHECKPOINT_MANIFEST = "stagecut-checkpoint.json"
 _MAX_FILE_BYTES = 64 << 20
 #: The type of each field that is read, or of its items if it is a list in a list.
 _REQUIRED = {"model": str, "schedule": str, "groups.path": str, "groups.piece": int, "stages.pieces": [int]}
@@ -70,9 +71,9 @@ def read_plan(plan: object) -> SavedPlan:
     path = Path(plan)
     if not os.path.isdir(path):
         return _checked(str(path), _read_json(path))
-    if not (path / _CHECKPOINT_MANIFEST).is_file():
+    if not (path / CHECKPOINT_MANIFEST).is_file():
         raise StagecutError(f"plan= names the folder {path}, which holds no checkpoint. Give one that does.")
-    source, manifest = f"the checkpoint in {path}", _read_json(path / _CHECKPOINT_MANIFEST)
+    source, manifest = f"the checkpoint in {path}", _read_json(path / CHECKPOINT_MANIFEST)
     if not isinstance(manifest, dict) or "choices" not in manifest:
         raise _damaged(source, "its manifest has no choices")
     fields = _checked(source, manifest["choices"]).fields if manifest["choices"] else {}

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.plan_file import CHECKPOINT_MANIFEST
 
 VERSION = 1
-MANIFEST = "stagecut-checkpoint.json"
 INDEX = "index.json"
 _NEXT_MANIFEST = "next-manifest.json"
 _DATA_FOLDER = re.compile(r"stagecut-[0-9a-f]{32}")
@@ -46,10 +46,10 @@ def read_choices(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+    path = folder / CHECKPOINT_MANIFEST
     if not path.is_file():
         raise StagecutError(
-            f"{folder} holds no checkpoint: {MANIFEST} is missing. Pass a folder that save() has written."
+            f"{folder} holds no checkpoint: {path.name} is missing. Pass a folder that save() has written."
         )
     try:
         fields = json.loads(path.read_bytes())
@@ -98,14 +98,14 @@ def commit(data: Path, index: dict[str, Any], choices: dict[str, Any]) -> None:
     _write_durably(data / _NEXT_MANIFEST, manifest.encode())
     _sync_folder(data)
     _sync_folder(data.parent)
-    os.replace(data / _NEXT_MANIFEST, data.parent / MANIFEST)
+    os.replace(data / _NEXT_MANIFEST, data.parent / CHECKPOINT_MANIFEST)
     _sync_folder(data.parent)
 
 
 def remove_unused(folder: Path) -> None:
     """Deletes what earlier and unfinished saves wrote. Whatever cannot be deleted only takes space."""
     try:
-        current = read_manifest(folder).data if (folder / MANIFEST).exists() else None
+        current = read_manifest(folder).data if (folder / CHECKPOINT_MANIFEST).exists() else None
         candidates = [path for path in folder.iterdir() if _DATA_FOLDER.fullmatch(path.name)]
     except (StagecutError, OSError):
         return

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import stagecut as sc
-from stagecut.runtime.checkpoint.folder import MANIFEST
 from stagecut.testing import RankFailure, run_on_ranks
 from tests.runtime.test_checkpoint import assert_identical, local_state, rows, small_pipeline, train
 
@@ -178,7 +177,7 @@ def test_another_optimizer_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / MANIFEST).write_text(json.dumps({"version": 2}))
+    (tmp_path / "stagecut-checkpoint.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(sc.StagecutError, match=r"format version 2.*up to version 1. Upgrade"):
         small_pipeline().load(tmp_path)
 
