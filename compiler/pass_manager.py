@@ -65,8 +65,6 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
     for position, each in enumerate(passes):
         name, start = pass_name(each), time.perf_counter()
         ir.inference.author, ir.substitutions.author = name, position
-        if "stages" in getattr(each, "gives", ()) and _is_one_stage(each, ir):
-            _drop_pins(ir)
         try:
             result = each.run(ir) if isinstance(each, Pass) else each(ir)  # type: ignore[func-returns-value]
         except Exception as error:
@@ -91,17 +89,3 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
-
-
-def _is_one_stage(assignment: PassLike, ir: IR) -> bool:
-    stages, cuts = getattr(assignment, "stages", 0), getattr(assignment, "cuts", None)
-    degree = max((layer.degree for layer in ir.experts.values()), default=1)
-    return stages == 1 or (stages is None and not cuts and ir.target.world_size <= degree)
-
-
-def _drop_pins(ir: IR) -> None:
-    """A script with placement rules still runs on one process."""
-    for node in ir.graph.nodes:
-        if ir.info(node).pin:
-            ir.info(node).pin = None
-            ir.note("There is one stage, so pins to other stages have no effect.")

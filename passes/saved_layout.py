@@ -24,7 +24,7 @@ def saved_layout(ir: IR, groups: list[Group], saved: SavedPlan) -> Layout:
     for group, piece in zip(groups, layout.pieces(len(groups)), strict=True):
         if group.no_cut and group.index in starts[1:]:
             raise StagecutError(f"no piece can begin at {group.path}: {group.no_cut}. Choose another cut.")
-        if group.pin not in (None, piece_stages[piece]):
+        if max(piece_stages) > 0 and group.pin not in (None, piece_stages[piece]):
             raise StagecutError(
                 f"it puts {group.path} on stage {piece_stages[piece]}, and a pass pinned it to stage "
                 f"{group.pin}. Make them agree."

@@ -72,6 +72,8 @@ class StageAssignment(Pass):
             ir.schedule, ir.piece_stages = layout.schedule, layout.piece_stages
             ir.decisions[RECOMPUTED] = frozenset(groups[index].key for index in layout.recomputed)
             pieces = layout.pieces(len(groups))
+        if max(ir.piece_stages) == 0:
+            _drop_pins(ir)
         for group, piece in zip(groups, pieces, strict=True):
             for node in group.nodes:
                 ir.info(node).piece = piece
@@ -90,7 +92,8 @@ class StageAssignment(Pass):
         if self.balance == "measured":
             ir.decisions[MEASURED] = measure(ir, groups, stages)
         estimator = Estimator(ir, groups, stages)
-        chain = Chain([group.no_cut is None for group in groups], [group.pin for group in groups])
+        pins = [group.pin if stages > 1 else None for group in groups]
+        chain = Chain([group.no_cut is None for group in groups], pins)
         planner = Planner(estimator, chain, self._budget())
         if saved:
             return planner.choose([saved], movable=False, for_speed=False)
@@ -186,6 +189,14 @@ class StageAssignment(Pass):
             has_blocks = any(group.is_block for group in groups)
             return [float(group.is_block or not has_blocks) for group in groups]
         return [work.seconds for work in estimator.work]
+
+
+def _drop_pins(ir: IR) -> None:
+    """A script with placement rules still runs on one process."""
+    for node in ir.graph.nodes:
+        if ir.info(node).pin:
+            ir.info(node).pin = None
+            ir.note("There is one stage, so pins to other stages have no effect.")
 
 
 def _as_pinned(ir: IR, groups: list[Group], pinned: Pinned) -> list[int]:

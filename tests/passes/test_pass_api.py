@@ -213,7 +213,18 @@ def test_pins_and_costs_move_the_cut():
 
 @pytest.mark.parametrize("stages", [None, 1])
 def test_pins_have_no_effect_on_one_stage(stages):
-    assert "pins to other stages have no effect" in str(compiled(pin_second_block, stages=stages).plan)
+    passes = [LeafFusion(), BlockGrouping(), pin_second_block, StageAssignment(stages)]
+    trial = Trial(Net(), passes, BATCH)
+    trial.step((torch.ones(7, 4),))
+    assert "pins to other stages have no effect" in str(trial.pipe.plan)
+
+
+def test_pins_hold_when_only_the_schedule_or_a_plan_file_gives_the_stages():
+    passes = [LeafFusion(), BlockGrouping(), pin_second_block, StageAssignment()]
+    plan = sc.compile(Net(), passes, example=BATCH, target=sc.Target(schedule=["0F0 0B0", "1F0 1B0"])).plan
+    assert plan.to_dict()["stages"][0]["modules"] == ["blocks.0"]
+    with pytest.raises(sc.StagecutError, match="a pass pinned it to stage 1"):
+        sc.compile(Net(), passes, example=BATCH, target=sc.Target(plan=compiled().plan.to_dict()))
 
 
 def test_pins_inside_one_block_must_agree():
