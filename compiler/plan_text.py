@@ -1,8 +1,11 @@
 """Prints a plan's data for a person to read."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
+
+_FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
 
 def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] | None) -> str:
@@ -79,19 +82,32 @@ def _transfer(transfer: dict[str, Any], stage_of: dict[int, int], name_pieces: b
 
 def _footer(plan: dict[str, Any]) -> list[str]:
     lines = [f"tied: {' = '.join(each['names'])} on {_stages(each['stages'])}" for each in plan["tied"]]
-    for run in fold_runs(plan["experts"], ("count", "degree", "stages")):
-        count, degree = run[0]["count"], run[0]["degree"]
-        share = count // degree
-        spans = [
-            f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)
-        ]
-        held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
-        lines.append(f"experts: {folded_paths(run)} on {_stages(run[0]['stages'])}: {count} experts, {held}")
+    lines += _experts(plan["experts"])
     lines += [
         f"leaf: {folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(plan["leaves"], ("reason",))
     ]
     return lines + plan["notes"]
+
+
+def _experts(layers: list[dict[str, Any]]) -> list[str]:
+    """One line for all layers that differ only in their block's number and their stage."""
+    alike: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for layer in layers:
+        around = tuple(_FIRST_NUMBER.split(layer["path"], maxsplit=1)[::2])
+        alike.setdefault((around, layer["count"], layer["degree"]), []).append(layer)
+    lines = []
+    for (around, count, degree), members in alike.items():
+        numbers = [{"path": found[0]} for each in members if (found := _FIRST_NUMBER.search(each["path"]))]
+        paths = ",".join(map(folded_paths, fold_runs(numbers, ()))).join(around)
+        stages = sorted({stage for each in members for stage in each["stages"]})
+        share = count // degree
+        spans = [
+            f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)
+        ]
+        held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
+        lines.append(f"experts: {paths or 'the model'} on {_stages(stages)}: {count} experts, {held}")
+    return lines
 
 
 def fold_runs(

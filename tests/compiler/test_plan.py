@@ -56,3 +56,11 @@ def test_expert_placement_and_assumed_shapes_are_printed():
     assert "4 experts, 2 on each of 2 ranks (0-1 | 2-3)" in text
     assert "microbatch (assumed" in text
     assert "One process runs and holds all stages" in text
+
+
+@pytest.mark.parametrize(("dense", "numbers"), [([], "0-3"), ([1], "0,2-3")])
+def test_alike_expert_layers_share_one_line(dense, numbers):
+    text = str(sc.compile(tiny("qwen3_moe", mlp_only_layers=dense), passes_for(2)).plan)
+    assert re.findall("experts: .*", text) == [
+        f"experts: model.layers.{numbers}.mlp.experts on stages 0, 1: 4 experts, not partitioned"
+    ]
