@@ -1,13 +1,13 @@
 """Saves a checkpoint: every rank writes its parts, and then rank 0 commits them."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 from torch.optim import Optimizer
 
-from stagecut.runtime.checkpoint.agreement import gather_results, refusal
 from stagecut.runtime.checkpoint.codec import pack
 from stagecut.runtime.checkpoint.folder import commit, new_data_folder, remove_unused
 from stagecut.runtime.checkpoint.model import TrainingState, buffers_to_write, describe_model, weight_parts
@@ -15,6 +15,7 @@ from stagecut.runtime.checkpoint.optimizer import describe_optimizer, merge_opti
 from stagecut.runtime.checkpoint.parts import Part, write_parts
 from stagecut.runtime.checkpoint.randomness import capture_generators
 from stagecut.runtime.checkpoint.storage import Writer
+from stagecut.runtime.file_steps import gather_results
 
 
 def save_checkpoint(
@@ -41,11 +42,14 @@ def save_checkpoint(
         write_parts(parts, writer, mesh)
     except CheckpointException as error:
         gather_results(mesh, failed, lambda: remove_unused(Path(folder)) if mesh.rank == 0 else None)
-        causes = {rank: cause for rank, (cause, _) in error.failures.items()}
-        if mesh.rank in causes and not isinstance(causes[mesh.rank], Exception):
-            raise causes[mesh.rank] from None
-        raise refusal(mesh, failed, causes) from None
+        gather_results(mesh, failed, partial(_raise_own_cause, error, mesh.rank))
+        raise
     gather_results(mesh, failed, finish)
+
+
+def _raise_own_cause(error: CheckpointException, rank: int) -> None:
+    if rank in error.failures:
+        raise error.failures[rank][0] from None
 
 
 def _collect(state: TrainingState, optimizer: Optimizer | None, extra: Any, parts: list[Part]) -> Any:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.checkpoint.agreement import gather_results
+from stagecut.runtime.file_steps import gather_results
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE

@@ -1,0 +1,31 @@
+"""Steps of a save or load, which succeed on every rank or fail on every rank."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.agreement import gather_objects, together
+from stagecut.runtime.failures import AgreedError
+from stagecut.runtime.mesh import Mesh
+
+T = TypeVar("T")
+
+
+def gather_results(mesh: Mesh, failed: str, step: Callable[[], T]) -> list[T]:
+    """Runs `step` on each rank and returns all results. `failed` begins the message if any raises."""
+    try:
+        result, _ = together(lambda: (_explained(step), ()), 0, mesh.host_group)
+    except StagecutError as error:
+        raise AgreedError(f"{failed} {error}") from error
+    return gather_objects(result, mesh.host_group)
+
+
+def _explained(step: Callable[[], T]) -> T:
+    try:
+        return step()
+    except StagecutError:
+        raise
+    except OSError as error:
+        raise StagecutError(f"{error}. Check the folder's free space and permissions.") from error
+    except Exception as error:
+        raise StagecutError(f"{type(error).__name__}: {error}") from error
