@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.sharding.layout import Layout
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.split import Split
@@ -49,6 +50,16 @@ class Held:
     def install(self, parameter: nn.Parameter) -> None:
         for table, key in self.sites:
             table[key] = parameter
+
+    def share_hooks(self) -> None:
+        """Users put hooks on the public parameter, and autograd reaches only the working one."""
+        if self.public._post_accumulate_grad_hooks:
+            raise StagecutError(
+                f"{self.shard.info.name} has a post-accumulate hook, which would never run: with sharding or "
+                "bf16, its gradient is set only at the end of a step. Do that work after train_step."
+            )
+        if self.working._backward_hooks is not self.public._backward_hooks:
+            self.working._backward_hooks = self.public._backward_hooks
 
     def start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""

@@ -90,6 +90,8 @@ class ParameterStore:
                 if held.layout.split is None and held.working.dtype != held.public.dtype:
                     held.working.copy_(held.local)
             if train and held.public.requires_grad:
+                if held.working is not held.public:
+                    held.share_hooks()
                 held.start_gradient()
             held.version = held.working._version
 

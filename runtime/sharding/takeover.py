@@ -128,7 +128,7 @@ class Takeover:
                 table[key] = absent
             return None
 
-        hooks = dict(original._backward_hooks or {})
+        hooks = original._backward_hooks, original._post_accumulate_grad_hooks
         if layout.split is not None:
             local, computed = allocate(name)
         else:
@@ -144,13 +144,12 @@ class Takeover:
             local.copy_(values[layout.region.slices])
 
         working = public = _become(original, layout.distribute(local))
+        # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
+        public._backward_hooks, public._post_accumulate_grad_hooks = hooks
         if computed is not local or layout.device_mesh is not None:
             working = nn.Parameter(computed, public.requires_grad)
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
-        if working._backward_hooks is None:
-            for hook in hooks.values():
-                working.register_hook(hook)
         held = Held(Shard(info, public, layout.region, layout.primary), layout, working, sites)
         held.install(public)
         return held
