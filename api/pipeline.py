@@ -12,7 +12,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo
-from stagecut.compiler.program import Program
+from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.target import Target
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
@@ -20,11 +20,12 @@ from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
 from stagecut.runtime.profile import Profile
-from stagecut.runtime.sharding.shard import WeightSource
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan, warn_if_planned_differently
 from stagecut.runtime.steps import Goal
-from stagecut.weights import open_source, save_pretrained
+from stagecut.runtime.weights.original import Original
+from stagecut.runtime.weights.source import ModelSource
+from stagecut.weights import open_source, save_pretrained, warn_if_unloadable
 
 Folder = str | os.PathLike[str]
 
@@ -86,8 +87,7 @@ class Pipeline:
         self.rank, self.stage = mesh.rank, mesh.stage
         self._watch = FailureWatch(mesh)
         with self._watch.guard():
-            with compilation.substituted():
-                source = on_all_ranks(lambda: self._open_source(weights, seed), mesh.host_group)
+            source = self._open_source(compilation, weights, seed)
             compilation.install()
             mark_taken(self._model)
             self._store = ParameterStore(
@@ -99,16 +99,33 @@ class Pipeline:
                 source=source,
                 keep_fp32=compilation.keep_fp32,
             )
+            if source:
+                source.close()
             self._engine = Engine(compilation, mesh, self._store, self._watch)
         self._shards = self._store.shards
 
-    def _open_source(self, weights: Folder | None, seed: int | None) -> WeightSource | None:
-        source = open_source(self._model, self._placement.parameters, weights=weights, seed=seed)
-        if source is None and seed is not None:
-            raise StagecutError(
-                "seed= fills a model on the meta device, but this one has its weights. Drop seed=, or build "
-                "the model under `with torch.device('meta'):`. Dropout follows torch.manual_seed."
-            )
+    def _open_source(
+        self, compilation: Compilation, weights: Folder | None, seed: int | None
+    ) -> ModelSource | None:
+        """Collective. A refusal is raised on every rank, and leaves the model as it was."""
+        model, group = self._model, self._mesh.host_group
+        original = Original(model) if compilation.ir.substitutions.change_the_model else None
+
+        def open_here() -> ModelSource | None:
+            parameters = self._placement.parameters
+            source = open_source(model, parameters, weights=weights, seed=seed, original=original)
+            if source is None and seed is not None:
+                raise StagecutError(
+                    "seed= fills a model on the meta device, but this one has its weights. Drop seed=, or "
+                    "build the model under `with torch.device('meta'):`. Dropout follows torch.manual_seed."
+                )
+            return source
+
+        with compilation.substituted():
+            self._changed_by_passes = original.differences(model) if original else []
+            source = on_all_ranks(open_here, group)
+        if source and group:
+            source.take_from_first_rank(group)
         return source
 
     def train_step(self, batch: Any, scale: float = 1.0) -> torch.Tensor:
@@ -193,6 +210,7 @@ class Pipeline:
         """Writes a folder that `from_pretrained`, or `weights=`, loads."""
         with self._watch.guard():
             save_pretrained(self._model, self._shards, self._placement, self._mesh, folder)
+        warn_if_unloadable(self._model, self._changed_by_passes, folder)
 
     def _training_state(self) -> TrainingState:
         return TrainingState(self._model, self._shards, self._placement, self._mesh, self.plan._choices())

@@ -1,6 +1,7 @@
 """Weights into a pipeline at start-up, and out of it as a folder that other tools load."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,16 +11,17 @@ from torch import nn
 
 from stagecut.adapter.export import folder_format
 from stagecut.adapter.initialise import initialisation
-from stagecut.adapter.weights import open_checkpoint
+from stagecut.adapter.weights import open_checkpoint, outermost_pretrained
 from stagecut.adapter.weights_hub import locate
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo, Placement
 from stagecut.runtime.mesh import Mesh
-from stagecut.runtime.sharding.shard import Region, Shard, WeightSource, local_part
+from stagecut.runtime.sharding.shard import Region, Shard, local_part
 from stagecut.runtime.weights.export import FILE_BYTES, export
 from stagecut.runtime.weights.files import WeightFiles
+from stagecut.runtime.weights.original import Original, follow_moves
 from stagecut.runtime.weights.skeleton import Skeleton
-from stagecut.runtime.weights.source import ModelSource, listing, opened_together
+from stagecut.runtime.weights.source import Checkpoint, ModelSource, listing
 
 
 def open_source(
@@ -28,10 +30,11 @@ def open_source(
     *,
     weights: str | os.PathLike[str] | None,
     seed: int | None,
-) -> WeightSource | None:
+    original: Original | None = None,
+) -> ModelSource | None:
     """Where the model's first values come from; None if it has them all and no others were asked for.
 
-    All ranks call it, after joining the job, and find the same faults. The source never communicates.
+    It does not communicate. With `original`, a weight that a pass moved is also found by its former name.
     """
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
         raise StagecutError(f"seed={seed!r} is not valid. Use a whole number.")
@@ -47,11 +50,26 @@ def open_source(
             "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
         )
 
-    def open_here() -> ModelSource:
-        checkpoint = None if weights is None else open_checkpoint(model, WeightFiles(locate(weights)))
-        return ModelSource(model, parameters, checkpoint, initialisation, seed)
+    checkpoint = None if weights is None else _open_checkpoint(model, original, WeightFiles(locate(weights)))
+    return ModelSource(model, parameters, checkpoint, initialisation, seed)
 
-    return opened_together(open_here)
+
+def _open_checkpoint(model: nn.Module, original: Original | None, files: WeightFiles) -> Checkpoint:
+    checkpoint = open_checkpoint(model, files)
+    if original and (moves := original.moves(model)):
+        return follow_moves(checkpoint, open_checkpoint(original.model, files), moves)
+    return checkpoint
+
+
+def warn_if_unloadable(model: nn.Module, changed: Sequence[str], folder: object) -> None:
+    """`changed` names the tensors that passes added, removed or reshaped."""
+    if changed and outermost_pretrained(model):
+        warnings.warn(
+            f"from_pretrained builds the model without your passes, so it will not restore what they changed "
+            f"from {folder}: {listing(changed, 3)}. To load those, compile with the same passes and use "
+            "weights=, or pipe.save and pipe.load.",
+            stacklevel=3,
+        )
 
 
 def save_pretrained(

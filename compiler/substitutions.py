@@ -32,6 +32,10 @@ class Substitutions:
         self._active: list[_Substitution] = []
         self._made: dict[tuple[int, str], _Substitution] = earlier._made if earlier else {}
 
+    @property
+    def change_the_model(self) -> bool:
+        return bool(self._active)
+
     def replaced(self) -> dict[str, nn.Module]:
         """What the model had at each path that now holds something else."""
         return {

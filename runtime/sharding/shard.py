@@ -55,6 +55,3 @@ class WeightSource(Protocol):
 
     def buffer(self, name: str) -> torch.Tensor:
         """The whole value of a buffer."""
-
-    def close(self) -> None:
-        """Frees whatever is still cached or open."""

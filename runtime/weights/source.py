@@ -10,6 +10,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo
+from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
@@ -103,11 +104,11 @@ class ModelSource:
         if checkpoint:
             self._report(checkpoint, absent, aliases)
 
-    def take_from_first_rank(self, device: str) -> None:
+    def take_from_first_rank(self, host_group: dist.ProcessGroup) -> None:
         """Collective, for the tensors that stay as they are in memory: each rank drew its own."""
         for name, tensor in self._kept.items():
-            value = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
-            dist.broadcast(value.view(-1).view(torch.uint8), 0)
+            value = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            broadcast(value, 0, host_group)
             self._kept[name] = value.to(tensor.device)
 
     @torch.no_grad()
@@ -163,22 +164,6 @@ class ModelSource:
             if names:
                 message = note.format(f"{len(names)} tensor(s)")
                 warnings.warn(f"{checkpoint.files.path} {message}: {listing(names)}.", stacklevel=2)
-
-
-def opened_together(open_here: Callable[[], ModelSource]) -> ModelSource:
-    """Collective. If any rank fails to open its source, it raises and the others do not wait for it."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return open_here()
-    device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
-    failures = torch.ones(1, device=device)
-    try:
-        source = open_here()
-        failures.zero_()
-    finally:
-        dist.all_reduce(failures)
-    if not failures.item():
-        source.take_from_first_rank(device)
-    return source
 
 
 def listing(names: Iterable[str], limit: int = 20) -> str:
