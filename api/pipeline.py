@@ -19,6 +19,7 @@ from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_cho
 from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
+from stagecut.runtime.optim.refusals import refuse_lbfgs
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan, warn_if_planned_differently
@@ -130,6 +131,7 @@ class Pipeline:
 
     def train_step(self, batch: Any, scale: float = 1.0) -> torch.Tensor:
         """Adds `scale` times the step's gradient to `.grad`, and returns the unscaled loss on every rank."""
+        refuse_lbfgs(self._placement, self._mesh)
         with self._watch.guard():
             return self._engine.loss(batch, Goal.TRAIN_STEP, float(scale))
 

@@ -42,6 +42,25 @@ def test_ranks_that_disagree_get_an_error_and_can_go_on(ranks):
     ranks.run(2, disagreements)
 
 
+def search_with_lbfgs(block, stages, degree):
+    pipe = sc.Pipeline(sc.compile(Stack(2, block), passes_for(stages, degree), example=rows()))
+    optimizer = torch.optim.LBFGS(pipe.parameters(), max_iter=2)
+    with pytest.raises(sc.StagecutError, match="LBFGS needs the whole model"):
+        optimizer.step(lambda: pipe.train_step(rows()))
+    assert pipe.train_step(rows()) > 0
+
+
+@pytest.mark.parametrize("layout", [(Block, 2, None), (MoEBlock, 1, 2)])
+def test_lbfgs_is_refused_where_ranks_hold_different_parameters(ranks, layout):
+    ranks.run(2, search_with_lbfgs, *layout)
+
+
+def test_lbfgs_runs_where_one_process_holds_every_stage():
+    trial = Trial(Stack(), passes_for(2), rows())
+    optimizer = torch.optim.LBFGS(trial.pipe.parameters(), max_iter=1)
+    assert optimizer.step(lambda: trial.pipe.train_step(rows())) > trial.pipe.eval_step(rows())
+
+
 def fails_on_the_middle_rank(how):
     def fail(module, args):
         if type(args[0]) is torch.Tensor:
