@@ -63,15 +63,22 @@ class Interpreter:
         self._slots = {node: slot for slot, node in enumerate([*inputs, *nodes])}
         self._outputs = [None if node is None else self._slots[node] for node in outputs]
         last_use = {
-            source: node for node in nodes for source in (node, *node.all_input_nodes, *tensor_inputs(node))
+            source: node
+            for node in nodes
+            if node not in invariant
+            for source in (node, *node.all_input_nodes, *tensor_inputs(node))
         }
         frees: dict[fx.Node, list[int]] = {node: [] for node in nodes}
         for source, user in last_use.items():
             if source in self._slots and source not in self._exported and source not in invariant:
                 frees[user].append(self._slots[source])
-        steps = [(*self._step(node), self._slots[node], frees[node], node) for node in nodes]
-        self._first_steps = [step for step in steps if step[-1] in invariant]
-        self._steps = [step for step in steps if step[-1] not in invariant]
+        self._first_steps: list[Any] = []
+        self._steps: list[Any] = []
+        early = {node: self._slots[node] for node in invariant}
+        for node in nodes:
+            function, arguments = self._step(node)
+            steps, known = (self._first_steps, early) if node in invariant else (self._steps, self._slots)
+            steps.append((function, _fetch(arguments, known, device), self._slots[node], frees[node], node))
 
     def prepare(self) -> list[Any]:
         return self._run(self._first_steps, [None] * len(self._slots))
@@ -95,7 +102,7 @@ class Interpreter:
                 values[free] = None
         return values
 
-    def _step(self, node: fx.Node) -> tuple[Callable[..., Any], _Fetch]:
+    def _step(self, node: fx.Node) -> tuple[Callable[..., Any], Any]:
         details = info(node)
         arguments: Any = (node.args, node.kwargs)
         call, recompute = details.call, details.context.recompute and not self._context.recompute
@@ -123,7 +130,7 @@ class Interpreter:
             if is_weight(node) and weights.gathers:
                 function = functools.partial(_copied, function)
             function = functools.partial(_with_weights, weights, unit, function)
-        return function, self._fetch(arguments)
+        return function, arguments
 
     def _runs_as_graph(self, node: fx.Node, call: Call) -> bool:
         if call.opaque:
@@ -151,26 +158,28 @@ class Interpreter:
         )
         return (lambda *tensors: tuple(run(*tensors))) if call.flat else (lambda *tensors: run(*tensors)[0])
 
-    def _fetch(self, argument: Any) -> _Fetch:
-        """Builds an argument from the values. Lists and dicts are new each time, as callees may edit them."""
-        if isinstance(argument, fx.Node):
-            if argument in self._slots:
-                return operator.itemgetter(self._slots[argument])
-            spec, device = specs(argument)[0], self._device
-            return lambda values: torch.empty((), dtype=spec.dtype, device=device).expand(spec.shape)
-        if isinstance(argument, dict):
-            if not argument:
-                return lambda values: {}
-            named = [(key, self._fetch(item)) for key, item in argument.items()]
-            return lambda values: {key: fetch(values) for key, fetch in named}
-        if isinstance(argument, slice):
-            bounds = self._fetch((argument.start, argument.stop, argument.step))
-            return lambda values: slice(*bounds(values))
-        if isinstance(argument, tuple | list):
-            kind, items = tuple if isinstance(argument, tuple) else list, list(map(self._fetch, argument))
-            return lambda values: kind([fetch(values) for fetch in items])
-        constant = self._device if isinstance(argument, RuntimeDevice) else argument
-        return lambda values: constant
+
+def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) -> _Fetch:
+    """Builds an argument from the values. Lists and dicts are new each time, as callees may edit them."""
+    if isinstance(argument, fx.Node):
+        if argument in slots:
+            return operator.itemgetter(slots[argument])
+        spec = specs(argument)[0]
+        return lambda values: torch.empty((), dtype=spec.dtype, device=device).expand(spec.shape)
+    if isinstance(argument, dict):
+        if not argument:
+            return lambda values: {}
+        named = [(key, _fetch(item, slots, device)) for key, item in argument.items()]
+        return lambda values: {key: fetch(values) for key, fetch in named}
+    if isinstance(argument, slice):
+        bounds = _fetch((argument.start, argument.stop, argument.step), slots, device)
+        return lambda values: slice(*bounds(values))
+    if isinstance(argument, tuple | list):
+        kind = tuple if isinstance(argument, tuple) else list
+        items = [_fetch(item, slots, device) for item in argument]
+        return lambda values: kind([fetch(values) for fetch in items])
+    constant = device if isinstance(argument, RuntimeDevice) else argument
+    return lambda values: constant
 
 
 def _only_passed_on(mask: fx.Node) -> bool:

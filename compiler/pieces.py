@@ -74,13 +74,22 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             if flow.is_written(node):
                 piece.overwrites.add(node)
         for node in piece.nodes:
-            fixed = all(each in piece.invariant or each not in used for each in node.all_input_nodes)
-            if fixed and node in floating and _may_run_once(ir, node, flow):
+            varying = [each for each in node.all_input_nodes if each in used and each not in piece.invariant]
+            if _may_run_once(ir, node, flow) and all(_blank_serves(node, each, flow) for each in varying):
                 piece.invariant.add(node)
     return pieces
 
 
+def _blank_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
+    """Whether `node` reads only the shape of an activation, as a mask builder does of the embeddings."""
+    if source in flow.floating or source in read_inputs(node):
+        return False
+    return all(spec.memory_order is None for spec in specs(source))
+
+
 def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
+    if node not in flow.floating:
+        return False
     if node.op == "call_module":
         module = ir.modules[str(node.target)]
         return not module._forward_hooks and not module._forward_pre_hooks

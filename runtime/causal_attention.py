@@ -46,7 +46,9 @@ def causal_attention(
 
 def _is_dense_fp32(tensor: Tensor) -> bool:
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return plain and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.ndim == 4 and all(tensor.shape)
+    return (
+        plain and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.ndim == 4 and all(tensor.shape)
+    )
 
 
 class _Attention(torch.autograd.Function):

@@ -24,7 +24,9 @@ def fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
     for node in _distinct_calls(graph, set()):
         details = info(node)
         assert details.call is not None
-        names = {getattr(each.target, "__name__", each.target) for each in list(details.call.body.nodes)[1:-1]}
+        names = {
+            getattr(each.target, "__name__", each.target) for each in list(details.call.body.nodes)[1:-1]
+        }
         if "tanh" in names and names <= _ARITHMETIC and not details.call.opaque and not details.call.flat:
             activations.add(details.origin.module_class)
         if functional.scaled_dot_product_attention.__name__ in names:

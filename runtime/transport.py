@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.nodes import TensorSpec
-from stagecut.compiler.pieces import spec_of
 from stagecut.compiler.schedules import Exchange, Transfer
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
@@ -63,27 +62,34 @@ class Transport:
         ]
 
     def post(self, exchange: Exchange) -> None:
-        posted: list[tuple[Any, Transfer, _Message]]
-        posted = [(dist.isend, each, self._message(each, sending=True)) for each in exchange.sends]
-        posted += [(dist.irecv, each, self._message(each, sending=False)) for each in exchange.receives]
-        operations, owners = [], []
-        for operation, transfer, message in posted:
-            for tensor in message.buffers:
-                if tensor.numel():
-                    operations.append(dist.P2POp(operation, tensor, message.peer, self._mesh.pipeline_group))
-                    owners.append(message)
-            if message.host_buffer is not None:
-                message.works.append(
-                    operation(message.host_buffer, message.peer, group=self._mesh.host_group)
-                )
-            if operation is dist.irecv:
-                self._inbox[transfer] = message
-            else:
-                self._sent[transfer] = message
+        posted: list[tuple[Any, torch.Tensor, _Message]] = []
+        for operation, transfers, box in (
+            (dist.isend, exchange.sends, self._sent),
+            (dist.irecv, exchange.receives, self._inbox),
+        ):
+            for transfer in transfers:
+                message = box[transfer] = self._message(transfer, sending=box is self._sent)
+                posted += [(operation, tensor, message) for tensor in message.buffers if tensor.numel()]
+                if message.host_buffer is not None:
+                    message.works.append(
+                        operation(message.host_buffer, message.peer, group=self._mesh.host_group)
+                    )
+        for (_, _, message), work in zip(posted, self._start(posted), strict=True):
+            message.works.append(work)
+
+    def _start(self, posted: list[tuple[Any, torch.Tensor, _Message]]) -> list[Any]:
+        group = self._mesh.pipeline_group
+        assert group is not None
+        # A batch only matters between several operations, but NCCL gives a lone one another communicator.
+        if self._mesh.device.type == "cpu" and len(posted) == 1:
+            operation, tensor, message = posted[0]
+            start = group.send if operation is dist.isend else group.recv
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            return [start([tensor], message.peer // self._mesh.replicas, 0)]
+        operations = [dist.P2POp(operation, tensor, each.peer, group) for operation, tensor, each in posted]
         works = dist.batch_isend_irecv(operations) if operations else []
-        for index, owner in enumerate(owners):
-            # NCCL gives one handle for the whole batch, and Gloo one for each operation.
-            owner.works.append(works[index if len(works) == len(owners) else 0])
+        # NCCL gives one handle for the whole batch, and Gloo one for each operation.
+        return works if len(works) == len(posted) else works[:1] * len(posted)
 
     def settle(self, keep: int = _SEND_WINDOW) -> None:
         """The order of exchanges was checked to be safe even if every earlier one is waited for."""
@@ -97,29 +103,33 @@ class Transport:
             work.wait()
 
     def _specs(self, transfer: Transfer) -> list[TensorSpec]:
-        nodes = self._jobs[transfer.microbatch].variant.pieces[transfer.source].sends.get(transfer.target, [])
-        return [spec for spec in map(spec_of, nodes) if spec.requires_grad or not transfer.backward]
+        crossing = self._jobs[transfer.microbatch].variant.crossing
+        return crossing.get((transfer.source, transfer.target, transfer.backward), [])
 
     def _message(self, transfer: Transfer, sending: bool) -> _Message:
         specs, device = self._specs(transfer), self._mesh.device
         peer = self._ranks[transfer.target if sending != transfer.backward else transfer.source]
-        if sending:
-            values = self._outbox.pop(transfer, [])
-            tensors = [_stored(value, spec, device) for value, spec in zip(values, specs, strict=True)]
-            flags = [value is not None for value in values]
-        else:
-            tensors = [torch.empty(spec.stored_shape, dtype=spec.dtype, device=device) for spec in specs]
-            flags = [False] * len(specs)
+        values = self._outbox.pop(transfer, []) if sending else [None] * len(specs)
+        tensors = [
+            _stored(value, spec, device) if sending else _room_for(spec, device)
+            for value, spec in zip(values, specs, strict=True)
+        ]
         if not transfer.backward or not specs:
             return _Message(peer, tensors, tensors)
-        present = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        if device.type != "cpu" or tensors[-1].nbytes > _JOIN_BYTES:
+        flags, last = [value is not None for value in values], tensors[-1]
+        if not last.is_cpu or last.nbytes > _JOIN_BYTES:
+            present = torch.tensor(flags, dtype=torch.uint8, device="cpu")
             return _Message(peer, tensors, tensors, present, present)
         # A message costs more than copying a small gradient, so the flags ride at the end of the last one.
-        last = tensors[-1]
-        joined = torch.cat([last.view(-1), present.to(last.dtype)])
-        unpacked = [*tensors[:-1], joined[: last.numel()].view_as(last)]
-        return _Message(peer, unpacked, [*tensors[:-1], joined], joined[last.numel() :])
+        if sending:
+            return _Message(peer, [], [*tensors[:-1], torch.cat([last.view(-1), last.new_tensor(flags)])])
+        joined = last.new_empty(last.numel() + len(flags))
+        gradient, present = joined.split_with_sizes([last.numel(), len(flags)])
+        return _Message(peer, [*tensors[:-1], gradient.view_as(last)], [*tensors[:-1], joined], present)
+
+
+def _room_for(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    return torch.empty(spec.stored_shape, dtype=spec.dtype, device=device)
 
 
 def _stored(value: torch.Tensor | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:

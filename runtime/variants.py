@@ -9,7 +9,7 @@ from torch import fx
 from stagecut.compiler.interpreter import Interpreter, Weights
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.recipes import Guard, guards_hold
-from stagecut.compiler.nodes import Context, info
+from stagecut.compiler.nodes import Context, TensorSpec, info
 from stagecut.compiler.pieces import Piece, links_between, spec_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
@@ -30,6 +30,8 @@ class Variant:
     #: what it sends, then its results.
     interpreters: dict[int, Interpreter]
     links: tuple[Link, ...]
+    #: What crosses between two pieces, by their numbers and whether it is the gradients.
+    crossing: dict[tuple[int, int, bool], list[TensorSpec]]
     guards: tuple[Guard, ...]
     output_layout: Any
     #: Buffers and attributes that a forward pass changes.
@@ -94,11 +96,15 @@ class Variants:
             for piece in pieces
             if ir.piece_stages[piece.index] in self._mesh.local_stages
         }
-        crossing = [
-            (piece.index, receiver, [(info(node).origin.path, spec_of(node)) for node in nodes])
-            for piece in pieces
-            for receiver, nodes in piece.sends.items()
-        ]
+        sends = [(piece.index, target, nodes) for piece in pieces for target, nodes in piece.sends.items()]
+        crossing = {
+            (source, target, backward): [
+                spec for spec in map(spec_of, nodes) if spec.requires_grad or not backward
+            ]
+            for source, target, nodes in sends
+            for backward in (False, True)
+        }
+        origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._modules]
         state = tuple({name for node in ir.graph.nodes for name in info(node).effects.state})
         lowered = ir.lowered
@@ -106,10 +112,11 @@ class Variants:
             pieces,
             interpreters,
             links_between(pieces),
+            crossing,
             lowered.guards,
             lowered.output_layout,
             state,
-            digest((crossing, modes)),
+            digest((crossing, origins, modes)),
         )
 
 

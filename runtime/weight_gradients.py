@@ -122,9 +122,7 @@ class WeightGradients:
     def _run_intercepted(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._active():
             return inner(*args, **kwargs)
-        with Intercept(
-            {functional.linear: partial(self._linear, False), functional.embedding: self._lookup}
-        ):
+        with Intercept({functional.linear: partial(self._linear, False), functional.embedding: self._lookup}):
             return inner(*args, **kwargs)
 
     def _linear(self, transposed: bool, input: Any, weight: Any, bias: Any = None) -> Tensor | None:

@@ -31,7 +31,7 @@ def _pretrained_models(model: nn.Module) -> list[tuple[str, Any]]:
 def _called_model(model: nn.Module) -> Any:
     """The transformers model whose arguments `model` takes: itself, or the one that peft wraps."""
     inner: Any = model
-    if "peft_config" in dir(type(model)) and hasattr(model, "get_base_model"):
+    if hasattr(type(model), "peft_config") and hasattr(model, "get_base_model"):
         inner = inner.get_base_model()
     return inner if isinstance(inner, sys.modules["transformers.modeling_utils"].PreTrainedModel) else None
 
