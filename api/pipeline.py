@@ -14,6 +14,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.target import Target
+from stagecut.runtime.agreement import on_all_ranks
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
 from stagecut.runtime.engine import Engine
@@ -22,7 +23,7 @@ from stagecut.runtime.mesh import Mesh, join_job, pick_device
 from stagecut.runtime.optim.refusals import refuse_lbfgs
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.startup import mark_taken, on_all_ranks, shared_plan, warn_if_planned_differently
+from stagecut.runtime.startup import mark_taken, shared_plan, warn_if_planned_differently
 from stagecut.runtime.steps import Goal
 from stagecut.runtime.weights.original import Original
 from stagecut.runtime.weights.source import ModelSource

@@ -90,7 +90,7 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 class _Bench:
     def __init__(self, ir: IR, defers: bool) -> None:
-        setting, take_over = ir.setting, ir.target._measuring.weight_gradients
+        setting, take_over = ir.setting, ir.target._measuring.speed_up
         self._ir, self._device = ir, setting.device
         self._twin = twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: None)
         self._model = twin.modules[""]
@@ -104,8 +104,8 @@ class _Bench:
         # In a step, other groups push a group's weights out of the caches between its actions.
         is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
         self._ballast = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
-        transposed = setting.objective.conventions.transposed_linears()
-        self._weight_gradients = take_over(self._model, transposed) if defers and take_over else None
+        weight_gradients = take_over(self._model, ir) if take_over else None
+        self._weight_gradients = weight_gradients if defers else None
         #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
         self._left_out = {
             entry.parameters["weight"]
@@ -121,8 +121,9 @@ class _Bench:
             weights = stack.enter_context(self._filled(piece))
             if self._weight_gradients:
                 stack.enter_context(self._weight_gradients.enabled())
+            context, kernels = self._ir.lowered.context, self._ir.target._measuring.kernels
             run = Interpreter(
-                piece.nodes, sources, results, self._model, self._device, self._ir.lowered.context
+                piece.nodes, sources, results, self._model, self._device, context, kernels=kernels
             )
             rounds: list[Seconds] = []
             while len(rounds) <= _ROUNDS or (

@@ -1,6 +1,6 @@
 """The job that a plan is made for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ MAX_MICROBATCHES = 4096
 class Measuring(NamedTuple):
     """What a starting job lends to `balance="measured"`."""
 
-    #: Makes, from a model and its transposed linear classes, what splits the backward at run time.
-    weight_gradients: Callable[..., Any] | None = None
+    #: Gives a model the runtime's kernels for an IR, and returns what splits its backward.
+    speed_up: Callable[..., Any] | None = None
+    #: What the runtime calls in place of some of the graph's functions.
+    kernels: Mapping[Any, Callable[..., Any]] | None = None
     #: Each group's times, if another rank has measured them.
     seconds: tuple[Any, ...] = ()
 

@@ -23,6 +23,8 @@ from stagecut.passes.saved_layout import saved_layout
 
 #: A schedule's name and the stage of each piece.
 _Shape = tuple[str, tuple[int, ...]]
+#: GPipe keeps the activations of a whole step, so `auto` tries it only if they are this small.
+_TRIVIAL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,9 @@ def _useful_shapes(estimator: Estimator, chunks: int | None) -> list[_Shape]:
     else:
         # With nothing to put off, a V serves only to keep a tied weight on one stage.
         options = [("1f1b", 1), ("interleaved", 2), *[("dualpipev", 2)] * bool(estimator.shared)]
+    if estimator.microbatches * sum(work.saved for work in estimator.work) <= _TRIVIAL_BYTES:
+        # 1F1B waits for a round trip in each microbatch, and GPipe only once.
+        options.insert(1, ("gpipe", 1))
     options.append(("interleaved", chunks if chunks and chunks > 2 else 4))
     return [
         (name, piece_stages_for(name, estimator.stages, count))

@@ -48,6 +48,11 @@ def together(
     return result, [row[1:] for row in rows]
 
 
+def on_all_ranks(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
+    """Runs `work` here; if it raises on any rank, all raise."""
+    return together(lambda: (work(), ()), 0, group)[0]
+
+
 def _describe(error: Exception) -> str:
     is_ours = type(error).__module__.startswith("stagecut")
     return str(error) if is_ours else f"{type(error).__name__}: {error}"

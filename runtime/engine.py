@@ -29,14 +29,13 @@ from stagecut.runtime.batches import digest
 from stagecut.runtime.executor import Execution
 from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.failures import FailureWatch
-from stagecut.runtime.fused_kernels import fuse_modules
+from stagecut.runtime.fused_kernels import speed_up
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.steps import Goal, Job, StepPlanner
 from stagecut.runtime.stopwatch import Mark, Phase, Stopwatch
 from stagecut.runtime.transport import Transport
-from stagecut.runtime.weight_gradients import WeightGradients
 
 
 class Engine:
@@ -53,10 +52,7 @@ class Engine:
                 and mesh.stage in compilation.placement.holders[layer.parameters[0]]
             ):
                 distribute_experts(self._model, layer, mesh)
-        fuse_modules(self._model, compilation.ir.lowered.graph)
-        self.weight_gradients = WeightGradients(
-            self._model, compilation.objective.conventions.transposed_linears()
-        )
+        self.weight_gradients = speed_up(self._model, compilation.ir)
         if compilation.target.precision == "bf16":
             cast_on_entry(self._model)
         self.planner = StepPlanner(compilation, mesh, store)

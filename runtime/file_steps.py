@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.agreement import gather_objects, together
+from stagecut.runtime.agreement import gather_objects, on_all_ranks
 from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.mesh import Mesh
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 def gather_results(mesh: Mesh, failed: str, step: Callable[[], T]) -> list[T]:
     """Runs `step` on each rank and returns all results. `failed` begins the message if any raises."""
     try:
-        result, _ = together(lambda: (_explained(step), ()), 0, mesh.host_group)
+        result = on_all_ranks(lambda: _explained(step), mesh.host_group)
     except StagecutError as error:
         raise AgreedError(f"{failed} {error}") from error
     return gather_objects(result, mesh.host_group)

@@ -8,18 +8,26 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
+from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info
 from stagecut.compiler.overrides import ForwardOverride
 from stagecut.runtime.causal_attention import LENGTHS, causal_attention
 from stagecut.runtime.cross_entropy import cross_entropy
 from stagecut.runtime.interception import Intercept, is_plain_autograd
+from stagecut.runtime.weight_gradients import WeightGradients
 
 #: For the operations that the graph itself runs, between modules.
 OPERATIONS: Mapping[Any, Callable[..., Any]] = MappingProxyType({functional.cross_entropy: cross_entropy})
 _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 
 
-def fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
+def speed_up(model: nn.Module, ir: IR) -> WeightGradients:
+    """Gives the modules of `model` their faster forwards."""
+    _fuse_modules(model, ir.lowered.graph)
+    return WeightGradients(model, ir.setting.objective.conventions.transposed_linears())
+
+
+def _fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
     activations, attentions = set(), set()
     for node in _distinct_calls(graph, set()):
         details = info(node)

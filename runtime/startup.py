@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -15,12 +15,11 @@ from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Measuring, Target
 from stagecut.compiler.work import MEASURED
-from stagecut.runtime.agreement import gather_objects, together
+from stagecut.runtime.agreement import gather_objects, on_all_ranks, together
 from stagecut.runtime.batches import digest
 from stagecut.runtime.failures import AgreedError
-from stagecut.runtime.weight_gradients import WeightGradients
+from stagecut.runtime.fused_kernels import OPERATIONS, speed_up
 
-T = TypeVar("T")
 _TAKEN = "_taken_by_pipeline"
 
 
@@ -34,11 +33,6 @@ def refuse_if_taken(model: nn.Module) -> None:
 
 def mark_taken(model: nn.Module) -> None:
     vars(model)[_TAKEN] = True
-
-
-def on_all_ranks(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
-    """Runs `work` here; if it raises on any rank, all raise."""
-    return together(lambda: (work(), ()), 0, group)[0]
 
 
 def shared_plan(
@@ -61,7 +55,7 @@ def shared_plan(
         is_first = group is None or group.rank() == 0
         measures = MEASURED in original.ir.decisions and (is_first or on_cpu)
         first = on_all_ranks(
-            lambda: compile_with(example, Measuring(WeightGradients)) if measures else None, group
+            lambda: compile_with(example, Measuring(speed_up, OPERATIONS)) if measures else None, group
         )
         shared: list[Any] = [example, tuple(first.ir.decisions[MEASURED]) if first else ()]
         if group:

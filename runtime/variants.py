@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from stagecut.compiler.dataflow import Flow
 from stagecut.compiler.interpreter import Interpreter, Weights
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.recipes import Guard, guards_hold
@@ -106,7 +107,7 @@ class Variants:
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._modules]
-        state = tuple({name for node in ir.graph.nodes for name in info(node).effects.state})
+        state = tuple(Flow(ir.graph).changed_state)
         lowered = ir.lowered
         return Variant(
             pieces,
