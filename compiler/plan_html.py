@@ -1,11 +1,12 @@
 """Draws a plan as HTML that needs no script or network, for a file or a notebook."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 from typing import Any, Protocol
 
+from stagecut.compiler.estimates import Prediction
 from stagecut.compiler.plan_text import fold_runs, folded_paths, short_bytes, short_count
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
@@ -18,6 +19,8 @@ Data = dict[str, Any]
 
 
 class Drawable(Protocol):
+    _prediction: Prediction
+
     def to_dict(self) -> Data: ...
     def timeline(self) -> list[list[Data]]: ...
 
@@ -47,7 +50,7 @@ def render(plan: Drawable) -> str:
     style = resources.files("stagecut.compiler").joinpath("plan_html.css").read_text(encoding="utf-8")
     parts = [
         *_summary(data),
-        *_timeline(data, plan.timeline()),
+        *_timeline(data, plan.timeline(), plan._prediction.simulation.stage_idle_shares),
         *_memory(data),
         _heading("Stages", "the shading is each row's share of its stage's compute"),
         _div("stages", *(_stage(data, stage) for stage in data["stages"])),
@@ -157,7 +160,7 @@ def _memory(data: Data) -> list[_Markup]:
     return [_heading("Memory per rank", "the predicted peak"), _legend(names), _div("memory", *rows)]
 
 
-def _timeline(data: Data, timeline: list[list[Data]]) -> list[_Markup]:
+def _timeline(data: Data, timeline: list[list[Data]], idle_shares: Sequence[float]) -> list[_Markup]:
     step = data["prediction"]["step_seconds"] or 1.0
     starts = sorted(action["start"] for actions in timeline for action in actions)
     window = starts[_MOST_ACTIONS] or step if len(starts) > _MOST_ACTIONS else step
@@ -165,17 +168,23 @@ def _timeline(data: Data, timeline: list[list[Data]]) -> list[_Markup]:
     remark += "; numbers are microbatches, and gaps are idle time"
     if any(len(stage["pieces"]) > 1 for stage in data["stages"]):
         remark += "; every other piece of a stage is darker"
+    used = {action["kind"] for actions in timeline for action in actions}
+    names = {kind: name for kind, name in _ACTIONS.items() if kind in used}
     rows = []
-    for stage, actions in zip(data["stages"], timeline, strict=True):
+    for stage, actions, idle in zip(data["stages"], timeline, idle_shares, strict=True):
         shown = [action for action in actions if action["start"] < window or window == step]
         spans = [_action(action, stage["pieces"].index(action["piece"]), window) for action in shown]
-        busy = sum(action["end"] - action["start"] for action in actions)
-        rows.append(_row(stage["index"], spans, f"{max(0.0, 1 - busy / step):.0%} idle"))
+        # What a stage exchanges after its last action is in its busy time, but is no action.
+        closing = (1 - idle) * step - sum(action["end"] - action["start"] for action in actions)
+        if closing > step * 1e-6 and window == step:
+            names["other"] = "exchange with replicas and tied copies"
+            title = f"{names['other']}: {_duration(closing)}"
+            spans.append(_span("other", actions[-1]["end"] / step, closing / step, _Markup(), title))
+        rows.append(_row(stage["index"], spans, f"{idle:.0%} idle"))
     ticks = (_tag("span", "", _duration(window * share) if share else "0") for share in (0, 0.5, 1))
     axis = _div("row soft", _div("label"), _div("axis", *ticks), _div("total"))
-    used = {action["kind"] for actions in timeline for action in actions}
-    legend = _legend({kind: name for kind, name in _ACTIONS.items() if kind in used})
-    return [_heading(f"Schedule: {data['schedule']}", remark), legend, _div("timeline", *rows, axis)]
+    heading = _heading(f"Schedule: {data['schedule']}", remark)
+    return [heading, _legend(names), _div("timeline", *rows, axis)]
 
 
 def _action(action: Data, chunk: int, window: float) -> _Markup:

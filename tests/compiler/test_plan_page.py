@@ -59,6 +59,16 @@ def test_the_page_is_self_contained_and_keeps_names_as_text():
     assert not re.search(r"https?:|url\(|@import", page)
 
 
+def test_summing_over_replicas_is_drawn_and_is_not_idle_time():
+    plan = sc.compile(Stack(), passes_for(1), example=rows(), target=sc.Target(world_size=4)).plan
+    page = plan._repr_html_()
+    assert ">0% idle<" in page
+    start, width = re.search(r'left:([\d.]+)%;width:([\d.]+)%" title="exchange', page).groups()
+    step = plan.to_dict()["prediction"]["step_seconds"]
+    assert float(start) == pytest.approx(100 * plan.timeline()[0][-1]["end"] / step, abs=0.01)
+    assert float(start) + float(width) == pytest.approx(100, abs=0.01)
+
+
 def test_a_long_schedule_is_cut_short_and_says_so(monkeypatch):
     monkeypatch.setattr(plan_html, "_MOST_ACTIONS", 20)
     page = plan_for(16)._repr_html_()
