@@ -3,8 +3,9 @@
 import argparse
 import codecs
 import difflib
+import re
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,15 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return by_lowercase[difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.0)[0]]
 
 
+def nearest_option(word: str, options: Mapping[str, argparse.Action], others: Iterable[str] = ()) -> str:
+    """Other trainers spell a name out, as in learning-rate, or make a value a flag, as in bf16."""
+    initials = "".join(part[:1] for part in re.split("[-_]", word.lower()))
+    for name, action in options.items():
+        if name == initials or word.lower() in (action.choices or ()):
+            return name
+    return nearest(word, [*options, *others])
+
+
 def option_names(parser: argparse.ArgumentParser, positional: bool = True) -> dict[str, argparse.Action]:
     names: dict[str, argparse.Action] = {}
     for action in parser._actions:
@@ -65,8 +75,8 @@ def parse_with_config(
         if name not in actions:
             raise StagecutError(
                 f"{path} has the key {name!r}, which `stagecut {command}` does not take. The nearest is "
-                f"{nearest(name, [*actions, 'passes', *commands])!r}. Another command's options go in its "
-                f"own table: {', '.join(f'[{other}]' for other in commands if other != command)}."
+                f"{nearest_option(name, actions, ['passes', *commands])!r}. Another command's options go in "
+                f"its own table: {', '.join(f'[{other}]' for other in commands if other != command)}."
             )
         action = actions[name]
         try:

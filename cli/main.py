@@ -11,7 +11,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from stagecut import StagecutError
-from stagecut.cli.config_file import nearest, option_names, parse_with_config
+from stagecut.cli.config_file import nearest, nearest_option, option_names, parse_with_config
 
 #: Each command's module has `add_arguments(parser)` and `run(args) -> int`, and is imported only to run.
 COMMANDS = {
@@ -44,8 +44,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         unknown = message.removeprefix("unrecognized arguments: ")
         if unknown.startswith("--"):
-            hint = nearest(unknown.split()[0].partition("=")[0][2:], option_names(self, positional=False))
-            message += f". The nearest option is --{hint}"
+            name = unknown.split()[0].partition("=")[0][2:]
+            message += f". The nearest option is --{nearest_option(name, option_names(self, False))}"
+        elif message.endswith("required: MODEL"):
+            message += ". Put it before the options, since one of them may take it as its value"
         raise StagecutError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -66,9 +68,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 1
+
+
+def discard_output() -> None:
+    """For when the reader has gone, as `head` does. Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(argv: list[str]) -> int:

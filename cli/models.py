@@ -33,9 +33,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FORMS = "Give a hub name, a folder with a config.json, a config.json, or module:factory."
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, forms: str) -> None:
     """Adds MODEL and --trust-remote-code."""
-    parser.add_argument("model", metavar="MODEL", help="a hub name, folder, config.json or module:factory")
+    parser.add_argument("model", metavar="MODEL", help=forms)
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run Python code that comes with the model"
     )

@@ -18,7 +18,7 @@ _MAX_TOKENS = 2**24
 
 
 def add_subject_arguments(parser: argparse.ArgumentParser, rows: int, length: str) -> None:
-    models.add_model_arguments(parser)
+    models.add_model_arguments(parser, "a hub name, folder, config.json or module:factory")
     add = parser.add_argument_group("model and inputs").add_argument
     add(
         "--task",

@@ -11,13 +11,13 @@ from stagecut.cli.training import train
 
 _EXAMPLE = (
     "example: stagecut train distilbert/distilgpt2 --data notes.txt --stages 2 --steps 100 --output out. "
-    "Ctrl-C saves a checkpoint, and the same command goes on from it."
+    "One stage by default. Ctrl-C saves a checkpoint, and the same command goes on from it."
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLE
-    add_model_arguments(parser)
+    add_model_arguments(parser, "a hub name or folder, or a config.json with --from-scratch")
     groups: dict[str, Any] = {}
     for option in (each for each in fields(TrainOptions) if each.metadata):
         rules = option.metadata

@@ -23,8 +23,8 @@ T = TypeVar("T")
 _GRACE_SECONDS = 5.0
 
 
-def launch(ranks: int, timeout: float, function: Callable[..., T], *args: Any) -> T:
-    """Returns rank 0's result, or raises the first failure."""
+def launch(ranks: int, timeout: float, function: Callable[..., T], *args: Any) -> tuple[T, int]:
+    """Returns rank 0's result and the signal that this process had, or 0. Raises the first failure."""
     if 0 < (gpus := torch.cuda.device_count()) < ranks:
         raise StagecutError(
             f"The layout needs {ranks} processes, but this host has {gpus} GPU(s). Use fewer stages or "
@@ -64,7 +64,7 @@ def launch(ranks: int, timeout: float, function: Callable[..., T], *args: Any) -
             f"Rank {rank} died with exit code {processes[rank].exitcode}: killed, crashed or out of memory. "
             "The same command resumes from the last checkpoint, if there is one."
         )
-    return results[0]
+    return results[0], stop.signal
 
 
 def _collect(pipes: list[Any]) -> tuple[dict[int, Any], dict[int, BaseException | None]]:

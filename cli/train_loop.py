@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import sys
 import time
 import warnings
@@ -84,7 +85,8 @@ def _summary(options: TrainOptions, work: Work) -> str:
             for note in work.evaluation.notes or [f"{len(work.evaluation):,} of those rows"]
         ]
     epochs = work.rows / len(work.training)
-    return "\n".join([*lines, f"{work.steps:,} steps of {options.batch_size} rows: {epochs:.3g} epoch(s)"])
+    lines.append(f"{work.steps:,} step(s) of {options.batch_size} row(s): {epochs:.3g} epoch(s)")
+    return "\n".join(lines)
 
 
 class _Loop:
@@ -109,7 +111,7 @@ class _Loop:
         options, steps, folder = self._options, self._work.steps, self._folder
         result = TrainResult(folder.path, start, steps)
         with contextlib.ExitStack() as stack:
-            stop = stack.enter_context(StopRequest())
+            stop = stack.enter_context(StopRequest(self._reporter.stopping))
             if not start:
                 self._on_first_rank(lambda: folder.write(self._run))
             stack.enter_context(self._reporter.running(folder.logs, start, steps))
@@ -196,9 +198,10 @@ class _Loop:
 
     def _agreed(self, stop: StopRequest) -> int:
         """A signal that any rank has had."""
+        own = stop.signal or (int(signal.SIGPIPE) if self._reporter.is_unread else 0)
         if self._group is None:
-            return stop.signal
-        number = torch.tensor(stop.signal)
+            return own
+        number = torch.tensor(own)
         self._communicate(lambda: dist.all_reduce(number, dist.ReduceOp.MAX, self._group))
         return int(number)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from stagecut.cli.main import console, printable
+from stagecut.cli.main import console, discard_output, printable
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,27 @@ class Reporter:
             refresh_per_second=2,
         )
         self._steps = 0
+        #: Set once the output's reader has gone. Ctrl-C ends a `tee` before the checkpoint is saved.
+        self.is_unread = False
 
     def say(self, text: str) -> None:
+        if not self._active:
+            return
+        text = "\n".join(map(printable, text.split("\n")))
+        if self._console.is_terminal:
+            self._console.print(text, soft_wrap=True)
+            return
+        try:
+            print(text, flush=True)  # rich would exit on a broken pipe.
+        except BrokenPipeError:
+            discard_output()
+            self.is_unread = True
+
+    def stopping(self) -> None:
+        """Called from a signal handler, so it goes around Python's buffers and their locks."""
         if self._active:
-            self._console.print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nFinishing this step and saving. Stopping now would lose that checkpoint.\n")
 
     @contextlib.contextmanager
     def running(self, logs: Path, start: int, steps: int) -> Iterator[None]:

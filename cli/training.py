@@ -48,7 +48,10 @@ def train(options: TrainOptions, layout: Layout | None = None, **layout_options:
             next(iter(Source(str(name), options.reading())))
     if world or options.in_process or layout.processes == 1:
         return train_on_this_rank(options, layout)
-    return launch(layout.processes, options.timeout, train_on_this_rank, options, layout)
+    result, signal = launch(layout.processes, options.timeout, train_on_this_rank, options, layout)
+    if result.signal and signal:
+        result.signal = signal  # The ranks get SIGTERM for either.
+    return result
 
 
 def _layout(keywords: dict[str, Any]) -> Layout:

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import os
@@ -172,21 +173,39 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_to_the_same_weights(settings
     assert_identical(broken, whole)
 
 
-def test_the_command_starts_ranks_and_saves_on_sigterm(models, tmp_path, cache):  # noqa: F811
+def test_the_command_starts_ranks_and_saves_on_ctrl_c(models, tmp_path, cache):  # noqa: F811
     arguments = ["train", models["dropout"], "--data", models["data"], "--output", tmp_path, "--pack"]
     command = [sys.executable, "-m", "stagecut.cli", *arguments, "--stages", "2", "--steps", "1000000"]
     environment = os.environ | {"HF_DATASETS_CACHE": str(cache)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,
+        # A background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         try:
             assert any("tokens/s" in line for line in process.stdout)
-            process.terminate()
-            assert "Run the same command" in process.communicate(timeout=120)[0]
+            os.killpg(process.pid, signal.SIGINT)
+            process.stdout.close()  # Ctrl-C also ends a `tee` that reads the output.
+            assert "Finishing this step and saving" in process.communicate(timeout=120)[1]
         finally:
             process.kill()
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.returncode == 128 + signal.SIGINT
     [step] = RunFolder(tmp_path).read().checkpoints
     assert main([*map(str, arguments), "--steps", str(step + 1)]) == 0
     assert RunFolder(tmp_path).read().finished == step + 1
+
+
+def test_a_run_whose_reader_has_gone_saves_and_stops(settings):
+    options, (reader, writer) = settings(), os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert train(options).signal == signal.SIGPIPE
+    assert RunFolder(options.output).read().checkpoints == [1]
 
 
 def test_lora_folder_loads_in_transformers(models, settings):
