@@ -4,7 +4,7 @@ import argparse
 import inspect
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import stagecut.passes
 from stagecut import StagecutError, Target
 from stagecut.cli.config_file import nearest, read_text
 from stagecut.cli.models import import_object
+from stagecut.compiler.plan_file import read_plan
 
 _ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
 _ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
@@ -65,6 +66,8 @@ class Layout:
     plan: str | None = None
     #: Where users' passes are looked for, besides the working folder.
     folder: str | None = None
+    #: False if `plan` is a checkpoint that gives way to other options. A run's folder stores the repr.
+    is_pinned: bool = field(default=False, repr=False)
 
     @property
     def processes(self) -> int:
@@ -75,7 +78,11 @@ class Layout:
 
     def pipeline_options(self) -> dict[str, Any]:
         """Keyword arguments for `Pipeline`."""
-        return {name: value for name in (*_JOB_FLAGS, "plan") if (value := getattr(self, name)) is not None}
+        options = {name: value for name in _JOB_FLAGS if (value := getattr(self, name)) is not None}
+        if self.plan is not None:
+            # As a checkpoint's it would give way to any other optimizer or device, such as verify's.
+            options["plan"] = replace(read_plan(self.plan), is_checkpoint=not self.is_pinned)
+        return options
 
     def target(self, **more: Any) -> Target:
         """The job to compile for. `more` has other fields of `Target`."""
@@ -85,11 +92,13 @@ class Layout:
 def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     """Flags come first, then the TOML file, then the plan file, then torchrun's count of processes."""
     plan = os.path.expanduser(args.plan) if args.plan else None
-    planned = _planned_job(plan) if plan and not os.path.isdir(plan) else {}
     folder = str(Path(args.config).expanduser().resolve().parent) if args.config else None
     entries = _entries(args.passes, args.config)
     declared = dict(entries)
     assignment = declared.get(_ASSIGNMENT, {}) | _given(args, _ASSIGNMENT_FLAGS)
+    planned = {}
+    if plan:
+        planned = _saved_job(plan, assignment, args.schedule) if os.path.isdir(plan) else _planned_job(plan)
     partition = declared.get(_PARTITION, {"degree": planned.get("degree", 1)})
     partition = partition | {"degree": args.experts} if args.experts else partition
     # Building the passes checks these values before any arithmetic is done with them.
@@ -122,7 +131,9 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     if degree > 1 or _PARTITION in declared:
         names = [name for name, _ in entries]
         _put(entries, _PARTITION, {"degree": degree}, names.index(_ASSIGNMENT) if _ASSIGNMENT in names else 0)
-    layout = Layout(stages, replicas, tuple(entries), plan=plan, folder=folder, **job)
+    layout = Layout(
+        stages, replicas, tuple(entries), plan=plan, folder=folder, is_pinned=bool(planned), **job
+    )
     layout.passes()
     layout.target()
     return layout
@@ -198,6 +209,22 @@ def _build_pass(name: str, options: dict[str, Any], folder: str | None) -> Any:
         return found(**options)
     except (TypeError, ValueError) as error:
         raise StagecutError(f"The pass {name} cannot be built from {options}: {error}.") from error
+
+
+def _saved_job(path: str, assignment: dict[str, Any], schedule: str | None) -> dict[str, Any]:
+    """The options that a checkpoint was saved with, or none if the given ones ask for another placement."""
+    if inside := list(Path(path).glob("checkpoints/step-*")):
+        newest = max(inside, key=lambda each: (len(each.name), each.name))
+        raise StagecutError(
+            f"--plan {path} is a run's folder. Name one of its checkpoints, such as {newest}."
+        )
+    saved = read_plan(path).fields
+    stages = len(saved.get("stages.pieces", ()))
+    same_stages = stages and assignment in ({}, {"stages": stages})
+    if not same_stages or schedule not in (None, "auto", saved["schedule"]):
+        return {}
+    job = {name: saved.get(name) for name in ("microbatches", "zero", "precision")}
+    return job | {"stages": stages, "replicas": saved.get("world_size", 1) // stages}
 
 
 def _planned_job(path: str) -> dict[str, Any]:

@@ -103,7 +103,9 @@ def start_pipeline(
     world_size = 1 if options.in_process else layout.processes
     target = layout.target(optimizer=options.optimizer, world_size=world_size)
     program = sc.compile(trainee.model, layout.passes(), example=example, target=target)
-    more: dict[str, Any] = layout.pipeline_options() | ({"plan": planned} if planned else {})
+    more = layout.pipeline_options()
+    if planned and not layout.is_pinned:  # A plan file may have been edited since.
+        more["plan"] = planned
     with warnings.catch_warnings():
         if options.lora_rank:
             # The adapter is expected to be new. Anything more that the checkpoint lacks changes the count.

@@ -1,6 +1,7 @@
 """`stagecut verify`: runs a layout on local processes and compares it with the untouched model."""
 
 import argparse
+import math
 import os
 import re
 from dataclasses import replace
@@ -96,10 +97,12 @@ def _check_before_starting(trial: Trial, is_shrunk: bool) -> str:
         f"schedule {plan['schedule']}",
         f"zero {plan['zero']}",
     ]
-    return (
-        f"{printable(plan['model'])}{', shrunk to' if is_shrunk else ':'} {size:,} parameters, "
-        f"{trial.steps} SGD step(s) in {plan['precision'] or 'fp32'} with dropout off\n{', '.join(options)}\n"
+    title = (
+        f"{plan['model']}{', shrunk to' if is_shrunk else ':'} {size:,} parameters, "
+        f"{trial.steps} SGD step(s) in {plan['precision'] or 'fp32'} with dropout off"
     )
+    # A match says nothing about a pass or a plan that did not apply, and only the notes tell.
+    return "".join(f"{printable(line)}\n" for line in (title, ", ".join(options), *plan["notes"]))
 
 
 def _require_repeatable(trial: Trial, model: torch.nn.Module) -> None:
@@ -156,7 +159,8 @@ def _report(output: Console, differences: list[Difference], precision: str | Non
     if gradients:
         output.print(f"{len(gradients)} gradient(s) differ in step {step}, the worst first:")
     for each in gradients[:_MOST_LISTED]:
-        output.print(f"  {printable(each.name)}: {_amount(each)}", soft_wrap=True)
+        times = f", {each.excess:.3g} x tolerance" if math.isfinite(each.excess) else ""
+        output.print(f"  {printable(each.name)}: {_amount(each)}{times}", soft_wrap=True)
     return MISMATCH
 
 

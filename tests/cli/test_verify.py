@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 
+import stagecut as sc
 from stagecut.cli import verify_command
 from stagecut.cli.main import main
 from stagecut.cli.verify_trial import measure
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing import shrink_config
 from tests.support import plain
 
@@ -105,6 +107,20 @@ def test_a_pass_that_is_wrong_on_purpose_is_caught(verify, tmp_path):
     assert "10 gradient(s) differ in step 1" in listed
     assert "blocks.1.linear.weight" in listed
     assert "blocks.2" not in listed
+
+
+def test_a_checkpoints_placement_is_the_one_checked(verify, tmp_path):
+    passes = [LeafFusion(), BlockGrouping(), StageAssignment(cuts=["blocks.1", "blocks.2"])]
+    saved = tmp_path / "checkpoints" / "step-1"
+    sc.Pipeline(sc.compile(plain.Stack(), passes, example=plain.rows()), microbatches=4).save(saved)
+    status, printed = verify(*PLAIN, "--plan", saved, "--steps", 1)
+    assert status == 0, printed
+    assert "3 stage(s) x 1 replica(s), 4 microbatch(es)" in printed
+    assert "placed as in the checkpoint" in printed
+    status, printed = verify(*PLAIN, "--plan", saved, "--steps", 1, "--stages", 2)
+    assert status == 0, printed
+    assert "planned afresh" in printed
+    assert verify(*PLAIN, "--plan", tmp_path)[1].endswith(f"such as {saved}.")
 
 
 def test_a_random_model_is_refused_and_not_blamed_on_the_layout(verify):
