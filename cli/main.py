@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except StagecutError as error:
         if os.environ.get("STAGECUT_TRACEBACK"):
             raise
-        return _refuse(str(error))
+        return _refuse(str(error) + _users_line(error))
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
@@ -104,6 +105,18 @@ def _overview() -> _Parser:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
+
+
+def _users_line(error: BaseException) -> str:
+    """Where the user's own pass, factory or loss raised, since the traceback is not shown."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package, file = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_filename
+        is_library = package in (*sys.stdlib_module_names, "stagecut") or "-packages" in file
+        if not is_library and os.path.isfile(file):
+            return f" (at {file}, line {line})"
+    return ""
 
 
 def _refuse(message: str) -> int:

@@ -85,6 +85,11 @@ def load_config(spec: str, trust_remote_code: bool = False) -> Any:
     path = Path(spec).expanduser()
     file = path / "config.json" if path.is_dir() else path
     is_local = os.path.exists(file)
+    if not is_local and os.path.exists(path / "adapter_config.json"):
+        raise StagecutError(
+            f"{spec} holds an adapter, not a whole model. Name its base model, or merge the two with peft's "
+            "merge_and_unload() and save that."
+        )
     if not is_local and (path.is_dir() or path.suffix == ".json" or not _HUB_NAME.fullmatch(spec)):
         raise StagecutError(f"{file} does not exist. {_FORMS}")
     import transformers

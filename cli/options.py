@@ -196,7 +196,10 @@ def _build_pass(name: str, options: dict[str, Any], folder: str | None) -> Any:
     for key in options:
         if key not in valid and not any(each.kind is each.VAR_KEYWORD for each in parameters):
             hint = f"The nearest is {nearest(key, valid)!r}." if valid else "It takes none."
-            raise StagecutError(f"The pass {name} has no option {key!r}. {hint}")
+            raise StagecutError(
+                f"The pass {name} has no option {key!r}. {hint} The job's own options go above the first "
+                "[[passes]] table."
+            )
     if not isinstance(found, type):
 
         def with_options(ir: Any) -> Any:

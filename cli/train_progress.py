@@ -60,7 +60,7 @@ class Reporter:
         """Called from a signal handler, so it goes around Python's buffers and their locks."""
         if self._active:
             with contextlib.suppress(OSError):
-                os.write(2, b"\nFinishing this step and saving. Stopping now would lose that checkpoint.\n")
+                os.write(2, b"\nFinishing this step and saving. A second Ctrl-C stops without saving.\n")
 
     @contextlib.contextmanager
     def running(self, logs: Path, start: int, steps: int) -> Iterator[None]:
@@ -95,7 +95,7 @@ class Reporter:
             self._bar.task_ids[0], completed=record.step, description=f"loss {loss:.4f}  {speed}"
         )
         if print_line:
-            details = f"gradient norm {record.gradient_norm:.2f}  lr {record.rate:.2e}"
+            details = f"gradient norm {record.gradient_norm:#.4g}  lr {record.rate:.2e}"
             self.say(f"{self._label(record.step)}  loss {loss:.4f}  {details}  {speed}")
             window.clear()
 

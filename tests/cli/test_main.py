@@ -51,6 +51,25 @@ def test_a_refusal_is_one_paragraph(capsys, argv, said):
     assert said in refusal(capsys, *argv.split())
 
 
+def no_such_block(ir):
+    return ir.find(role="block")[99]
+
+
+def test_a_fault_in_the_users_code_names_its_line(capsys, tmp_path):
+    (tmp_path / "job.toml").write_text(
+        f'passes = ["LeafFusion", "BlockGrouping", "{__name__}:no_such_block"]'
+    )
+    model = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
+    said = refusal(capsys, "plan", *model, "--config", str(tmp_path / "job.toml"))
+    assert said.endswith(f"(at {__file__}, line {no_such_block.__code__.co_firstlineno + 1})\n")
+    assert "(at " not in refusal(capsys, "plan", "absent_module:build")
+
+
+def test_an_adapters_folder_is_not_taken_for_a_model(capsys, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "Name its base model" in refusal(capsys, "plan", str(tmp_path))
+
+
 def test_what_the_user_typed_stays_text(capsys):
     assert "[bold]:smile:[/red]\\x1b[2J.json" in refusal(capsys, "plan", "[bold]:smile:[/red]\x1b[2J.json")
 
