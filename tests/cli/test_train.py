@@ -17,6 +17,7 @@ from stagecut.cli.train_folder import RunFolder
 from stagecut.cli.train_optimizer import learning_rate
 from stagecut.cli.train_progress import Reporter
 from stagecut.cli.training import TrainOptions, train
+from stagecut.runtime.checkpoint import read_choices
 from tests.cli.test_data_tokens import cache, letter_tokenizer  # noqa: F401
 
 PAIRS = [
@@ -206,6 +207,16 @@ def test_a_run_whose_reader_has_gone_saves_and_stops(settings):
     with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
         assert train(options).signal == signal.SIGPIPE
     assert RunFolder(options.output).read().checkpoints == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.* under another plan")
+def test_a_resumed_run_follows_its_plan_file_as_it_is_now(models, settings, tmp_path):
+    file = str(tmp_path / "plan.json")
+    for steps, cut in enumerate(["transformer.h.0", "transformer.h.1"], 1):
+        assert main(["plan", str(models["plain"]), "--cuts", cut, "--json", file]) == 0
+        train(settings(steps=steps, in_process=True), plan=file)
+        groups = read_choices(RunFolder(tmp_path / "out").checkpoint(steps))["groups"]
+        assert next(each["path"] for each in groups if each["piece"]) == cut
 
 
 def test_lora_folder_loads_in_transformers(models, settings):
