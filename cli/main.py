@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
@@ -11,7 +12,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from stagecut import StagecutError
-from stagecut.cli.config_file import nearest, option_names, parse_with_config
+from stagecut.cli.config_file import nearest, nearest_option, option_names, parse_with_config
 
 #: Each command's module has `add_arguments(parser)` and `run(args) -> int`, and is imported only to run.
 COMMANDS = {
@@ -44,8 +45,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         unknown = message.removeprefix("unrecognized arguments: ")
         if unknown.startswith("--"):
-            hint = nearest(unknown.split()[0].partition("=")[0][2:], option_names(self, positional=False))
-            message += f". The nearest option is --{hint}"
+            name = unknown.split()[0].partition("=")[0][2:]
+            message += f". The nearest option is --{nearest_option(name, option_names(self, False))}"
+        elif message.endswith("required: MODEL"):
+            message += ". Put it before the options, since one of them may take it as its value"
         raise StagecutError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -57,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except StagecutError as error:
         if os.environ.get("STAGECUT_TRACEBACK"):
             raise
-        return _refuse(str(error))
+        return _refuse(str(error) + _users_line(error))
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
@@ -66,9 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 1
+
+
+def discard_output() -> None:
+    """For when the reader has gone, as `head` does. Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(argv: list[str]) -> int:
@@ -98,6 +105,18 @@ def _overview() -> _Parser:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
+
+
+def _users_line(error: BaseException) -> str:
+    """Where the user's own pass, factory or loss raised, since the traceback is not shown."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package, file = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_filename
+        is_library = package in (*sys.stdlib_module_names, "stagecut") or "-packages" in file
+        if not is_library and os.path.isfile(file):
+            return f" (at {file}, line {line})"
+    return ""
 
 
 def _refuse(message: str) -> int:
