@@ -176,10 +176,23 @@ def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) ->
         return lambda values: slice(*bounds(values))
     if isinstance(argument, tuple | list):
         kind = tuple if isinstance(argument, tuple) else list
-        items = [_fetch(item, slots, device) for item in argument]
-        return lambda values: kind([fetch(values) for fetch in items])
+        varying = [(at, _fetch(item, slots, device)) for at, item in enumerate(argument) if _varies(item)]
+
+        def fill(values: list[Any]) -> Any:
+            items = list(argument)
+            for at, fetch in varying:
+                items[at] = fetch(values)
+            return kind(items)
+
+        return fill
     constant = device if isinstance(argument, RuntimeDevice) else argument
     return lambda values: constant
+
+
+def _varies(argument: Any) -> bool:
+    if isinstance(argument, slice):
+        return any(map(_varies, (argument.start, argument.stop, argument.step)))
+    return isinstance(argument, fx.Node | dict | tuple | list | RuntimeDevice)
 
 
 def _only_passed_on(mask: fx.Node) -> bool:

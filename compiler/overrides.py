@@ -14,7 +14,8 @@ class ForwardOverride:
 
     def __init__(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
         self.shadowed = module.__dict__.get("forward")
-        self.inner = module.forward
+        # `inspect.signature` follows `__wrapped__`.
+        self.inner = self.__wrapped__ = module.forward
         self.replacement = replacement
         module.__dict__["forward"] = self
 

@@ -124,7 +124,8 @@ def _checked(source: str, plan: Any) -> SavedPlan:
     edited = [name for name, value in fields.items() if written.get(name) != _checksum(value)]
     for name in edited:
         if name not in written:
-            raise _damaged(source, f"{name} is not a field of a plan. {near_matches(name, written, 2)[:-1]}")
+            hint = near_matches(name, written, 2)[:-1]
+            raise _damaged(source, f"{name} has lost its checksum, or is not a field of a plan. {hint}")
         if name not in (*_EDITABLE, *JOB_FIELDS):
             raise StagecutError(
                 f"In {source}, {name} was edited, but it only reports. Undo that. The fields that can be "

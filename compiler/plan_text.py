@@ -42,7 +42,8 @@ def _prediction(plan: dict[str, Any]) -> list[str]:
     prediction, stages = plan["prediction"], plan["stages"]
     seconds = prediction["step_seconds"]
     step = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
-    source = f"{'measured on this' if prediction['measured'] else 'estimated for a typical'} {plan['device']}"
+    device = "GPU" if plan["device"] == "cuda" else "CPU"
+    source = f"{'measured on this' if prediction['measured'] else 'estimated for a typical'} {device}"
     rows = [["memory per rank", "ranks", *stages[0]["memory"]]]
     rows[0][rows[0].index("optimizer")] = plan["optimizer"]
     for stage in stages:
@@ -73,6 +74,8 @@ def _header(plan: dict[str, Any]) -> list[str]:
 def _transfer(transfer: dict[str, Any], stage_of: dict[int, int], name_pieces: bool) -> list[str]:
     piece = transfer["target_piece"]
     receiver = f"stage {stage_of[piece]}" + (f" (piece {piece})" if name_pieces else "")
+    if stage_of[piece] == stage_of[transfer["source_piece"]]:
+        receiver = f"piece {piece}, on the same stage"
     return [
         f"  -> {receiver}: {each['dtype']}{each['shape']} from {each['from']}, {short_bytes(each['bytes'])}"
         + ("" if each["gradient"] else ", no gradient")

@@ -13,7 +13,7 @@ from stagecut.compiler.blocks import count_calls
 from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.estimates import schedule_costs
 from stagecut.compiler.ir import IR
-from stagecut.compiler.lowering.lower import Setting, lower
+from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.nodes import is_under
 from stagecut.compiler.objective import Objective
@@ -118,7 +118,7 @@ class Compilation:
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""
         with_grad = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+        with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused():
             lowered = lower(self._setting, microbatch, with_loss)
             if with_loss and lowered.no_loss:
                 raise StagecutError(lowered.no_loss)

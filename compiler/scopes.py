@@ -39,7 +39,9 @@ def add_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, deta
     name = (target or "model") if isinstance(target, str) else getattr(target, "__name__", "call")
     if op == "call_module" and name[-1].isdigit():
         name += "_call"  # fx counts up a final number, which would name block 1 as block 4.
-    node = set_info(graph.create_node(op, target, args, kwargs, name=name), details)
+    node = set_info(graph.create_node(op, target, name=name), details)
+    # Set afterwards, they skip a scan for symbolic sizes that takes longer than making the node.
+    node.args, node.kwargs = args, kwargs
     details.stamp = stamp(node)
     return node
 

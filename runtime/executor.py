@@ -80,6 +80,10 @@ class Execution:
             .contiguous()
             for position, node in piece.batch.items()
         ]
+        # Before the wait for inputs, which hides it.
+        run = job.variant.interpreters[piece.index]
+        if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
+            self._prepared[piece.index] = run, run.prepare()
         flight = _InFlight({}, {}, None)
         for source, nodes in piece.receives.items():
             values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)
@@ -89,9 +93,6 @@ class Execution:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
-        run = job.variant.interpreters[piece.index]
-        if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
-            self._prepared[piece.index] = run, run.prepare()
         with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
             outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():

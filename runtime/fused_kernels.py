@@ -23,11 +23,11 @@ _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 
 def speed_up(model: nn.Module, ir: IR) -> WeightGradients:
     """Gives the modules of `model` their faster forwards."""
-    _fuse_modules(model, ir.lowered.graph)
+    _fuse_modules(model, ir.lowered.graph, on_cpu=ir.target.device == "cpu")
     return WeightGradients(model, ir.setting.objective.conventions.transposed_linears())
 
 
-def _fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
+def _fuse_modules(model: nn.Module, graph: fx.Graph, on_cpu: bool) -> None:
     activations, attentions = set(), set()
     for node in _distinct_calls(graph, set()):
         details = info(node)
@@ -37,7 +37,7 @@ def _fuse_modules(model: nn.Module, graph: fx.Graph) -> None:
         }
         if "tanh" in names and names <= _ARITHMETIC and not details.call.opaque and not details.call.flat:
             activations.add(details.origin.module_class)
-        if functional.scaled_dot_product_attention.__name__ in names:
+        if on_cpu and functional.scaled_dot_product_attention.__name__ in names:
             attentions.add(details.origin.module_class)
     for module in model.modules():
         if type(module) in activations and _is_unconfigured(module) and _is_tanh_gelu(module):

@@ -81,7 +81,7 @@ class Session:
         watcher = FunctionWatcher(self.calls, self.setting.objective.conventions.mask_builders())
         with (
             _random_state_kept(self.setting.device),
-            _collector_paused(),
+            collector_paused(),
             _kernel_failures_unlogged(),
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
             self.twin.fake_mode,
@@ -244,7 +244,7 @@ def _host_value(skeleton: Skeleton, name: str) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Which tensors outlive a call must not depend on when Python happens to collect garbage."""
     enabled = gc.isenabled()
     gc.disable()

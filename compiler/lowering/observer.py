@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stagecut.compiler.lowering.shortcuts import quick_result
+from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
 from stagecut.compiler.nodes import Cost
 
 #: FLOPs of a matrix product that take as long as moving one byte, roughly, by kind of device.
@@ -60,14 +60,14 @@ class KernelObserver(TorchDispatchMode):
         ]
         if "batch_norm" in name and named.get("training"):
             written += [named.get("running_mean"), named.get("running_var")]
-        self.observed.written.update(map(storage_id, _tensors(written)))
+        self.observed.written.update(map(storage_id, tensors_among(written)))
         self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if not name.startswith(_NO_TRAFFIC):
-            self.observed.cost += self._cost(name, args, _tensors([result]))
+            self.observed.cost += self._cost(name, args, tensors_among([result]))
         return result
 
     def _cost(self, name: str, args: Any, results: list[torch.Tensor]) -> Cost:
-        inputs = _tensors(args)
+        inputs = tensors_among(args)
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             return self._product(2.0 * results[0].numel() * left.shape[-1], left, right)
@@ -85,8 +85,3 @@ class KernelObserver(TorchDispatchMode):
     def _product(self, flops: float, *operands: torch.Tensor) -> Cost:
         weights = [storage_id(operand) in self._parameters for operand in operands if operand.requires_grad]
         return Cost(flops, flops * weights.count(False), flops * weights.count(True))
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in flat if isinstance(item, torch.Tensor)]

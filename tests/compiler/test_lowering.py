@@ -73,7 +73,7 @@ def test_alike_blocks_are_traced_once():
     assert all(name.startswith("model.layers.5.") for name in blocks[5].parameters)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "vit"])
 def test_shortcuts_agree_with_fake_tensors(name, monkeypatch):
     def recorded():
         def walk(graph):
