@@ -11,7 +11,7 @@ from tests.support.models import batch_for, tiny
 @pytest.fixture(scope="module")
 def plan():
     passes = passes_for(2, cuts=["decoder.block.0"])
-    target = sc.Target(world_size=4, microbatches=3)
+    target = sc.Target(world_size=4, microbatches=3, schedule="1f1b")
     return sc.compile(tiny("t5"), passes, example=batch_for("t5"), target=target).plan
 
 

@@ -62,8 +62,10 @@ def test_the_search_finds_the_best_of_all_cuts_in_a_v(gpt2):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_tiny_model_gets_plain_1f1b(name):
-    assert planned(tiny(name, num_hidden_layers=8), TWO_RANKS, 16)["schedule"] == "1f1b"
+def test_a_tiny_model_gets_gpipe_only_while_its_activations_are_tiny(name):
+    model = tiny(name, num_hidden_layers=8)
+    assert planned(model, TWO_RANKS, 16)["schedule"] == "gpipe"
+    assert planned(model, TWO_RANKS | {"microbatches": 512}, 16)["schedule"] == "1f1b"
 
 
 def test_pins_and_chunks_hold_under_auto(gpt2):
