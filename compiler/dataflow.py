@@ -80,7 +80,8 @@ def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
 
 
 def read_inputs(node: fx.Node) -> list[fx.Node]:
-    unread = info(node).effects.unread
+    # A pass's wrapper is not traced, and may read anything.
+    unread = () if info(node).wrappers else info(node).effects.unread
     return [each for position, each in enumerate(tensor_inputs(node)) if position not in unread]
 
 

@@ -88,7 +88,7 @@ def _blank_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
 
 
 def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
-    if node not in flow.floating:
+    if node not in flow.floating or info(node).wrappers:
         return False
     if node.op == "call_module":
         module = ir.modules[str(node.target)]

@@ -80,8 +80,19 @@ def _attend(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Watching a forward slows each of its calls, so it is done only where an input has a length that gains.
     if not (is_plain_autograd() and any(map(_has_long_rows, (*args, *kwargs.values())))):
         return inner(*args, **kwargs)
-    with Intercept({functional.scaled_dot_product_attention: causal_attention}):
+    outer_hooks = _saving_hooks()
+
+    def attend(*operands: Any, **options: Any) -> torch.Tensor | None:
+        # A checkpoint inside this forward runs its part again unwatched, and must save the same tensors.
+        is_direct = is_plain_autograd() and _saving_hooks() == outer_hooks
+        return causal_attention(*operands, **options) if is_direct else None
+
+    with Intercept({functional.scaled_dot_product_attention: attend}):
         return inner(*args, **kwargs)
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def _has_long_rows(value: Any) -> bool:

@@ -67,7 +67,7 @@ class CallRecorder:
         effects = trace.effects(inputs, results + extras, frame.written)
         effects = replace(
             effects,
-            unread=() if frame.opaque else _unread_inputs(frame.graph),
+            unread=() if frame.opaque else _unread_inputs(frame),
             random=any(each.effects.random for each in inner),
             state=tuple(
                 dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])
@@ -192,14 +192,14 @@ def _host_randomness() -> Any:
     return random.getstate(), numpy_state[1][:4].tobytes(), numpy_state[2:]
 
 
-def _unread_inputs(body: fx.Graph) -> tuple[int, ...]:
+def _unread_inputs(frame: Frame) -> tuple[int, ...]:
     def is_read(placeholder: fx.Node, user: fx.Node) -> bool:
         places = [place for place, each in enumerate(tensor_inputs(user)) if each is placeholder]
         return any(place not in info(user).effects.unread for place in places)
 
-    placeholders = [node for node in body.nodes if node.op == "placeholder"]
+    placeholders = [node for node in frame.graph.nodes if node.op == "placeholder"]
     return tuple(
         place
         for place, node in enumerate(placeholders)
-        if not any(is_read(node, user) for user in node.users)
+        if node not in frame.inspected and not any(is_read(node, user) for user in node.users)
     )

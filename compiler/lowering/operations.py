@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.overrides import TorchFunctionMode
 
@@ -30,6 +31,12 @@ _SHAPED_BY_FIRST = (
     "set_item",
 )
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
+#: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
+_SAME_IN_A_BLANK = {
+    "shape", "size", "numel", "nelement", "__len__", "dim", "ndim", "ndimension", "dtype", "element_size",
+    "is_floating_point", "is_complex", "device", "get_device", "is_cuda", "is_cpu", "is_meta", "layout",
+    "is_nested", "is_sparse", "__hash__",
+}  # fmt: skip
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
 _CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 _REWRITTEN: dict[str, Callable[..., Any]] = {
@@ -80,7 +87,7 @@ class OperationRecorder(TorchFunctionMode):
         recipes = [trace.recipe(tensor) for tensor in inputs]
         if func in _CLASS_LOSSES:
             self._note_targets(func, args, kwargs)
-        unread = _unread(name, len(inputs))
+        unread = _unread(func, name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
                 recipes[position] = recipes[position] or _blank(inputs[position], 0)
@@ -98,6 +105,8 @@ class OperationRecorder(TorchFunctionMode):
             observed.written.add(storage_id(inputs[0]))
         results = tensors_in(result)
         if not results and not observed.written:
+            if name not in _SAME_IN_A_BLANK:
+                trace.note_inspected(inputs)
             return result
 
         node_args, node_kwargs = trace.argument(layout, inputs)
@@ -197,7 +206,9 @@ class OperationRecorder(TorchFunctionMode):
             self.trace.set_recipe(result, _blank(result, False) if never else None)
 
 
-def _unread(name: str, count: int) -> tuple[int, ...]:
+def _unread(func: Any, name: str, count: int) -> tuple[int, ...]:
+    if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten."):
+        return ()  # A custom operator's name says nothing.
     if count and (name.endswith(("_like", "from_mask_left_aligned")) or name.startswith("new_")):
         return (0,)
     return (1,) if name in _TAKES_SHAPE_FROM_SECOND and count == 2 else ()

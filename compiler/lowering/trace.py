@@ -41,6 +41,8 @@ class Frame:
     opaque: str | None = None
     #: How often a tensor's value was made up so that the code could go on.
     guesses: int = 0
+    #: Nodes of which Python code learned more than the shape, which leaves no node of its own.
+    inspected: set[fx.Node] = field(default_factory=set)
     #: Whether an alike call may share this recording.
     reusable: bool = True
     last_placeholder: fx.Node | None = None
@@ -108,6 +110,11 @@ class Trace:
     def forbid_reuse(self) -> None:
         for frame in self.frames():
             frame.reusable = False
+
+    def note_inspected(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.frame.inspected.update(
+            filter(None, (self.tracked(each).nodes.get(self.frame) for each in tensors))
+        )
 
     def add_guard(self, guard: Guard) -> None:
         if guard not in self.guards:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from stagecut.passes import Recompute
 from stagecut.runtime import causal_attention as attention
@@ -128,6 +129,29 @@ def train_with_both_kernels(recomputing):
 def test_a_step_uses_the_kernels(ranks, recomputing, runs):
     attended, scored = zip(*ranks.run(2, train_with_both_kernels, recomputing), strict=True)
     assert (sum(attended), scored) == (4 * 2 * runs, (0, 2))
+
+
+class Attends(nn.Module):
+    def __init__(self, around):
+        super().__init__()
+        self.linear, self.around = nn.Linear(8, 8), around
+
+    def forward(self, x):
+        def core(each):
+            return functional.scaled_dot_product_attention(each, each, each, is_causal=True)
+
+        return x + self.around(core, self.linear(x)[:, None])[:, 0]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda core, x: checkpoint(core, x, use_reentrant=False), lambda core, x: torch.vmap(core)(x[None])[0]],
+    ids=["checkpoint", "vmap"],
+)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_attention_inside_a_transform_is_left_alone(around):
+    batch = tuple(each[:, None].expand(-1, 320, -1) * torch.rand(320, 1) for each in rows())
+    Trial(Stack(2, lambda: Attends(around)), passes_for(2), batch).step(batch)
 
 
 def test_rotary_tables_are_made_once_a_step():
