@@ -35,7 +35,7 @@ def test_a_slice_agrees_with_the_table(name):
     print(f"STAGECUT_SWEEP_SEED={SEED}")
     outcome = sweep.check(name)
     if transformers.__version__ != VERSION and outcome.status == sweep.UNTRAINABLE:
-        pytest.skip(f"it does not train unsplit in this transformers: {outcome.detail}")
+        pytest.skip(f"it does not train unsplit in this transformers: {outcome.detail[:200]}")
     assert outcome.status == PUBLISHED[name], outcome.detail
 
 

@@ -219,7 +219,14 @@ def test_fused_experts_of_transformers_match(ranks, family):
     ],
 )
 def test_idle_ranks_dropped_tokens_and_checkpointing_match(ranks, name):
-    ranks.run(2, check_routings, [name], ["spread", "crowded", "dropped"], [None, False, True])
+    ranks.run(2, check_routings, [name], ["spread", "crowded"], [None, False, True])
+    try:
+        build(name)[0](*batch(0, "dropped"))
+    except RuntimeError as error:
+        if "num_classes" not in str(error):
+            raise
+        pytest.skip("this transformers' own experts cannot drop a token")
+    ranks.run(2, check_routings, [name], ["dropped"], [None, False, True])
 
 
 def test_one_expert_per_rank_matches(ranks):
