@@ -190,10 +190,12 @@ class _Loop:
         self._pipe.save_pretrained(path)
         self._run.finished = self._work.steps
         self._on_first_rank(lambda: self._folder.write(self._run))
-        loader = "AutoModelForSeq2SeqLM" if self._work.collator.encoder.seq2seq else "AutoModelForCausalLM"
-        what, needs = ("adapter", " It needs peft installed.") if self._options.lora_rank else ("model", "")
+        task = "Seq2SeqLM" if self._work.collator.encoder.seq2seq else "CausalLM"
+        what, loader = (
+            ("adapter", "peft.AutoPeftModel") if self._options.lora_rank else ("model", "AutoModel")
+        )
         self._reporter.say(
-            f"Wrote the {what} and its tokenizer: {loader}.from_pretrained({str(path)!r}).{needs}"
+            f"Wrote the {what} and its tokenizer: {loader}For{task}.from_pretrained({str(path)!r})."
         )
 
     def _agreed(self, stop: StopRequest) -> int:

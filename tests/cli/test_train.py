@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from stagecut import Pipeline, StagecutError
@@ -225,7 +227,11 @@ def test_lora_folder_loads_in_transformers(models, settings):
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert result.eval_losses[0] == pytest.approx(loss_on_all_pairs(load(models["plain"])).item(), rel=1e-4)
     assert result.eval_losses[3] < result.eval_losses[0] - 0.01
-    assert loss_on_all_pairs(load(options.output)).item() == pytest.approx(result.eval_losses[3], rel=1e-4)
+    # Older transformers drop the weights of a GPT-2 adapter, even one that peft itself saved.
+    is_recent = Version(transformers.__version__) >= Version("5.27")
+    for loader in [peft.AutoPeftModelForCausalLM.from_pretrained, *[load] * is_recent]:
+        loss = loss_on_all_pairs(loader(options.output)).item()
+        assert loss == pytest.approx(result.eval_losses[3], rel=1e-4)
 
 
 def test_bf16_from_scratch_learns_and_exports_fp32(models, settings):
