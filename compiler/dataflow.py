@@ -58,10 +58,6 @@ class Flow:
         return floating
 
 
-def floating_nodes(graph: fx.Graph) -> set[fx.Node]:
-    return Flow(graph).floating
-
-
 def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
     """Whether any piece can compute it from `cheap` values, with the same result and at little cost."""
     details = info(node)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from stagecut.compiler.dataflow import floating_nodes
+from stagecut.compiler.dataflow import Flow
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
 from stagecut.compiler.memory import Footprint, Memory, combined, footprints, stage_memory
@@ -202,7 +202,7 @@ def _readers(ir: IR, groups: list[Group]) -> dict[str, list[int]]:
 
 
 def _values_between(ir: IR, groups: list[Group]) -> Iterator[_Value]:
-    floating = floating_nodes(ir.graph)
+    floating = Flow(ir.graph).floating
     group_of = {node: group.index for group in groups for node in group.nodes}
 
     def readers(node: fx.Node) -> Iterator[int]:

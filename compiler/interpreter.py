@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.dataflow import floating_nodes, is_weight, needed_nodes, used_items
+from stagecut.compiler.dataflow import Flow, is_weight, needed_nodes, used_items
 from stagecut.compiler.module_calls import call_leaf, wrapped
 from stagecut.compiler.nodes import Call, Context, info, specs
 from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
@@ -149,7 +149,7 @@ class Interpreter:
         results: Any = body.output_node().args[0]
         items = used_items(node, self._present)
         outputs = [result if item in items else None for item, result in enumerate(results)]
-        needed = needed_nodes(body, filter(None, outputs), floating_nodes(body))
+        needed = needed_nodes(body, filter(None, outputs), Flow(body).floating)
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         outer = info(node).context
         context = Context(outer.grad, outer.autocast, recompute or self._context.recompute)

@@ -68,7 +68,7 @@ class Transport:
             (dist.irecv, exchange.receives, self._inbox),
         ):
             for transfer in transfers:
-                message = box[transfer] = self._message(transfer, sending=box is self._sent)
+                message = box[transfer] = self._message(transfer, sending=operation is dist.isend)
                 posted += [(operation, tensor, message) for tensor in message.buffers if tensor.numel()]
                 if message.host_buffer is not None:
                     message.works.append(
@@ -79,13 +79,10 @@ class Transport:
 
     def _start(self, posted: list[tuple[Any, torch.Tensor, _Message]]) -> list[Any]:
         group = self._mesh.pipeline_group
-        assert group is not None
         # A batch only matters between several operations, but NCCL gives a lone one another communicator.
         if self._mesh.device.type == "cpu" and len(posted) == 1:
             operation, tensor, message = posted[0]
-            start = group.send if operation is dist.isend else group.recv
-            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            return [start([tensor], message.peer // self._mesh.replicas, 0)]
+            return [operation(tensor, message.peer, group=group)]
         operations = [dist.P2POp(operation, tensor, each.peer, group) for operation, tensor, each in posted]
         works = dist.batch_isend_irecv(operations) if operations else []
         # NCCL gives one handle for the whole batch, and Gloo one for each operation.

@@ -107,7 +107,6 @@ class Variants:
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._modules]
-        state = tuple(Flow(ir.graph).changed_state)
         lowered = ir.lowered
         return Variant(
             pieces,
@@ -116,7 +115,7 @@ class Variants:
             crossing,
             lowered.guards,
             lowered.output_layout,
-            state,
+            Flow(ir.graph).changed_state,
             digest((crossing, origins, modes)),
         )
 
