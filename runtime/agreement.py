@@ -19,6 +19,15 @@ def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
     return gathered
 
 
+def any_rank(flags: Sequence[bool], host_group: dist.ProcessGroup | None) -> list[bool]:
+    """For each flag, whether some rank has it set."""
+    if host_group is None or not flags:
+        return list(flags)
+    votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    dist.all_reduce(votes, dist.ReduceOp.MAX, group=host_group)
+    return votes.bool().tolist()
+
+
 def together(
     work: Callable[[], tuple[T, Sequence[float]]], width: int, group: dist.ProcessGroup | None
 ) -> tuple[T, list[list[float]]]:

@@ -9,12 +9,11 @@ from torch.optim.adamw import adamw
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
 from stagecut.compiler.placement import ParameterInfo
-from stagecut.runtime.agreement import gather_objects
+from stagecut.runtime.agreement import any_rank, gather_objects
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.optim.assignment import Holding, Job, Matrix, plan_rounds
 from stagecut.runtime.optim.exchange import transform_whole
-from stagecut.runtime.sharding.collectives import any_rank
 from stagecut.runtime.sharding.shard import Shard, local_part
 
 _MATRICES, _OTHER_MATRICES, _VECTORS = range(3)
