@@ -88,7 +88,7 @@ class Estimator:
         self.units = [combined(by_name[name] for name in group.parameters) for group in groups]
         self.work = [
             self._with_zero_traffic(work, unit)
-            for work, unit in zip(work_of(ir, groups, stages), self.units, strict=True)
+            for work, unit in zip(work_of(ir, groups), self.units, strict=True)
         ]
 
     def _with_zero_traffic(self, work: Work, unit: Footprint) -> Work:

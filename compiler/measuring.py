@@ -19,7 +19,7 @@ from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import TensorSpec, info
 from stagecut.compiler.pieces import Piece, cut_into_pieces, spec_of
-from stagecut.compiler.work import Seconds, is_deferrable, why_not_deferred
+from stagecut.compiler.work import Seconds, is_deferrable
 
 #: After a round to warm up, a group runs at least this often, and on until this time is spent.
 _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
@@ -27,7 +27,7 @@ _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
 _CACHE_BYTES = 96 << 20
 
 
-def measure(ir: IR, groups: list[Group], stages: int) -> list[Seconds]:
+def measure(ir: IR, groups: list[Group]) -> list[Seconds]:
     if len(ir.target._measuring.seconds) == len(groups):
         return list(ir.target._measuring.seconds)
     if ir.setting.device.type != ir.target.device:
@@ -43,7 +43,7 @@ def measure(ir: IR, groups: list[Group], stages: int) -> list[Seconds]:
     timed: dict[Hashable, Seconds] = {}
     seconds = []
     with _random_state_kept(ir.setting.device):
-        bench = _Bench(ir, defers=why_not_deferred(ir, stages) is None)
+        bench = _Bench(ir)
         for run, piece in zip(runs, _as_pieces(ir, runs), strict=True):
             key = tuple(_signature(node) for group in run for node in group.nodes)
             try:
@@ -89,7 +89,7 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 class _Bench:
-    def __init__(self, ir: IR, defers: bool) -> None:
+    def __init__(self, ir: IR) -> None:
         setting, take_over = ir.setting, ir.target._measuring.speed_up
         self._ir, self._device = ir, setting.device
         self._twin = twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: None)
@@ -104,13 +104,12 @@ class _Bench:
         # In a step, other groups push a group's weights out of the caches between its actions.
         is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
         self._ballast = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
-        weight_gradients = take_over(self._model, ir) if take_over else None
-        self._weight_gradients = weight_gradients if defers else None
+        self._weight_gradients = take_over(self._model, ir) if take_over else None
         #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
         self._left_out = {
             entry.parameters["weight"]
             for entry in setting.skeleton.entries.values()
-            if defers and not take_over
+            if not take_over
             if is_deferrable(ir, entry.kind, filter(None, [entry.parameters.get("weight")]))
         }
 

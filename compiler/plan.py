@@ -21,7 +21,6 @@ from stagecut.compiler.work import (
     OPTIONS,
     RECOMPUTED,
     is_recomputed,
-    why_not_deferred,
 )
 
 
@@ -208,10 +207,9 @@ def _schedule_notes(estimator: Estimator) -> list[str]:
     ir = estimator.ir
     if ir.target.schedule not in SPLIT_BACKWARD or any(work.weight_grad for work in estimator.work):
         return []
-    small = f"no trained linear layer has {MIN_DEFERRED_ELEMENTS} weights or more"
     return [
-        f"schedule {ir.schedule} has no weight gradients to put off, since "
-        f"{why_not_deferred(ir, estimator.stages) or small}: its I actions do the whole backward"
+        f"schedule {ir.schedule} has no weight gradients to put off, since no trained linear layer has "
+        f"{MIN_DEFERRED_ELEMENTS} weights or more: its I actions do the whole backward"
     ]
 
 

@@ -80,15 +80,6 @@ def replicas_of(ir: IR, stages: int) -> int:
     return max(1, ir.target.world_size // stages)
 
 
-def why_not_deferred(ir: IR, stages: int) -> str | None:
-    """Why the runtime computes every weight gradient during the backward, or None if it can wait."""
-    if ir.target.precision == "bf16":
-        return "precision='bf16' sums them in fp32 during the backward"
-    if ir.target.zero >= 2 and replicas_of(ir, stages) > 1:
-        return f"zero={ir.target.zero} reduces them during the backward"
-    return None
-
-
 def is_deferrable(ir: IR, kind: type, parameters: Iterable[str]) -> bool:
     skeleton = ir.setting.skeleton
     kinds = (nn.Linear, nn.Embedding, *ir.setting.objective.conventions.transposed_linears())
@@ -110,8 +101,8 @@ def is_recomputed(group: Group) -> bool:
     return group.anchor is not None and info(group.anchor).context.recompute
 
 
-def work_of(ir: IR, groups: list[Group], stages: int) -> list[Work]:
-    machine, survey = MACHINES[ir.target.device], _Survey(ir, why_not_deferred(ir, stages) is None)
+def work_of(ir: IR, groups: list[Group]) -> list[Work]:
+    machine, survey = MACHINES[ir.target.device], _Survey(ir)
     skeleton, measured = ir.setting.skeleton, ir.decisions.get(MEASURED)
     degrees = expert_degrees(ir)
     work = []
@@ -165,8 +156,8 @@ def _droppable(node: fx.Node) -> int:
 
 
 class _Survey:
-    def __init__(self, ir: IR, defers: bool) -> None:
-        self._ir, self._defers = ir, defers
+    def __init__(self, ir: IR) -> None:
+        self._ir = ir
         self._bodies: dict[fx.Graph, _Inside] = {}
 
     def of_nodes(self, nodes: Iterable[fx.Node]) -> _Inside:
@@ -183,7 +174,7 @@ class _Survey:
         if call is None or details.stand_in:
             return inside
         if node.op == "call_module" and is_deferrable(self._ir, details.origin.module_class, call.parameters):
-            if self._defers and details.context.grad:
+            if details.context.grad:
                 inside = inside._replace(
                     deferred_flops=cost.weight_grad,
                     deferred_bytes=_bytes_of([node, *tensor_inputs(node)]),

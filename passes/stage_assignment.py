@@ -92,7 +92,7 @@ class StageAssignment(Pass):
         saved = self._saved(ir, groups, ir.target.plan) if ir.target.plan else None
         stages, chunks = (max(saved.piece_stages) + 1, None) if saved else self._counts(ir)
         if self.balance == "measured":
-            ir.decisions[MEASURED] = measure(ir, groups, stages)
+            ir.decisions[MEASURED] = measure(ir, groups)
         estimator = Estimator(ir, groups, stages)
         pins = [group.pin if stages > 1 else None for group in groups]
         chain = Chain([group.no_cut is None for group in groups], pins)

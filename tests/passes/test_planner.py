@@ -83,14 +83,11 @@ def test_chunks_balance_the_stages_and_not_the_pieces(gpt2):
     assert sum(".h." in path for path in plan["stages"][1]["modules"]) in (3, 4)
 
 
-@pytest.mark.parametrize(
-    ("job", "reason"), [({"world_size": 4, "zero": 2}, "zero=2"), ({"precision": "bf16"}, "bf16")]
-)
-def test_weight_gradients_that_cannot_wait(gpt2, job, reason):
-    assert not planned(gpt2, TWO_RANKS | job, stages=2)["schedule"].startswith("zb")
+@pytest.mark.parametrize("job", [{"world_size": 4, "zero": 2}, {"precision": "bf16"}])
+def test_weight_gradients_wait_in_bf16_and_under_zero(gpt2, job):
     plan = compiled(gpt2, TWO_RANKS | job | {"schedule": "zb1p"}, stages=2).plan
-    assert re.search(f"no weight gradients to put off, since .*{reason}", str(plan))
-    assert {each["end"] - each["start"] for each in plan.timeline()[0] if each["kind"] == "W"} == {0}
+    assert not plan.to_dict()["notes"]
+    assert all(each["end"] > each["start"] for each in plan.timeline()[0] if each["kind"] == "W")
 
 
 def test_small_weights_are_not_put_off_as_in_the_runtime():
