@@ -2,9 +2,8 @@
 
 import bisect
 import itertools
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import fx
@@ -12,12 +11,14 @@ from torch import fx
 from stagecut.compiler.dataflow import Flow
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
+from stagecut.compiler.machines import MACHINES
 from stagecut.compiler.memory import Footprint, Memory, combined, footprints, stage_memory
 from stagecut.compiler.nodes import specs
 from stagecut.compiler.pieces import Piece
 from stagecut.compiler.primitives import rebuild
 from stagecut.compiler.schedules import (
     Costs,
+    Kind,
     Link,
     PieceCost,
     Simulation,
@@ -25,7 +26,7 @@ from stagecut.compiler.schedules import (
     parse_schedule,
     simulate,
 )
-from stagecut.compiler.work import MACHINES, Work, replicas_of, work_of
+from stagecut.compiler.work import Work, replicas_of, work_of
 
 SPLIT_BACKWARD = ("zb1p", "zbv", "dualpipev")
 
@@ -86,19 +87,46 @@ class Estimator:
         self._own = [combined(each) for each in own]
         #: All the weights of each group.
         self.units = [combined(by_name[name] for name in group.parameters) for group in groups]
-        self.work = [
-            self._with_zero_traffic(work, unit)
-            for work, unit in zip(work_of(ir, groups), self.units, strict=True)
-        ]
+        self._overlaps = target.device == "cuda"
+        bare = list(zip(work_of(ir, groups), self.units, strict=True))
+        #: With ZeRO's traffic, under a schedule with a whole backward and under one that splits it.
+        self.work = [self._with_zero_traffic(*each, is_split=False) for each in bare]
+        self._split_work = [self._with_zero_traffic(*each, is_split=True) for each in bare]
+        self.defers = any(work.weight_grad for work in self.work)
 
-    def _with_zero_traffic(self, work: Work, unit: Footprint) -> Work:
-        """On CUDA the collectives run beside the arithmetic. On a CPU they take the same cores."""
-        gather = self._ring(unit.gathered) * (self._level == 3)
-        reduce = self._ring(unit.reduced) * (self._level >= 2)
-        join: Callable[[float, float], float] = max if self.ir.target.device == "cuda" else operator.add
-        return work._replace(
-            forward=join(work.forward, gather), input_grad=join(work.input_grad, gather + reduce)
-        )
+    def _with_zero_traffic(self, work: Work, unit: Footprint, is_split: bool) -> Work:
+        """On CUDA the collectives run beside the arithmetic. On a CPU they take the same cores.
+
+        F and I gather the weights. A gradient is reduced once it is whole, which is after W.
+        """
+        gather, reduce = self._gather(unit), self._reduce(unit)
+        if not self._overlaps:
+            forward, input_grad = work.forward + gather, work.input_grad + gather
+            if is_split:
+                return work._replace(
+                    forward=forward, input_grad=input_grad, weight_grad=work.weight_grad + reduce
+                )
+            return work._replace(forward=forward, input_grad=input_grad + reduce)
+        forward = max(work.forward, gather)
+        if is_split:
+            # What outlasts W goes on beside the next forward, where that leaves the network free.
+            weight_grad = max(work.weight_grad, reduce - (forward - gather))
+            input_grad = max(work.input_grad, gather)
+            return work._replace(forward=forward, input_grad=input_grad, weight_grad=weight_grad)
+        input_grad = max(work.input_grad, gather + reduce - work.weight_grad)
+        return work._replace(forward=forward, input_grad=input_grad)
+
+    def _gather(self, unit: Footprint) -> float:
+        return self._ring(unit.gathered) * (self._level == 3)
+
+    def _reduce(self, unit: Footprint) -> float:
+        return self._ring(unit.reduced) * (self._level >= 2)
+
+    def _is_split(self, layout: Layout) -> bool:
+        if self._order:
+            kinds = {action.kind for order in self._order.orders for action in order}
+            return self.defers and Kind.WEIGHT_GRAD in kinds
+        return self.defers and layout.schedule in SPLIT_BACKWARD
 
     def _ring(self, nbytes: float) -> float:
         return nbytes * (1 - 1 / self.replicas) / self._machine.network_bytes
@@ -127,7 +155,8 @@ class Estimator:
         return members
 
     def _work_in(self, layout: Layout) -> list[Work]:
-        return [each.recomputed() if at in layout.recomputed else each for at, each in enumerate(self.work)]
+        work = self._split_work if self._is_split(layout) else self.work
+        return [each.recomputed() if at in layout.recomputed else each for at, each in enumerate(work)]
 
     def costs(self, layout: Layout) -> tuple[Costs, list[Link]]:
         machine, piece_of = self._machine, layout.pieces(len(self.groups))
@@ -146,16 +175,15 @@ class Estimator:
                 transfers[source, target] = machine.overhead + nbytes / machine.network_bytes
                 overheads[source] += machine.overhead / 2
                 overheads[target] += machine.overhead / 2
-        work, pieces = self._work_in(layout), []
+        work, pieces, is_split = self._work_in(layout), [], self._is_split(layout)
         for span, overhead, nbytes in zip(layout.spans(len(work)), overheads, sent, strict=True):
             own = work[span.start : span.stop]
             weight_grad = sum(each.weight_grad for each in own)
-            is_split = layout.schedule in SPLIT_BACKWARD and weight_grad > 0
             pieces.append(
                 PieceCost(
                     sum(each.forward for each in own) + overhead,
                     sum(each.input_grad for each in own) + overhead,
-                    weight_grad + machine.overhead * is_split,
+                    weight_grad + machine.overhead * (is_split and weight_grad > 0),
                     sum(each.saved for each in own) + nbytes,
                     sum(each.deferred for each in own),
                 )
@@ -163,18 +191,28 @@ class Estimator:
         return Costs(pieces, transfers, self._end_seconds(layout, piece_of)), links
 
     def _end_seconds(self, layout: Layout, piece_of: list[int]) -> tuple[float, ...]:
-        """What a stage sends once in a step: sums over replicas and tied copies, and ZeRO's new weights."""
-
-        def once(footprint: Footprint) -> float:
-            gathered = footprint.gathered * (self._level in (1, 2) and footprint.updated > 0)
-            return self._ring(footprint.reduced * (2, 1, 0, 0)[self._level] + gathered)
-
-        seconds = [sum(once(self._own[index]) for index in members) for members in self.members(layout)]
+        """What a stage waits for once in a step: sums over replicas and tied copies, and new weights."""
+        members, work = self.members(layout), self._work_in(layout)
+        held, seconds = [[each] for each in self._own], [0.0] * self.stages
         for readers, footprint in self.shared:
-            holders = {layout.piece_stages[piece_of[reader]] for reader in readers}
-            summed = 2 * (1 - 1 / len(holders)) * footprint.updated / self._machine.network_bytes
-            for stage in holders:
-                seconds[stage] += once(footprint) + summed
+            first_readers = {layout.piece_stages[piece_of[each]]: each for each in reversed(readers)}
+            summed = 2 * (1 - 1 / len(first_readers)) * footprint.updated / self._machine.network_bytes
+            for stage, reader in first_readers.items():
+                seconds[stage] += summed
+                held[reader].append(footprint)
+        has_tail = self._overlaps and self._is_split(layout)
+        for stage, own in enumerate(members):
+            late = wait = 0.0
+            for index in own:
+                for footprint in held[index]:
+                    seconds[stage] += self._ring(footprint.reduced * (2, 1, 0, 0)[self._level])
+                    late += self._ring(footprint.gathered) * (self._level in (1, 2) and footprint.updated > 0)
+                # The first forward waits for each group's new weights, and the next ones arrive meanwhile.
+                wait = max(wait, late)
+                late -= work[index].forward * self._overlaps
+                if has_tail:  # No forward follows the last W.
+                    seconds[stage] += max(0.0, self._reduce(self.units[index]) - work[index].weight_grad)
+            seconds[stage] += wait
         return tuple(seconds)
 
 

@@ -205,7 +205,7 @@ def _describe(
 
 def _schedule_notes(estimator: Estimator) -> list[str]:
     ir = estimator.ir
-    if ir.target.schedule not in SPLIT_BACKWARD or any(work.weight_grad for work in estimator.work):
+    if ir.target.schedule not in SPLIT_BACKWARD or estimator.defers:
         return []
     return [
         f"schedule {ir.schedule} has no weight gradients to put off, since no trained linear layer has "

@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
+from stagecut.compiler.machines import MACHINES
 from stagecut.compiler.nodes import info, specs
 from stagecut.compiler.primitives import tensor_inputs
 
@@ -20,18 +21,6 @@ MEASURED = "measured seconds"
 RECOMPUTED = "recomputed groups"
 #: The entry that has its `balance` and `memory`, if it ran.
 OPTIONS = "planning options"
-
-
-class Machine(NamedTuple):
-    """Rates per second, and the seconds that starting an action or a transfer takes."""
-
-    flops: float
-    memory_bytes: float
-    network_bytes: float
-    overhead: float
-
-
-MACHINES = {"cpu": Machine(8e10, 1e10, 1.4e9, 3e-4), "cuda": Machine(4e14, 3e12, 5e10, 1e-4)}
 
 
 class Seconds(NamedTuple):

@@ -6,7 +6,7 @@ from torch import fx
 
 from stagecut.compiler.errors import require_choice
 from stagecut.compiler.ir import IR
-from stagecut.compiler.lowering.observer import FLOPS_PER_BYTE
+from stagecut.compiler.machines import MACHINES
 from stagecut.compiler.pass_manager import Pass
 from stagecut.compiler.selectors import Selector, as_selectors
 from stagecut.passes import min_cut
@@ -64,5 +64,5 @@ def _update_cost(ir: IR, node: fx.Node, estimates: dict[int, tuple[int, int] | N
                 f"Recompute could not estimate what {kind} keeps ({type(error).__name__}), and counts all."
             )
     if sizes := estimates[key]:
-        extra = 2 * FLOPS_PER_BYTE[ir.target.device] * sizes[1]
+        extra = MACHINES[ir.target.device].elementwise(sizes[1])
         ir.set_cost(node, saved_bytes=sizes[0], input_grad=cost.input_grad + extra)

@@ -221,7 +221,7 @@ def _asked_shape(ir: IR, stages: int, chunks: int | None) -> _Shape:
 
 def _useful_shapes(estimator: Estimator, chunks: int | None) -> list[_Shape]:
     """What `auto` tries, simplest first."""
-    if any(work.weight_grad for work in estimator.work):
+    if estimator.defers:
         options = [("1f1b", 1), ("zb1p", 1), ("zbv", 2), ("interleaved", 2)]
     else:
         # With nothing to put off, a V serves only to keep a tied weight on one stage.

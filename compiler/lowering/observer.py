@@ -1,19 +1,21 @@
 """Watches the kernels behind each torch call, to learn its cost and effects."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagecut.compiler.attention_cost import Attention, Kernel, attention_cost, cuda_kernel, from_flash_attn
 from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
+from stagecut.compiler.machines import MACHINES
 from stagecut.compiler.nodes import Cost
 
-#: FLOPs of a matrix product that take as long as moving one byte, roughly, by kind of device.
-FLOPS_PER_BYTE = {"cpu": 8.0, "cuda": 100.0}
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _NO_TRAFFIC = ("empty", "detach", "_unsafe_view", "lift_fresh")
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -25,14 +27,18 @@ class Observed:
     cost: Cost = field(default_factory=Cost)
     random: bool = False
     written: set[int] = field(default_factory=set)
+    #: The storages that `cost` counts as saved.
+    saved: list[int] = field(default_factory=list)
 
 
 class KernelObserver(TorchDispatchMode):
+    """Prices kernels for `device_type`, which the tensors need not be on."""
+
     def __init__(self, parameter_storages: set[int], device_type: str) -> None:
         super().__init__()
         self.observed = Observed()
         self._parameters = parameter_storages
-        self._flops_per_byte = FLOPS_PER_BYTE[device_type]
+        self._device_type, self.machine = device_type, MACHINES[device_type]
         self._saved: dict[int, Any] = {}
 
     def take(self) -> Observed:
@@ -44,7 +50,32 @@ class KernelObserver(TorchDispatchMode):
         key = storage_id(tensor)
         if key not in self._parameters and key not in self._saved and key != id(tensor):
             self._saved[key] = tensor.untyped_storage()
+            self.observed.saved.append(key)
             self.observed.cost += Cost(saved_bytes=self._saved[key].nbytes())
+
+    def reprice(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """After a torch call: if it is attention, counts the device's kernel in place of those that ran."""
+        kernel: Kernel
+        if func is torch.nn.functional.scaled_dot_product_attention and self._device_type == "cuda":
+            call = _attention(dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs, result.dtype)
+            kernel = cuda_kernel(call)
+        elif getattr(func, "__name__", "") == "flex_attention":
+            named = dict(zip(_FLEX_ARGUMENTS, args, strict=False)) | kwargs
+            result = tensors_among([result])[0]
+            # Which blocks a mask skips depends on its values. Most that are trained with are causal.
+            call = _attention(named, result.dtype)._replace(is_causal=named.get("block_mask") is not None)
+            kernel = "flash"
+        else:
+            return
+        while self.observed.saved:
+            del self._saved[self.observed.saved.pop()]
+        self.observed.cost = attention_cost(call, kernel, self._device_type, result.requires_grad)
+        if kernel != "math" and result.requires_grad:
+            for tensor in tensors_among([call.query, call.key, call.value, call.mask, result]):
+                if tensor.dtype == call.dtype:
+                    self.count_saved(tensor)
+                elif tensor is not call.mask:  # Autocast made a copy.
+                    self.observed.cost += Cost(saved_bytes=tensor.numel() * call.dtype.itemsize)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = quick_result(func, args, kwargs or {})
@@ -62,26 +93,41 @@ class KernelObserver(TorchDispatchMode):
             written += [named.get("running_mean"), named.get("running_var")]
         self.observed.written.update(map(storage_id, tensors_among(written)))
         self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
-        if not name.startswith(_NO_TRAFFIC):
+        if attention := _fused_attention(func, named):
+            trains = any(each.requires_grad for each in tensors_among(args))
+            kernel: Kernel = "flash" if attention.mask is None or self._device_type == "cpu" else "efficient"
+            cost = attention_cost(attention, kernel, self._device_type, trains)
+            self.observed.cost += replace(cost, saved_bytes=0)  # The pack hook sees what it keeps.
+        elif not name.startswith(_NO_TRAFFIC):
             self.observed.cost += self._cost(name, args, tensors_among([result]))
         return result
 
     def _cost(self, name: str, args: Any, results: list[torch.Tensor]) -> Cost:
-        inputs = tensors_among(args)
+        machine = self.machine
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
-            return self._product(2.0 * results[0].numel() * left.shape[-1], left, right)
+            flops = 2.0 * results[0].numel() * left.shape[-1]
+            return self._product(machine.product(flops, left.dtype), left, right)
         if name == "convolution":
             positions = (args[0] if args[6] else results[0]).numel()
-            return self._product(2.0 * positions * math.prod(args[1].shape[1:]), args[0], args[1])
-        differentiable = any(tensor.requires_grad for tensor in inputs)
-        if name.startswith("_scaled_dot_product"):
-            query, key, value = inputs[:3]
-            flops = 2.0 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-            return Cost(flops, 2.5 * flops * differentiable)
-        traffic = 2.0 * self._flops_per_byte * sum(each.numel() * each.element_size() for each in results)
+            flops = 2.0 * positions * math.prod(args[1].shape[1:])
+            return self._product(machine.product(flops, args[0].dtype, convolution=True), args[0], args[1])
+        differentiable = any(tensor.requires_grad for tensor in tensors_among(args))
+        traffic = machine.elementwise(sum(each.numel() * each.element_size() for each in results))
         return Cost(traffic, 1.5 * traffic * differentiable)
 
     def _product(self, flops: float, *operands: torch.Tensor) -> Cost:
         weights = [storage_id(operand) in self._parameters for operand in operands if operand.requires_grad]
         return Cost(flops, flops * weights.count(False), flops * weights.count(True))
+
+
+def _attention(named: dict[str, Any], dtype: torch.dtype) -> Attention:
+    mask = named.get("attn_mask", named.get("attn_bias"))
+    is_causal, dropout = bool(named.get("is_causal")), named.get("dropout_p", 0.0)
+    return Attention(named["query"], named["key"], named["value"], dtype, mask, is_causal, dropout)
+
+
+def _fused_attention(func: Any, named: dict[str, Any]) -> Attention | None:
+    if func.__name__.startswith("_scaled_dot_product"):
+        return _attention(named, named["query"].dtype)
+    return from_flash_attn(named) if "flash" in func.namespace else None
