@@ -2,7 +2,10 @@ import multiprocessing
 
 import pytest
 
-_LINES = pytest.StashKey[list]()
+from bench import gates
+from bench.settings import GATED
+
+_LINES, _MEASURED = pytest.StashKey[list](), pytest.StashKey[dict]()
 
 # Every run starts new ranks. They fork from one process that has done the slow imports.
 multiprocessing.set_forkserver_preload(["bench.contenders", "bench.workloads", "torch._dynamo", "pytest"])
@@ -10,7 +13,7 @@ multiprocessing.set_forkserver_preload(["bench.contenders", "bench.workloads", "
 
 @pytest.fixture
 def report(request):
-    """`report(text)` adds a line to the summary that ends the run."""
+    """`report(text)` adds a line to the figures that end the run."""
     lines = request.config.stash.setdefault(_LINES, [])
 
     def add(text):
@@ -21,8 +24,25 @@ def report(request):
     return add
 
 
+@pytest.fixture
+def gate(request):
+    """`gate({row: value})` adds rows of `gates.GATES` to the summary, and fails if one is past its floor."""
+
+    def check(measured):
+        assert measured.keys() <= gates.GATES.keys(), "every row needs a floor and a target"
+        request.config.stash.setdefault(_MEASURED, {}).update(measured)
+        if GATED:
+            gates.require_floors(measured)
+
+    return check
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if lines := config.stash.get(_LINES, []):
         terminalreporter.section("figures")
-        for line in lines:
-            terminalreporter.line(line)
+        terminalreporter.line("\n".join(lines))
+    if measured := config.stash.get(_MEASURED, {}):
+        terminalreporter.section("gates" if GATED else "gates, which hold only at full size on CPUs")
+        terminalreporter.line("\n".join(gates.table(measured, judged=GATED)))
+        terminalreporter.line(f"{len(measured)} of {len(gates.GATES)} rows were measured.")

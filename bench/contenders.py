@@ -28,7 +28,9 @@ MATMUL_FLOPS = 2 * _MATMUL_SIZE**3 * _MATMUL_REPEATS
 def line_up(work):
     """Everyone who can run a workload, so that one run serves all of its rows."""
     model = work.model()
-    contenders = {OURS: slowed(ours(copy.deepcopy(model), work), SLOWDOWN), MATMUL: matrix_products()}
+    contenders = {OURS: slowed(ours(copy.deepcopy(model), work), SLOWDOWN)}
+    if work.config.model_type == "gpt2" or DEVICE == "cuda":
+        contenders[MATMUL] = matrix_products()
     for split in work.splits:
         contenders[str(split)] = torch_pipelining(copy.deepcopy(model), work, split)
     if work.replicas > 1:
@@ -53,12 +55,14 @@ def ours(model, work, **options):
 
 
 def slowed(contender, share):
-    """Plants a slowdown: every step takes `share` longer."""
+    """Plants a slowdown: every step takes `share` longer, by the wall clock and in CPU time."""
 
     def step():
         start = time.perf_counter()
         contender.step()
-        time.sleep(share * (time.perf_counter() - start))
+        end = start + (1 + share) * (time.perf_counter() - start)
+        while time.perf_counter() < end:
+            pass
 
     return dataclasses.replace(contender, step=step) if share else contender
 

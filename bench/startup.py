@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import stagecut as sc
+from bench.resident import follow_live_memory, peak_during
 from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment
 
 RANKS = 4
@@ -101,8 +102,16 @@ class Memory:
 def measure(start, folder, tiny_folder):
     """Runs on each rank. A tiny model goes first, so that lazy imports are not counted as weights."""
     transformers.logging.disable_progress_bar()
+    follow_live_memory()
     start(tiny_folder)
-    with AnonymousPeak() as peak:
-        started = start(folder)
-    local = [each.to_local() if hasattr(each, "to_local") else each for each in started.parameters()]
-    return Memory(peak.bytes, sum(each.nbytes for each in local))
+    started = []
+    if start in (from_seed, built_then_sharded):
+        # These map no files, so the high-water mark serves. Sampling misses more of a short start's peaks.
+        gc.collect()
+        peak = peak_during(lambda: started.append(start(folder)), device="cpu")
+    else:
+        with AnonymousPeak() as sampled:
+            started.append(start(folder))
+        peak = sampled.bytes
+    local = [each.to_local() if hasattr(each, "to_local") else each for each in started[0].parameters()]
+    return Memory(peak, sum(each.nbytes for each in local))

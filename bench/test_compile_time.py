@@ -71,25 +71,24 @@ def compiler_and_tracer(stages, blocks):
     }
 
 
-def test_llama_405b_into_16_stages(benchmark, report):
+def test_llama_405b_into_16_stages(benchmark, report, gate):
     stages, blocks = (2, 2) if TOY else (16, 126)
-    timings = run_in_turns(compiler_and_tracer, stages, blocks, rounds=ROUNDS, warmup=0)
+    # One round: the tracer takes over half a minute, and the margin is many times the noise.
+    timings = run_in_turns(compiler_and_tracer, stages, blocks, rounds=1, warmup=0)
     timings.record(benchmark, OURS)
-    report(f"{timings.median(OURS):.2f} s, {timings.speedup(OURS, TRACER):.1f}x as fast as {TRACER}")
-    if not TOY:
-        timings.require_speedup(OURS, TRACER, 10)
+    report(f"{timings.median(OURS):.2f} s against {timings.median(TRACER):.1f} s for {TRACER}")
+    gate({"compiling Llama-405B against torch's tracer": timings.speedup(OURS, TRACER)})
 
 
 def two_depths(blocks):
     return {"shallow": warmed(compile_into, 2, blocks), "deep": warmed(compile_into, 2, 10 * blocks)}
 
 
-def test_ten_times_the_blocks(benchmark, report):
+def test_ten_times_the_blocks(benchmark, report, gate):
     timings = run_in_turns(two_depths, 2 if TOY else 32, rounds=ROUNDS, warmup=0)
     timings.record(benchmark, "deep")
-    growth = timings.speedup("shallow", over="deep")
-    report(f"{growth:.1f}x the compile time")
-    assert TOY or growth <= 10
+    report(f"{timings.median('deep'):.2f} s against {timings.median('shallow'):.2f} s")
+    gate({"compiling ten times the blocks": timings.speedup("shallow", over="deep")})
 
 
 def new_and_known_lengths():
@@ -110,13 +109,13 @@ def new_and_known_lengths():
     }
 
 
-def test_a_new_sequence_length(benchmark, report):
+def test_a_new_sequence_length(benchmark, report, gate):
     timings = run_in_turns(new_and_known_lengths, rounds=1 if TOY else 7, device=DEVICE)
     timings.record(benchmark, "new")
     once = timings.median("new") - timings.median("known")
     again = timings.median("known") - timings.median("first")
     report(f"{once:.3f} s more than a known length, which takes {again:.3f} s more than the first")
-    assert TOY or once + max(again, 0) <= 0.1
+    gate({"a new sequence length": once + max(again, 0)})
 
 
 def plan_deepseek_v3():
@@ -135,10 +134,10 @@ def plan_deepseek_v3():
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def test_planning_deepseek_v3_for_2048_ranks(benchmark, report):
+def test_planning_deepseek_v3_for_2048_ranks(benchmark, gate):
     seconds, peaks = zip(*(run_on_ranks(1, plan_deepseek_v3)[0] for _ in range(ROUNDS)), strict=True)
     timings = Timings({OURS: list(seconds)})
     timings.record(benchmark, OURS)
-    report(f"{timings.median(OURS):.2f} s, with a peak of {max(peaks) / 1e9:.2f} GB")
-    assert TOY or timings.median(OURS) < 10
-    assert TOY or max(peaks) < 2e9
+    gate(
+        {"planning DeepSeek-V3, time": timings.median(OURS), "planning DeepSeek-V3, memory": max(peaks) / 1e9}
+    )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench.contenders import slowed
+from bench.gates import FAILED, GATES, AtLeast, AtMost, require_floors, table
 from stagecut.compiler.errors import StagecutError
 from stagecut.testing.benchmark import Contender, run_in_turns
 
@@ -29,6 +30,23 @@ def test_a_planted_slowdown_trips_a_gate(benchmark):
     timings.require_speedup("even", over="slowed", at_least=1.0)
     with pytest.raises(AssertionError, match=r"slowed is 0\.\d+x as fast as even"):
         timings.require_speedup("slowed", over="even", at_least=1.0)
+
+
+def test_the_threads_clock_leaves_out_waiting_and_sees_a_planted_slowdown():
+    timings = run_in_turns(even_and_slowed, ranks=2, rounds=3, clock=time.thread_time)
+    assert timings.median("even") < NAP / 4 < timings.median("slowed")
+
+
+def test_a_row_fails_only_past_its_floor():
+    for gate, values in [(AtLeast(1, 2, "x"), (2, 1, 0.9)), (AtMost(2, 1, "x"), (1, 2, 2.1))]:
+        assert [gate.verdict(each) for each in values] == ["", "target missed", FAILED]
+    assert all(gate.reaches(gate.target, gate.floor) for gate in GATES.values())
+    at_floors = {name: gate.floor for name, gate in GATES.items()}
+    require_floors(at_floors)
+    assert len(table(at_floors)) == 2 + len(GATES)
+    for name in GATES:
+        with pytest.raises(AssertionError, match=FAILED):
+            require_floors({**at_floors, name: float("nan")})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The plan's step time and peak memory, from measured costs, against what a real run takes."""
 
-import ctypes
 import json
 import sys
 
@@ -10,13 +9,11 @@ import torch.distributed as dist
 
 import stagecut as sc
 from bench.contenders import OURS
-from bench.settings import DEVICE, RANKS, TOY
-from bench.test_memory import _M_MMAP_THRESHOLD, _status_bytes, peak_during
+from bench.resident import follow_live_memory, in_use, peak_during
+from bench.settings import DEVICE, RANKS
 from bench.workloads import WORKLOADS
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing.benchmark import Contender, run_in_turns
-
-TIME_ERROR, MEMORY_ERROR = 0.10, 0.15
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
 
@@ -34,16 +31,9 @@ def timed(work, folder):
     return {OURS: Contender(Contender.training(pipe, work.batch()).step)}
 
 
-def in_use():
-    if DEVICE == "cuda":
-        return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)
-    return _status_bytes("VmRSS")
-
-
 def weighed(work, folder):
     """All that the job adds to a process which has loaded its libraries, at its peak in the second step."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 10)
+    follow_live_memory()
     before = in_use()
     pipe, batch = pipeline(work), work.batch()
     optimizer = torch.optim.AdamW(pipe.parameters())
@@ -61,7 +51,11 @@ def weighed(work, folder):
     return {OURS: Contender(step)}
 
 
-def test_step_time(benchmark, report, tmp_path):
+def percent_off(real, predicted):
+    return 100 * abs(real / predicted - 1)
+
+
+def test_step_time(benchmark, report, gate, tmp_path):
     work = WORKLOADS["gpt2"]
     timings = run_in_turns(timed, work, tmp_path, ranks=RANKS, rounds=min(3, work.rounds), device=DEVICE)
     timings.record(benchmark, OURS)
@@ -69,14 +63,14 @@ def test_step_time(benchmark, report, tmp_path):
     real, predicted = timings.median(OURS), plan["prediction"]["step_seconds"]
     benchmark.extra_info["predicted_seconds"] = predicted
     report(f"a step of {plan['schedule']} took {real:.3g} s, and {predicted:.3g} s were predicted")
-    assert TOY or real == pytest.approx(predicted, rel=TIME_ERROR)
+    gate({"predicted step time, error": percent_off(real, predicted)})
 
 
-def test_peak_memory(benchmark, report, tmp_path):
+def test_peak_memory(benchmark, report, gate, tmp_path):
     timings = run_in_turns(weighed, WORKLOADS["gpt2"], tmp_path, ranks=RANKS, rounds=1, device=DEVICE)
     timings.record(benchmark, OURS)
     figures = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(RANKS)]
     benchmark.extra_info["peak_and_predicted_bytes"] = figures
     for rank, (real, predicted) in enumerate(figures):
         report(f"rank {rank} peaked at {real / 1e6:.0f} MB, and {predicted / 1e6:.0f} MB were predicted")
-    assert TOY or all(real == pytest.approx(predicted, rel=MEMORY_ERROR) for real, predicted in figures)
+    gate({"predicted peak memory, error": max(percent_off(*each) for each in figures)})

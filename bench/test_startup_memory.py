@@ -8,13 +8,12 @@ import torch
 import transformers
 
 from bench import startup
+from bench.gates import FAILED, GATES
 from bench.settings import TOY
 from stagecut.testing import run_on_ranks
 
 WIDTH = 32 if TOY else 1024
 DEPTHS = (1, 2) if TOY else (2, 8)
-#: Over one block; also what the excess may grow by from the shallow model to the deep one.
-MARGIN = 0.1
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
 
@@ -36,9 +35,10 @@ def excesses(tmp_path_factory):
 
     tiny, folders = saved(32, 1), {depth: saved(WIDTH, depth) for depth in DEPTHS}
 
-    def run(start, report):
+    def run(start, report, depths=DEPTHS):
         results = []
-        for depth, folder in folders.items():
+        for depth in depths:
+            folder = folders[depth]
             ranks = run_on_ranks(startup.RANKS, startup.measure, start, folder, tiny)
             worst = max(ranks, key=lambda memory: memory.excess)
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -65,20 +65,20 @@ def test_the_meter_sees_memory_that_is_freed_again():
     assert peak.bytes == pytest.approx(100e6, rel=0.05)
 
 
-@pytest.mark.parametrize("start", [startup.from_checkpoint, startup.from_seed])
-def test_the_peak_stays_within_one_block_of_the_shards(start, excesses, report):
-    shallow, deep = excesses(start, report)
-    assert TOY or max(shallow, deep) <= 1 + MARGIN
-    assert TOY or deep <= shallow + MARGIN
+@pytest.mark.parametrize("source", ["weights", "seed"])
+def test_the_peak_stays_within_one_block_of_the_shards(source, excesses, report, gate):
+    shallow, deep = excesses(startup.from_seed if source == "seed" else startup.from_checkpoint, report)
+    row = f"start-up with {source}="
+    gate({f"{row}, excess": max(shallow, deep), f"{row}, growth": deep - shallow})
 
 
 def test_sharding_after_building_every_layer_fails_that_gate(excesses, report):
-    shallow, deep = excesses(startup.built_then_sharded, report)
-    assert TOY or deep > max(shallow, 1) + MARGIN
+    (deep,) = excesses(startup.built_then_sharded, report, DEPTHS[-1:])
+    assert TOY or GATES["start-up with seed=, excess"].verdict(deep) == FAILED
 
 
 def test_transformers_own_start_up(excesses, report):
     distributed = pytest.importorskip("transformers.distributed")
     if not hasattr(distributed.DistributedConfig, "ep_size"):
         pytest.skip("this transformers has no expert parallelism with FSDP")
-    excesses(startup.transformers_own, report)
+    excesses(startup.transformers_own, report, DEPTHS[-1:])

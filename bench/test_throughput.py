@@ -5,21 +5,20 @@ import functools
 import pytest
 
 from bench.contenders import DEEPSPEED, MATMUL, MATMUL_FLOPS, OURS, TRANSFORMERS, line_up
-from bench.settings import DEVICE, GATE_THROUGHPUT, PEAK_TFLOPS, RANKS, TOY
+from bench.settings import DEVICE, PEAK_TFLOPS, RANKS
 from bench.workloads import WORKLOADS
 from stagecut.testing.benchmark import run_in_turns
 
-EVEN_1F1B, BEST_BY_HAND = "even_1f1b", "best_by_hand"
-GATES = [
-    ("gpt2", EVEN_1F1B, 1.6),
-    ("gpt2", BEST_BY_HAND, 1.25),
-    ("gpt2", DEEPSPEED, 1.6),
-    ("llama", BEST_BY_HAND, 1.1),
-    ("t5", BEST_BY_HAND, 1.1),
-    ("tiny", EVEN_1F1B, 1.0),
-    ("mixtral", TRANSFORMERS, 1.15),
+EVEN_1F1B, BEST_BY_HAND = "even 1F1B", "the best by hand"
+ROWS = [
+    ("gpt2", EVEN_1F1B),
+    ("gpt2", BEST_BY_HAND),
+    ("gpt2", DEEPSPEED),
+    ("llama", BEST_BY_HAND),
+    ("t5", BEST_BY_HAND),
+    ("tiny", EVEN_1F1B),
+    ("mixtral", TRANSFORMERS),
 ]
-SHARE_OF_MATMUL_RATE = 0.85
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -38,9 +37,9 @@ def utilisation(name, peak=0.0):
     return WORKLOADS[name].flops() / timings.median(OURS) / (RANKS * rate)
 
 
-@pytest.mark.parametrize(("name", "peer", "gate"), GATES, ids=[f"{name}-{peer}" for name, peer, _ in GATES])
-def test_step_time(benchmark, report, name, peer, gate):
-    work = WORKLOADS[name]
+@pytest.mark.parametrize(("name", "peer"), ROWS, ids=[f"{name}-{peer.split()[-1]}" for name, peer in ROWS])
+def test_step_time(benchmark, report, gate, name, peer):
+    work, row = WORKLOADS[name], f"{name} against {peer}"
     if peer == TRANSFORMERS and RANKS == 1:
         pytest.skip("expert parallelism needs two devices")
     timings = timings_of(name)
@@ -51,22 +50,21 @@ def test_step_time(benchmark, report, name, peer, gate):
         pytest.skip("DeepSpeed is not installed")
 
     speedup, speed = timings.speedup(OURS, peer), work.tokens / timings.median(OURS)
-    share = utilisation(name, PEAK_TFLOPS * 1e12)
     timings.record(benchmark, OURS)
-    benchmark.extra_info.update(peer=peer, speedup=speedup, tokens_per_second=speed, mfu=share)
-    report(
-        f"{timings.median(OURS):.3f} s against {timings.median(peer):.3f} s for {peer}: {speedup:.2f}x "
-        f"({f'gate {gate}x' if GATE_THROUGHPUT else 'no gate'}), {speed:,.0f} tokens/s, "
-        f"MFU {share:.0%} of the {'given peak' if PEAK_TFLOPS else 'measured rate'}{', toy size' * TOY}"
+    benchmark.extra_info.update(peer=peer, speedup=speedup, tokens_per_second=speed)
+    text = (
+        f"{timings.median(OURS):.3f} s against {timings.median(peer):.3f} s for {peer}, {speed:,.0f} tokens/s"
     )
-    if GATE_THROUGHPUT:
-        timings.require_speedup(OURS, peer, gate)
+    if PEAK_TFLOPS or MATMUL in timings.seconds:
+        share = benchmark.extra_info["mfu"] = utilisation(name, PEAK_TFLOPS * 1e12)
+        text += f", MFU {share:.0%} of the {'given peak' if PEAK_TFLOPS else 'measured rate'}"
+    report(text)
+    gate({row: speedup})
 
 
-def test_share_of_the_matrix_product_rate(benchmark, report):
+def test_share_of_the_matrix_product_rate(benchmark, report, gate):
     share = utilisation("gpt2")
     timings_of("gpt2").record(benchmark, OURS)
     benchmark.extra_info["mfu"] = share
     report(f"{share:.1%} of {MATMUL_FLOPS / timings_of('gpt2').median(MATMUL) / 1e9:,.0f} GFLOP/s per rank")
-    if GATE_THROUGHPUT:
-        assert share >= SHARE_OF_MATMUL_RATE
+    gate({"gpt2, share of the matrix-product rate": 100 * share})

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from bench.settings import DEVICE, DTYPE, RANKS, sized
+from bench.settings import ALL_SPLITS, DEVICE, DTYPE, RANKS, sized
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class HandSplit:
 
 @dataclass(frozen=True)
 class Workload:
-    """`rows` is per microbatch. `splits` begins with the even 1F1B cut."""
+    """`rows` is per microbatch. `splits` begins with the even 1F1B cut where a row needs that."""
 
     config: transformers.PretrainedConfig
     rows: int
@@ -39,7 +39,7 @@ class Workload:
     splits: tuple[HandSplit, ...] = ()
     microbatches: int = sized(toy=4, cpu=8, gpu=max(8, 4 * RANKS))
     replicas: int = 1
-    rounds: int = sized(toy=1, cpu=5, gpu=10)
+    rounds: int = sized(toy=1, cpu=4, gpu=10)
 
     def model(self, device=DEVICE):
         seq2seq = self.config.is_encoder_decoder
@@ -84,10 +84,18 @@ def _usual_splits(blocks, head):
     return tuple(dict.fromkeys(splits))
 
 
+def _fastest(splits):
+    """On two CPU ranks the zero-bubble schedule was the fastest of these."""
+    return splits if ALL_SPLITS else tuple(each for each in splits if each.schedule == "ZBVZeroBubble")
+
+
 def gpt2(width, blocks, vocabulary=50257):
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     sizes = {"n_embd": width, "n_layer": blocks, "n_head": max(2, width // 64), "vocab_size": vocabulary}
-    return transformers.GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0)
+    # We fuse the default's spelled-out GELU by ourselves. This option gives the peers the same kernel.
+    return transformers.GPT2Config(
+        **sizes, **dropout, activation_function="gelu_pytorch_tanh", bos_token_id=0, eos_token_id=0
+    )
 
 
 def llama(width, inner, blocks, vocabulary, kind=transformers.LlamaConfig, **others):
@@ -122,12 +130,12 @@ WORKLOADS = {
     ),
     "llama": sized(
         toy=Workload(llama(16, 32, 4, 64), 1, 8, _usual_splits(4, head=0)),
-        cpu=Workload(llama(512, 1408, 8, 1024), 1, 512, _usual_splits(8, head=0)),
+        cpu=Workload(llama(512, 1408, 8, 1024), 1, 512, _fastest(_usual_splits(8, head=0))),
         gpu=Workload(llama(2048, 5632, 32, 4096), 1, 2048, _usual_splits(32, head=0)),
     ),
     "t5": sized(
         toy=Workload(_t5(16, 6, 64), 1, 8, _T5_SPLITS),
-        cpu=Workload(_t5(512, 6), 1, 128, _T5_SPLITS),
+        cpu=Workload(_t5(512, 6), 1, 128, _fastest(_T5_SPLITS)),
         gpu=Workload(_t5(1024, 24), 4, 512, _usual_splits(48, head=2)),
     ),
     "tiny": Workload(

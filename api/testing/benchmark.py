@@ -84,10 +84,12 @@ def run_in_turns(
     rounds: int = 5,
     warmup: int = 1,
     device: str = "cpu",
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Timings:
     """Calls `setup(*args)` on new ranks of one thread, times its contenders and checks their gradients.
 
     `setup` must be importable. Taking turns spreads a machine's slow moments over all contenders.
+    With `clock=time.thread_time` the seconds are the calling thread's CPU time.
     """
     require_count("ranks", ranks)
     require_count("rounds", rounds)
@@ -100,7 +102,7 @@ def run_in_turns(
             "Use fewer ranks, or device='cpu'."
         )
     with tempfile.TemporaryDirectory() as folder:
-        race = _Race(setup, args, ranks, rounds, warmup, device, Path(folder))
+        race = _Race(setup, args, ranks, rounds, warmup, device, clock, Path(folder))
         try:
             start_processes(race.run, nprocs=ranks, start_method="forkserver")
         except ProcessException as error:
@@ -116,6 +118,7 @@ class _Race:
     rounds: int
     warmup: int
     device: str
+    clock: Callable[[], float]
     folder: Path
 
     @property
@@ -158,10 +161,10 @@ class _Race:
         gc.collect()
         self._wait_for_device()
         dist.barrier(host)
-        start = time.perf_counter()
+        start = self.clock()
         contender.step()
         self._wait_for_device()
-        seconds = time.perf_counter() - start
+        seconds = self.clock() - start
         dist.barrier(host)
         return seconds
 
