@@ -108,7 +108,7 @@ def announce(
                 )
             row[2:] = [int(parcel.requires_grad), _DTYPES.index(parcel.dtype), parcel.dim(), *parcel.shape]
         rows.append(row + [0] * (5 + _MOST_DIMENSIONS - len(row)))
-    told = torch.tensor(rows, device=device)
+    told = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
     heard = torch.empty_like(told)
     dist.all_to_all_single(heard, told, group=group)
     return [

@@ -12,6 +12,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
 from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
+from stagecut.runtime.experts.copies import Copies
 from stagecut.runtime.experts.local import LocalExperts
 from stagecut.runtime.experts.rounds import Rounds
 
@@ -21,8 +22,8 @@ class Route:
     """Where one call's tokens go. A token travels to a rank once, however many experts it chose there."""
 
     traffic: Traffic
-    #: The token of each row that leaves, by destination.
-    leaving: Tensor
+    #: The rows that leave, by destination, as copies of the tokens.
+    leaving: Copies
     #: How many choices of the arriving rows fall on this rank's experts.
     local_choices: int
     #: Whether any rank needs a gradient for its tokens, its routing weights, or any part of the layer.
@@ -64,6 +65,7 @@ class TokenExchange:
             if fact:
                 told[:, column].fill_(1)
         dist.all_to_all_single(heard, told, group=group)
+        # The layer's only host sync: an all-to-all needs its sizes on the host.
         (sent, *_), (received, *columns) = table.transpose(1, 2).cpu().tolist()
         local_choices, strays, not_recording, tokens_trained, weights_trained, experts_trained = map(
             sum, columns
@@ -80,7 +82,7 @@ class TokenExchange:
                 f"{not_recording} of {layer.degree} ranks ran {layer.path!r} with gradients off. "
                 "Ranks that share experts must all train or all evaluate."
             )
-        leaving = torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous()
+        leaving = Copies(torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous(), len(choices))
         traffic = Traffic(group, sent, received)
         return Route(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
 
@@ -88,7 +90,7 @@ class TokenExchange:
         """The link, and the tokens, choices and weights that arrive."""
         trained = (route.tokens_trained, False, route.weights_trained)
         link = with_gradient(torch.empty(0, device=call.tokens.device), any(trained))
-        rows = (each.index_select(0, route.leaving) for each in (call.tokens, call.choices, call.weights))
+        rows = (route.leaving.make(each) for each in (call.tokens, call.choices, call.weights))
         return ExchangeRows.apply(route.traffic, trained, link, *rows)
 
     def experts(
@@ -102,23 +104,18 @@ class TokenExchange:
     ) -> tuple[Tensor, Tensor]:
         """Each arrived row's sum over the experts that it chose here, and the module's own output."""
         held, arrived = self.local.held, len(tokens)
-        choices, weights = choices.flatten(), weights.flatten()
+        choices = choices.flatten()
         is_local = (choices >= held.start) & (choices < held.stop)
         slots = torch.nonzero_static(is_local, size=route.local_choices).flatten()
-        rows = slots // call.top_k
-        repeats = route.local_choices > arrived
-        if repeats:
-            tokens = tokens.index_select(0, rows)
-        output = self.local.run(forward, call, tokens, choices[slots], weights.index_select(0, slots))
-        results = output.flatten(0, -2)
-        return (_sum_rows(results, rows, arrived) if repeats else results), output
+        weights = Copies(slots, len(choices), ascending=True).make(weights.view(-1, 1)).view(-1)
+        if route.local_choices == arrived:
+            output = self.local.run(forward, call, tokens, choices[slots], weights)
+            return output.flatten(0, -2), output
+        for_each_choice = Copies(slots // call.top_k, arrived, ascending=True)
+        output = self.local.run(forward, call, for_each_choice.make(tokens), choices[slots], weights)
+        return for_each_choice.sum(output.flatten(0, -2)), output
 
     def combine(self, call: ExpertCall, route: Route, link: Tensor, results: Tensor) -> Tensor:
         link = with_gradient(link, route.trained)
         _, returned = ExchangeRows.apply(route.traffic.reversed(), (route.trained,), link, results)
-        return _sum_rows(returned, route.leaving, len(call.tokens))
-
-
-def _sum_rows(rows: Tensor, targets: Tensor, count: int) -> Tensor:
-    # Unlike index_add, scatter_add does not keep `rows` alive for the backward.
-    return rows.new_zeros(count, rows.shape[1]).scatter_add_(0, targets.unsqueeze(1).expand_as(rows), rows)
+        return route.leaving.sum(returned)

@@ -1,17 +1,21 @@
 import copy
 import importlib
 import itertools
+import re
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.runtime.experts import distribute_experts
+from stagecut.runtime.experts.copies import Copies
 from stagecut.runtime.mesh import Mesh
 
 WIDTH, COUNT = 16, 4
@@ -252,21 +256,66 @@ def test_ranks_agree_on_the_backward_whatever_is_frozen(ranks, name):
 
 def check_bfloat16():
     mesh = expert_mesh()
-    for name, routing in itertools.product(["mixtral Mixtral grouped_mm", "looped"], ["spread", "crowded"]):
-        results = []
-        for model in split(name, mesh):
-            tokens, indices = batch(mesh.rank, routing)
-            tokens = tokens.bfloat16().requires_grad_()
-            output = model.bfloat16()(tokens, indices)
-            output.sum().backward()
-            results.append((output, tokens.grad))
-        for found, wanted in zip(*results, strict=True):
-            assert found.dtype == torch.bfloat16
-            assert (found - wanted).norm() < 2 * torch.finfo(torch.bfloat16).eps * wanted.norm()
+    names = ["mixtral Mixtral grouped_mm", "every_member", "looped"]
+    for name, routing in itertools.product(names, ["spread", "crowded"]):
+        reference, model = (each.bfloat16() for each in split(name, mesh))
+        wanted, found = {}, {}
+        for each, results, ranks in [(reference, wanted, range(2)), (model, found, [mesh.rank])]:
+            for rank in ranks:
+                tokens, indices = batch(rank, routing)
+                output = each(tokens := tokens.bfloat16().requires_grad_(), indices)
+                output.sum().backward()
+                if rank == mesh.rank:
+                    results.update(output=output, input=tokens.grad)
+        for key, weight in model.named_parameters():
+            whole = reference.get_parameter(key).grad
+            if "router" in key:
+                dist.all_reduce(weight.grad)
+            if not weight.is_meta and whole is not None:
+                found[key] = weight.grad
+                wanted[key] = whole if whole.shape == weight.shape else whole.chunk(2)[mesh.expert_rank]
+        for key, value in wanted.items():
+            assert found[key].dtype == torch.bfloat16
+            assert (found[key] - value).norm() <= 2 * torch.finfo(torch.bfloat16).eps * value.norm(), key
 
 
 def test_bfloat16_matches_to_its_rounding(ranks):
     ranks.run(2, check_bfloat16)
+
+
+@given(st.integers(0, 4), st.data(), st.sampled_from([torch.bfloat16, torch.float32, torch.float64]))
+def test_copies_are_summed_without_rounding_in_between(count, data, dtype):
+    origins = data.draw(st.lists(st.integers(0, count - 1), max_size=40) if count else st.just([]))
+    ascending = data.draw(st.booleans())
+    origins = torch.tensor(sorted(origins) if ascending else origins, dtype=torch.long)
+    copies = Copies(origins, count, ascending)
+    # Exact in bf16, but 1 added to 1,024 is lost there. The large ones cancel within each row.
+    values = torch.ones(len(origins), 3)
+    for row in range(count):
+        if len(own := torch.where(origins == row)[0]) > 1:
+            values[own[0]], values[own[-1]] = 1024, -1024
+    exact = torch.zeros(count, 3).index_add_(0, origins, values).to(dtype)
+    values, rows = values.to(dtype).requires_grad_(), exact.clone().requires_grad_()
+    summed, made = copies.sum(values), copies.make(rows)
+    torch.autograd.backward([summed, made], [exact, values.detach()])
+    torch.testing.assert_close([summed, rows.grad], [exact] * 2, rtol=0, atol=0)
+    torch.testing.assert_close([made, values.grad], [exact[origins]] * 2, rtol=0, atol=0)
+
+
+def operations_of_a_layer():
+    mesh = expert_mesh()
+    tokens, indices = batch(mesh.rank, "spread")
+    weights = torch.ones(indices.shape, requires_grad=True)
+    experts = split("stacked", mesh)[1].experts
+    with torch.autograd.profiler.profile() as profile:
+        experts(tokens.requires_grad_(), weights, indices).sum().backward()
+    return {event.name for event in profile.function_events}
+
+
+def test_the_exchange_adds_nothing_with_atomics(ranks):
+    for names in ranks.run(2, operations_of_a_layer):
+        assert {"_SumBackward", "_MakeBackward"} <= names
+        assert not [each for each in names if re.search("index_add|scatter_(add|reduce)|index_put", each)]
 
 
 def check_refusals():
