@@ -4,13 +4,15 @@ import json
 import os
 import secrets
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
+
+from stagecut.runtime.agreement import combine
 
 _STORE_SECONDS = 10
 
@@ -27,6 +29,8 @@ class Entry:
     #: The rank that it waits for.
     awaited: int | None = None
     timed_out: bool = False
+    #: The ranks to which its connection has closed.
+    cut_off: Sequence[int] = ()
 
 
 class FailureLog:
@@ -45,11 +49,10 @@ class FailureLog:
             isinstance(base, dist.TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         )
         # A restarted job can meet the store of the one before.
-        name = torch.tensor(secrets.randbits(62), device="cpu")
-        if group.rank() == 0:
-            self._store.set(f"stagecut/failures/{int(name)}", "\n")
-        dist.broadcast(name, group=group, group_src=0)
-        self._key = f"stagecut/failures/{int(name)}"
+        key = f"stagecut/failures/{secrets.token_hex(8)}" if group.rank() == 0 else ""
+        if key:
+            self._store.set(key, "\n")
+        self._key = combine(key, max, group)
         self._store.set_timeout(timedelta(seconds=_STORE_SECONDS))
 
     def sync(self, entry: Entry | None = None) -> None:

@@ -1,25 +1,22 @@
 """The thread that learns of other ranks' failures, finds the first cause and unblocks this rank."""
 
+import itertools
 import os
 import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
-from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from stagecut.compiler.schedules import Action, Kind, Transfer
 from stagecut.runtime.failure_log import Entry, FailureLog
+from stagecut.runtime.host_messages import hang_up, is_cut_off
 from stagecut.runtime.mesh import Mesh
 
 _TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 2.0
 _LAST_RESORT_SECONDS = 20.0
-#: No message is ever sent with this tag.
-_SILENT_TAG = 2**31 - 2
 _MOST_RANKS_SHOWN = 16
 _WORK = {
     Kind.FORWARD: "forward",
@@ -58,7 +55,7 @@ class Monitor:
         self.cause: str | None = None
         self.on_gpu = mesh.device.type == "cuda"
         self._mesh, self._group, self._world = mesh, group, dist.group.WORLD
-        self._peers = [(mesh.rank + step) % mesh.world_size for step in range(1, mesh.world_size)]
+        self._turns = itertools.count()
         self._log = FailureLog(group)
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -153,7 +150,8 @@ class Monitor:
             text = f"waits for rank {peer} at {_in_words(action)}"
         else:
             text = f"is at {_in_words(action)}"
-        self._log.sync(Entry("status", self._mesh.rank, text, self.calls, peer, timed_out))
+        cut_off = self._cut_off()
+        self._log.sync(Entry("status", self._mesh.rank, text, self.calls, peer, timed_out, cut_off))
 
     def _await_answers(self, until_cause: bool = False) -> None:
         log, deadline = self._log, time.monotonic() + _ANSWER_SECONDS
@@ -165,7 +163,7 @@ class Monitor:
 
     def _verdict(self, timed_out: bool) -> str | None:
         log = self._log
-        silent = sorted(set(self._peers) - log.heard_from())
+        silent = sorted(set(range(self._mesh.world_size)) - {self._mesh.rank} - log.heard_from())
         statuses = {entry.rank: entry for entry in log.of_kind("status")}
         if timed_out or any(entry.timed_out for entry in statuses.values()):
             awaited = {entry.awaited for entry in statuses.values()}
@@ -180,10 +178,13 @@ class Monitor:
                 f"a rank stalled for the timeout of {self._mesh.timeout.total_seconds():g} s. "
                 "Raise the timeout if it is only slow.\n  " + "\n  ".join(lines[:_MOST_RANKS_SHOWN])
             )
-        dead = [rank for rank in silent if self._is_cut_off(rank)]
+        # Only its neighbours can tell that a rank has died.
+        cut_off = set(self._cut_off()).union(*(entry.cut_off for entry in statuses.values()))
+        dead = [rank for rank in silent if rank in cut_off]
         if dead and log.lost:
             # Survivors have begun to hang up too, and cannot say so. The store lives with the first rank.
-            return f"rank {dead[0]} died or hung up, and the job's store is gone."
+            first = silent[0] if log.ends_with_first_rank and silent[0] == 0 else dead[0]
+            return f"rank {first} died or hung up, and the job's store is gone."
         if dead:
             return (
                 f"rank {', '.join(map(str, dead))} died without a report: killed, crashed or out of memory."
@@ -191,17 +192,13 @@ class Monitor:
         return None
 
     def _neighbour_is_gone(self) -> bool:
+        """Asks after one neighbour in turn, since each question leaves a posted receive behind."""
         left = {entry.rank for entry in self._log.of_kind("left")}
-        neighbour = next((rank for rank in self._peers if rank not in left), None)
-        return neighbour is not None and self._is_cut_off(neighbour)
+        present = [rank for rank in self._mesh.host_peers if rank not in left]
+        return bool(present) and is_cut_off(present[next(self._turns) % len(present)], self._group)
 
-    def _is_cut_off(self, rank: int) -> bool:
-        """Gloo refuses at once to post a receive on a closed connection."""
-        try:
-            self._group.recv([torch.empty(1, device="cpu")], rank, _SILENT_TAG)
-        except RuntimeError:
-            return True
-        return False
+    def _cut_off(self) -> list[int]:
+        return [rank for rank in self._mesh.host_peers if is_cut_off(rank, self._group)]
 
     def _halt(self, cause: str) -> None:
         """Publishes the cause unless another came first, then breaks all transfers of this rank."""
@@ -220,20 +217,13 @@ class Monitor:
         for thread in aborts:
             thread.start()
         self._threads += aborts
+        hang_up(self._mesh.host_peers, self._group)
         for group in groups:
             if group.name() == "gloo":
-                _hang_up(group)
+                hang_up([peer for peer in range(group.size()) if peer != group.rank()], group)
 
     def _exit_if_stuck(self) -> None:
         if not self._closed.wait(_LAST_RESORT_SECONDS) and self.depth:
             message = f"stagecut: rank {self._mesh.rank} is stuck and exits. First cause: {self.cause}"
             print(message, file=sys.stderr, flush=True)
             os._exit(1)
-
-
-def _hang_up(group: dist.ProcessGroup) -> None:
-    """Gloo has no abort, but a receive that times out closes all connections of its group."""
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _SILENT_TAG).wait(timedelta(milliseconds=1))

@@ -9,16 +9,13 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.agreement import AgreedError, current_call
 from stagecut.runtime.failure_monitor import Monitor
 from stagecut.runtime.mesh import Mesh
 
 # Gloo raises plain RuntimeErrors.
 _TRANSFER = re.compile(r"gloo[/\\]|pair closure|Connection (closed|reset) by peer|NCCL")
 _TIMEOUT = re.compile(r"Timed out|timeout", re.IGNORECASE)
-
-
-class AgreedError(StagecutError):
-    """A refusal that all ranks raise at the same point. The job can go on after it."""
 
 
 class FailureWatch:
@@ -49,7 +46,7 @@ class FailureWatch:
         self.note(None)
         monitor.calls += 1
         monitor.call = sys._getframe(2).f_code.co_qualname  # Past this generator and `__enter__`.
-        monitor.depth = 1
+        monitor.depth, outer = 1, current_call.set(monitor.call)
         try:
             yield
         except (AgreedError, JobStopped):
@@ -64,6 +61,7 @@ class FailureWatch:
             raise
         finally:
             monitor.depth = 0
+            current_call.reset(outer)
         # Aborted kernels end without an error and leave junk in their outputs.
         if monitor.on_gpu and monitor.cause is not None:
             raise JobStopped(monitor.cause)

@@ -4,20 +4,21 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.agreement import gather_objects, on_all_ranks
-from stagecut.runtime.failures import AgreedError
+from stagecut.runtime.agreement import AgreedError, together
 from stagecut.runtime.mesh import Mesh
 
 T = TypeVar("T")
 
 
-def gather_results(mesh: Mesh, failed: str, step: Callable[[], T]) -> list[T]:
-    """Runs `step` on each rank and returns all results. `failed` begins the message if any raises."""
+def gather_results(mesh: Mesh, failed: str, step: Callable[[], T], *, to_first: bool = False) -> list[T]:
+    """Runs `step` on each rank and returns all results, with `to_first` only on rank 0.
+
+    `failed` begins the message if any raises.
+    """
     try:
-        result = on_all_ranks(lambda: _explained(step), mesh.host_group)
+        return together(lambda: (None, _explained(step)), mesh.host_group, to_first=to_first)[1]
     except StagecutError as error:
         raise AgreedError(f"{failed} {error}") from error
-    return gather_objects(result, mesh.host_group)
 
 
 def _explained(step: Callable[[], T]) -> T:

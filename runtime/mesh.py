@@ -3,12 +3,17 @@
 import atexit
 import os
 import sys
+from collections.abc import Iterable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime import host_messages, hypercube
+from stagecut.runtime.agreement import barrier
+
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 def pick_device(requested: torch.device | str | None = None) -> torch.device:
@@ -50,6 +55,23 @@ def _leave_job() -> None:
         dist.destroy_process_group()
 
 
+def new_host_group(timeout: timedelta) -> dist.ProcessGroup | None:
+    """All ranks on Gloo, each connected only to its neighbours in the hypercube."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    # Lazy Gloo connects two ranks on their first message. Only Linux has it, and `new_group` has no option.
+    before = os.environ.get(_LAZY)
+    os.environ[_LAZY] = str(int(sys.platform == "linux"))
+    try:
+        group = dist.new_group(backend="gloo", timeout=timeout)
+    finally:
+        del os.environ[_LAZY]
+        if before is not None:
+            os.environ[_LAZY] = before
+    barrier(group)
+    return group
+
+
 class Mesh:
     """One rank's place in the job, and its groups.
 
@@ -69,7 +91,7 @@ class Mesh:
         self.stage, self.data_rank = divmod(self.rank, self.replicas)
         self.expert_replica, self.expert_rank = divmod(self.data_rank, self.expert_degree)
         self.local_stages = tuple(range(stages)) if self.alone else (self.stage,)
-        #: Every group made through this mesh that this rank is in.
+        #: Every group on the device that was made through this mesh and that this rank is in.
         self.groups: list[dist.ProcessGroup] = []
 
         #: Ranks by stage, expert replica and expert rank.
@@ -77,8 +99,9 @@ class Mesh:
             -1, self.replicas // self.expert_degree, self.expert_degree
         )
         by_stage = self.grid.flatten(1)
-        #: All ranks, on Gloo: for small messages that must not wait for a GPU.
-        self.host_group = self.new_group([list(range(self.world_size))], on_host=True)
+        #: All ranks, on Gloo: for `agreement`, and for messages to `host_peers` that must not wait for a GPU.
+        self.host_group = new_host_group(timeout)
+        self.host_peers = hypercube.neighbours(self.rank, self.world_size)
         self.world_group = self.new_group([list(range(self.world_size))])
         self.pipeline_group = self.new_group(by_stage.T.tolist())
         self.data_group = self.new_group(by_stage.tolist())
@@ -96,9 +119,19 @@ class Mesh:
             0 if self.alone else stage * self.replicas + (self.data_rank if data_rank is None else data_rank)
         )
 
-    def new_group(self, partition: list[list[int]], *, on_host: bool = False) -> dist.ProcessGroup | None:
+    def connect_hosts(self, peers: Iterable[int]) -> None:
+        """Adds to `host_peers`. Each of them must add this rank at the same point.
+
+        A first message blocks until the peer posts its own. In rising order no ring of ranks can wait.
+        """
+        if self.host_group is not None:
+            for peer in sorted(set(peers) - {self.rank, *self.host_peers}):
+                host_messages.swap(None, hypercube.Hop(peer, True, True), self.host_group)
+                self.host_peers = [*self.host_peers, peer]
+
+    def new_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         """Makes one group per list of ranks and returns this rank's. All ranks must call it alike."""
-        backend = "nccl" if self.device.type == "cuda" and not on_host else "gloo"
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
         mine = None
         for ranks in partition:
             if len(ranks) > 1:

@@ -15,10 +15,10 @@ from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Measuring, Target
 from stagecut.compiler.work import MEASURED
-from stagecut.runtime.agreement import gather_objects, on_all_ranks, together
+from stagecut.runtime.agreement import AgreedError, gather_objects, on_all_ranks, together
 from stagecut.runtime.batches import digest
-from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.fused_kernels import OPERATIONS, speed_up
+from stagecut.runtime.mesh import new_host_group
 
 _TAKEN = "_taken_by_pipeline"
 
@@ -38,7 +38,7 @@ def mark_taken(model: nn.Module) -> None:
 def shared_plan(
     original: Compilation, make_target: Callable[[], Target], world_size: int, timeout: timedelta
 ) -> Compilation:
-    group = dist.new_group(backend="gloo", timeout=timeout) if world_size > 1 else None
+    group = new_host_group(timeout) if world_size > 1 else None
     try:
         on_cpu = on_all_ranks(make_target, group).device == "cpu"
         # Replicas may have compiled on their own first microbatches, which would balance differently.
@@ -57,17 +57,16 @@ def shared_plan(
         first = on_all_ranks(
             lambda: compile_with(example, Measuring(speed_up, OPERATIONS)) if measures else None, group
         )
-        shared: list[Any] = [example, tuple(first.ir.decisions[MEASURED]) if first else ()]
-        if group:
-            dist.broadcast_object_list(shared, 0, group=group)
+        own = (example, tuple(first.ir.decisions[MEASURED]) if first else ())
+        shared: Any = gather_objects(own if is_first else None, group)[0]
 
-        def plan() -> tuple[Compilation, list[float]]:
+        def plan() -> tuple[Compilation, int]:
             compilation = (first if is_first else None) or compile_with(
                 shared[0], Measuring(seconds=shared[1])
             )
-            return compilation, [digest(_essentials(compilation))]
+            return compilation, digest(_essentials(compilation))
 
-        compilation, digests = together(plan, 1, group)
+        compilation, digests = together(plan, group)
         if any(each != digests[0] for each in digests):
             raise AgreedError(_first_difference(gather_objects(_essentials(compilation), group)))
         return compilation

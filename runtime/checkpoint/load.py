@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from stagecut.runtime.agreement import AgreedError
 from stagecut.runtime.checkpoint.codec import unpack
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
@@ -14,7 +15,6 @@ from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
 from stagecut.runtime.checkpoint.parts import read_parts, read_whole
 from stagecut.runtime.checkpoint.randomness import derive_generators, restore_generators
 from stagecut.runtime.checkpoint.storage import Reader
-from stagecut.runtime.failures import AgreedError
 from stagecut.runtime.file_steps import gather_results
 
 

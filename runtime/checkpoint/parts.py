@@ -1,20 +1,19 @@
-"""Moves regions of named tensors to and from storage through torch.distributed.checkpoint."""
+"""Moves regions of named tensors to and from storage. torch.distributed.checkpoint plans the reads."""
 
 import contextlib
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from stagecut.runtime.checkpoint.codec import bytes_of
-from stagecut.runtime.checkpoint.storage import Reader, Writer
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.checkpoint.storage import Chunk, Reader, write_file
 from stagecut.runtime.sharding.shard import Region, Shard, local_part
 
 
@@ -47,16 +46,14 @@ class Part:
         return dcp.ChunkStorageMetadata(torch.Size(self.region.offsets), torch.Size(self.region.sizes))
 
 
-def write_parts(parts: Iterable[Part], writer: Writer, mesh: Mesh) -> None:
-    """Collective. A failure on any rank raises `dcp.CheckpointException` on all."""
-    with _quiet_when_alone():
-        dcp.save(
-            {},
-            storage_writer=writer,
-            planner=_SavePlanner(parts),
-            process_group=mesh.host_group,
-            no_dist=mesh.alone,
-        )
+def write_parts(parts: Iterable[Part], data: Path, rank: int) -> list[Chunk]:
+    """Writes this rank's file. Does not communicate."""
+    filled = [part for part in parts if part.region.numel]
+    extents = write_file((part.data for part in filled), data, rank)
+    return [
+        Chunk(part.key, str(part.data.dtype), part.shape, part.region.offsets, part.region.sizes, extent)
+        for part, extent in zip(filled, extents, strict=True)
+    ]
 
 
 def read_parts(parts: Iterable[Part], reader: Reader) -> None:
@@ -80,27 +77,6 @@ def _quiet_when_alone() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         yield
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    """torch's global plan drops duplicates, spreads them over the ranks and checks for overlaps."""
-
-    def __init__(self, parts: Iterable[Part]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts = {part.key: part for part in parts if part.region.numel}
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        self.plan = dcp.SavePlan([self._item(part) for part in self._parts.values()])
-        return self.plan
-
-    @staticmethod
-    def _item(part: Part) -> dcp.WriteItem:
-        layout = TensorWriteData(part.chunk, TensorProperties(part.data.dtype), torch.Size(part.shape))
-        index = MetadataIndex(part.key, part.region.offsets)
-        return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=layout)
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self._parts[write_item.index.fqn].data
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

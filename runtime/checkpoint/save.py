@@ -2,19 +2,20 @@
 
 import os
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint import CheckpointException
 from torch.optim import Optimizer
 
+from stagecut.runtime.agreement import AgreedError
 from stagecut.runtime.checkpoint.codec import pack
 from stagecut.runtime.checkpoint.folder import commit, new_data_folder, remove_unused
 from stagecut.runtime.checkpoint.model import TrainingState, buffers_to_write, describe_model, weight_parts
 from stagecut.runtime.checkpoint.optimizer import describe_optimizer, merge_optimizers
 from stagecut.runtime.checkpoint.parts import Part, write_parts
 from stagecut.runtime.checkpoint.randomness import capture_generators
-from stagecut.runtime.checkpoint.storage import Writer
+from stagecut.runtime.checkpoint.storage import Chunk, describe_tensors
 from stagecut.runtime.file_steps import gather_results
 
 
@@ -25,31 +26,38 @@ def save_checkpoint(
     extra: Any = None,
 ) -> None:
     """Collective. Replaces the folder's checkpoint in one step, or raises on every rank."""
-    mesh, failed = state.mesh, f"Saving to {folder} failed."
+    mesh, is_first = state.mesh, state.mesh.rank == 0
+    everywhere = partial(gather_results, mesh, f"Saving to {folder} failed.")
     parts: list[Part] = []
-    records = gather_results(mesh, failed, lambda: _collect(state, optimizer, extra, parts))
-    name = gather_results(mesh, failed, lambda: new_data_folder(Path(folder)) if mesh.rank == 0 else "")[0]
-    writer = Writer(Path(folder) / name, mesh.rank)
+    records = everywhere(lambda: _collect(state, optimizer, extra, parts), to_first=True)
+    name, writers = everywhere(
+        lambda: (new_data_folder(Path(folder)) if is_first else "", _writers(records))
+    )[0]
+    data = Path(folder) / name
+    own = {part.key: part for part in parts if writers.get(part.key, mesh.rank) == mesh.rank}
+    try:
+        chunks = everywhere(lambda: write_parts(own.values(), data, mesh.rank), to_first=True)
+    except AgreedError:
+        everywhere(lambda: remove_unused(Path(folder)) if is_first else None)
+        raise
 
     def finish() -> None:
-        if mesh.rank == 0:
+        if is_first:
             try:
-                commit(writer.data, _index(state, records, writer), state.choices)
+                commit(data, _index(state, records, chunks), state.choices)
             finally:
                 remove_unused(Path(folder))
 
-    try:
-        write_parts(parts, writer, mesh)
-    except CheckpointException as error:
-        gather_results(mesh, failed, lambda: remove_unused(Path(folder)) if mesh.rank == 0 else None)
-        gather_results(mesh, failed, partial(_raise_own_cause, error, mesh.rank))
-        raise
-    gather_results(mesh, failed, finish)
+    everywhere(finish)
 
 
-def _raise_own_cause(error: CheckpointException, rank: int) -> None:
-    if rank in error.failures:
-        raise error.failures[rank][0] from None
+def _writers(records: list[dict[str, Any]]) -> dict[str, int]:
+    """The rank that writes each tensor that is named after its content: the first that has it."""
+    writers: dict[str, int] = {}
+    for rank, record in enumerate(records):
+        for key in (*record["own"].values(), *record["buffers"].values()):
+            writers.setdefault(key, rank)
+    return writers
 
 
 def _collect(state: TrainingState, optimizer: Optimizer | None, extra: Any, parts: list[Part]) -> Any:
@@ -69,12 +77,12 @@ def _collect(state: TrainingState, optimizer: Optimizer | None, extra: Any, part
     }
 
 
-def _index(state: TrainingState, records: list[dict[str, Any]], writer: Writer) -> dict[str, Any]:
+def _index(state: TrainingState, records: list[dict[str, Any]], chunks: list[list[Chunk]]) -> dict[str, Any]:
     return {
         "replicas": state.mesh.replicas,
         "expert_degree": state.mesh.expert_degree,
         "ranks": [record["own"] for record in records],
         "model": describe_model(state, [record["buffers"] for record in records]),
         "optimizer": merge_optimizers([record["optimizer"] for record in records]),
-        "tensors": writer.tensors,
+        "tensors": describe_tensors(chain.from_iterable(chunks)),
     }

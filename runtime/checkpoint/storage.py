@@ -1,19 +1,19 @@
-"""Storage for torch.distributed.checkpoint: raw bytes with checksums, and metadata as JSON.
+"""A checkpoint's tensors: one file of raw bytes for each rank, with checksums, and metadata as JSON.
 
-torch's own file storage pickles its metadata, and has no checksums.
+torch's own file storage pickles its metadata and has no checksums, and its save connects rank 0 to all.
 """
 
 import math
 import os
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from stagecut.compiler.errors import StagecutError
@@ -32,67 +32,51 @@ class Extent(NamedTuple):
     crc32: int
 
 
-class _LocalStorage:
-    """The parts of torch's storage interfaces that a fixed local folder has no use for."""
+class Chunk(NamedTuple):
+    """A region that a rank has written of the tensor under `key`."""
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
-
-    def prepare_global_plan(self, plans: Any) -> Any:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    extent: Extent
 
 
-class Writer(_LocalStorage, dcp.StorageWriter):
-    """Writes one file per rank. Afterwards rank 0's `tensors` describes all of them, as JSON."""
+def write_file(tensors: Iterable[torch.Tensor], data: Path, rank: int) -> list[Extent]:
+    if not data.is_dir():
+        raise StagecutError(
+            f"{data}, which rank 0 made, is not visible here. "
+            "Pass the same folder on every rank, on a file system that they share."
+        )
+    extents = []
+    with rank_file(data, rank).open("wb") as file:
+        for tensor in tensors:
+            content = bytes_of(tensor)
+            extents.append(Extent(rank, file.tell(), len(content), zlib.crc32(content)))
+            file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    return extents
 
-    def __init__(self, data: Path, rank: int) -> None:
-        self.data, self.rank = data, rank
-        self.tensors: dict[str, Any] = {}
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if not self.data.is_dir():
+def describe_tensors(chunks: Iterable[Chunk]) -> dict[str, Any]:
+    """What `Reader` needs to know of all ranks' chunks, as JSON."""
+    tensors: dict[str, Any] = {}
+    for chunk in chunks:
+        entry = tensors.setdefault(chunk.key, {"dtype": chunk.dtype, "shape": chunk.shape, "chunks": []})
+        entry["chunks"].append([chunk.offsets, chunk.sizes, chunk.extent])
+    for key, entry in tensors.items():
+        covered, whole = sum(math.prod(sizes) for _, sizes, _ in entry["chunks"]), math.prod(entry["shape"])
+        if covered != whole:
             raise StagecutError(
-                f"{self.data}, which rank 0 made, is not visible here. "
-                "Pass the same folder on every rank, on a file system that they share."
+                f"The ranks hold {covered} of the {whole} elements of {key}. "
+                "Give every rank's optimizer all of that rank's parameters, and step them together."
             )
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        results = []
-        with rank_file(self.data, self.rank).open("wb") as file:
-            for item in plan.items:
-                content = bytes_of(cast(torch.Tensor, planner.resolve_data(item)))
-                extent = Extent(self.rank, file.tell(), len(content), zlib.crc32(content))
-                file.write(content)
-                results.append(WriteResult(item.index, extent.length, extent))
-            file.flush()
-            os.fsync(file.fileno())
-        return _finished(results)
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        extents = {(each.index.fqn, each.index.offset): each.storage_data for of in results for each in of}
-        for key, entry in metadata.state_dict_metadata.items():
-            stored = cast(dcp.TensorStorageMetadata, entry)
-            covered = sum(chunk.sizes.numel() for chunk in stored.chunks)
-            if covered != stored.size.numel():
-                raise StagecutError(
-                    f"The ranks hold {covered} of the {stored.size.numel()} elements of {key}. "
-                    "Give every rank's optimizer all of that rank's parameters, and step them together."
-                )
-            self.tensors[key] = {
-                "dtype": str(stored.properties.dtype),
-                "shape": stored.size,
-                "chunks": [[each.offsets, each.sizes, extents[key, each.offsets]] for each in stored.chunks],
-            }
+    return tensors
 
 
-class Reader(_LocalStorage, dcp.StorageReader):
+class Reader(dcp.StorageReader):
     def __init__(self, data: Path, tensors: dict[str, Any]) -> None:
         self.data = data
         self.tensors: dict[str, dcp.TensorStorageMetadata] = {}
@@ -139,12 +123,27 @@ class Reader(_LocalStorage, dcp.StorageReader):
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         for item in plan.items:
             target = planner.resolve_tensor(item)
             target.copy_(self._read(item))
             planner.commit_tensor(item, target)
-        return _finished(None)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def _read(self, item: dcp.ReadItem) -> torch.Tensor:
         """Reads only the rows of the chunk that the item overlaps."""
@@ -161,9 +160,3 @@ class Reader(_LocalStorage, dcp.StorageReader):
         for dim in range(1, rows.dim()):
             rows = rows.narrow(dim, item.storage_offsets[dim], item.lengths[dim])
         return rows
-
-
-def _finished(result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.file_steps import gather_results
+from stagecut.runtime.host_messages import receive, send
+from stagecut.runtime.hypercube import children, parent, subtree
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE
@@ -65,35 +66,55 @@ def export(
 
 
 class _Gathering:
-    """One file's tensors on their way to rank 0. Memory is taken before any rank waits for another."""
+    """One file's tensors on their way to rank 0, up the hypercube's tree so that it needs few sockets.
+
+    Memory is taken before any rank waits for another.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
-        self._rank, self._group = mesh.rank, mesh.host_group
+        self._mesh = mesh
         self.whole: Tensors = {}
-        self._transfers: list[tuple[int, torch.Tensor, torch.Tensor]] = []
+        #: What this rank has or passes on, each with the child that it comes from, or else this rank.
+        self._pieces: list[tuple[int, torch.Tensor]] = []
+        self._places: list[torch.Tensor] = []
 
     def prepare(self, blanks: Tensors, parts: Parts, regions: Regions) -> None:
+        rank, size = self._mesh.rank, self._mesh.world_size
+        senders = {owner: child for child in children(rank, size) for owner in subtree(child, size)}
         for name, blank in blanks.items():
-            if self._rank != 0:
-                if name in regions[self._rank]:
-                    data = parts[name][1].to("cpu", blank.dtype).contiguous()
-                    self._transfers.append((0, data, data))
-                continue
-            self.whole[name] = torch.empty_like(blank, device="cpu")
-            for owner in (owner for owner, held in enumerate(regions) if name in held):
-                place = self.whole[name][regions[owner][name].slices]
+            if rank == 0:
+                self.whole[name] = torch.empty_like(blank, device="cpu")
+            for owner in (owner for owner in subtree(rank, size) if name in regions[owner]):
+                region = regions[owner][name]
                 if owner == 0:
-                    place.copy_(parts[name][1])
+                    self.whole[name][region.slices].copy_(parts[name][1])
+                    continue
+                if rank == 0:
+                    self._places.append(self.whole[name][region.slices])
+                    data = self._places[-1].contiguous()
+                elif owner == rank:
+                    data = parts[name][1].to("cpu", blank.dtype).contiguous()
                 else:
-                    self._transfers.append((owner, place.contiguous(), place))
+                    data = torch.empty(region.sizes, dtype=blank.dtype, device="cpu")
+                self._pieces.append((senders.get(owner, rank), data))
 
     def exchange(self) -> None:
-        transfer = dist.recv if self._rank == 0 else dist.send
-        for peer, data, place in self._transfers:
-            transfer(data.reshape(-1).view(torch.uint8), peer, group=self._group)
-            if data is not place:
-                place.copy_(data)
-        self._transfers.clear()
+        rank, group = self._mesh.rank, self._mesh.host_group
+        if group is None:
+            return
+        arrivals = [None if peer == rank else receive(data, peer, group) for peer, data in self._pieces]
+        departures = []
+        for index, ((_, data), arrival) in enumerate(zip(self._pieces, arrivals, strict=True)):
+            if arrival is not None:
+                arrival.wait()
+            if rank:
+                departures.append(send(data, parent(rank), group))
+            elif data is not self._places[index]:
+                self._places[index].copy_(data)
+        for departure in departures:
+            departure.wait()
+        self._pieces.clear()
+        self._places.clear()
 
 
 class _Writer:

@@ -10,7 +10,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo
-from stagecut.runtime.sharding.collectives import broadcast
+from stagecut.runtime.agreement import broadcast_from_first
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
@@ -108,7 +108,7 @@ class ModelSource:
         """Collective, for the tensors that stay as they are in memory: each rank drew its own."""
         for name, tensor in self._kept.items():
             value = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            broadcast(value, 0, host_group)
+            broadcast_from_first(value, host_group)
             self._kept[name] = value.to(tensor.device)
 
     @torch.no_grad()

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime import failure_monitor
-from stagecut.runtime.failures import AgreedError, FailureWatch
+from stagecut.runtime.agreement import AgreedError
+from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
 
 
