@@ -1,4 +1,4 @@
-"""Runs a function on several local processes that form one Gloo job."""
+"""Runs a function on several local processes that form one job, on Gloo or on NCCL."""
 
 import multiprocessing
 import os
@@ -13,11 +13,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stagecut.compiler.errors import StagecutError, require_count
+from stagecut.compiler.errors import StagecutError, require_choice, require_count
 
 #: How long the others may take to report after a rank has failed. A death takes longer to notice.
 _GRACE_SECONDS, _GRACE_AFTER_DEATH = 2.0, 15.0
 _DIED = "the process died"
+#: NCCL refuses two ranks on one GPU of one host, so each poses as a host and they talk through sockets.
+_SHARED_GPU = {
+    "NCCL_NET": "Socket",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+}
 
 
 class RankFailure(StagecutError):
@@ -32,11 +42,23 @@ class RankPool:
     """Rank processes that are kept between calls, since importing torch takes longer than most tests.
 
     `preload` names modules to import once for all of them. The first pool of a process decides it.
+    With `device="cuda"` the default group is NCCL and each rank has its GPU set. Ranks share GPUs
+    if there are too few, which is correct but slow.
     """
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["stagecut", "torch._dynamo", *preload])
+    def __init__(self, preload: Sequence[str] = (), *, device: str = "cpu") -> None:
+        require_choice("device", device, ["cpu", "cuda"])
+        self._gpus = torch.cuda.device_count() if device == "cuda" else 0
+        if device == "cuda" and not self._gpus:
+            raise StagecutError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
+        self._shares_gpus = False
+        self._context: Any
+        if self._gpus and torch.backends.cuda.is_built():
+            # An import may start the CUDA driver, which does not survive a fork.
+            self._context = multiprocessing.get_context("spawn")
+        else:
+            self._context = multiprocessing.get_context("forkserver")
+            self._context.set_forkserver_preload(["stagecut", "torch._dynamo", *preload])
         self._workers: list[tuple[Any, Connection]] = []
 
     def run(self, ranks: int, function: Callable[..., Any], *args: Any, timeout: float = 300) -> list[Any]:
@@ -46,9 +68,15 @@ class RankPool:
         """
         require_count("ranks", ranks)
         job = pickle.dumps((function, args))
-        while len(self._workers) < ranks:
+        if 0 < self._gpus < ranks and not self._shares_gpus:
+            # NCCL reads its settings once in a process.
+            self.close()
+            self._shares_gpus = True
+        while (rank := len(self._workers)) < ranks:
             ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
+            gpu = rank % self._gpus if self._gpus else None
+            variables = gpu_sharing_variables(rank) if self._shares_gpus else {}
+            process = self._context.Process(target=_serve, args=(theirs, gpu, variables), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))
@@ -95,13 +123,21 @@ class RankPool:
         self.close()
 
 
-def run_on_ranks(ranks: int, function: Callable[..., Any], *args: Any, timeout: float = 300) -> list[Any]:
+def run_on_ranks(
+    ranks: int, function: Callable[..., Any], *args: Any, timeout: float = 300, device: str = "cpu"
+) -> list[Any]:
     """`RankPool.run` on processes that end afterwards."""
-    with RankPool() as pool:
+    with RankPool(device=device) as pool:
         return pool.run(ranks, function, *args, timeout=timeout)
 
 
-def _serve(connection: Connection) -> None:
+def gpu_sharing_variables(rank: int) -> dict[str, str]:
+    """The environment in which NCCL lets this rank share a GPU with others."""
+    return {**_SHARED_GPU, "NCCL_HOSTID": f"rank-{rank}"}
+
+
+def _serve(connection: Connection, gpu: int | None, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
     torch.set_num_threads(1)
     while True:
         try:
@@ -109,10 +145,16 @@ def _serve(connection: Connection) -> None:
         except EOFError:
             return
         try:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+            # A Pipeline takes the GPU that LOCAL_RANK names.
+            local_rank = rank if gpu is None else gpu
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
             store = dist.FileStore(store_path, ranks)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-            everyone = dist.new_group()
+            dist.init_process_group(
+                "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=ranks
+            )
+            everyone = dist.new_group(backend="gloo")
             function, args = pickle.loads(job)
             # Plain pickle copies tensors; torch's reducers would share memory with this process.
             reply = pickle.dumps((True, function(*args)))

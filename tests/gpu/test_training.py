@@ -9,8 +9,6 @@ from tests.support.layouts import Trial, passes_for
 from tests.support.models import DENSE, MOE, batch_for, tiny
 from tests.support.oracle import assert_same, gradients, reference_step, split
 
-pytestmark = pytest.mark.gpu
-
 
 def on_gpus(name, stages, degree=None, **options):
     torch.backends.cudnn.allow_tf32 = False
@@ -31,14 +29,14 @@ def on_gpus(name, stages, degree=None, **options):
 
 
 @pytest.mark.parametrize("name", DENSE + MOE)
-def test_all_stages_on_one_gpu(ranks, name):
-    ranks.run(1, on_gpus, name, 2)
+def test_all_stages_on_one_gpu(gpus, name):
+    gpus.run(1, on_gpus, name, 2)
 
 
-def across(count, ranks, *args, **options):
+def across(count, gpus, *args, **options):
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} GPUs")
-    ranks.run(count, with_options, args, options)
+    gpus.run(count, with_options, args, options)
 
 
 def with_options(args, options):
@@ -46,11 +44,11 @@ def with_options(args, options):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_schedules_over_nccl(ranks, schedule):
-    across(2, ranks, "t5", 2, schedule=schedule)
+def test_schedules_over_nccl(gpus, schedule):
+    across(2, gpus, "t5", 2, schedule=schedule)
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("stages", [1, 2])
-def test_experts_and_zero_over_nccl(ranks, stages, zero):
-    across(2 * stages, ranks, "mixtral", stages, 2, zero=zero)
+def test_experts_and_zero_over_nccl(gpus, stages, zero):
+    across(2 * stages, gpus, "mixtral", stages, 2, zero=zero)
