@@ -27,7 +27,15 @@ class Conventions:
         return None
 
     def mask_builders(self) -> tuple[Callable[..., Any], ...]:
-        """Functions to run on the real inputs, because they return None when no mask is needed."""
+        """Functions that return None when the batch needs no mask."""
+        return ()
+
+    def tracing_checks(self) -> tuple[Callable[..., Any], ...]:
+        """Functions that a mask builder asks whether it may read a tensor. Given None, they say it may."""
+        return ()
+
+    def attention_kernels(self) -> tuple[Callable[..., Any], ...]:
+        """Functions that read lengths from their inputs, and whose result's shape depends on none."""
         return ()
 
     def experts_keep_shape(self, experts: nn.Module) -> bool:

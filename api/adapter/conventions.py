@@ -146,6 +146,16 @@ class TransformersConventions(Conventions):
         names = [name for name in vars(masking_utils) if re.fullmatch(r"create_\w+_mask", name)]
         return tuple(getattr(masking_utils, name) for name in names)
 
+    def tracing_checks(self) -> tuple[Callable[..., Any], ...]:
+        from transformers.utils.import_utils import is_tracing
+
+        return (is_tracing,)
+
+    def attention_kernels(self) -> tuple[Callable[..., Any], ...]:
+        from transformers.modeling_flash_attention_utils import _flash_attention_forward
+
+        return (_flash_attention_forward,)
+
     def experts_keep_shape(self, experts: nn.Module) -> bool:
         return type(experts).__module__.startswith("transformers.")
 

@@ -8,13 +8,14 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.closures import opened
@@ -27,17 +28,18 @@ _CONVERSIONS = tuple(
 
 
 class FunctionWatcher:
-    def __init__(self, calls: CallRecorder, mask_builders: tuple[Callable[..., Any], ...]) -> None:
+    def __init__(self, calls: CallRecorder, conventions: Conventions) -> None:
         self.calls, self.trace = calls, calls.trace
-        self._builders = {
-            inspect.unwrap(builder).__code__: inspect.unwrap(builder) for builder in mask_builders
-        }
+        self._builders = _by_code(conventions.mask_builders())
+        self._kernels = _by_code(conventions.attention_kernels())
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,
             torch.no_grad.__enter__.__code__: self._no_grad,
             **dict.fromkeys(_CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
+            **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),
+            **dict.fromkeys(self._kernels, self._attention_kernel),
         }
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
 
@@ -71,10 +73,25 @@ class FunctionWatcher:
         return self.calls.begin_function(function.apply, args, kwargs, opaque="it has its own backward")
 
     def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
-        names, _, extra, values = inspect.getargvalues(frame)
-        kwargs = {name: values[name] for name in names} | (values[extra] if extra else {})
-        kwargs |= {name: opened(each) for name, each in kwargs.items() if isinstance(each, FunctionType)}
-        return self.calls.begin_function(self._builders[frame.f_code], (), kwargs, optional=True)
+        return self.calls.begin_function(self._builders[frame.f_code], (), _arguments(frame), mask=True)
+
+    def _tracing_check(self, frame: FrameType) -> None:
+        """Lets a mask builder read what follows from the batch, so that it goes the real run's way."""
+        builder, values = self.trace.frame, frame.f_locals
+        for name, value in list(values.items()):
+            if builder.builds_mask and isinstance(value, torch.Tensor):
+                if self.trace.recipe(value):
+                    # As in a debugger, Python writes this back to the frame when the hook returns.
+                    values[name] = None
+                else:
+                    builder.may_differ = True
+
+    def _attention_kernel(self, frame: FrameType) -> Callable[[Any], None]:
+        finish = self.calls.begin_function(
+            self._kernels[frame.f_code], (), _arguments(frame), opaque="it is an attention kernel"
+        )
+        self.trace.frame.unguarded = True
+        return finish
 
     def _conversion(self, frame: FrameType) -> Callable[[Any], None] | None:
         """`child.to(dtype)` nearly always changes nothing, but torch would swap the twin's tensors."""
@@ -109,3 +126,13 @@ class FunctionWatcher:
         needed = any(tensor.requires_grad for tensor in tensors_in(caller.f_locals["args"]))
         enabled = needed and self.trace.frame.context.grad
         return lambda _: torch._C._set_grad_enabled(enabled)
+
+
+def _by_code(functions: tuple[Callable[..., Any], ...]) -> dict[CodeType, Callable[..., Any]]:
+    return {function.__code__: function for function in map(inspect.unwrap, functions)}
+
+
+def _arguments(frame: FrameType) -> dict[str, Any]:
+    names, _, extra, values = inspect.getargvalues(frame)
+    kwargs = {name: values[name] for name in names} | (values[extra] if extra else {})
+    return kwargs | {name: opened(each) for name, each in kwargs.items() if isinstance(each, FunctionType)}

@@ -78,7 +78,7 @@ class Session:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         trace = self.trace
-        watcher = FunctionWatcher(self.calls, self.setting.objective.conventions.mask_builders())
+        watcher = FunctionWatcher(self.calls, self.setting.objective.conventions)
         with (
             _random_state_kept(self.setting.device),
             collector_paused(),

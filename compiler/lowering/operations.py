@@ -145,6 +145,8 @@ class OperationRecorder(TorchFunctionMode):
     def _fix_shape(self, tensor: torch.Tensor) -> None:
         """Python code is about to see this shape, so it must hold on every run."""
         tracked = self.trace.tracked(tensor)
+        if not tracked.dynamic or self.trace.unguarded:
+            return
         if None in tracked.dynamic:
             self.trace.frame.give_up(f"it reads a size that depends on tensor values ({source_line()})")
             self.trace.frame.guesses += 1

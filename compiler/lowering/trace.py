@@ -45,6 +45,11 @@ class Frame:
     inspected: set[fx.Node] = field(default_factory=set)
     #: Whether an alike call may share this recording.
     reusable: bool = True
+    builds_mask: bool = False
+    #: A mask builder that saw no values took the way that is always right. The real one may return None.
+    may_differ: bool = False
+    #: It runs as itself and its results' shapes are fixed, so what it reads needs no guard.
+    unguarded: bool = False
     last_placeholder: fx.Node | None = None
 
     def give_up(self, reason: str) -> None:
@@ -116,7 +121,13 @@ class Trace:
             filter(None, (self.tracked(each).nodes.get(self.frame) for each in tensors))
         )
 
+    @property
+    def unguarded(self) -> bool:
+        return any(frame.unguarded for frame in self.frames())
+
     def add_guard(self, guard: Guard) -> None:
+        if self.unguarded:
+            return
         if guard not in self.guards:
             self.guards.append(guard)
         self.forbid_reuse()
