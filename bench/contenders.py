@@ -33,8 +33,8 @@ def line_up(work):
         contenders[MATMUL] = matrix_products()
     for split in work.splits:
         contenders[str(split)] = torch_pipelining(copy.deepcopy(model), work, split)
-    if work.replicas > 1:
-        contenders[TRANSFORMERS] = transformers_expert_parallel(model, work)
+    for experts in work.experts if work.replicas > 1 else ():
+        contenders[f"{TRANSFORMERS} {experts}"] = transformers_expert_parallel(model, work, experts)
     if work.config.model_type == "gpt2" and importlib.util.find_spec("deepspeed"):
         contenders[DEEPSPEED] = deepspeed_pipeline(model, work)
     return contenders
@@ -117,7 +117,7 @@ def _held_parameters(named, pieces, split):
     return held, [(each, groups[each]) for each in held.values() if each in groups]
 
 
-def transformers_expert_parallel(model, work):
+def transformers_expert_parallel(model, work, experts):
     from transformers.distributed import DistributedConfig
 
     with tempfile.TemporaryDirectory() as own_folder:
@@ -126,7 +126,8 @@ def transformers_expert_parallel(model, work):
         model.save_pretrained(folder[0])
         dist.barrier()
         layout = DistributedConfig(ep_size=work.replicas, fsdp_size=work.replicas)
-        sharded = type(model).from_pretrained(folder[0], distributed_config=layout, dtype=DTYPE).train()
+        options = {"distributed_config": layout, "experts_implementation": experts, "dtype": DTYPE}
+        sharded = type(model).from_pretrained(folder[0], **options).train()
         dist.barrier()
     batch = work.batch(dist.get_rank())
 

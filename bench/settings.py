@@ -8,8 +8,8 @@ import torch
 TOY = os.environ.get("STAGECUT_BENCH_TOY", "0") not in ("", "0")
 #: Makes our steps take this share longer, as in 0.5, to show that the gates trip.
 SLOWDOWN = float(os.environ.get("STAGECUT_BENCH_SLOWDOWN") or 0)
-#: Times every cut and schedule that was tried for torch's pipelining, not only the fastest.
-ALL_SPLITS = os.environ.get("STAGECUT_BENCH_ALL_SPLITS", "0") not in ("", "0")
+#: Times the peers in every set-up that bench/workloads.py knows, not only in the one that is kept.
+ALL_SETUPS = os.environ.get("STAGECUT_BENCH_ALL_SETUPS", "0") not in ("", "0")
 #: One device's peak for model FLOP utilisation. Without it the measured matrix-product rate is used.
 PEAK_TFLOPS = float(os.environ.get("STAGECUT_BENCH_PEAK_TFLOPS") or 0)
 

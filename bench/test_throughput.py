@@ -46,6 +46,8 @@ def test_step_time(benchmark, report, gate, name, peer):
     splits = [str(each) for each in work.splits]
     if peer in (EVEN_1F1B, BEST_BY_HAND):
         peer = splits[0] if peer == EVEN_1F1B else min(splits, key=timings.median)
+    elif peer == TRANSFORMERS:
+        peer = min((f"{TRANSFORMERS} {each}" for each in work.experts), key=timings.median)
     elif peer == DEEPSPEED and peer not in timings.seconds:
         pytest.skip("DeepSpeed is not installed")
 

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from bench.settings import ALL_SPLITS, DEVICE, DTYPE, RANKS, sized
+from bench.settings import ALL_SETUPS, DEVICE, DTYPE, RANKS, sized
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Workload:
     rows: int
     length: int
     splits: tuple[HandSplit, ...] = ()
+    #: The `experts_implementation`s in which transformers' own expert parallelism is timed.
+    experts: tuple[str, ...] = ()
     microbatches: int = sized(toy=4, cpu=8, gpu=max(8, 4 * RANKS))
     replicas: int = 1
     rounds: int = sized(toy=1, cpu=4, gpu=10)
@@ -86,7 +88,7 @@ def _usual_splits(blocks, head):
 
 def _fastest(splits):
     """On two CPU ranks the zero-bubble schedule was the fastest of these."""
-    return splits if ALL_SPLITS else tuple(each for each in splits if each.schedule == "ZBVZeroBubble")
+    return splits if ALL_SETUPS else tuple(each for each in splits if each.schedule == "ZBVZeroBubble")
 
 
 def gpt2(width, blocks, vocabulary=50257):
@@ -111,7 +113,9 @@ def _t5(width, blocks, vocabulary=32128):
 
 def _mixtral(*sizes, rows, length):
     config = llama(*sizes, kind=transformers.MixtralConfig, num_local_experts=max(8, RANKS))
-    return Workload(config, rows, length, microbatches=1, replicas=RANKS)
+    # batched_mm is for decoding: it copies an expert's weights for every token.
+    experts = ("grouped_mm", "eager") if ALL_SETUPS else ("grouped_mm",)
+    return Workload(config, rows, length, experts=experts, microbatches=1, replicas=RANKS)
 
 
 _GPT2_SPLITS = (HandSplit("1F1B", (6, 6)), HandSplit("ZBVZeroBubble", (2, 5, 5, 0)))
