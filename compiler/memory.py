@@ -58,7 +58,7 @@ def footprints(ir: IR, replicas: int) -> dict[str, Footprint]:
         degree = degrees.get(name, 1)
         count, copies = math.prod(spec.shape) / degree, max(1, replicas // degree)
         working = count * ir.setting.dtypes.get(name, spec.dtype).itemsize
-        master = count * (4 if name in ir.setting.dtypes else spec.dtype.itemsize)
+        master = count * 4 if name in ir.setting.dtypes and skeleton.is_trainable(name) else working
         own = master / copies if level else master
         weights = own if level == 3 else working + own * (working != master)
         gathered = working * (copies > 1)

@@ -33,5 +33,7 @@ def cast_on_entry(model: nn.Module) -> None:
 
 
 def _forward(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = cast_arguments(module, args, kwargs)
+    # Nearly every call has one input that is bf16 already, and the host must stay ahead of the GPU.
+    if kwargs or len(args) != 1 or getattr(args[0], "dtype", None) is not torch.bfloat16:
+        args, kwargs = cast_arguments(module, args, kwargs)
     return inner(*args, **kwargs)

@@ -10,8 +10,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from stagecut.runtime.products import prefer_huge_pages
-
 _MIN_LOGITS = 1 << 20
 #: Below this, a probability has lost digits that its logarithm needs.
 _LEAST_PROBABILITY = 1e-30
@@ -37,7 +35,7 @@ def cross_entropy(input: Tensor, target: Tensor, *args: Any, **options: Any) -> 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-        probabilities = torch.softmax(logits, 1, out=prefer_huge_pages(torch.empty_like(logits)))
+        probabilities = torch.softmax(logits, 1)
         counted = target != ignore_index
         ctx.save_for_backward(probabilities, target, counted)
         ctx.divisor = counted.sum() if reduction == "mean" else 1

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.pieces import spec_of
+from stagecut.compiler.placement import Placement
+from stagecut.compiler.placing import units_of
 from stagecut.compiler.precision import cast_on_entry
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import (
@@ -36,6 +38,7 @@ from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.steps import Goal, Job, StepPlanner
 from stagecut.runtime.stopwatch import Mark, Phase, Stopwatch
 from stagecut.runtime.transport import Transport
+from stagecut.runtime.variants import Variant
 
 
 class Engine:
@@ -57,6 +60,10 @@ class Engine:
             cast_on_entry(self._model)
         self.planner = StepPlanner(compilation, mesh, store)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
+        self._frozen: frozenset[str] | None = None
+        self._is_as_planned = functools.lru_cache(maxsize=64)(
+            functools.partial(_is_as_planned, compilation.placement)
+        )
         doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())
         self._loss_dtype = torch.float64 if doubles else torch.float32
 
@@ -101,6 +108,9 @@ class Engine:
             if not train:
                 stack.enter_context(self._evaluating())
             jobs = self.planner.prepare(batch, goal, scale)
+            if self._compilation.skeleton.frozen != self._frozen:
+                self._frozen = self._compilation.skeleton.frozen
+                store.add_masters()
             if train and not mesh.alone:
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)
@@ -117,8 +127,8 @@ class Engine:
                 mark,
             )
             try:
-                store.begin_step(train)
-                with self.weight_gradients.enabled() if store.direct_gradients else contextlib.nullcontext():
+                store.begin_step(train, all(self._is_as_planned(job.variant) for job in jobs))
+                with self.weight_gradients.enabled():
                     execution.run(self._steps(len(jobs), _all_links(jobs), train) if jobs else ())
                 self._watch.note("the end of the step")
                 mark(Phase.REDUCE, None)
@@ -167,6 +177,12 @@ class Engine:
             if device.type == "cuda":
                 torch.cuda.manual_seed(seed)
             yield
+
+
+def _is_as_planned(placement: Placement, variant: Variant) -> bool:
+    planned = {unit.name: set(unit.parameters) for unit in placement.units}
+    units = units_of(variant.pieces).values()
+    return all(planned.get(unit.name, set()).issuperset(unit.parameters) for unit in units)
 
 
 def _all_links(jobs: list[Job]) -> tuple[Link, ...]:

@@ -1,6 +1,7 @@
 """Carries out a list of actions and exchanges. Every schedule runs through this one loop."""
 
 import contextlib
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,8 @@ class Execution:
         self._finished: Counter[int] = Counter()
 
     def run(self, steps: Sequence[Action | Exchange]) -> None:
+        using_weights = (each for each in steps if isinstance(each, Action) and each.kind != Kind.WEIGHT_GRAD)
+        following = itertools.islice(using_weights, 1, None)
         for step in steps:
             if isinstance(step, Exchange):
                 self.mark(Phase.TRANSFER, None)
@@ -62,10 +65,12 @@ class Execution:
                 continue
             self.mark(Phase.IDLE, None)
             self.transport.settle()
+            if step.kind is Kind.WEIGHT_GRAD:
+                self._weight_gradients(step)
+                continue
+            self.store.expect(next(following, None))
             if step.kind is Kind.FORWARD:
                 self._forward(step)
-            elif step.kind is Kind.WEIGHT_GRAD:
-                self._weight_gradients(step)
             else:
                 self._backward(step)
         self.mark(Phase.IDLE, None)
@@ -123,16 +128,14 @@ class Execution:
             seeds += zip(sent, gradients, strict=True)
         seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
         self._begin(action)
-        # Where weights are reduced during the backward pass, their gradients cannot wait.
-        defer = action.kind is Kind.INPUT_GRAD and self.store.direct_gradients
+        split = action.kind is Kind.INPUT_GRAD
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                self.store.backward(action.piece, last=not defer and self._finish(action.piece))
-            )
+            last = not split and self._finish(action.piece)
+            stack.enter_context(self.store.backward(action.piece, last, split))
             if torch.is_autocast_enabled(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            if defer:
-                self._pending[key] = stack.enter_context(self.weight_gradients.deferred())
+            if split:
+                self._pending[key] = stack.enter_context(self.weight_gradients.deferred(self.store.can_defer))
             if seeds:
                 torch.autograd.backward([root for root, _ in seeds], [gradient for _, gradient in seeds])  # type: ignore[misc]
         for source, received in flight.received.items():
@@ -140,11 +143,10 @@ class Execution:
             self.transport.put(transfer, [value.grad for value in received])
 
     def _weight_gradients(self, action: Action) -> None:
-        pending = self._pending.pop((action.piece, action.microbatch), None)
-        if pending is not None:
-            self._begin(action)
-            with self.store.backward(action.piece, last=self._finish(action.piece)):
-                pending.run()
+        pending = self._pending.pop((action.piece, action.microbatch))
+        self._begin(action)
+        self.store.weight_gradients(action.piece, self._finish(action.piece), pending.run)
+        pending.run()
 
     def _begin(self, action: Action) -> None:
         self.watch.note(action)

@@ -11,9 +11,7 @@ from torch.nn import functional
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info
 from stagecut.compiler.overrides import ForwardOverride
-from stagecut.runtime.causal_attention import LENGTHS, causal_attention
 from stagecut.runtime.cross_entropy import cross_entropy
-from stagecut.runtime.interception import Intercept, is_plain_autograd
 from stagecut.runtime.weight_gradients import WeightGradients
 
 #: For the operations that the graph itself runs, between modules.
@@ -23,12 +21,12 @@ _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 
 def speed_up(model: nn.Module, ir: IR) -> WeightGradients:
     """Gives the modules of `model` their faster forwards."""
-    _fuse_modules(model, ir.lowered.graph, on_cpu=ir.target.device == "cpu")
+    _fuse_activations(model, ir.lowered.graph)
     return WeightGradients(model, ir.setting.objective.conventions.transposed_linears())
 
 
-def _fuse_modules(model: nn.Module, graph: fx.Graph, on_cpu: bool) -> None:
-    activations, attentions = set(), set()
+def _fuse_activations(model: nn.Module, graph: fx.Graph) -> None:
+    activations = set()
     for node in _distinct_calls(graph, set()):
         details = info(node)
         assert details.call is not None
@@ -37,13 +35,9 @@ def _fuse_modules(model: nn.Module, graph: fx.Graph, on_cpu: bool) -> None:
         }
         if "tanh" in names and names <= _ARITHMETIC and not details.call.opaque and not details.call.flat:
             activations.add(details.origin.module_class)
-        if on_cpu and functional.scaled_dot_product_attention.__name__ in names:
-            attentions.add(details.origin.module_class)
     for module in model.modules():
         if type(module) in activations and _is_unconfigured(module) and _is_tanh_gelu(module):
             ForwardOverride(module, _gelu)
-        elif type(module) in attentions:
-            ForwardOverride(module, _attend)
 
 
 def _distinct_calls(graph: fx.Graph, seen: set[fx.Graph]) -> Iterator[fx.Node]:
@@ -74,28 +68,3 @@ def _gelu(spelled_out: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs:
         return spelled_out(*args, **kwargs)
     return functional.gelu(args[0], approximate="tanh")
-
-
-def _attend(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Watching a forward slows each of its calls, so it is done only where an input has a length that gains.
-    if not (is_plain_autograd() and any(map(_has_long_rows, (*args, *kwargs.values())))):
-        return inner(*args, **kwargs)
-    outer_hooks = _saving_hooks()
-
-    def attend(*operands: Any, **options: Any) -> torch.Tensor | None:
-        # A checkpoint inside this forward runs its part again unwatched, and must save the same tensors.
-        is_direct = is_plain_autograd() and _saving_hooks() == outer_hooks
-        return causal_attention(*operands, **options) if is_direct else None
-
-    with Intercept({functional.scaled_dot_product_attention: attend}):
-        return inner(*args, **kwargs)
-
-
-def _saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def _has_long_rows(value: Any) -> bool:
-    if type(value) is not torch.Tensor or not value.is_cpu or value.is_nested:
-        return False
-    return any(size in LENGTHS for size in value.shape[:-1])

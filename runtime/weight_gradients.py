@@ -5,7 +5,7 @@ saves that, and putting the product off is the split backward of zero-bubble sch
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,40 +15,53 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.ir import IR
+from stagecut.compiler.nodes import info
 from stagecut.compiler.overrides import ForwardOverride
-from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS
+from stagecut.compiler.work import MIN_DEFERRED_ELEMENTS, is_deferrable
 from stagecut.runtime.interception import Intercept, is_plain_autograd
-from stagecut.runtime.products import MatrixProduct, Product, RowSums, prefer_huge_pages, write_affine
+from stagecut.runtime.products import MatrixProduct, Product, RowSums
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+#: Says whether a weight's product, of those operands, may be put off.
+CanDefer = Callable[[Tensor, Sequence[Tensor]], bool]
 
 
 class PendingProducts:
     """The weight gradients that one backward put off. They keep their operands alive until `run`."""
 
-    def __init__(self) -> None:
-        self._queue: deque[tuple[Tensor, Product, list[int]]] = deque()
+    def __init__(self, can_defer: CanDefer | None) -> None:
+        self._can_defer = can_defer
+        self._queues: dict[Tensor, deque[tuple[Product, list[int]]]] = {}
 
     def __len__(self) -> int:
-        return len(self._queue)
+        return sum(map(len, self._queues.values()))
 
-    def append(self, weight: Tensor, product: Product) -> None:
-        self._queue.append((weight, product, _versions(product)))
+    def add(self, weight: Tensor, product: Product) -> None:
+        if self._can_defer is None or self._can_defer(weight, product.operands):
+            self._queues.setdefault(weight, deque()).append((product, _versions(product)))
+        else:
+            product.add_to(weight)
 
     @torch.no_grad()
-    def run(self) -> None:
-        while self._queue:
-            weight, product, versions = self._queue.popleft()
-            if _versions(product) != versions:
-                raise StagecutError(
-                    f"A tensor needed for the gradient of a {tuple(weight.shape)} weight was changed in "
-                    "place during or after the backward. Use a schedule that does not split the backward, "
-                    "such as '1f1b'."
-                )
-            if _takes_direct_writes(weight):
-                product.add_to(weight)
-            else:
-                weight.backward(product.whole(weight))
+    def run(self, weights: Iterable[Tensor] | None = None) -> None:
+        """Computes the gradients of those weights, or all that are left."""
+        for weight in list(self._queues) if weights is None else weights:
+            queue = self._queues.pop(weight, None)
+            while queue:
+                product, versions = queue.popleft()
+                if _versions(product) != versions:
+                    raise StagecutError(
+                        f"A tensor needed for the gradient of a {tuple(weight.shape)} weight was changed in "
+                        "place during or after the backward. Use a schedule that does not split the "
+                        "backward, such as '1f1b'."
+                    )
+                if _takes_direct_writes(weight):
+                    product.add_to(weight)
+                else:
+                    weight.backward(product.whole(weight))
 
 
 class WeightGradients:
@@ -95,9 +108,9 @@ class WeightGradients:
                 self._handed_out.clear()
 
     @contextmanager
-    def deferred(self) -> Iterator[PendingProducts]:
+    def deferred(self, can_defer: CanDefer | None = None) -> Iterator[PendingProducts]:
         """Goes around one backward, whose weight products then wait for the result's `run`."""
-        previous, self._pending = self._pending, PendingProducts()
+        previous, self._pending = self._pending, PendingProducts(can_defer)
         self._handed_out.append(self._pending)
         try:
             yield self._pending
@@ -135,15 +148,20 @@ class WeightGradients:
             _is_plain(bias) and (bias.shape, bias.dtype) == ((width_out,), input.dtype)
         ):
             return None
-        if torch.is_autocast_enabled(weight.device.type):
+        device = weight.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != weight.dtype:
             return None
         input = input.contiguous()
         output: Tensor = _Linear.apply(weight, input, bias, transposed, self)
         # Filled only after `apply` has saved its tensors, as torch's own operations do: that lets
         # a checkpointed block stop before its last product when it runs again.
         with torch.no_grad():
-            matrix = weight if transposed else weight.t()
-            write_affine(output.detach().view(-1, width_out), input.view(-1, width_in), matrix, bias)
+            factors = input.view(-1, width_in), weight if transposed else weight.t()
+            rows = output.detach().view(-1, width_out)
+            if bias is None:
+                torch.mm(*factors, out=rows)
+            else:
+                torch.addmm(bias, *factors, out=rows)
         return output
 
     def _lookup(
@@ -176,8 +194,24 @@ class WeightGradients:
         if self._pending is None:
             product.add_to(weight)
         else:
-            self._pending.append(weight, product)
+            self._pending.add(weight, product)
         return None
+
+
+def deferred_weights(ir: IR) -> frozenset[str]:
+    """The weights whose gradients a split backward puts off. A wrapped call may be compiled as a whole."""
+    skeleton = ir.setting.skeleton
+    layers = {
+        name
+        for entry in skeleton.entries.values()
+        if (name := entry.parameters.get("weight")) and is_deferrable(ir, entry.kind, [name])
+    }
+    calls = [
+        details.call
+        for details in map(info, ir.graph.nodes)
+        if details.call and not (details.wrappers or details.stand_in)
+    ]
+    return frozenset(name for call in calls for name in call.parameters if name in layers)
 
 
 class _Linear(torch.autograd.Function):
@@ -189,7 +223,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(weight, input)
         # Under checkpointing the saved weight comes back as another object, with a `.grad` of its own.
         ctx.weight, ctx.transposed, ctx.owner = weight, transposed, owner
-        return prefer_huge_pages(input.new_empty((*input.shape[:-1], weight.shape[1 if transposed else 0])))
+        return input.new_empty((*input.shape[:-1], weight.shape[1 if transposed else 0]))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -237,7 +271,10 @@ def _is_plain_weight(weight: Any) -> bool:
 def _takes_direct_writes(weight: Tensor) -> bool:
     if weight._backward_hooks or weight._post_accumulate_grad_hooks or not weight.requires_grad:
         return False
-    return weight.grad_dtype == weight.dtype and (weight.grad is None or _is_plain(weight.grad))
+    is_widened = weight.dtype.itemsize == 2 and weight.grad_dtype == torch.float32
+    return (is_widened or weight.grad_dtype == weight.dtype) and (
+        weight.grad is None or _is_plain(weight.grad)
+    )
 
 
 def _versions(product: Product) -> list[int]:

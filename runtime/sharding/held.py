@@ -1,5 +1,6 @@
 """A parameter that this rank holds: the public shard, and the tensor that the modules compute with."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -22,12 +23,16 @@ class Held:
     #: What the modules hold during a step. Its gradient always has the public parameter's dtype.
     working: nn.Parameter
     sites: list[Site]
+    #: The memory from which the modules get this rank's part, if that is not `local` itself.
+    cast: torch.Tensor | None = None
     #: The local gradient that the running step builds, until it is published.
     total: torch.Tensor | None = None
     #: Whether `total` has more in it than the zeros that stand in for a missing gradient.
     produced: bool = False
     #: Of `working`, when the step began.
     version: int = 0
+    #: Whether the step before this one left it a gradient.
+    published: bool = False
 
     @property
     def public(self) -> nn.Parameter:
@@ -51,7 +56,31 @@ class Held:
         for table, key in self.sites:
             table[key] = parameter
 
-    def share_hooks(self) -> None:
+    def add_master(self) -> None:
+        """Makes the public parameter fp32. It stays the same object, since an optimizer may have it."""
+        public, local = self.public, self.local
+        self.cast = local if self.cast is None else self.cast
+        if self.working is public:
+            self.working = nn.Parameter(local, public.requires_grad)
+        self.working.grad_dtype = torch.float32
+        master = self.layout.distribute(local.float())
+        public.data = master
+        if isinstance(master, DTensor):
+            assert isinstance(public, DTensor)
+            public._local_tensor, public._spec = master._local_tensor, master._spec
+
+    def begin_step(self, train: bool) -> None:
+        trained, is_apart = self.public.requires_grad, self.working is not self.public
+        if is_apart:
+            self.working.requires_grad = trained
+            self.install(self.working)
+        if train and trained:
+            if is_apart:
+                self._share_hooks()
+            self._start_gradient()
+        self.version, self.published = self.working._version, False
+
+    def _share_hooks(self) -> None:
         """Users put hooks on the public parameter, and autograd reaches only the working one."""
         if self.public._post_accumulate_grad_hooks:
             raise StagecutError(
@@ -61,7 +90,7 @@ class Held:
         if self.working._backward_hooks is not self.public._backward_hooks:
             self.working._backward_hooks = self.public._backward_hooks
 
-    def start_gradient(self) -> None:
+    def _start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
         old, self.public.grad = self.public.grad, None
         kept = local_part(old) if old is not None and self.shard.primary else None
@@ -85,7 +114,13 @@ class Held:
     def publish_gradient(self) -> None:
         total, self.total = self.total, None
         if total is not None and isinstance(self.public, DTensor):
-            total = self.layout.distribute(total.to_dense())
+            total = DTensor(total.to_dense(), self.public._spec, requires_grad=False)
         elif total is not None and not total.is_sparse and total.stride() != self.public.stride():
             total = torch.empty_like(self.public).copy_(total)  # Fused optimizers need equal strides.
-        self.public.grad = total
+        self.public.grad, self.published = total, total is not None
+
+
+def cast_masters(members: Iterable[Held]) -> None:
+    """Passes the optimizer's values on, in one kernel."""
+    if pairs := [(held.cast, held.local) for held in members if held.cast is not None]:
+        torch._foreach_copy_([cast for cast, _ in pairs], [local for _, local in pairs])

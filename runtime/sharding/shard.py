@@ -43,8 +43,8 @@ class Shard:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's data of a parameter, gradient or optimizer state, sharing its memory."""
-    detached = tensor.detach()
-    return detached.to_local() if isinstance(detached, DTensor) else detached
+    # Any operation on the DTensor itself takes many times as long.
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 class WeightSource(Protocol):

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
 
 def chunk_lengths(length: int, *counts: int) -> tuple[int, ...]:
@@ -24,19 +26,23 @@ class Split:
     #: The length of each group rank's piece along `dim`.
     lengths: tuple[int, ...]
 
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        return len(self.lengths), math.prod(self.shape) // self.shape[self.dim] * max(self.lengths)
+    @cached_property
+    def width(self) -> int:
+        """The elements in a row."""
+        return math.prod(self.shape) // self.shape[self.dim] * max(self.lengths)
 
-    @property
+    @cached_property
     def rows_hold_whole(self) -> bool:
         """Whether the rows, read straight through, are the tensor followed by padding."""
-        in_order = math.prod(self.shape[: self.dim]) == 1
-        return in_order and self.lengths == chunk_lengths(self.shape[self.dim], len(self.lengths))
+        return self._outer == 1 and self.lengths == chunk_lengths(self.shape[self.dim], len(self.lengths))
 
-    @property
-    def rows_are_whole(self) -> bool:
-        return self.rows_hold_whole and len(set(self.lengths)) == 1
+    @cached_property
+    def _outer(self) -> int:
+        return math.prod(self.shape[: self.dim])
+
+    @cached_property
+    def _is_even(self) -> bool:
+        return len(set(self.lengths)) == 1
 
     def pieces(self, whole: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return whole.split_with_sizes(self.lengths, self.dim)
@@ -52,15 +58,22 @@ class Split:
 
     def to_rows(self, whole: torch.Tensor) -> torch.Tensor:
         """A view of the contiguous `whole` where that is possible."""
-        if self.rows_are_whole:
-            return whole.view(self.row_shape)
-        rows = whole.new_empty(self.row_shape)
+        count = len(self.lengths)
+        if self._is_even and self._outer == 1:
+            return whole.view(count, -1)
+        if self._is_even:
+            return whole.view(self._outer, count, -1).transpose(0, 1).contiguous().view(count, -1)
+        if self.rows_hold_whole:
+            return functional.pad(whole.view(-1), (0, count * self.width - whole.numel())).view(count, -1)
+        rows = whole.new_zeros(count, self.width)
         for rank, piece in enumerate(self.pieces(whole)):
             self.piece_in(rows[rank], rank).copy_(piece)
-            rows[rank, piece.numel() :] = 0
         return rows
 
     def from_rows(self, rows: torch.Tensor, whole: torch.Tensor) -> None:
-        if rows.data_ptr() != whole.data_ptr():
-            for rank, piece in enumerate(self.pieces(whole)):
-                piece.copy_(self.piece_in(rows[rank], rank))
+        if self._is_even:
+            by_rank = whole.view(self._outer, len(rows), -1).transpose(0, 1)
+            by_rank.copy_(rows.view(by_rank.shape))
+            return
+        for rank, piece in enumerate(self.pieces(whole)):
+            piece.copy_(self.piece_in(rows[rank], rank))

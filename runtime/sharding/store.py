@@ -1,6 +1,6 @@
 """Owns a rank's parameters, and turns the gradients of a step into the whole job's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,16 +9,17 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.placement import Placement
+from stagecut.compiler.schedules import Action
+from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding import whole
-from stagecut.runtime.sharding.bundle import Bundle, Spec, make_bundles, reduce_to_shards
-from stagecut.runtime.sharding.collectives import any_rank, sum_in_place
+from stagecut.runtime.sharding.bucket import GatheredBucket, Spec, WholeBucket, group_specs
+from stagecut.runtime.sharding.collectives import sum_in_place
 from stagecut.runtime.sharding.early_sums import EarlySums
-from stagecut.runtime.sharding.fsdp import GatheredBundle, share_streams
-from stagecut.runtime.sharding.held import Held
+from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.layout import Layouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
-from stagecut.runtime.sharding.sweep import Sweep
+from stagecut.runtime.sharding.sweep import AddProducts, Sweep
 from stagecut.runtime.sharding.takeover import Takeover
 from stagecut.runtime.sharding.whole_weights import WholeWeights
 
@@ -39,7 +40,9 @@ class ParameterStore:
         precision: str | None = None,
         source: WeightSource | None = None,
         keep_fp32: frozenset[str] = frozenset(),
+        deferred: frozenset[str] = frozenset(),
     ) -> None:
+        """`deferred` are the weights whose gradients a split backward puts off."""
         require_choice("zero", zero, (0, 1, 2, 3))
         require_choice("precision", precision, (None, "bf16"))
         self._model, self._placement, self._mesh = model, placement, mesh
@@ -48,64 +51,108 @@ class ParameterStore:
         self.lockstep = level >= 2
         #: Whether a parameter has values only inside `call` and its backward.
         self.gathers = level == 3
-        #: Whether a gradient may be added straight to `.grad` of what the modules hold, until `end_step`.
-        self.direct_gradients = precision != "bf16" and not self.lockstep
 
         takeover = Takeover(model, placement, mesh, source, precision, keep_fp32)
         layouts = Layouts(placement, mesh, level)
-        specs = {name: Spec(layout, *takeover.dtypes(name)) for name, layout in layouts.held.items()}
-        dtypes = {takeover.dtypes(name)[0].to_real() for name in placement.parameters}
-        self._norm_dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-        bundles = make_bundles(
-            specs, placement.units, GatheredBundle if self.gathers else Bundle, mesh.device
-        )
-        owners = {name: bundle for bundle in bundles for name in bundle.specs}
+        specs = {
+            name: Spec(layout.split, *takeover.dtypes(name), name in takeover.trained, name in deferred)
+            for name, layout in layouts.held.items()
+            if layout.split is not None
+        }
+        dtypes = {name: takeover.dtypes(name)[0] for name in placement.parameters}
+        is_double = any(dtype.to_real() == torch.float64 for dtype in dtypes.values())
+        self._norm_dtype = torch.float64 if is_double else torch.float32
+        self._without_master = [name for name in dtypes if precision and dtypes[name] == torch.bfloat16]
+        kind = GatheredBucket if self.gathers else WholeBucket
+        self._buckets = buckets = [kind(*each, mesh.device) for each in group_specs(specs, placement.units)]
+        owners = {name: bucket for bucket in buckets for name in bucket.specs}
         self._held = takeover.parameters(layouts, lambda name: owners[name].allocate(name))
         takeover.buffers()
-        for bundle in bundles:
-            bundle.members = [self._held[name] for name in bundle.specs]
-        if self.gathers:
-            share_streams(bundles)
-        self._sweep = Sweep(placement.units, bundles) if self.lockstep else None
-        self._early = EarlySums(self._held, placement, mesh) if level == 0 and mesh.replicas > 1 else None
+        for bucket in buckets:
+            bucket.members = [self._held[name] for name in bucket.specs]
+        self._summed_before_w = {
+            held.working
+            for bucket in buckets
+            if self.lockstep and not bucket.deferred
+            for held in bucket.members
+        }
+        self._sweep = Sweep(placement.units, buckets) if self.lockstep else None
+        sums_once = mesh.replicas > 1 and not self.lockstep
+        self._early = EarlySums(self._held, buckets, placement, mesh) if sums_once else None
         self._watcher = self._sweep or self._early
-        self._whole_weights = WholeWeights(self._held, placement, mesh) if level in (1, 2) else None
+        self._whole_weights = WholeWeights(buckets, placement, mesh) if level in (1, 2) else None
         self._has_copies = mesh.replicas > 1 or any(len(stages) > 1 for stages in placement.holders.values())
         self._training = False
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
 
+    def add_masters(self, trained_before: Collection[str] = ()) -> None:
+        """Collective. Gives an fp32 master to each weight that was taken over frozen and is trained now."""
+        names = self._without_master
+        trained = [name in self._held and self._held[name].public.requires_grad for name in names]
+        flags = any_rank(trained, self._mesh.host_group)
+        wanted = {name for name, flag in zip(names, flags, strict=True) if flag or name in trained_before}
+        self._without_master = [name for name in names if name not in wanted]
+        for name in wanted:
+            if name in self._held:
+                self._held[name].add_master()
+            else:
+                absent = self._model.get_parameter(name)
+                absent.data = absent.data.float()
+        if wanted:
+            self.weights_changed()
+
     @torch.no_grad()
-    def begin_step(self, train: bool) -> None:
+    def begin_step(self, train: bool, as_planned: bool = True) -> None:
+        """`as_planned` says that each unit of the step reads only what the placement lists for it."""
         self._training = train
         if self._sweep is not None:
-            self._sweep.reset()
+            self._sweep.release()
+        for bucket in self._buckets:
+            bucket.sum.begin(train)
         if self._early is not None:
             self._early.begin(train)
         if self._whole_weights is not None:
-            self._whole_weights.refresh()
+            self._whole_weights.begin()
+            if not as_planned:
+                self._whole_weights.wait_for(None)
+        cast_masters(held for held in self._held.values() if held.layout.split is None)
         for held in self._held.values():
-            if held.working is not held.public:
-                held.working.requires_grad_(held.public.requires_grad)
-                held.install(held.working)
-                if held.layout.split is None and held.working.dtype != held.public.dtype:
-                    held.working.copy_(held.local)
-            if train and held.public.requires_grad:
-                if held.working is not held.public:
-                    held.share_hooks()
-                held.start_gradient()
-            held.version = held.working._version
+            held.begin_step(train)
+
+    def expect(self, action: Action | None) -> None:
+        """Names the forward or backward after the one that starts now, so that its weights come early."""
+        if self._sweep is not None:
+            self._sweep.expect(action)
 
     def call(
         self, unit_name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """`function(*args, **kwargs)`, with the unit's parameters in place now and in its backward."""
+        if self._whole_weights is not None:
+            self._whole_weights.wait_for(unit_name)
         if self._watcher is None:
             return function(*args, **kwargs)
         return self._watcher.call(unit_name, function, args, kwargs)
 
-    def backward(self, piece: int, last: bool) -> AbstractContextManager[None]:
-        """Goes around the backward of one microbatch through one piece, even if there is nothing to do."""
-        return nullcontext() if self._watcher is None else self._watcher.backward(piece, last)
+    def backward(self, piece: int, last: bool, split: bool = False) -> AbstractContextManager[None]:
+        """Goes around the backward of one microbatch through one piece, even if there is nothing to do.
+
+        `last` says that it completes the piece's gradients, and `split` that `weight_gradients` follows.
+        """
+        if self._whole_weights is not None:
+            self._whole_weights.wait_for(None)  # All replicas must start their gathers before any sum.
+        return nullcontext() if self._watcher is None else self._watcher.backward(piece, last, split)
+
+    def can_defer(self, weight: torch.Tensor, operands: Sequence[torch.Tensor]) -> bool:
+        """Whether the product that gives this weight's gradient may wait for `weight_gradients`."""
+        if self._sweep is None:
+            return True
+        return weight not in self._summed_before_w and not any(map(self._sweep.is_freed_later, operands))
+
+    def weight_gradients(self, piece: int, last: bool, add_products: AddProducts) -> None:
+        """Asks for the gradients that a backward put off, as each is due to be summed. It may leave some."""
+        if self._watcher is not None:
+            self._watcher.weight_gradients(piece, last, add_products)
 
     @torch.no_grad()
     def end_step(self, train: bool) -> None:
@@ -118,6 +165,8 @@ class ParameterStore:
                 )
         if self._sweep is not None:
             self._sweep.release()
+        if self._whole_weights is not None:
+            self._whole_weights.finish()
         if train:
             self._finish_gradients()
         self._training = False
@@ -131,7 +180,11 @@ class ParameterStore:
         produced, unreduced = self._agree(trained)
         if self._early is not None:
             self._early.wait_in_future(unreduced)
-        reduce_to_shards([held for held in unreduced if held.layout.split is not None], self._mesh.groups)
+        late = set(unreduced)
+        for bucket in self._buckets:
+            if not late.isdisjoint(bucket.members):
+                bucket.sum.start()
+            bucket.sum.finish()
 
         parts: dict[Held, torch.Tensor] = {}
         for held in unreduced:

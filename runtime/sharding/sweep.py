@@ -1,4 +1,4 @@
-"""Decides when bundles are gathered, freed and reduced, in one order on all replicas.
+"""Levels 2 and 3: decides when buckets are gathered, freed and reduced, in one order on all replicas.
 
 Autograd runs nodes in the reverse order of their making, so reaching a unit's output means that the
 later units are done. Units that this replica's backward skips are visited all the same: another
@@ -6,7 +6,7 @@ replica may need them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -15,8 +15,12 @@ from typing import Any
 import torch
 
 from stagecut.compiler.placement import Unit
+from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import map_tensors, tensors_in
-from stagecut.runtime.sharding.bundle import Bundle
+from stagecut.runtime.sharding.bucket import Bucket, GatheredBucket
+
+#: Computes the gradients that a backward put off for those weights.
+AddProducts = Callable[[Iterable[torch.Tensor]], None]
 
 
 def call_with_backward_hook(
@@ -35,106 +39,119 @@ def call_with_backward_hook(
 
 
 class Sweep:
-    def __init__(self, units: Sequence[Unit], bundles: Sequence[Bundle]) -> None:
-        self._bundles: dict[str | None, list[Bundle]] = defaultdict(list)
-        for bundle in bundles:
-            for name in bundle.units:
-                self._bundles[name].append(bundle)
+    def __init__(self, units: Sequence[Unit], buckets: Sequence[Bucket]) -> None:
         self._pieces: dict[int, list[str]] = defaultdict(list)
-        for unit in units:
-            if unit.parameters and unit.name not in self._pieces[unit.piece]:
-                self._pieces[unit.piece].append(unit.name)
-        self._names = {name for names in self._pieces.values() for name in names}
+        #: The place of each unit among those of its piece.
+        self._places: dict[str, int] = {}
+        piece_of = {unit.name: unit.piece for unit in units if unit.parameters}
+        for name, piece in piece_of.items():
+            self._places[name] = len(self._pieces[piece])
+            self._pieces[piece].append(name)
         self._following = {a: b for names in self._pieces.values() for a, b in pairwise(names)}
-        self._resident: list[Bundle] = []
-        self._reducing: list[Bundle] = []
+        self._gathered: dict[str | None, list[GatheredBucket]] = defaultdict(list)
+        #: The buckets whose gradients are complete, within a piece, after each unit's backward.
+        self._completed: dict[str | None, list[Bucket]] = defaultdict(list)
+        for bucket in buckets:
+            readers = sorted(bucket.units, key=self._places.__getitem__, reverse=True)
+            for name in {piece_of[name]: name for name in readers}.values():
+                self._completed[name].append(bucket)
+            for name in readers if isinstance(bucket, GatheredBucket) else ():
+                self._gathered[name].append(bucket)
+        self._storages = {bucket.storage for each in self._gathered.values() for bucket in each}
+        self._resident: list[GatheredBucket] = []
+        self._summing: list[Bucket] = []
+        #: The first units of the next action.
+        self._expected: list[str] = []
         #: During a backward: the units that it has yet to reach, in forward order, and the one it is in.
         self._ahead: list[str] | None = None
         self._current: str | None = None
+        self._split = False
+
+    def expect(self, action: Action | None) -> None:
+        units = self._pieces[action.piece] if action else []
+        self._expected = units[:2] if action and action.kind is Kind.FORWARD else units[:-3:-1]
+
+    def is_freed_later(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._storages
 
     def call(
         self, unit: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if unit not in self._names:
+        if unit not in self._places:
             return function(*args, **kwargs)
-        if self._ahead is None:
-            self._hold(unit, self._following.get(unit))
-        else:
-            self._hold(unit, self._current)
+        self._hold(unit, self._following.get(unit) if self._ahead is None else self._current)
         result = call_with_backward_hook(function, args, kwargs, partial(self._reach, unit))
-        return self._unshared(unit, result)
-
-    def _unshared(self, unit: str, result: Any) -> Any:
-        """Copies outputs that are views of a weight, whose memory is about to be freed."""
-        weights = {
-            held.working.untyped_storage().data_ptr() for each in self._bundles[unit] for held in each.members
-        }
-
-        def is_weight(tensor: torch.Tensor) -> bool:
-            return tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in weights
-
-        if not any(map(is_weight, tensors_in(result))):
-            return result
-        return map_tensors(lambda tensor: tensor.clone() if is_weight(tensor) else tensor, result)
+        if self._storages and any(map(self.is_freed_later, tensors_in(result))):
+            return map_tensors(lambda each: each.clone() if self.is_freed_later(each) else each, result)
+        return result
 
     def _hold(self, unit: str | None, prefetched: str | None) -> None:
-        wanted = list(dict.fromkeys(self._bundles[unit] + self._bundles[prefetched]))
-        for bundle in self._resident:
-            if bundle not in wanted:
-                bundle.release()
+        if not self._storages:
+            return
+        prefetched = prefetched or next((each for each in self._expected if each != unit), None)
+        needed, coming = self._gathered[unit], self._gathered[prefetched]
+        wanted = needed + coming
+        for bucket in self._resident:
+            if bucket not in wanted:
+                bucket.release()
         self._resident = wanted
-        for bundle in self._bundles[unit]:
-            bundle.request()
-        for bundle in self._bundles[unit]:
-            bundle.gather()
-        for bundle in self._bundles[prefetched]:
-            bundle.request()
+        for bucket in needed:
+            bucket.request()
+        for bucket in needed:
+            bucket.gather()
+        for bucket in coming:
+            bucket.request()
 
     @contextmanager
-    def backward(self, piece: int, last: bool) -> Iterator[None]:
+    def backward(self, piece: int, last: bool, split: bool) -> Iterator[None]:
         self._ahead = ahead = list(self._pieces[piece])
+        self._split = split
         try:
             yield
             while ahead:
                 self._enter(ahead[-1])
-            self._leave(None)
-            self._settle()
+            self._leave()
         finally:
             self._ahead = self._current = None
 
+    def weight_gradients(self, piece: int, last: bool, add_products: AddProducts) -> None:
+        """It needs no weights, so nothing is gathered."""
+        for unit in reversed(self._pieces[piece]):
+            buckets = [bucket for bucket in self._completed[unit] if bucket.deferred]
+            add_products(held.working for bucket in buckets for held in bucket.sum.members)
+            self._start_sums(buckets)
+
     def _reach(self, unit: str) -> None:
         if self._ahead is None:
-            self._hold(unit, None)
+            self._hold(unit, self._following.get(unit))
             return
-        while unit in self._ahead:
+        while len(self._ahead) > self._places[unit]:
             self._enter(self._ahead[-1])
         if unit != self._current:  # An earlier call of a unit that runs several times.
             self._enter(unit)
 
     def _enter(self, unit: str) -> None:
         assert self._ahead is not None
-        self._leave(unit)
-        if unit in self._ahead:
+        if len(self._ahead) > self._places[unit]:
             self._ahead.pop()
-        self._current = unit
+        # A group runs its collectives in turn, and the next weights are needed sooner than the sum.
         self._hold(unit, self._ahead[-1] if self._ahead else None)
+        self._leave()
+        self._current = unit
 
-    def _leave(self, entered: str | None) -> None:
-        """Reduces the gradients of the current unit that no unit still to come will add to."""
-        self._settle()
-        coming = {entered, *(self._ahead or ())}
-        self._reducing = [each for each in self._bundles[self._current] if each.units.isdisjoint(coming)]
-        for bundle in self._reducing:
-            bundle.reduce()
+    def _leave(self) -> None:
+        completed = self._completed[self._current]
+        self._start_sums([bucket for bucket in completed if not (self._split and bucket.deferred)])
 
-    def _settle(self, keep: bool = True) -> None:
-        while self._reducing:
-            self._reducing.pop().settle(keep)
+    def _start_sums(self, buckets: list[Bucket]) -> None:
+        """One unit's sums run at a time, which bounds the memory of whole gradients."""
+        if buckets := [bucket for bucket in buckets if bucket.sum.members]:
+            for bucket in self._summing:
+                bucket.sum.wait()
+            self._summing = buckets
+            for bucket in buckets:
+                bucket.sum.start()
 
     def release(self) -> None:
+        self._expected = []
         self._hold(None, None)
-
-    def reset(self) -> None:
-        """Clears what a failed step left. The failure itself could not wait for other ranks."""
-        self._settle(keep=False)
-        self.release()

@@ -1,5 +1,6 @@
 """Turns a model's parameters into this rank's shards, one at a time, and moves its buffers."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,14 +10,16 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import Placement
+from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.bucket import Room
 from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.held import Held, Site
 from stagecut.runtime.sharding.layout import Layouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 
-#: Gives uninitialised memory for a split parameter: its shard, and what the modules compute with.
-Allocator = Callable[[str], tuple[torch.Tensor, torch.Tensor]]
+#: Gives the memory of a split parameter.
+Allocator = Callable[[str], Room]
 
 
 class _Replaced(nn.Parameter):
@@ -76,6 +79,10 @@ class Takeover:
         self._model, self._placement, self._mesh, self._source = model, placement, mesh, source
         self._precision, self._keep_fp32 = precision, keep_fp32
         self._check()
+        names = list(placement.parameters)
+        flags = any_rank([model.get_parameter(name).requires_grad for name in names], mesh.host_group)
+        #: The parameters that any rank trains.
+        self.trained = frozenset(itertools.compress(names, flags))
 
     def _check(self) -> None:
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
@@ -95,13 +102,14 @@ class Takeover:
                 )
 
     def dtypes(self, name: str) -> tuple[torch.dtype, torch.dtype]:
-        """Of the master weight, and of the tensor that the modules compute with."""
+        """Of the public parameter, and of what the modules compute with. A frozen one has no master."""
         table, key = _site(self._model, name)
         stored = table[key].dtype
         if self._precision is None or not stored.is_floating_point:
             return stored, stored
         kept = not self._keep_fp32.isdisjoint(self._placement.parameters[name].aliases)
-        return torch.float32, torch.float32 if kept else torch.bfloat16
+        computed = torch.float32 if kept else torch.bfloat16
+        return torch.float32 if name in self.trained else computed, computed
 
     @torch.no_grad()
     def parameters(self, layouts: Layouts, allocate: Allocator) -> dict[str, Held]:
@@ -130,7 +138,7 @@ class Takeover:
 
         hooks = original._backward_hooks, original._post_accumulate_grad_hooks
         if layout.split is not None:
-            local, computed = allocate(name)
+            local, computed, cast = allocate(name)
         else:
             if values is not None and layout.region.sizes == info.shape:
                 local, values = values.to(dtype), None
@@ -138,6 +146,7 @@ class Takeover:
             else:
                 local = torch.empty(layout.region.sizes, dtype=dtype, device=self._mesh.device)
             computed = local if compute_dtype == dtype else torch.empty_like(local, dtype=compute_dtype)
+            cast = None if computed is local else computed
         if self._source is not None:
             self._source.read_into(name, layout.region, local)
         elif values is not None:
@@ -150,7 +159,7 @@ class Takeover:
             working = nn.Parameter(computed, public.requires_grad)
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
-        held = Held(Shard(info, public, layout.region, layout.primary), layout, working, sites)
+        held = Held(Shard(info, public, layout.region, layout.primary), layout, working, sites, cast)
         held.install(public)
         return held
 

@@ -11,8 +11,9 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import Placement
+from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
-from stagecut.runtime.sharding.collectives import any_rank, as_bytes, broadcast, sum_in_place
+from stagecut.runtime.sharding.collectives import as_bytes, broadcast, sum_in_place
 from stagecut.runtime.sharding.shard import Shard, local_part
 
 

@@ -19,7 +19,9 @@ WIDE = {"n_embd": 128, "n_inner": 1024, "vocab_size": 1024}
 def tied_then_frozen_and_recomputed(schedule):
     deferred, run = [], PendingProducts.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PendingProducts, "run", lambda self: (deferred.append(len(self)), run(self)))
+        patch.setattr(
+            PendingProducts, "run", lambda self, *only: (deferred.append(len(self)), run(self, *only))
+        )
         trial = Trial(tiny("gpt2", **WIDE), passes_for(2), microbatches=5, schedule=schedule)
         batches = [batch_for("gpt2", rows=5, seed=seed) for seed in range(trial.pipe.data_size)]
         trial.train(*batches, steps=2)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.sharding import whole_weights
+from stagecut.runtime.sharding import bucket
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.sharding.split import Split, chunk_lengths
 from stagecut.runtime.sharding.store import ParameterStore
@@ -179,15 +179,17 @@ def gathers_two_units_at_most():
 def gathers_again_only_what_changed():
     mesh, model, reference = make_mesh(), linears(), linears()
     store = chain_store(model, mesh, zero=1)
-    with mock.patch.object(whole_weights, "_gather", wraps=whole_weights._gather) as gather:
+    with mock.patch.object(
+        bucket.Bucket, "request", autospec=True, side_effect=bucket.Bucket.request
+    ) as gather:
         chain_step(store, model, torch.ones(4))
         chain_step(store, model, torch.ones(4))
-        assert gather.call_count == 1
+        assert gather.call_count == 3
         if mesh.rank == 1:
             local_part(store.shards["1.weight"].parameter).data.neg_()
         reference[1].weight.data[2:].neg_()
         store.begin_step(False)
-        assert [held.shard.info.name for held in gather.call_args.args[0]] == ["1.weight"]
+        assert [list(call.args[0].specs) for call in gather.call_args_list[3:]] == [["1.weight", "1.bias"]]
     close(chain_forward(store, model, torch.ones(4)), reference(torch.ones(4)))
     store.end_step(False)
 
@@ -225,10 +227,6 @@ def trains_awkward_modules():
     mesh = make_mesh()
     for zero in LEVELS:
         model, reference = seeded(0, Awkward), seeded(0, Awkward)
-        if zero == 3 and mesh.replicas > 1 and torch.__version__ < "2.12":
-            with pytest.raises(StagecutError, match="FSDP2"):
-                chain_store(model, mesh, zero=zero)
-            continue
         store = chain_store(model, mesh, zero=zero)
         for _ in range(2):
             chain_step(store, model, torch.tensor([1, 2 + mesh.rank]))

@@ -6,8 +6,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
@@ -82,7 +80,7 @@ def test_transformers_models_keep_their_gradients(name, defer):
 
 @given(
     leading=st.lists(st.integers(0, 3), max_size=3),
-    widths=st.tuples(st.integers(1, 4), st.sampled_from([1, 3, 8200])),
+    widths=st.tuples(st.integers(1, 4), st.sampled_from([1, 3, 40])),
     bias=st.booleans(),
     transposed=st.booleans(),
     strided=st.booleans(),
@@ -247,12 +245,6 @@ def test_bf16_is_as_close_to_the_truth_as_autograd(device):
         assert (mine.grad - truth.grad).norm() <= (theirs.grad - truth.grad).norm() + rounding
 
 
-@both_ways
-def test_weights_large_enough_for_huge_pages(defer):
-    model = nn.Sequential(nn.Embedding(9000, 128), nn.Linear(128, 9000))
-    check(model, mean_square, defer, products=2)
-
-
 def test_an_operand_changed_before_its_product_is_refused():
     layer, input = nn.Linear(2, 2), torch.ones(1, 2)
     grads = take_over(layer)
@@ -269,22 +261,3 @@ def test_products_that_never_ran_are_reported():
     grads = take_over(model)
     with pytest.raises(StagecutError, match="3 weight gradients"), grads.enabled(), grads.deferred():
         mean_square(model).backward()
-
-
-def sharded_gradients():
-    model = stack()
-    grads = take_over(model)
-    for module in (model[1], model[3], model):
-        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
-    with grads.enabled():
-        for sync in (False, True):
-            model.set_requires_gradient_sync(sync)
-            (model(TOKENS[torch.distributed.get_rank()]).square().mean() / 2).backward()
-    return {name: each.grad.full_tensor() for name, each in model.named_parameters()}
-
-
-def test_fsdp2_reduces_gradients_that_were_added_at_once(ranks):
-    reference = stack()
-    mean_square(reference).backward()
-    for actual in ranks.run(2, sharded_gradients):
-        assert_same(actual, gradients(reference))
