@@ -26,7 +26,7 @@ from stagecut.compiler.schedules import (
     with_transfers,
 )
 from stagecut.compiler.structure import unflatten
-from stagecut.runtime.agreement import gather_objects
+from stagecut.runtime.agreement import barrier, gather_objects
 from stagecut.runtime.batches import digest
 from stagecut.runtime.executor import Execution
 from stagecut.runtime.experts import distribute_experts
@@ -69,8 +69,7 @@ class Engine:
 
     def profile(self, batch: Any) -> Profile:
         mesh, compilation = self._mesh, self._compilation
-        if mesh.host_group:
-            dist.barrier(mesh.host_group)
+        barrier(mesh.host_group)
         stopwatch = Stopwatch(mesh.device)
         loss = self.loss(batch, Goal.TRAIN_STEP, stopwatch=stopwatch)
         laps = gather_objects(stopwatch.laps(), mesh.host_group)
@@ -145,9 +144,8 @@ class Engine:
         if group:
             shapes = [spec.shape for spec in specs]
             if any(spec.dynamic for spec in specs):
-                shapes = gather_objects([tuple(each.shape) for each in tensors], group)[
-                    self._piece_stages[-1]
-                ]
+                shapes = [tuple(each.shape) for each in tensors] or shapes
+                dist.broadcast_object_list(shapes, self._last_rank, group=group, device=device)
             blanks = (
                 torch.empty(shape, dtype=spec.dtype, device=device)
                 for shape, spec in zip(shapes, specs, strict=True)
