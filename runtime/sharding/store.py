@@ -62,7 +62,8 @@ class ParameterStore:
         dtypes = {name: takeover.dtypes(name)[0] for name in placement.parameters}
         is_double = any(dtype.to_real() == torch.float64 for dtype in dtypes.values())
         self._norm_dtype = torch.float64 if is_double else torch.float32
-        self._without_master = [name for name in dtypes if precision and dtypes[name] == torch.bfloat16]
+        #: Under bf16, the weights that have been frozen from the start.
+        self.without_master = [name for name in dtypes if precision and dtypes[name] == torch.bfloat16]
         kind = GatheredBucket if self.gathers else WholeBucket
         self._buckets = buckets = [kind(*each, mesh.device) for each in group_specs(specs, placement.units)]
         owners = {name: bucket for bucket in buckets for name in bucket.specs}
@@ -87,11 +88,11 @@ class ParameterStore:
 
     def add_masters(self, trained_before: Collection[str] = ()) -> None:
         """Collective. Gives an fp32 master to each weight that was taken over frozen and is trained now."""
-        names = self._without_master
+        names = self.without_master
         trained = [name in self._held and self._held[name].public.requires_grad for name in names]
         flags = any_rank(trained, self._mesh.host_group)
         wanted = {name for name, flag in zip(names, flags, strict=True) if flag or name in trained_before}
-        self._without_master = [name for name in names if name not in wanted]
+        self.without_master = [name for name in names if name not in wanted]
         for name in wanted:
             if name in self._held:
                 self._held[name].add_master()
