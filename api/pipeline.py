@@ -17,6 +17,7 @@ from stagecut.compiler.target import Target
 from stagecut.runtime.agreement import on_all_ranks
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
+from stagecut.runtime.checkpoint.trained import trained_in
 from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
@@ -25,6 +26,7 @@ from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import mark_taken, shared_plan, warn_if_planned_differently
 from stagecut.runtime.steps import Goal
+from stagecut.runtime.weight_gradients import deferred_weights
 from stagecut.runtime.weights.original import Original
 from stagecut.runtime.weights.source import ModelSource
 from stagecut.weights import open_source, save_pretrained, warn_if_unloadable
@@ -100,6 +102,7 @@ class Pipeline:
                 precision=compilation.target.precision,
                 source=source,
                 keep_fp32=compilation.keep_fp32,
+                deferred=deferred_weights(compilation.ir),
             )
             if source:
                 source.close()
@@ -204,6 +207,8 @@ class Pipeline:
     def load(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Restores weights, optimizer state and random state, and returns the `extra` that was saved."""
         with self._watch.guard():
+            if self._store.without_master:
+                self._store.add_masters(trained_in(folder, self._mesh))
             extra = load_checkpoint(folder, self._training_state(), optimizer)
             self._store.weights_changed()
         warn_if_planned_differently(read_choices(folder), self.plan._choices(), folder)
