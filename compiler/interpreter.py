@@ -41,7 +41,6 @@ class Interpreter:
     `model` and `device` are looked up here, so the same graph serves every rank. A value is freed
     after its last use. An input of a node that is in neither list stands for its shape alone.
     The nodes in `invariant` are the same for every microbatch, and `prepare` computes them.
-    `kernels` has functions to call in place of some nodes' targets.
     """
 
     def __init__(
@@ -54,9 +53,7 @@ class Interpreter:
         context: Context,
         weights: tuple[Weights, int] | None = None,
         invariant: Collection[fx.Node] = (),
-        kernels: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> None:
-        self._kernels = kernels or {}
         self._model, self._device, self._context, self._weights = model, device, context, weights
         self._present = {*inputs, *nodes}
         self._exported = set(outputs)
@@ -120,7 +117,7 @@ class Interpreter:
         elif node.op == "call_method":
             function = functools.partial(_call_method, str(node.target))
         else:
-            function = self._kernels.get(node.target, node.target)
+            function = node.target
         if call and recompute and details.context.grad:
             function = recomputed(function, details.effects, self._model)
         if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):

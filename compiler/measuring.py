@@ -120,10 +120,8 @@ class _Bench:
             weights = stack.enter_context(self._filled(piece))
             if self._weight_gradients:
                 stack.enter_context(self._weight_gradients.enabled())
-            context, kernels = self._ir.lowered.context, self._ir.target._measuring.kernels
-            run = Interpreter(
-                piece.nodes, sources, results, self._model, self._device, context, kernels=kernels
-            )
+            context = self._ir.lowered.context
+            run = Interpreter(piece.nodes, sources, results, self._model, self._device, context)
             rounds: list[Seconds] = []
             while len(rounds) <= _ROUNDS or (
                 len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds[1:])) < _SECONDS

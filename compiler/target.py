@@ -1,6 +1,6 @@
 """The job that a plan is made for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +17,6 @@ class Measuring(NamedTuple):
 
     #: Gives a model the runtime's kernels for an IR, and returns what splits its backward.
     speed_up: Callable[..., Any] | None = None
-    #: What the runtime calls in place of some of the graph's functions.
-    kernels: Mapping[Any, Callable[..., Any]] | None = None
     #: Each group's times, if another rank has measured them.
     seconds: tuple[Any, ...] = ()
 

@@ -1,7 +1,6 @@
 """Chooses faster kernels for what a model computes. Their results differ by rounding alone."""
 
-from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +10,8 @@ from torch.nn import functional
 from stagecut.compiler.ir import IR
 from stagecut.compiler.nodes import info
 from stagecut.compiler.overrides import ForwardOverride
-from stagecut.runtime.cross_entropy import cross_entropy
 from stagecut.runtime.weight_gradients import WeightGradients
 
-#: For the operations that the graph itself runs, between modules.
-OPERATIONS: Mapping[Any, Callable[..., Any]] = MappingProxyType({functional.cross_entropy: cross_entropy})
 _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 
 

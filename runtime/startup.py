@@ -17,7 +17,7 @@ from stagecut.compiler.target import Measuring, Target
 from stagecut.compiler.work import MEASURED
 from stagecut.runtime.agreement import AgreedError, gather_objects, on_all_ranks, together
 from stagecut.runtime.batches import digest
-from stagecut.runtime.fused_kernels import OPERATIONS, speed_up
+from stagecut.runtime.fused_kernels import speed_up
 from stagecut.runtime.mesh import new_host_group
 
 _TAKEN = "_taken_by_pipeline"
@@ -54,9 +54,7 @@ def shared_plan(
         # a step, so there the others run the same work beside it.
         is_first = group is None or group.rank() == 0
         measures = MEASURED in original.ir.decisions and (is_first or on_cpu)
-        first = on_all_ranks(
-            lambda: compile_with(example, Measuring(speed_up, OPERATIONS)) if measures else None, group
-        )
+        first = on_all_ranks(lambda: compile_with(example, Measuring(speed_up)) if measures else None, group)
         own = (example, tuple(first.ir.decisions[MEASURED]) if first else ())
         shared: Any = gather_objects(own if is_first else None, group)[0]
 

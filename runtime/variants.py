@@ -16,7 +16,6 @@ from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.compiler.selectors import ancestors
 from stagecut.runtime.batches import Microbatch, digest
-from stagecut.runtime.fused_kernels import OPERATIONS
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.settings import Settings
 
@@ -92,7 +91,6 @@ class Variants:
                 ir.lowered.context,
                 (self._weights, piece.index),
                 piece.invariant,
-                OPERATIONS,
             )
             for piece in pieces
             if ir.piece_stages[piece.index] in self._mesh.local_stages
