@@ -14,7 +14,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.target import Target
-from stagecut.runtime.agreement import on_all_ranks
+from stagecut.runtime.agreement import barrier, gather_objects, on_all_ranks
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
 from stagecut.runtime.checkpoint.trained import trained_in
@@ -187,17 +187,25 @@ class Pipeline:
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clips as if the model were whole, and returns its norm before clipping."""
         with self._watch.guard():
+            barrier(self._mesh.host_group)  # It finds ranks that are in another call.
             return self._store.clip_grad_norm_(max_norm, norm_type)
 
     def full_gradients(self) -> dict[str, torch.Tensor | None]:
         """Every gradient, whole, on every rank. For checks and small models."""
         with self._watch.guard():
+            barrier(self._mesh.host_group)
             return self._store.full_gradients()
 
     def full_state_dict(self) -> dict[str, Any]:
         """The model's `state_dict`, whole, on every rank. For checks and small models."""
         with self._watch.guard():
+            barrier(self._mesh.host_group)
             return self._store.full_state_dict()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small, picklable value, by rank, on every rank. It waits for no GPU."""
+        with self._watch.guard():
+            return gather_objects(value, self._mesh.host_group)
 
     def save(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None, extra: Any = None) -> None:
         """Writes a checkpoint that any layout can load. The folder's previous one stays whole until then."""

@@ -9,7 +9,6 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -103,9 +102,6 @@ class _Loop:
         self._folder, self._run, self._reporter = folder, run, reporter
         self.optimizer = build_optimizer(pipe, options)
         self._order = Order(len(work.training), options.seed)
-        self._group = None
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=options.timeout))
 
     def run(self, start: int) -> TrainResult:
         options, steps, folder = self._options, self._work.steps, self._folder
@@ -201,33 +197,18 @@ class _Loop:
     def _agreed(self, stop: StopRequest) -> int:
         """A signal that any rank has had."""
         own = stop.signal or (int(signal.SIGPIPE) if self._reporter.is_unread else 0)
-        if self._group is None:
-            return own
-        number = torch.tensor(own)
-        self._communicate(lambda: dist.all_reduce(number, dist.ReduceOp.MAX, self._group))
-        return int(number)
+        return max(self._pipe.gather(own))
 
     def _on_first_rank(self, write: Callable[[], object]) -> None:
         """A failure is raised on every rank."""
-        failure: list[str | None] = [None]
+        failure = None
         try:
             if self._pipe.rank == 0:
                 write()
         except OSError as error:
-            failure[0] = f"Writing to {self._folder.path} failed: {error}. Make room, and run again."
-        if self._group is not None:
-            self._communicate(lambda: dist.broadcast_object_list(failure, 0, self._group))
-        if failure[0]:
-            raise StagecutError(failure[0])
-
-    def _communicate(self, collective: Callable[[], object]) -> None:
-        try:
-            collective()
-        except RuntimeError as error:
-            raise StagecutError(
-                f"Rank {self._pipe.rank} lost another rank between steps ({str(error).partition('. ')[0]}). "
-                "The same command resumes from the last checkpoint, if there is one."
-            ) from error
+            failure = f"Writing to {self._folder.path} failed: {error}. Make room, and run again."
+        if failure := self._pipe.gather(failure)[0]:
+            raise StagecutError(failure)
 
 
 def _due(step: int, every: int | None) -> bool:
