@@ -29,7 +29,7 @@ from stagecut.runtime.steps import Goal
 from stagecut.runtime.weight_gradients import deferred_weights
 from stagecut.runtime.weights.original import Original
 from stagecut.runtime.weights.source import ModelSource
-from stagecut.weights import open_source, save_pretrained, warn_if_unloadable
+from stagecut.weights import agreed_commit, open_source, save_pretrained, warn_if_unloadable
 
 Folder = str | os.PathLike[str]
 
@@ -39,9 +39,9 @@ class Pipeline:
 
     Every rank of the job builds it, and calls its methods, in the same order. With one process every
     stage runs in it. An option left at None is taken from the program's `Target`. `weights` (a folder
-    or hub name) or `seed` fills a model that was built on the meta device. `plan` (a dict from
-    `plan.to_dict()`, its JSON file or a checkpoint's folder) pins the placement. `timeout` is how many
-    seconds a rank waits for another.
+    or hub name) or `seed` fills a model that was built on the meta device, and `revision` is a hub model's
+    branch, tag or commit. `plan` (a dict from `plan.to_dict()`, its JSON file or a checkpoint's folder) pins
+    the placement. `timeout` is how many seconds a rank waits for another.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Pipeline:
         precision: str | None = None,
         plan: Mapping[str, Any] | Folder | None = None,
         weights: Folder | None = None,
+        revision: str | None = None,
         seed: int | None = None,
         device: torch.device | str | None = None,
         timeout: float = 1800.0,
@@ -91,7 +92,7 @@ class Pipeline:
         self.rank, self.stage = mesh.rank, mesh.stage
         self._watch = FailureWatch(mesh)
         with self._watch.guard():
-            source = self._open_source(compilation, weights, seed)
+            source = self._open_source(compilation, weights, revision, seed)
             compilation.install()
             mark_taken(self._model)
             self._store = ParameterStore(
@@ -110,15 +111,18 @@ class Pipeline:
         self._shards = self._store.shards
 
     def _open_source(
-        self, compilation: Compilation, weights: Folder | None, seed: int | None
+        self, compilation: Compilation, weights: Folder | None, revision: str | None, seed: int | None
     ) -> ModelSource | None:
         """Collective. A refusal is raised on every rank, and leaves the model as it was."""
         model, group = self._model, self._mesh.host_group
         original = Original(model) if compilation.ir.substitutions.change_the_model else None
+        commit = agreed_commit(weights, revision, self._mesh)
 
         def open_here() -> ModelSource | None:
             parameters = self._placement.parameters
-            source = open_source(model, parameters, weights=weights, seed=seed, original=original)
+            source = open_source(
+                model, parameters, weights=weights, seed=seed, original=original, commit=commit
+            )
             if source is None and seed is not None:
                 raise StagecutError(
                     "seed= fills a model on the meta device, but this one has its weights. Drop seed=, or "

@@ -12,9 +12,10 @@ from torch import nn
 from stagecut.adapter.export import folder_format
 from stagecut.adapter.initialise import initialisation
 from stagecut.adapter.weights import open_checkpoint, outermost_pretrained
-from stagecut.adapter.weights_hub import locate
+from stagecut.adapter.weights_hub import is_hub_name, locate, resolve_commit
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo, Placement
+from stagecut.runtime.agreement import gather_objects, on_all_ranks
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region, Shard, local_part
 from stagecut.runtime.weights.export import FILE_BYTES, export
@@ -24,6 +25,22 @@ from stagecut.runtime.weights.skeleton import Skeleton
 from stagecut.runtime.weights.source import Checkpoint, ModelSource, listing
 
 
+def agreed_commit(weights: object, revision: str | None, mesh: Mesh) -> str | None:
+    """Collective. Only rank 0 asks the hub, so a branch that moves meanwhile cannot split the job."""
+
+    def resolve() -> str | None:
+        if is_hub_name(weights):
+            return resolve_commit(str(weights), revision) if mesh.rank == 0 else None
+        if revision is not None:
+            raise StagecutError(
+                f"revision={revision!r} is for a model on the hub, but weights={weights!r} names none. "
+                "Give a hub name, or drop revision=."
+            )
+        return None
+
+    return gather_objects(on_all_ranks(resolve, mesh.host_group), mesh.host_group)[0]
+
+
 def open_source(
     model: nn.Module,
     parameters: Mapping[str, ParameterInfo],
@@ -31,6 +48,7 @@ def open_source(
     weights: str | os.PathLike[str] | None,
     seed: int | None,
     original: Original | None = None,
+    commit: str | None = None,
 ) -> ModelSource | None:
     """Where the model's first values come from; None if it has them all and no others were asked for.
 
@@ -50,7 +68,9 @@ def open_source(
             "Pass weights= with a folder or hub name to load them, or seed= to initialise them."
         )
 
-    checkpoint = None if weights is None else _open_checkpoint(model, original, WeightFiles(locate(weights)))
+    checkpoint = None
+    if weights is not None:
+        checkpoint = _open_checkpoint(model, original, WeightFiles(locate(weights, commit)))
     return ModelSource(model, parameters, checkpoint, initialisation, seed)
 
 

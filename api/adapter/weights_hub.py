@@ -1,57 +1,108 @@
-"""Turns `weights=` into a local path, fetching a hub model's safetensors if it names one."""
+"""Finds a hub model's commit, and turns `weights=` into a local path by fetching its safetensors."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.files import INDEX_FILE, PICKLE_FIX, SINGLE_FILE, indexed_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CONFIG_FILE = "config.json"
 
 
-def locate(weights: str | os.PathLike[str]) -> Path:
-    path = Path(weights).expanduser()
-    is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights) and path.suffix != ".safetensors"
-    return _fetch(str(weights)) if is_name and not path.exists() else path
+def is_hub_name(name: object) -> bool:
+    """A path that exists wins over a model of the same name."""
+    if not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
+        return False
+    return not name.endswith((".safetensors", ".json")) and not os.path.exists(name)
 
 
-def _fetch(name: str) -> Path:
-    try:
+def resolve_commit(name: str, revision: str | None) -> str:
+    """The commit that a branch or tag is at. Without a connection, the one that the cache last saw."""
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise StagecutError(f"The revision {revision!r} is not valid. Name a branch, a tag or a commit.")
+    with _failures_explained(name, revision):
+        found = _first_file(name, revision, (_CONFIG_FILE, SINGLE_FILE, INDEX_FILE))
+    if found is None:
+        raise StagecutError(
+            f"{name} on the hub has no {_CONFIG_FILE}, {SINGLE_FILE} or {INDEX_FILE}. Check the name."
+        )
+    return found.parent.name  # The cache has a folder for each commit.
+
+
+def locate(weights: str | os.PathLike[str], commit: str | None = None) -> Path:
+    if not is_hub_name(weights):
+        return Path(weights).expanduser()
+    name = str(weights)
+    commit = commit or resolve_commit(name, None)
+    with _failures_explained(name, commit):
         from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+
+        _first_file(name, commit, (_CONFIG_FILE,))  # It tells whether the weights are quantised.
+        found = _first_file(name, commit, (SINGLE_FILE, INDEX_FILE))
+        if found is None:
+            raise StagecutError(f"No {SINGLE_FILE} or {INDEX_FILE} was found for {name}. {PICKLE_FIX}")
+        for file in indexed_files(found) if found.name == INDEX_FILE else ():
+            hf_hub_download(name, file, revision=commit)
+    return found.parent
+
+
+def _first_file(name: str, revision: str | None, files: tuple[str, ...]) -> Path | None:
+    """Fetches the first of the files that the model has. None only if the hub has said that it has none."""
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    unanswered = None
+    for file in files:
+        try:
+            return Path(hf_hub_download(name, file, revision=revision, local_files_only=bool(unanswered)))
+        except RemoteEntryNotFoundError:
+            continue
+        except LocalEntryNotFoundError as error:
+            # The client has waited and tried again, so the other files are only looked for in the cache.
+            if try_to_load_from_cache(name, file, revision=revision) is not _CACHED_NO_EXIST:
+                unanswered = unanswered or error
+    if unanswered:
+        raise unanswered
+    return None
+
+
+@contextlib.contextmanager
+def _failures_explained(name: str, revision: str | None) -> Iterator[None]:
+    start = f"{name} is not a path here, and"
+    try:
+        from huggingface_hub import errors
     except ImportError as error:
         raise StagecutError(
-            f"weights={name!r} is not a path here, and a hub name needs huggingface_hub. "
-            "Correct the path, or `pip install 'stagecut[transformers]'`."
+            f"{start} a hub name needs huggingface_hub. Correct the path, or "
+            "`pip install 'stagecut[transformers]'`."
         ) from error
-
-    def optional(file: str, revision: str | None) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=revision))
-        except EntryNotFoundError:
-            return None
-
     try:
-        config = optional("config.json", None)
-        # The snapshot's folder is named for its commit: all files then come from the same one.
-        revision = config.parent.name if config else None
-        if single := optional(SINGLE_FILE, revision):
-            return single.parent
-        if index := optional(INDEX_FILE, revision):
-            for file in indexed_files(index):
-                hf_hub_download(name, file, revision=index.parent.name)
-            return index.parent
+        yield
     except StagecutError:
         raise
-    except Exception as error:
+    except errors.RevisionNotFoundError as error:
         raise StagecutError(
-            f"weights={name!r} is not a path here, and fetching it from the hub failed: {error}. "
-            "Check the name and your login, or give a local folder."
+            f"{name} has no revision {revision!r} on the hub. Name one of its branches, tags or commits."
         ) from error
-    if config is None:
+    except Exception as error:
+        is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+        cause = (error.__cause__ or error) if is_unanswered else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        reason = f"{type(cause).__name__}: {' '.join(str(cause).split()).rstrip('.')}"
+        if status in (401, 403, 404):
+            raise StagecutError(
+                f"{start} the hub has no such model or does not let you read it ({reason}). Check the name "
+                "and your login, or give a local folder."
+            ) from error
+        if is_unanswered or status:
+            raise StagecutError(
+                f"{start} the hub could not be reached ({reason}). Its files are not all in the cache. Check "
+                "the connection, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local folder."
+            ) from error
         raise StagecutError(
-            f"weights={name!r} is not a path here, nor a model on the hub or in its cache. "
-            "Check the name and the connection, or give a local folder."
-        )
-    raise StagecutError(f"No {SINGLE_FILE} or {INDEX_FILE} was found for {name}. {PICKLE_FIX}")
+            f"{start} fetching it from the hub failed ({reason}). Try again, or give a local folder."
+        ) from error
