@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import stagecut.passes
 from stagecut import StagecutError, Target
 from stagecut.cli.config_file import nearest, read_text
@@ -45,7 +47,11 @@ def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(0, 1, 2, 3),
         help="shard over the replicas: 1 optimizer state, 2 gradients too, 3 parameters too (default: 0)",
     )
-    add("--precision", choices=("fp32", "bf16"), help="bf16 computes in it and keeps fp32 weights")
+    add(
+        "--precision",
+        choices=("fp32", "bf16"),
+        help="bf16 keeps fp32 weights (default: bf16 on CUDA, else fp32)",
+    )
     add("--memory", metavar="SIZE", help="the most that one rank may use, such as 80GiB")
     add("--plan", metavar="FILE", help="pin the placement: a file from `plan --json`, or a checkpoint")
     add("--config", metavar="FILE.toml", help="read the pass list and any option from it; flags override")
@@ -68,6 +74,17 @@ class Layout:
     folder: str | None = None
     #: False if `plan` is a checkpoint that gives way to other options. A run's folder stores the repr.
     is_pinned: bool = field(default=False, repr=False)
+    #: No option or plan chose `precision`, so `on` does.
+    is_precision_open: bool = field(default=False, repr=False)
+
+    def on(self, device: str) -> tuple["Layout", list[str]]:
+        """The layout with that device's default precision, and on CUDA a line that tells of it."""
+        if not (self.is_precision_open and device == "cuda"):
+            return self, []
+        if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+            return self, ["precision: fp32, since this GPU has no bf16 arithmetic."]
+        note = "precision: bf16, the default on CUDA. Pass --precision fp32 for fp32."
+        return replace(self, precision="bf16", is_precision_open=False), [note]
 
     @property
     def processes(self) -> int:
@@ -106,6 +123,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     degree = _build_pass(_PARTITION, partition, folder).degree
 
     job = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
+    job["is_precision_open"] = not (args.precision or planned)
     if job["precision"] == "fp32":
         job["precision"] = None
     world = int(os.environ.get("WORLD_SIZE", 0))

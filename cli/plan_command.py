@@ -3,6 +3,7 @@
 import argparse
 import html
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 import stagecut as sc
+from stagecut.cli.attention import FLASH, FLEX, require_runnable
 from stagecut.cli.main import console, printable
 from stagecut.cli.options import Layout, add_layout_arguments, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
@@ -59,9 +61,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json is not None and args.json == args.html:
         raise sc.StagecutError(f"--json and --html both write to {args.json}. Give each a file of its own.")
-    layout = layout_from(args, default_stages=2)
-    with console(stderr=True).status("Planning"):
-        plan = _make_plan(Subject.from_arguments(args), layout, args)
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    layout, notes = layout_from(args, default_stages=2).on(device)
+    require_runnable(args.attention, device, layout.precision)
+    errors = console(stderr=True)
+    with errors.status("Planning"):
+        subject = Subject.from_arguments(args)
+        if subject.attention in (FLASH, FLEX) and subject.config and not torch.cuda.is_available():
+            notes.append(
+                f"attention: {subject.attention} cannot be traced without a GPU, so sdpa stands in for it. "
+                "Both are priced as a flash kernel, but for sdpa a sliding window is a dense mask."
+            )
+            subject = replace(subject, attention="sdpa")
+        plan = _make_plan(subject, layout, layout.target(optimizer=args.optimizer, device=device))
+    for note in notes:
+        errors.print(note, soft_wrap=True)
     data = plan.to_dict()
     if args.json is not None:
         _write(args.json, json.dumps(data, indent=2) + "\n")
@@ -72,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _make_plan(subject: Subject, layout: Layout, args: argparse.Namespace) -> sc.Plan:
+def _make_plan(subject: Subject, layout: Layout, target: sc.Target) -> sc.Plan:
     model = subject.build("meta")
     text_config = subject.config.get_text_config() if subject.config is not None else None
     positions = getattr(text_config, "max_position_embeddings", None) or 0
@@ -86,8 +100,6 @@ def _make_plan(subject: Subject, layout: Layout, args: argparse.Namespace) -> sc
         if any(options.get("memory") for name, options in layout.entries if name == "StageAssignment"):
             raise sc.StagecutError("--memory depends on a microbatch's size. Give --rows and --length too.")
         example = None
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    target = layout.target(optimizer=args.optimizer, device=device)
     return sc.compile(
         model, layout.passes(), example=example, target=target, **subject.compile_options()
     ).plan

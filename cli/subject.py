@@ -47,6 +47,8 @@ class Subject:
     example: str | None
     loss: str | None
     loss_keys: tuple[str | int, ...]
+    attention: str | None
+    commit: str | None
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Subject":
@@ -57,18 +59,22 @@ class Subject:
         # Its warnings are about generating text and loading weights. The ranks inherit the setting.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         is_factory = models.is_factory(args.model)
-        config = None if is_factory else models.load_config(args.model, args.trust_remote_code)
+        commit = models.commit_of(args.model, args.revision)
+        config = None if is_factory else models.load_config(args.model, args.trust_remote_code, commit)
         keys = tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in args.loss_keys or ())
-        inputs = args.rows, args.length, args.example
-        return cls(args.model, config, args.task, args.trust_remote_code, *inputs, args.loss, keys)
+        inputs = args.rows, args.length, args.example, args.loss, keys
+        return cls(args.model, config, args.task, args.trust_remote_code, *inputs, args.attention, commit)
 
-    def build(self, device: str) -> nn.Module:
+    def build(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         return models.build_model(
             self.spec,
             task=self.task,
             trust_remote_code=self.trust_remote_code,
             config=copy.deepcopy(self.config),
             device=device,
+            dtype=dtype,
+            attention=self.attention,
+            commit=self.commit,
         )
 
     def microbatch(

@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 from stagecut import StagecutError
 
 RUN_FILE = "stagecut-run.json"
+#: Two keys of `Run.fixed`. Older runs have no commit.
+MODEL, COMMIT = "the model", "the model's commit"
 _VERSION = 1
 _LOCK_FILE, _NEXT_FILE = ".stagecut-lock", ".stagecut-next"
 _LITTER = {_LOCK_FILE, _NEXT_FILE, ".DS_Store", "Thumbs.db", "lost+found"}
@@ -64,6 +66,11 @@ class RunFolder:
             )
         return None
 
+    def begun(self) -> Run | None:
+        """The run in this folder, if it has saved anything to go on from."""
+        run = self.read()
+        return run if run and (run.checkpoints or run.finished) else None
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         lock = FileLock(self.path / _LOCK_FILE)
@@ -96,8 +103,8 @@ class RunFolder:
 
     def continued(self, run: Run) -> tuple[Run | None, list[str]]:
         """The earlier run that `run` goes on from, if any, and a phrase for each setting that it changes."""
-        earlier = self.read()
-        if earlier is None or not (earlier.checkpoints or earlier.finished):
+        earlier = self.begun()
+        if earlier is None:
             return None, []
         fix = "Give another --output, or delete this one."
         if different := _changes(earlier.fixed, run.fixed):

@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from stagecut import Pipeline, StagecutError
 from stagecut.cli.data.batches import Batch, Order
 from stagecut.cli.data.corpus import Corpus
 from stagecut.cli.options import Layout
+from stagecut.cli.train_choices import agreed_choices
 from stagecut.cli.train_folder import Run, RunFolder
 from stagecut.cli.train_model import load_trainee
 from stagecut.cli.train_optimizer import build_optimizer, learning_rate
@@ -47,7 +48,10 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
     with contextlib.ExitStack() as stack:
         if not first:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-        trainee = load_trainee(options)
+        device, choices = agreed_choices(options, layout, folder)
+        options = replace(options, revision=choices.revision)
+        layout = replace(layout, precision=choices.precision)
+        trainee = load_trainee(options, choices.commit)
         work = load_work(options, trainee, show_progress=first and sys.stderr.isatty())
         if first:
             stack.enter_context(folder.locked())
@@ -63,21 +67,23 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
         same_layout = earlier is not None and earlier.layout == run.layout
         torch.manual_seed(options.seed)
         pipe = start_pipeline(
-            options, layout, trainee, work, folder.checkpoint(start) if same_layout else None
+            options, layout, trainee, work, device, folder.checkpoint(start) if same_layout else None
         )
         loop = _Loop(options, work, pipe, folder, run, reporter)
-        reporter.say(f"{pipe.plan}\n\n{_summary(options, work)}")
+        reporter.say(f"{pipe.plan}\n\n{_summary(options, work, choices.notes)}")
         if start:
             pipe.load(folder.checkpoint(start), loop.optimizer)
             reporter.say("; ".join([f"Resuming after step {start}", *changes]) + ".")
+            if options.trace_step and options.trace_step <= start:
+                reporter.say(f"--trace-step {options.trace_step} has gone by, so no trace is written.")
         result = loop.run(start)
     if not joined and dist.is_initialized():
         dist.destroy_process_group()
     return result
 
 
-def _summary(options: TrainOptions, work: Work) -> str:
-    lines = [f"data: {note}" for note in work.training.notes]
+def _summary(options: TrainOptions, work: Work, notes: list[str]) -> str:
+    lines = notes + [f"data: {note}" for note in work.training.notes]
     if work.evaluation is not None:
         lines += [
             f"evaluation: {note}"
@@ -134,7 +140,8 @@ class _Loop:
         options, work, began = self._options, self._work, time.perf_counter()
         positions = range((step - 1) * options.batch_size, min(step * options.batch_size, work.rows))
         batch = self._batch(work.training, [self._order[position] for position in positions])
-        loss_tensor = self._pipe.train_step(batch.inputs)
+        is_traced = step == options.trace_step
+        loss_tensor = self._traced(batch, step) if is_traced else self._pipe.train_step(batch.inputs)
         norm = self._pipe.clip_grad_norm_(options.clip or math.inf).item()
         loss = loss_tensor.item()
         self._require_finite(step, {"loss": loss, "gradient norm": norm})
@@ -144,6 +151,12 @@ class _Loop:
         self.optimizer.step()
         self._pipe.zero_grad()
         return StepRecord(step, loss, norm, rate, batch.tokens, time.perf_counter() - began)
+
+    def _traced(self, batch: Batch, step: int) -> torch.Tensor:
+        profile, path = self._pipe.profile(batch.inputs), self._folder.logs / f"trace-step-{step}.json"
+        self._on_first_rank(lambda: profile.save_trace(path))
+        self._reporter.say(f"{profile}\nWrote {path}")
+        return profile.loss
 
     def _evaluate(self, result: TrainResult, stop: StopRequest) -> None:
         corpus, size = self._work.evaluation, self._options.batch_size

@@ -21,15 +21,17 @@ class Trainee:
     encoder: Encoder
     #: A hub name or an absolute path, which means the same from any working folder.
     name: str
+    #: None unless it is on the hub.
+    commit: str | None
 
 
-def load_trainee(options: TrainOptions) -> Trainee:
+def load_trainee(options: TrainOptions, commit: str | None) -> Trainee:
     spec = str(options.model)
     if is_factory(spec):
         raise StagecutError(
             f"{spec} is a factory, and `train` needs a hub name or a folder. Save the model to one."
         )
-    config = load_config(spec, options.trust_remote_code)
+    config = load_config(spec, options.trust_remote_code, commit)
     path = Path(spec).expanduser()
     name = str((path if path.is_dir() else path.parent).resolve()) if path.exists() else spec
     if path.is_file() and not options.from_scratch:
@@ -39,13 +41,21 @@ def load_trainee(options: TrainOptions) -> Trainee:
     task = _task(config, spec)
     if task == "seq2seq" and options.pack:
         raise StagecutError(f"--pack is for causal models, and {spec} is sequence-to-sequence. Drop it.")
-    tokenizer = _tokenizer(str(options.tokenizer or name), options)
-    model: Any = build_model(spec, task=task, config=config, trust_remote_code=options.trust_remote_code)
+    source = str(options.tokenizer or name)
+    tokenizer = _tokenizer(source, commit if source == name else None, options)
+    model: Any = build_model(
+        spec,
+        task=task,
+        config=config,
+        trust_remote_code=options.trust_remote_code,
+        attention=options.attention,
+        commit=commit,
+    )
     if not options.from_scratch:
         from transformers import GenerationConfig
 
         with contextlib.suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(name)
+            model.generation_config = GenerationConfig.from_pretrained(name, revision=commit)
     _check_generation_config(model)
     if task == "causal" and getattr(model, "loss_type", None) is None:
         model.loss_type = "ForCausalLM"  # What transformers falls back to, with a warning on every rank.
@@ -57,7 +67,10 @@ def load_trainee(options: TrainOptions) -> Trainee:
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable()
         model.disable_input_require_grads()
-    return Trainee(_with_lora(model, name, task, options) if options.lora_rank else model, encoder, name)
+    if options.lora_rank:
+        model = _with_lora(model, task, options)
+        model.active_peft_config.base_model_name_or_path, model.active_peft_config.revision = name, commit
+    return Trainee(model, encoder, name, commit)
 
 
 def _task(config: Any, spec: str) -> str:
@@ -85,12 +98,14 @@ def _check_generation_config(model: Any) -> None:
         )
 
 
-def _tokenizer(name: str, options: TrainOptions) -> Any:
+def _tokenizer(name: str, commit: str | None, options: TrainOptions) -> Any:
     from transformers import AutoTokenizer
 
     fix = "Name a hub model or a folder that has one with --tokenizer."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=options.trust_remote_code
+        )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".: ")
         raise StagecutError(f"No tokenizer could be loaded from {name}: {cause}. {fix}") from error
@@ -113,7 +128,7 @@ def _max_length(config: Any, options: TrainOptions) -> int:
     return options.max_length or min(limit, _DEFAULT_LENGTH)
 
 
-def _with_lora(model: Any, name: str, task: str, options: TrainOptions) -> Any:
+def _with_lora(model: Any, task: str, options: TrainOptions) -> Any:
     import peft
 
     paths = [path for path, _ in model.named_modules()]
@@ -143,7 +158,6 @@ def _with_lora(model: Any, name: str, task: str, options: TrainOptions) -> Any:
             f"LoRA on routers and fused experts ({', '.join(sorted(fused))}) cannot be compiled. "
             "Name other --lora-targets, such as the attention projections."
         )
-    adapted.active_peft_config.base_model_name_or_path = name
     return adapted
 
 

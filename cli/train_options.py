@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from stagecut import StagecutError
+from stagecut.cli.attention import IMPLEMENTATIONS
 from stagecut.cli.data.reading import TEXT_UNITS, Reading
 
 MAX_BATCH_ROWS = 2**20
@@ -27,6 +28,8 @@ def _option(group: str, kind: type, default: Any, text: str, **rules: Any) -> An
 class TrainOptions:
     model: Name
     trust_remote_code: bool = False
+    revision: str | None = None
+    attention: str | None = None
     tokenizer: Name | None = _option("model", str, None, "a hub name or folder (default: the model's)")
     from_scratch: bool = _option("model", bool, False, "initialise the weights from --seed")
     lora_rank: int | None = _option(
@@ -100,6 +103,9 @@ class TrainOptions:
     )
     keep_checkpoints: int = _option("output", int, 2, "the newest ones", least=1)
     log_every: int = _option("output", int, 10, "steps between progress lines", least=1)
+    trace_step: int | None = _option(
+        "output", int, None, "write a Chrome trace of this step to logs/", least=1
+    )
 
     in_process: bool = _option("processes", bool, False, "run every stage in this process, as for a debugger")
     timeout: float = _option("processes", float, 1800.0, "seconds that a rank waits for another", least=1)
@@ -113,6 +119,8 @@ class TrainOptions:
             elif value is not None or each.default is not None:
                 value = _checked(each.name, value, each.metadata)
             object.__setattr__(self, each.name, value)
+        if self.attention is not None:
+            _checked("attention", self.attention, {"choices": IMPLEMENTATIONS})
         self._check_together()
 
     def _check_together(self) -> None:

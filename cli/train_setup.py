@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import stagecut as sc
 from stagecut.cli.data.batches import Collator
 from stagecut.cli.data.corpus import Corpus, load_corpus
 from stagecut.cli.options import Layout
-from stagecut.cli.train_folder import Run
+from stagecut.cli.train_folder import COMMIT, MODEL, Run
 from stagecut.cli.train_model import Trainee
 from stagecut.cli.train_options import TrainOptions, flag
 
@@ -20,7 +22,7 @@ _FIXED = (
     *("from_scratch", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("batch_size", "optimizer", "weight_decay", "seed", "eval_fraction"),
 )
-_ADJUSTABLE = ("warmup", "decay", "clip")
+_ADJUSTABLE = ("warmup", "decay", "clip", "revision", "attention")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ def load_work(options: TrainOptions, trainee: Trainee, show_progress: bool) -> W
     steps = math.ceil(rows / options.batch_size)
     if options.warmup and options.warmup > steps:
         raise sc.StagecutError(f"--warmup {options.warmup} is longer than the run's {steps} steps. Lower it.")
+    if options.trace_step and options.trace_step > steps:
+        raise sc.StagecutError(
+            f"--trace-step {options.trace_step} is past the run's {steps} steps. Lower it."
+        )
     return Work(training, evaluation, Collator(encoder, options.pad_multiple), rows, steps)
 
 
@@ -77,7 +83,8 @@ def _datasets_progress(shown: bool) -> Iterator[None]:
 
 def describe_run(options: TrainOptions, layout: Layout, trainee: Trainee, work: Work) -> Run:
     fixed = {
-        "the model": trainee.name,
+        MODEL: trainee.name,
+        COMMIT: trainee.commit,
         "--max-length": trainee.encoder.max_length,
         "--pack": options.pack,
         "the checksum of the tokenised data": work.training.checksum,
@@ -95,13 +102,18 @@ def describe_run(options: TrainOptions, layout: Layout, trainee: Trainee, work: 
 
 
 def start_pipeline(
-    options: TrainOptions, layout: Layout, trainee: Trainee, work: Work, planned: Path | None
+    options: TrainOptions,
+    layout: Layout,
+    trainee: Trainee,
+    work: Work,
+    device: torch.device,
+    planned: Path | None,
 ) -> sc.Pipeline:
     """`planned` is a checkpoint whose placement to keep, since another one would round differently."""
     rows = math.ceil(options.batch_size / layout.replicas / (layout.microbatches or layout.stages))
     example = work.collator.batch([work.training.longest()] * rows).inputs
     world_size = 1 if options.in_process else layout.processes
-    target = layout.target(optimizer=options.optimizer, world_size=world_size)
+    target = layout.target(optimizer=options.optimizer, world_size=world_size, device=device.type)
     program = sc.compile(trainee.model, layout.passes(), example=example, target=target)
     more = layout.pipeline_options()
     if planned and not layout.is_pinned:  # A plan file may have been edited since.
@@ -116,6 +128,8 @@ def start_pipeline(
         return sc.Pipeline(
             program,
             weights=None if options.from_scratch else trainee.name,
+            revision=None if options.from_scratch else trainee.commit,
+            device=device,
             seed=options.seed if options.from_scratch or options.lora_rank else None,
             timeout=options.timeout,
             **more,

@@ -1,11 +1,7 @@
-import string
-
 import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
 
 from stagecut import StagecutError
 from stagecut.cli.data.batches import Collator, Order
@@ -13,6 +9,7 @@ from stagecut.cli.data.corpus import load_corpus
 from stagecut.cli.data.reading import Reading
 from stagecut.cli.data.records import Chat, Pair, Text
 from stagecut.cli.data.tokens import Encoder
+from tests.support.language import letter_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}${% endfor %}"
@@ -27,16 +24,6 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
         yield datasets.config.HF_DATASETS_CACHE
-
-
-def letter_tokenizer(template=None):
-    """A token for each letter, and one for "qu". `$` ends a record and `_` pads."""
-    vocabulary = {token: index for index, token in enumerate([*"_$?", *string.ascii_lowercase, *" :.", "qu"])}
-    backend = Tokenizer(models.BPE(vocabulary, [("q", "u")], unk_token="?"))
-    backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="_", eos_token="$", chat_template=template
-    )
 
 
 def shown(records, length=64, template=None, **options):

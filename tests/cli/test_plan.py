@@ -74,3 +74,26 @@ def test_refusals(capsys, llama, tmp_path):
     assert "Give --rows and --length" in capsys.readouterr().err
     assert main(["plan", *PLAIN, "--html", str(tmp_path / "absent" / "plan.html")]) == 2
     assert "Cannot write" in capsys.readouterr().err
+
+
+def test_cuda_is_planned_in_bf16_unless_a_flag_a_file_or_a_plan_says_fp32(capsys, llama, tmp_path):
+    assert main(["plan", llama, "--device", "cuda", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["precision"] == "bf16"
+    assert "bf16, the default on CUDA" in printed.err
+    plan = planned(capsys, llama, "--device", "cuda", "--precision", "fp32")
+    assert plan["precision"] is None
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    (tmp_path / "job.toml").write_text('precision = "fp32"')
+    for flag, file in [("--plan", "plan.json"), ("--config", "job.toml")]:
+        assert planned(capsys, llama, "--device", "cuda", flag, str(tmp_path / file))["precision"] is None
+
+
+def test_flash_attention_is_planned_without_a_gpu_and_keeps_no_scores(capsys, llama):
+    def activations(attention):
+        plan = planned(capsys, llama, "--device", "cuda", "--length", "2048", "--attention", attention)
+        return plan["stages"][0]["memory"]["activations"]
+
+    assert activations("flash_attention_2") < 2048**2 * 2 < activations("eager") / 4
+    assert main(["plan", llama, "--device=cuda", "--attention=flash_attention_2", "--precision=fp32"]) == 2
+    assert "has no fp32 kernel" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -16,23 +17,20 @@ from safetensors.torch import load_file, save_file
 from stagecut import Pipeline, StagecutError
 from stagecut.cli.main import main
 from stagecut.cli.train_folder import RunFolder
+from stagecut.cli.train_model import load_trainee
 from stagecut.cli.train_optimizer import learning_rate
 from stagecut.cli.train_progress import Reporter
 from stagecut.cli.training import TrainOptions, train
 from stagecut.runtime.checkpoint import read_choices
-from tests.cli.test_data_tokens import cache, letter_tokenizer  # noqa: F401
-
-PAIRS = [
-    {"prompt": "abc"[: 1 + i % 3] + " is ", "completion": "xyzzy"[i % 5 :] * (1 + i // 4)} for i in range(10)
-]
-
-
-def save_model(folder, config):
-    torch.manual_seed(0)
-    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-    getattr(transformers, kind).from_config(config).save_pretrained(folder)
-    letter_tokenizer().save_pretrained(folder)
-    return folder
+from tests.cli.test_data_tokens import cache  # noqa: F401
+from tests.support.language import (
+    PAIRS,
+    RELEASED_LOSSES,
+    letter_tokenizer,
+    released_run,
+    save_model,
+    save_pairs,
+)
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +52,8 @@ def models(tmp_path_factory):
         "dropout": transformers.GPT2Config(**gpt2),
         "t5": transformers.T5Config(**t5, decoder_start_token_id=0),
     }
-    (root / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
     return {name: save_model(root / name, config) for name, config in configs.items()} | {
-        "data": root / "pairs.jsonl"
+        "data": save_pairs(root / "pairs.jsonl")
     }
 
 
@@ -221,6 +218,30 @@ def test_a_resumed_run_follows_its_plan_file_as_it_is_now(models, settings, tmp_
         assert next(each["path"] for each in groups if each["piece"]) == cut
 
 
+def test_a_run_of_format_1_resumes_as_it_began(tmp_path, capsys):
+    assert train(TrainOptions(**released_run(tmp_path)), stages=2).losses == pytest.approx(RELEASED_LOSSES)
+    printed = capsys.readouterr().out
+    assert "placed as in the checkpoint" in printed
+    assert "Resuming after step 2.\n" in printed
+
+
+def test_a_run_keeps_its_precision_until_another_is_asked_for(settings, capsys):
+    train(settings(steps=1), precision="bf16")
+    train(settings(steps=2))
+    assert "precision: bf16, as in this run so far" in capsys.readouterr().out
+    train(settings(steps=3), precision="fp32")
+    assert "--precision was bf16 and is now fp32" in capsys.readouterr().out
+
+
+def test_a_traced_step_trains_as_any_other_and_eager_attention_as_sdpa(settings, capsys):
+    options = settings(trace_step=2, attention="eager", in_process=True)
+    assert load_trainee(options, None).model.config._attn_implementation == "eager"
+    expected = train(settings(output="plain")).losses
+    assert train(options, stages=2, schedule="gpipe").losses == pytest.approx(expected, rel=1e-4)
+    events = json.loads(Path(options.output, "logs", "trace-step-2.json").read_text())["traceEvents"]
+    assert {"0F0", "1F1", "1B0", "0B1"} <= {each["name"] for each in events}
+
+
 def test_lora_folder_loads_in_transformers(models, settings):
     options = settings(lora_rank=2, eval_data=models["data"], in_process=True, gradient_checkpointing=True)
     result = train(options, stages=2)
@@ -314,6 +335,9 @@ def test_an_output_folder_belongs_to_one_run(models, settings, tmp_path):
         ("--max-length 33", "over the model's 32 positions"),
         ("--microbatches 8 --replicas 2", "Use at least 16"),
         ("--warmup 9", "longer than the run's 2 steps"),
+        ("--trace-step 3", "past the run's 2 steps"),
+        ("--attention flex_attention", "trains only on CUDA"),
+        ("--revision main", "is for a model on the hub"),
         ("--text-column body", "line 1: the columns are 'prompt', 'completion'"),
     ],
 )
