@@ -2,8 +2,9 @@
 
 import copy
 import math
+import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,24 +12,27 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stagecut as sc
+from stagecut.cli.attention import FLASH
 from stagecut.cli.options import Layout
 from stagecut.cli.subject import Subject
 from stagecut.testing import turn_off_dropout
 
 ROWS, LENGTH = 2, 16
 RTOL, ATOL = 1e-4, 1e-6
-#: In bf16 a tensor may be off by this many roundings, plus this many times the plain model's own bf16 error.
-_ROUNDINGS, _OWN_ERRORS = 8, 3
+#: In bf16 a tensor may be off by one rounding, plus this many times the untouched model's own bf16 error.
+_OWN_ERRORS = 3
 _LEARNING_RATE, _MAX_NORM = 0.1, 1.0
 _IGNORED_LABEL = -100
 
-Tensors = Mapping[str, Tensor | None]
+#: By name. A missing gradient is None.
+Tensors = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Difference:
     """How far one tensor is from the untouched model's. It matches while `excess` is at most 1."""
 
+    precision: str
     kind: str
     name: str
     step: int
@@ -44,20 +48,27 @@ class Trial:
     layout: Layout
     steps: int
     seed: int
+    device: str
 
     def model(self) -> nn.Module:
-        """The same weights on every call and rank."""
+        """The same weights on every call and rank, on the CPU."""
         torch.manual_seed(self.seed)
         model = self.subject.build("cpu")
         turn_off_dropout(model)
         return model
 
-    def compile(self, model: nn.Module, world_size: int) -> sc.Program:
+    def in_fp32(self) -> "Trial":
+        """Flash attention has no fp32 kernel, so the model's default stands in for it."""
+        attention = None if self.subject.attention == FLASH else self.subject.attention
+        layout = replace(self.layout, precision=None)
+        return replace(self, layout=layout, subject=replace(self.subject, attention=attention))
+
+    def compile(self, model: nn.Module, **job: Any) -> sc.Program:
         options = self.subject.compile_options()
         if self.subject.example or self.subject.loss:
             # Only the made-up labels are known to count the same before and after a shift.
             options["targets"] = _targets
-        target = self.layout.target(world_size=world_size, optimizer="sgd")
+        target = self.layout.target(optimizer="sgd", device=self.device, **job)
         example = self.microbatch(model, 0)
         return sc.compile(model, self.layout.passes(), example=example, target=target, **options)
 
@@ -68,69 +79,108 @@ class Trial:
             labels[:, 0] = _IGNORED_LABEL
         return batch
 
+    def placed(self, microbatch: Any) -> Any:
+        return tree_map_only(Tensor, lambda each: each.to(self.device), microbatch)
+
     def run(self) -> list[Difference]:
-        """Called on every rank. The first also holds the untouched model, and returns the differences."""
+        """Called on every rank. The first also holds the untouched model, and returns the differences.
+
+        bf16's rounding would hide a small fault, so there the same placement is also run in fp32.
+        """
+        # cuDNN would round a convolution's fp32 inputs to TF32.
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+            differences, plan = self._train()
+            if self.layout.precision is None:
+                return differences
+            job = {"plan": plan} if "StageAssignment" in dict(self.layout.entries) else {}
+            return self.in_fp32()._train(**job)[0] + differences
+
+    def _train(self, **job: Any) -> tuple[list[Difference], dict[str, Any]]:
         model = self.model()
-        program = self.compile(model, self.layout.processes)
-        pipe = sc.Pipeline(program, device="cpu", **self.layout.pipeline_options())
-        reference = self.model() if pipe.rank == 0 else None
+        pipe = sc.Pipeline(self.compile(model, **job), device=self.device)
+        reference = self.in_fp32().model().to(self.device) if pipe.rank == 0 else None
         optimizer = torch.optim.SGD([{"params": list(pipe.parameters())}], lr=_LEARNING_RATE)
-        each = pipe.plan.to_dict()["microbatches"]
-        differences = []
+        plan = pipe.plan.to_dict()
+        each, differences = plan["microbatches"], []
         for step in range(self.steps):
             total = each * pipe.data_size
             everyones = [self.microbatch(model, step * total + index) for index in range(total)]
             own = copy.deepcopy(everyones[pipe.data_rank * each :][:each])
-            actual: dict[str, Tensors] = {"loss": {"": pipe.train_step(sc.Microbatches(own))}}
-            # Clipping would change them in place.
-            actual["gradients"] = copy.deepcopy(pipe.full_gradients())
+            actual = {"loss": _on_host({"": pipe.train_step(sc.Microbatches(own))})}
+            actual["gradients"] = _on_host(pipe.full_gradients())
             pipe.clip_grad_norm_(_MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
-            actual["weights"] = pipe.full_state_dict()
+            actual["weights"] = _on_host(pipe.full_state_dict())
             if reference is not None:
                 differences += self._compare(reference, everyones, actual, step + 1)
-        return differences
+        return differences, plan
 
     def _compare(
         self, reference: nn.Module, microbatches: list[Any], actual: dict[str, Tensors], step: int
     ) -> list[Difference]:
-        rounded = None
+        before, rounded = _on_host(dict(reference.named_parameters())), None
+        expected = self._plain_step(reference, microbatches, before)
+        # Each step starts from the same weights, so that rounding does not grow from step to step.
+        weights = {
+            name: weight
+            for name, old in before.items()
+            if (weight := actual["weights"].get(name)) is not None and weight.shape == old.shape
+        }
         if self.layout.precision == "bf16":
             halved = tree_map_only(Tensor, _to_bf16, microbatches)
-            rounded = self._plain_step(copy.deepcopy(reference).bfloat16(), halved)
-        expected = self._plain_step(reference, microbatches)
+            rounded = self._plain_step(self._in_bf16(reference), halved, before)
+            # A step moves a weight by less than bf16 would round it, so the moves are what is compared.
+            for results in (actual, expected, rounded):
+                moved = {name: results["weights"][name] - before[name] for name in weights}
+                results["weights"] = {**results["weights"], **moved}
         found = []
         for kind, tensors in expected.items():
+            own = rounded[kind] if rounded else {}
+            usual = _relative_error(own, tensors)
             # A gradient for a weight that the model does not have is a difference too.
             for name in {**tensors, **actual[kind]} if kind == "gradients" else tensors:
-                yardstick = rounded[kind].get(name) if rounded else None
-                measured = measure(actual[kind].get(name), tensors.get(name), yardstick)
-                found.append(Difference(kind, name, step, *measured))
-        # Each step starts from the same weights, so that rounding does not grow from step to step.
+                measured = measure(actual[kind].get(name), tensors.get(name), own.get(name), usual)
+                found.append(Difference(self.layout.precision or "fp32", kind, name, step, *measured))
         with torch.no_grad():
-            for name, parameter in reference.named_parameters():
-                if (weight := actual["weights"].get(name)) is not None and weight.shape == parameter.shape:
-                    parameter.copy_(weight)
+            for name, weight in weights.items():
+                reference.get_parameter(name).copy_(weight)
         return found
 
-    def _plain_step(self, model: nn.Module, microbatches: list[Any]) -> dict[str, Tensors]:
-        """One step with nothing but torch: the mean loss over all targets, clipping and SGD."""
+    def _in_bf16(self, reference: nn.Module) -> nn.Module:
+        """transformers keeps some tensors in fp32, such as rotary frequencies, if it builds the model."""
+        if self.subject.config is None:
+            return copy.deepcopy(reference).bfloat16()
+        model = self.subject.build("cpu", torch.bfloat16)
+        model.load_state_dict(reference.state_dict())
+        turn_off_dropout(model)
+        return model.to(self.device)
+
+    def _plain_step(self, model: nn.Module, microbatches: list[Any], start: Tensors) -> dict[str, Tensors]:
+        """One step with nothing but torch: the mean loss over all targets, clipping, and SGD from `start`."""
         loss_function = self.subject.compile_options()["loss"]
-        total, loss = sum(map(_targets, microbatches)), torch.zeros(())
+        total, loss = sum(map(_targets, microbatches)), torch.zeros((), device=self.device)
         model.zero_grad()
         for microbatch in copy.deepcopy(microbatches):
             if weight := _targets(microbatch):
-                share = plain_loss(model, microbatch, loss_function, self.subject.loss_keys) * (
-                    weight / total
-                )
+                own = plain_loss(model, self.placed(microbatch), loss_function, self.subject.loss_keys)
+                share = own * (weight / total)
                 share.backward()
                 loss += share.detach().reshape(())
-        weights = dict(model.named_parameters())
-        gradients = {name: copy.deepcopy(each.grad) for name, each in weights.items()}
+        gradients, weights = (
+            _on_host({name: each.grad for name, each in model.named_parameters()}),
+            _on_host(start),
+        )
+        for name, gradient in gradients.items():
+            weights[name].grad = None if gradient is None else gradient.to(weights[name].dtype, copy=True)
         nn.utils.clip_grad_norm_(weights.values(), _MAX_NORM)
         torch.optim.SGD(weights.values(), lr=_LEARNING_RATE).step()
-        return {"loss": {"": loss}, "gradients": gradients, "weights": weights}
+        return {"loss": _on_host({"": loss}), "gradients": gradients, "weights": weights}
+
+
+def _on_host(tensors: Tensors) -> Tensors:
+    """Copies, which clipping and the optimizer leave alone."""
+    return tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), dict(tensors))
 
 
 def plain_loss(
@@ -164,10 +214,24 @@ def _to_bf16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
+def _relative_error(rounded: Tensors, expected: Tensors) -> float:
+    """The median, over the tensors, of their distance from the expected one as a share of its norm."""
+    shares = [
+        float((each - expected[name]).norm() / expected[name].norm())
+        for name, each in rounded.items()
+        if each is not None and expected.get(name) is not None and expected[name].any()
+    ]
+    return statistics.median(shares or [0.0])
+
+
 def measure(
-    actual: Tensor | None, expected: Tensor | None, rounded: Tensor | None = None
+    actual: Tensor | None, expected: Tensor | None, rounded: Tensor | None = None, usual: float = 0.0
 ) -> tuple[float | str, float]:
-    """The largest difference, and how many tolerances it is. `rounded` is `expected` worked out in bf16."""
+    """The largest difference, and how many tolerances it is.
+
+    `rounded` is `expected` worked out in bf16. A small tensor's error can be small by luck, so it counts as
+    `usual` times its norm at least.
+    """
     if actual is None or expected is None:
         if actual is expected:
             return 0.0, 0.0
@@ -186,7 +250,9 @@ def measure(
         excess = (error / (ATOL + RTOL * expected.abs())).max()
     else:
         # In 16 bits the order of a sum decides its small elements, so only whole tensors can be compared.
-        own_error = (rounded.detach() - expected).norm()
+        own_error = max((rounded.detach() - expected).norm(), usual * expected.norm())
+        if not own_error.isfinite():
+            return "not finite in the untouched model in bf16", math.inf
         rounding = torch.finfo(torch.bfloat16).eps * expected.norm()
-        excess = error.norm() / (ATOL + _ROUNDINGS * rounding + _OWN_ERRORS * own_error)
+        excess = error.norm() / (ATOL + rounding + _OWN_ERRORS * own_error)
     return float(error.max()), float(excess)

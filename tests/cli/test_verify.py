@@ -18,7 +18,7 @@ PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
 @pytest.fixture
 def verify(ranks, monkeypatch, capsys):
     """Runs the command on the ranks that the tests share."""
-    monkeypatch.setattr(verify_command, "run_on_ranks", ranks.run)
+    monkeypatch.setattr(verify_command, "run_on_ranks", lambda *job, device, **more: ranks.run(*job, **more))
 
     def run(*argv):
         status = main(["verify", *map(str, argv)])
@@ -34,6 +34,14 @@ def lose_a_hundredth_of_the_gradient(ir):
     def leak(call, x):
         output = call(x)
         return 0.99 * output + 0.01 * output.detach()
+
+    ir.wrap(ir.find("blocks.1")[0], leak)
+
+
+def lose_a_tenth_of_the_gradient_in_bf16(ir):
+    def leak(call, x):
+        output = call(x)
+        return output.detach() + 0.9 * (output - output.detach()) if output.itemsize == 2 else output
 
     ir.wrap(ir.find("blocks.1")[0], leak)
 
@@ -96,17 +104,28 @@ def test_a_loss_of_ones_own(verify, precision):
     assert status == 0, printed
 
 
-def test_a_pass_that_is_wrong_on_purpose_is_caught(verify, tmp_path):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_pass_that_is_wrong_on_purpose_is_caught(verify, tmp_path, precision):
     wrong = f"{__name__}:lose_a_hundredth_of_the_gradient"
     (tmp_path / "job.toml").write_text(f'passes = ["LeafFusion", "BlockGrouping", "{wrong}"]')
-    status, printed = verify(*PLAIN, "--config", tmp_path / "job.toml", "--steps", 1)
+    status, printed = verify(
+        *PLAIN, "--config", tmp_path / "job.toml", "--steps", 1, "--precision", precision
+    )
     assert status == 1, printed
     table, _, listed = printed.partition("MISMATCH")
-    assert " ok gradients 20 " in table
+    assert " ok gradients 20 " in table.replace("fp32 ", "")
     # The embedding and the first two blocks lie before the leak, and nothing else does.
-    assert "10 gradient(s) differ in step 1" in listed
+    assert "10 gradient(s) differ in step 1 in fp32" in listed
     assert "blocks.1.linear.weight" in listed
     assert "blocks.2" not in listed
+
+
+def test_a_pass_that_is_wrong_only_in_bf16_is_caught(verify, tmp_path):
+    wrong = f"{__name__}:lose_a_tenth_of_the_gradient_in_bf16"
+    (tmp_path / "job.toml").write_text(f'passes = ["LeafFusion", "BlockGrouping", "{wrong}"]')
+    status, printed = verify(*PLAIN, "--config", tmp_path / "job.toml", "--steps", 1, "--precision", "bf16")
+    assert status == 1, printed
+    assert "10 gradient(s) differ in step 1 in bf16" in printed
 
 
 def test_a_checkpoints_placement_is_the_one_checked(verify, tmp_path):
@@ -143,4 +162,21 @@ def test_nothing_odd_counts_as_a_match():
     assert measure(None, None) == (0, 0)
     assert measure(ones * 1.00009, ones)[1] < 1 < measure(ones * 1.00011, ones)[1]
     rounded = (ones * 1.001).bfloat16()
-    assert measure(ones * 1.01, ones, rounded)[1] < 1 < measure(ones * 1.1, ones, rounded)[1]
+    assert measure(ones * 1.005, ones, rounded)[1] < 1 < measure(ones * 1.01, ones, rounded)[1]
+    assert measure(ones * 1.03, ones, rounded, 0.01)[1] < 1 < measure(ones * 1.04, ones, rounded, 0.01)[1]
+    assert measure(ones, ones, nans)[1] == math.inf
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device cuda", "torch sees none"),
+        ("--attention flash_attention_2 --precision bf16", "trains only on CUDA"),
+        ("--attention eager", "builds its own model"),
+        ("--revision main", "is for a model on the hub"),
+    ],
+)
+def test_what_cannot_run_is_refused(verify, flags, message):
+    status, printed = verify(*PLAIN, *flags.split())
+    assert status == 2
+    assert message in printed
