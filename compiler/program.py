@@ -60,7 +60,13 @@ class Compilation:
         self.keep_fp32 = frozenset(
             objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
         )
-        setting = Setting(self.skeleton, objective, _tracing_device(target), self._compute_dtypes())
+        setting = Setting(
+            self.skeleton,
+            objective,
+            _tracing_device(target),
+            self._compute_dtypes(),
+            priced_for=target.device,
+        )
         lowered = lower(setting, self.example)
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
         if observer:

@@ -157,7 +157,10 @@ class CallRecorder:
         frame.opaque, frame.builds_mask = opaque, mask
 
         def finish(result: Any) -> None:
+            # A custom function saves its tensors after its last torch call.
+            saved = Cost(saved_bytes=self.trace.observer.take().cost.saved_bytes)
             ending = self.end(frame, result)
+            ending.details.cost += saved
             call = ending.details.call
             assert call is not None
             handed_back = any(each is tensor for each in ending.outputs for tensor in inputs)

@@ -6,8 +6,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler.lowering.skeleton import Skeleton
-from stagecut.compiler.lowering.trace import Frame
-from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.lowering.trace import Frame, Trace
 from stagecut.compiler.moe import called_side_by_side, routed_rows
 from stagecut.compiler.nodes import Cost, info, specs
 from stagecut.compiler.placement import ExpertLayer
@@ -22,11 +21,13 @@ def routed_call(
     return None
 
 
-def routed_cost(twin: Twin, layer: ExpertLayer, rows: int, frame: Frame) -> Cost:
-    weights = [twin.state[name] for name in layer.parameters]
+def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Cost:
+    weights = [trace.twin.state[name] for name in layer.parameters]
     tokens = frame.inputs[0]
     per_expert = sum(weight.numel() for weight in weights) / layer.count
-    flops = 2.0 * rows * per_expert
+    flops = trace.observer.machine.product(
+        2.0 * rows * per_expert, frame.context.autocast or weights[0].dtype
+    )
     if not frame.context.grad:
         return Cost(flops)
     # Each row keeps its input, its output and about one value for each hidden unit of each matrix.
@@ -34,9 +35,9 @@ def routed_cost(twin: Twin, layer: ExpertLayer, rows: int, frame: Frame) -> Cost
     return Cost(flops, flops, flops * any(weight.requires_grad for weight in weights), saved)
 
 
-def confirm_looped(twin: Twin, frame: Frame, cost: Cost) -> tuple[ExpertLayer | None, Cost]:
-    for layer in twin.skeleton.expert_candidates.get(frame.origin.path, ()):
-        if layer.kind != "looped" or not twin.skeleton.routers[layer.path] or not frame.inputs:
+def confirm_looped(trace: Trace, frame: Frame, cost: Cost) -> tuple[ExpertLayer | None, Cost]:
+    for layer in trace.twin.skeleton.expert_candidates.get(frame.origin.path, ()):
+        if layer.kind != "looped" or not trace.twin.skeleton.routers[layer.path] or not frame.inputs:
             continue
         members = [node for node in frame.graph.find_nodes(op="call_module") if node.target in layer.members]
         # Code that writes results back over its tokens looks like a stack, so the name may decide.
@@ -46,7 +47,7 @@ def confirm_looped(twin: Twin, frame: Frame, cost: Cost) -> tuple[ExpertLayer | 
         if frame.opaque or any(spec.dynamic for node in members for spec in specs(node)):
             tokens = frame.inputs[0].numel() // max(1, frame.inputs[0].shape[-1])
             guessed = sum((info(node).cost for node in members), Cost())
-            cost += guessed * -1 + routed_cost(twin, layer, tokens * _experts_per_token(frame.graph), frame)
+            cost += guessed * -1 + routed_cost(trace, layer, tokens * _experts_per_token(frame.graph), frame)
         return layer, cost
     return None, cost
 

@@ -48,6 +48,8 @@ class Setting:
     whole: Mapping[str, str] = field(default_factory=dict)
     #: Classes that turned out to need real tensors, with the reason. Lowering adds to it.
     real: dict[type, str] = field(default_factory=dict)
+    #: The kind of device that kernels are priced for, which this machine need not have.
+    priced_for: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Session:
     def __init__(self, setting: Setting, batch: list[torch.Tensor]) -> None:
         self.setting = setting
         self.twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: self.trace.forbid_reuse())
-        self.trace: Trace = Trace(self.twin, batch)
+        self.trace: Trace = Trace(self.twin, batch, setting.priced_for)
         self.calls = CallRecorder(self.trace)
         self.modules = ModuleRecorder(self.calls, setting.objective.conventions, setting.whole, setting.real)
         for name, fake in self.twin.state.items():

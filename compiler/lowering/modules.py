@@ -156,9 +156,9 @@ class ModuleRecorder:
         layer: ExpertLayer | None
         if routed:
             layer = routed[0]
-            details.cost = routed_cost(self.twin, *routed, ending.frame)
+            details.cost = routed_cost(self.trace, *routed, ending.frame)
         else:
-            layer, details.cost = confirm_looped(self.twin, ending.frame, details.cost)
+            layer, details.cost = confirm_looped(self.trace, ending.frame, details.cost)
         if layer:
             self.expert_kinds[details.origin.module_class] = layer.kind
         details.call = replace(

@@ -100,6 +100,7 @@ class OperationRecorder(TorchFunctionMode):
                 raise
             result, unknown = self._run_without_values(func, layout, inputs, recipes, error)
             dynamic += unknown
+        trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if name in _CHANGES_AUTOGRAD:
             observed.written.add(storage_id(inputs[0]))

@@ -75,11 +75,11 @@ class Tracked:
 
 
 class Trace:
-    def __init__(self, twin: Twin, batch: Sequence[torch.Tensor]) -> None:
+    def __init__(self, twin: Twin, batch: Sequence[torch.Tensor], priced_for: str) -> None:
         self.twin, self.batch = twin, batch
         self.state_storages = {storage_id(tensor): name for name, tensor in twin.state.items()}
         weights = {key for key, name in self.state_storages.items() if name in twin.skeleton.parameters}
-        self.observer = KernelObserver(weights, twin.device.type)
+        self.observer = KernelObserver(weights, priced_for)
         self.recompute_depth = 0
         self.running_for_real = False
         self.known: dict[Recipe, Any] = {}
