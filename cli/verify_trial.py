@@ -131,8 +131,11 @@ class Trial:
             halved = tree_map_only(Tensor, _to_bf16, microbatches)
             rounded = self._plain_step(self._in_bf16(reference), halved, before)
             # A step moves a weight by less than bf16 would round it, so the moves are what is compared.
+            frozen = {name for name, each in reference.named_parameters() if not each.requires_grad}
             for results in (actual, expected, rounded):
-                moved = {name: results["weights"][name] - before[name] for name in weights}
+                moved = {
+                    name: _move(before[name], results["weights"][name], name in frozen) for name in weights
+                }
                 results["weights"] = {**results["weights"], **moved}
         found = []
         for kind, tensors in expected.items():
@@ -212,6 +215,11 @@ def _targets(microbatch: Any) -> int:
 
 def _to_bf16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
+
+
+def _move(before: Tensor, after: Tensor, is_frozen: bool) -> Tensor:
+    """Under bf16 a frozen weight is stored rounded, which is no move."""
+    return (_to_bf16(after) - _to_bf16(before)).to(before.dtype) if is_frozen else after - before
 
 
 def _relative_error(rounded: Tensors, expected: Tensors) -> float:

@@ -66,6 +66,12 @@ class WithoutLoss(plain.Stack):
         return self.head(self.run(self.embed(x)))
 
 
+class PartlyFrozen(plain.Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].requires_grad_(False)
+
+
 def distance(output, microbatch):
     return (output - microbatch[1]).abs().mean()
 
@@ -126,6 +132,11 @@ def test_a_pass_that_is_wrong_only_in_bf16_is_caught(verify, tmp_path):
     status, printed = verify(*PLAIN, "--config", tmp_path / "job.toml", "--steps", 1, "--precision", "bf16")
     assert status == 1, printed
     assert "10 gradient(s) differ in step 1 in bf16" in printed
+
+
+def test_frozen_weights_match_in_bf16_although_they_are_rounded(verify):
+    status, printed = verify(f"{__name__}:PartlyFrozen", *PLAIN[1:], "--precision", "bf16", "--steps", 2)
+    assert status == 0, printed
 
 
 def test_a_checkpoints_placement_is_the_one_checked(verify, tmp_path):
