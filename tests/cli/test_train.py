@@ -24,9 +24,8 @@ from stagecut.cli.training import TrainOptions, train
 from stagecut.runtime.checkpoint import read_choices
 from tests.cli.test_data_tokens import cache  # noqa: F401
 from tests.support.language import (
-    PAIRS,
     RELEASED_LOSSES,
-    letter_tokenizer,
+    loss_on_all_pairs,
     released_run,
     save_model,
     save_pairs,
@@ -72,19 +71,6 @@ def weights(options):
 
 def assert_identical(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
-
-
-def loss_on_all_pairs(model):
-    """The mean over every completion token, a record at a time and without padding."""
-    tokenizer, total, count = letter_tokenizer(), 0.0, 0
-    for pair in PAIRS:
-        prompt, answer = (tokenizer(pair[key]).input_ids for key in ("prompt", "completion"))
-        ids, labels = prompt, [*answer, 1]
-        if not model.config.is_encoder_decoder:
-            ids, labels = prompt + labels, [-100] * len(prompt) + labels
-        loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss
-        total, count = total + loss * (len(answer) + 1), count + len(answer) + 1
-    return total / count
 
 
 def plain_training(model, rates):
@@ -253,6 +239,23 @@ def test_lora_folder_loads_in_transformers(models, settings):
     for loader in [peft.AutoPeftModelForCausalLM.from_pretrained, *[load] * is_recent]:
         loss = loss_on_all_pairs(loader(options.output)).item()
         assert loss == pytest.approx(result.eval_losses[3], rel=1e-4)
+
+
+def test_lora_in_bf16_exports_an_fp32_adapter_for_the_unrounded_base(models, settings):
+    def assert_exported(options, result):
+        adapter = load_file(f"{options.output}/adapter_model.safetensors").values()
+        assert all(each.dtype == torch.float32 and (each != each.bfloat16()).any() for each in adapter)
+        model = peft.AutoPeftModelForCausalLM.from_pretrained(options.output)
+        loss = loss_on_all_pairs(model).item()
+        assert loss == pytest.approx(result.eval_losses[result.step], abs=2e-3)
+        base = transformers.AutoModelForCausalLM.from_pretrained(models["plain"])
+        assert loss < loss_on_all_pairs(base).item() - 0.01
+        torch.testing.assert_close(model.unload().state_dict(), base.state_dict(), rtol=0, atol=0)
+
+    # Each resumes from the checkpoint before, whose base is in the other dtype.
+    for steps, precision in [(3, "bf16"), (5, "fp32"), (7, "bf16")]:
+        options = settings(lora_rank=2, eval_data=models["data"], in_process=True, steps=steps)
+        assert_exported(options, train(options, stages=2, precision=precision))
 
 
 def test_bf16_from_scratch_learns_and_exports_fp32(models, settings):

@@ -22,6 +22,19 @@ def save_pairs(file):
     return file
 
 
+def loss_on_all_pairs(model):
+    """The mean over every completion token, a record at a time and without padding."""
+    tokenizer, total, count = letter_tokenizer(), 0.0, 0
+    for pair in PAIRS:
+        prompt, answer = (tokenizer(pair[key]).input_ids for key in ("prompt", "completion"))
+        ids, labels = prompt, [*answer, 1]
+        if not model.config.is_encoder_decoder:
+            ids, labels = prompt + labels, [-100] * len(prompt) + labels
+        loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss
+        total, count = total + loss * (len(answer) + 1), count + len(answer) + 1
+    return total / count
+
+
 def released_run(folder):
     """The arguments that resume a copy of a run of format 1, which was stopped after two of four steps."""
     sizes = {"n_layer": 2, "n_embd": 4, "n_head": 2, "n_positions": 32, "vocab_size": 64}
