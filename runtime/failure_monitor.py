@@ -1,15 +1,21 @@
 """The thread that learns of other ranks' failures, finds the first cause and unblocks this rank."""
 
+import atexit
 import itertools
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 
+import torch
 import torch.distributed as dist
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.schedules import Action, Kind, Transfer
+from stagecut.runtime.failure_caller import Caller
 from stagecut.runtime.failure_log import Entry, FailureLog
 from stagecut.runtime.host_messages import hang_up, is_cut_off
 from stagecut.runtime.mesh import Mesh
@@ -26,6 +32,13 @@ _WORK = {
 }
 
 Note = tuple[object, int | None]
+
+
+class JobStopped(StagecutError):
+    """Another rank, or an earlier call, has failed."""
+
+    def __str__(self) -> str:
+        return f"The job has stopped and must be started again. First cause: {self.args[0]}"
 
 
 def describe(error: BaseException) -> str:
@@ -54,14 +67,17 @@ class Monitor:
         self.call = ""
         self.cause: str | None = None
         self.on_gpu = mesh.device.type == "cuda"
+        self.caller = Caller(mesh.device)
         self._mesh, self._group, self._world = mesh, group, dist.group.WORLD
         self._turns = itertools.count()
         self._log = FailureLog(group)
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._closed = threading.Event()
+        self._closing, self._closed = False, threading.Event()
         self._threads = [threading.Thread(target=self._watch, name="stagecut-failures", daemon=True)]
         self._threads[0].start()
+        # The last to be registered runs first, so the others are told before this rank waits for NCCL.
+        atexit.register(self.close)
 
     def report(self, error: BaseException) -> None:
         """Tells the job of this rank's own exception."""
@@ -83,8 +99,15 @@ class Monitor:
             return self.cause is not None
 
     def close(self) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != self._process or self._closing:
             return
+        self._closing, watcher = True, self._threads[0]
+        atexit.unregister(self.close)
+        # The last call is watched to its end.
+        while (
+            watcher.is_alive() and watcher is not threading.current_thread() and self.caller.gpu_is_behind()
+        ):
+            time.sleep(0.05)
         self._closed.set()
         error = sys.exception() or getattr(sys, "last_value", None)
         # Garbage collection can call this on a monitor thread, or inside the lock.
@@ -106,6 +129,8 @@ class Monitor:
             self._log.close()
 
     def _watch(self) -> None:
+        if self._mesh.device.type == "cuda":
+            torch.cuda.set_device(self._mesh.device)  # Or asking after the GPU would take memory on GPU 0.
         seen, since = self.note, time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
             if dist.group.WORLD is not self._world and not self.depth:
@@ -116,14 +141,23 @@ class Monitor:
                 return
             if self.note is not seen:
                 seen, since = self.note, time.monotonic()
-            # A GPU runs behind its host, which can therefore be stuck outside a call.
-            elif self.depth or (self.on_gpu and not self._log.lost):
-                # Gloo raises at the timeout; NCCL kills the process then, so it has to be forestalled.
-                limit = self._mesh.timeout.total_seconds()
-                late = time.monotonic() - since > max(limit / 2, limit - 3 * _ANSWER_SECONDS)
-                stalled = self.on_gpu and self.depth > 0 and late
-                if stalled or self._neighbour_is_gone():
-                    self.explain(timed_out=stalled)
+            else:
+                self._look_into(time.monotonic() - since)
+
+    def _look_into(self, silence: float) -> None:
+        log, limit = self._log, self._mesh.timeout.total_seconds()
+        # Not at once after a call: a question to the GPU would break the user's capture of a CUDA graph.
+        if self.depth or (silence > _ANSWER_SECONDS and self.caller.gpu_is_behind()):
+            # Gloo raises at the timeout. A GPU only keeps waiting.
+            stalled = self.on_gpu and silence > limit
+            # Once the store has ended in good order, a rank that finishes cannot say so.
+            is_ending = log.lost and 0 in log.heard_from()
+            if stalled or (not is_ending and self._neighbour_is_gone()):
+                self.explain(timed_out=stalled)
+        elif self._mesh.rank not in log.heard_from() and self.caller.is_leaving():
+            text = "called destroy_process_group, perhaps after an error, while the others went on."
+            with self._lock:
+                log.sync(Entry("left", self._mesh.rank, text, self.calls))
 
     def _read(self) -> None:
         log = self._log
@@ -142,7 +176,9 @@ class Monitor:
         if not timed_out and self._mesh.rank in self._log.heard_from():
             return
         action, peer = self.note
-        if not self.depth:
+        if not self.depth and self.caller.gpu_is_behind():
+            text, peer = f"waits for its GPU to finish {self.call}, its call {self.calls}", self._mesh.rank
+        elif not self.depth:
             text, peer = f"is outside the pipeline, after {self.calls} call(s)", None
         elif action is None:
             text = f"is in {self.call}, its call {self.calls}"
@@ -208,22 +244,35 @@ class Monitor:
             self._log.sync(Entry("cause", self._mesh.rank, cause))
         self._answer()
         self.cause = self._log.of_kind("cause")[0].text
-        if self.depth and threading.current_thread() is self._threads[0]:
-            self._threads.append(threading.Thread(target=self._exit_if_stuck, daemon=True))
-            self._threads[-1].start()
+        if threading.current_thread() is self._threads[0] and self._is_waiting():
+            self._start(self._exit_if_stuck)
+        # Aborted kernels leave junk in the results of a call that has already returned.
+        if not self.depth and self.caller.gpu_is_behind():
+            if self._closing:
+                print(f"stagecut: {JobStopped(self.cause)}", file=sys.stderr, flush=True)
+            else:
+                self.caller.interrupt(JobStopped, self.cause)
         groups = list(self._mesh.groups)
         # One communicator's abort can wait for another's kernels, so all start together.
-        aborts = [threading.Thread(target=g.abort, daemon=True) for g in groups if g.name() == "nccl"]
-        for thread in aborts:
-            thread.start()
-        self._threads += aborts
+        for group in groups:
+            if group.name() == "nccl":
+                self._start(group.abort)
         hang_up(self._mesh.host_peers, self._group)
         for group in groups:
             if group.name() == "gloo":
                 hang_up([peer for peer in range(group.size()) if peer != group.rank()], group)
 
+    def _start(self, work: Callable[[], object]) -> None:
+        thread = threading.Thread(target=work, daemon=True)
+        with suppress(RuntimeError):  # Some Pythons start no thread at exit.
+            thread.start()
+            self._threads.append(thread)
+
+    def _is_waiting(self) -> bool:
+        return bool(self.depth) or self.caller.gpu_is_behind() or self.caller.is_leaving()
+
     def _exit_if_stuck(self) -> None:
-        if not self._closed.wait(_LAST_RESORT_SECONDS) and self.depth:
+        if not self._closed.wait(_LAST_RESORT_SECONDS) and self._is_waiting():
             message = f"stagecut: rank {self._mesh.rank} is stuck and exits. First cause: {self.cause}"
             print(message, file=sys.stderr, flush=True)
             os._exit(1)

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.agreement import AgreedError, current_call
-from stagecut.runtime.failure_monitor import Monitor
+from stagecut.runtime.failure_monitor import JobStopped, Monitor
 from stagecut.runtime.mesh import Mesh
 
 # Gloo raises plain RuntimeErrors.
@@ -49,6 +48,7 @@ class FailureWatch:
         monitor.depth, outer = 1, current_call.set(monitor.call)
         try:
             yield
+            monitor.caller.end_call()
         except (AgreedError, JobStopped):
             raise
         except BaseException as error:
@@ -72,13 +72,6 @@ class FailureWatch:
             self._finalizer()
         if self._monitor is not None and self._monitor.cause is None:
             self._monitor = None
-
-
-class JobStopped(StagecutError):
-    """Another rank, or an earlier call, has failed."""
-
-    def __str__(self) -> str:
-        return f"The job has stopped and must be started again. First cause: {self.args[0]}"
 
 
 def _broken_transfer(error: BaseException | None) -> BaseException | None:

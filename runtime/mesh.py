@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Iterable
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.runtime import host_messages, hypercube
 from stagecut.runtime.agreement import barrier
 
+_LEAVE_SECONDS = 5.0
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -45,14 +47,37 @@ def join_job(device: torch.device, timeout: timedelta) -> int:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
         if device.type == "cuda":
-            atexit.register(_leave_job)
+            _leave_at_exit(device, timeout)
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def _leave_job() -> None:
-    """NCCL must finish its work before the process ends. After an uncaught error it might never."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+def _leave_at_exit(device: torch.device, timeout: timedelta) -> None:
+    """NCCL must finish its work before the process ends. After an uncaught error it might never.
+
+    Destroying it also waits for the node's other ranks, which may go on for long, so that has a deadline.
+    """
+    asked, idle = threading.Event(), threading.Event()
+
+    def destroy() -> None:
+        asked.wait()
+        try:
+            torch.cuda.set_device(device)
+            torch.cuda.synchronize()
+        finally:
+            idle.set()
         dist.destroy_process_group()
+
+    def leave() -> None:
+        # A forked child has no such thread.
+        if thread.is_alive() and dist.is_initialized() and not hasattr(sys, "last_value"):
+            asked.set()
+            idle.wait(timeout.total_seconds())
+            thread.join(_LEAVE_SECONDS)
+
+    # Some Pythons start no thread at exit.
+    thread = threading.Thread(target=destroy, name="stagecut-exit", daemon=True)
+    thread.start()
+    atexit.register(leave)
 
 
 def new_host_group(timeout: timedelta) -> dist.ProcessGroup | None:
@@ -132,10 +157,12 @@ class Mesh:
     def new_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         """Makes one group per list of ranks and returns this rank's. All ranks must call it alike."""
         backend = "nccl" if self.device.type == "cuda" else "gloo"
+        # At its timeout NCCL kills the process. The monitor, which says why, has to come first.
+        timeout = 2 * self.timeout + timedelta(minutes=1) if backend == "nccl" else self.timeout
         mine = None
         for ranks in partition:
             if len(ranks) > 1:
-                group = dist.new_group(ranks, timeout=self.timeout, backend=backend)
+                group = dist.new_group(ranks, timeout=timeout, backend=backend)
                 mine = group if self.rank in ranks else mine
         if mine is not None:
             self.groups.append(mine)
