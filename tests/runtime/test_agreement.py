@@ -13,8 +13,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import stagecut as sc
-from stagecut.runtime import agreement, host_messages, hypercube
-from stagecut.runtime.mesh import new_host_group
+from stagecut.runtime import agreement, failure_monitor, host_messages, hypercube
+from stagecut.runtime.mesh import Mesh, new_host_group
+from tests.support.layouts import passes_for
+from tests.support.plain import Stack, rows
 
 any_size = given(st.integers(2, 1100))
 
@@ -109,3 +111,52 @@ def test_real_ranks_open_a_socket_only_to_their_neighbours(ranks):
     hops, sockets = zip(*ranks.run(6, exchange_everything), strict=True)
     assert hops == (4, 4, 2, 2, 2, 2)
     assert sockets == (3, 3, 2, 2, 1, 1)
+
+
+def counted(work):
+    """Calls `work` with a list that gains each hop's peer. Returns its result, and the most sockets.
+
+    Sockets of the groups on the device are left out: on GPUs those are NCCL's.
+    """
+    before, on_device, at_most = connections(), set(), set()
+    new_group, swap = Mesh.new_group, host_messages.swap
+    peers = []
+
+    def device_group(mesh, partition):
+        earlier = connections()
+        group = new_group(mesh, partition)
+        on_device.update(connections() - earlier)
+        return group
+
+    def hop(value, hop, group):
+        peers.append(hop.peer)
+        answer = swap(value, hop, group)
+        at_most.add(len(connections() - before - on_device))
+        return answer
+
+    with mock.patch.object(Mesh, "new_group", device_group), mock.patch.object(host_messages, "swap", hop):
+        return work(peers), max(at_most)
+
+
+def step_and_fail(peers):
+    pipe = sc.Pipeline(sc.compile(Stack(), passes_for(2), example=rows(2)), microbatches=2)
+    pipe.train_step(rows())
+    peers.clear()
+    pipe.train_step(rows())
+    hops = len(peers)
+    spy = mock.patch.object(failure_monitor, "is_cut_off", wraps=host_messages.is_cut_off)
+    with spy as asked, pytest.raises((KeyError, sc.StagecutError)), pipe._watch.guard():  # noqa: PT012
+        fail_on({5})
+        agreement.barrier(pipe._mesh.host_group)
+    return hops, {call.args[0] for call in asked.call_args_list}
+
+
+def test_a_step_and_a_failure_involve_only_neighbours_and_the_other_stage(ranks):
+    results = ranks.run(6, counted, step_and_fail)
+    for rank, ((hops, asked), sockets) in enumerate(results):
+        peers = {*hypercube.neighbours(rank, 6), (rank + 3) % 6}
+        # One agreement on the batch, and one on which gradients exist.
+        assert hops == 2 * len(hypercube.hops(rank, 6))
+        assert asked <= peers
+        assert sockets == len(peers)
+    assert any(asked for (_, asked), _ in results)
