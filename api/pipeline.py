@@ -197,7 +197,6 @@ class Pipeline:
     def full_gradients(self) -> dict[str, torch.Tensor | None]:
         """Every gradient, whole, on every rank. For checks and small models."""
         with self._watch.guard():
-            barrier(self._mesh.host_group)
             return self._store.full_gradients()
 
     def full_state_dict(self) -> dict[str, Any]:

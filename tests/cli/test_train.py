@@ -30,6 +30,7 @@ from tests.support.language import (
     save_model,
     save_pairs,
 )
+from tests.support.sockets import counted
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +147,15 @@ def test_replicas_with_uneven_and_empty_batches_match_one_process(models, settin
     for result in ranks.run(2, train_here, settings(**more), {"replicas": 2, "zero": 3}, cache):
         assert result.losses == pytest.approx(alone.losses, rel=1e-4)
         assert result.eval_losses == pytest.approx(alone.eval_losses, rel=1e-4)
+
+
+def train_and_count(*arguments):
+    return counted(lambda _: train_here(*arguments))[1]
+
+
+def test_a_host_connects_to_its_neighbours_and_not_to_all(settings, ranks, cache):  # noqa: F811
+    layout = {"stages": 2, "replicas": 2}
+    assert ranks.run(4, train_and_count, settings(steps=2, save_every=1), layout, cache) == [2] * 4
 
 
 def test_a_signal_to_one_rank_stops_all_and_resumes_to_the_same_weights(settings, ranks, cache):  # noqa: F811

@@ -5,7 +5,6 @@ from collections import defaultdict, deque
 from datetime import timedelta
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,9 +13,10 @@ from hypothesis import strategies as st
 
 import stagecut as sc
 from stagecut.runtime import agreement, failure_monitor, host_messages, hypercube
-from stagecut.runtime.mesh import Mesh, new_host_group
+from stagecut.runtime.mesh import new_host_group
 from tests.support.layouts import passes_for
 from tests.support.plain import Stack, rows
+from tests.support.sockets import connections, counted
 
 any_size = given(st.integers(2, 1100))
 
@@ -74,10 +74,6 @@ def test_the_tree_joins_neighbours_and_is_shallow(size):
     assert sum(len(hypercube.children(rank, size)) for rank in range(size)) == size - 1
 
 
-def connections():
-    return {each.fd for each in psutil.Process().net_connections("tcp") if each.raddr}
-
-
 def fail_on(ranks):
     if dist.get_rank() in ranks:
         raise KeyError("gone")
@@ -111,31 +107,6 @@ def test_real_ranks_open_a_socket_only_to_their_neighbours(ranks):
     hops, sockets = zip(*ranks.run(6, exchange_everything), strict=True)
     assert hops == (4, 4, 2, 2, 2, 2)
     assert sockets == (3, 3, 2, 2, 1, 1)
-
-
-def counted(work):
-    """Calls `work` with a list that gains each hop's peer. Returns its result, and the most sockets.
-
-    Sockets of the groups on the device are left out: on GPUs those are NCCL's.
-    """
-    before, on_device, at_most = connections(), set(), set()
-    new_group, swap = Mesh.new_group, host_messages.swap
-    peers = []
-
-    def device_group(mesh, partition):
-        earlier = connections()
-        group = new_group(mesh, partition)
-        on_device.update(connections() - earlier)
-        return group
-
-    def hop(value, hop, group):
-        peers.append(hop.peer)
-        answer = swap(value, hop, group)
-        at_most.add(len(connections() - before - on_device))
-        return answer
-
-    with mock.patch.object(Mesh, "new_group", device_group), mock.patch.object(host_messages, "swap", hop):
-        return work(peers), max(at_most)
 
 
 def step_and_fail(peers):
