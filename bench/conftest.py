@@ -45,4 +45,3 @@ def pytest_terminal_summary(terminalreporter, config):
     if measured := config.stash.get(_MEASURED, {}):
         terminalreporter.section("gates" if GATED else "gates, which hold only at full size on CPUs")
         terminalreporter.line("\n".join(gates.table(measured, judged=GATED)))
-        terminalreporter.line(f"{len(measured)} of {len(gates.GATES)} rows were measured.")

@@ -1,4 +1,7 @@
-"""Every row's floor and target. A run fails past a floor, and only marks a missed target."""
+"""Every row's floor and target. A run fails past a floor, and only marks a missed target.
+
+A floor is the last full run's figure with room for noise. It may be stricter than the target.
+"""
 
 from dataclasses import dataclass
 
@@ -17,7 +20,7 @@ class Gate:
     def verdict(self, value):
         if not self.reaches(value, self.floor):
             return FAILED
-        return "" if self.reaches(value, self.target) else "target missed"
+        return "" if self.reaches(value, self.target) else MISSED
 
     def show(self, value):
         return f"{value:.3g}{self.unit}"
@@ -33,7 +36,7 @@ class AtMost(Gate):
         return value <= bound
 
 
-FAILED = "FAILED"
+FAILED, MISSED, ABSENT = "FAILED", "**target missed**", "not measured"
 
 GATES = {
     # Our speed over the peer's.
@@ -42,7 +45,7 @@ GATES = {
     "gpt2 against DeepSpeed": AtLeast(floor=1.2, target=1.6, unit="x"),
     "gpt2, share of the matrix-product rate": AtLeast(floor=58, target=85, unit="%"),
     "llama against the best by hand": AtLeast(floor=0.85, target=1.1, unit="x"),
-    "t5 against the best by hand": AtLeast(floor=1.0, target=1.1, unit="x"),
+    "t5 against the best by hand": AtLeast(floor=0.95, target=1.1, unit="x"),
     "tiny against even 1F1B": AtLeast(floor=0.8, target=1.0, unit="x"),
     "mixtral against transformers": AtLeast(floor=1.15, target=1.15, unit="x"),
     # The training thread's CPU time over the plain model's.
@@ -51,37 +54,36 @@ GATES = {
     "host time at ZeRO-2": AtMost(floor=1.75, target=1.5, unit="x"),
     "host time at ZeRO-3": AtMost(floor=2.1, target=1.8, unit="x"),
     # Compiling.
-    "compiling Llama-405B against torch's tracer": AtLeast(floor=10, target=10, unit="x"),
-    "compiling ten times the blocks": AtMost(floor=10, target=10, unit="x"),
+    "compiling Llama-405B against torch's tracer": AtLeast(floor=25, target=10, unit="x"),
+    "compiling ten times the blocks": AtMost(floor=12, target=10, unit="x"),
     "a new sequence length": AtMost(floor=0.3, target=0.1, unit=" s"),
-    "planning DeepSeek-V3, time": AtMost(floor=10, target=10, unit=" s"),
-    "planning DeepSeek-V3, memory": AtMost(floor=2, target=2, unit=" GB"),
+    "planning DeepSeek-V3, time": AtMost(floor=5, target=10, unit=" s"),
+    "planning DeepSeek-V3, memory": AtMost(floor=1, target=2, unit=" GB"),
     # The plan's error.
     "predicted step time, error": AtMost(floor=35, target=10, unit="%"),
     "predicted peak memory, error": AtMost(floor=15, target=15, unit="%"),
     # Memory.
     "a step's memory at ten times the microbatches": AtMost(floor=1.1, target=1.05, unit="x"),
     "start-up with weights=, excess": AtMost(floor=1.1, target=1.1, unit=" blocks"),
-    "start-up with weights=, growth": AtMost(floor=0.1, target=0.1, unit=" blocks"),
+    "start-up with weights=, growth": AtMost(floor=0.25, target=0.1, unit=" blocks"),
     "start-up with seed=, excess": AtMost(floor=1.1, target=1.1, unit=" blocks"),
-    "start-up with seed=, growth": AtMost(floor=0.1, target=0.1, unit=" blocks"),
+    "start-up with seed=, growth": AtMost(floor=0.25, target=0.1, unit=" blocks"),
 }
 
 
 def require_floors(measured):
     if failed := [name for name, value in measured.items() if GATES[name].verdict(value) == FAILED]:
-        raise AssertionError(
-            "Past the floor:\n" + "\n".join(table({name: measured[name] for name in failed}))
-        )
+        raise AssertionError("\n".join(["Past the floor:", *table(measured, failed)]))
 
 
-def table(measured, judged=True):
-    """The lines of a Markdown table of the rows that were measured."""
-    rows = [("Row", "Measured", "Floor", "Target", "")]
-    for name, gate in GATES.items():
-        if name in measured:
-            figures = map(gate.show, (measured[name], gate.floor, gate.target))
-            rows.append((name, *figures, gate.verdict(measured[name]) if judged else ""))
+def table(measured, names=GATES, judged=True):
+    """The lines of a Markdown table, as docs/benchmarks.md has it."""
+    rows = [("Row", "Figure", "Floor", "Target", "")]
+    for name in names:
+        gate, value = GATES[name], measured.get(name)
+        figure = ABSENT if value is None else gate.show(value)
+        verdict = gate.verdict(value) if judged and value is not None else ""
+        rows.append((name, figure, gate.show(gate.floor), gate.show(gate.target), verdict))
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]

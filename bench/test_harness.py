@@ -1,12 +1,14 @@
 """The gates can fail: on a planted slowdown, and on unequal work."""
 
+import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from bench.contenders import slowed
-from bench.gates import FAILED, GATES, AtLeast, AtMost, require_floors, table
+from bench.gates import ABSENT, FAILED, GATES, MISSED, AtLeast, AtMost, require_floors, table
 from stagecut.compiler.errors import StagecutError
 from stagecut.testing.benchmark import Contender, run_in_turns
 
@@ -39,14 +41,30 @@ def test_the_threads_clock_leaves_out_waiting_and_sees_a_planted_slowdown():
 
 def test_a_row_fails_only_past_its_floor():
     for gate, values in [(AtLeast(1, 2, "x"), (2, 1, 0.9)), (AtMost(2, 1, "x"), (1, 2, 2.1))]:
-        assert [gate.verdict(each) for each in values] == ["", "target missed", FAILED]
-    assert all(gate.reaches(gate.target, gate.floor) for gate in GATES.values())
+        assert [gate.verdict(each) for each in values] == ["", MISSED, FAILED]
+    assert AtLeast(floor=2, target=1, unit="x").verdict(1.5) == FAILED
     at_floors = {name: gate.floor for name, gate in GATES.items()}
     require_floors(at_floors)
-    assert len(table(at_floors)) == 2 + len(GATES)
     for name in GATES:
         with pytest.raises(AssertionError, match=FAILED):
             require_floors({**at_floors, name: float("nan")})
+
+
+def cells_by_row(lines):
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
+    return {name: cells for name, *cells in rows if name in GATES and len(cells) > 1}
+
+
+def test_the_docs_show_every_floor_target_and_miss():
+    page = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+    documented, expected = cells_by_row(page.read_text().splitlines()), cells_by_row(table({}))
+    assert list(documented) == list(GATES)
+    for name, (figure, *bounds, verdict) in documented.items():
+        assert bounds == expected[name][1:3], name
+        if figure != ABSENT:
+            value, gate = float(re.match(r"[-+.\de]+", figure)[0]), GATES[name]
+            # A narrow miss may have been rounded onto its target.
+            assert verdict == gate.verdict(value) or (verdict == MISSED and value == gate.target), name
 
 
 @pytest.mark.parametrize(

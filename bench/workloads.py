@@ -113,9 +113,8 @@ def _t5(width, blocks, vocabulary=32128):
 
 def _mixtral(*sizes, rows, length):
     config = llama(*sizes, kind=transformers.MixtralConfig, num_local_experts=max(8, RANKS))
-    # batched_mm is for decoding: it copies an expert's weights for every token.
-    experts = ("grouped_mm", "eager") if ALL_SETUPS else ("grouped_mm",)
-    return Workload(config, rows, length, experts=experts, microbatches=1, replicas=RANKS)
+    # The third, batched_mm, is for decoding: it copies an expert's weights for every token.
+    return Workload(config, rows, length, experts=("grouped_mm", "eager"), microbatches=1, replicas=RANKS)
 
 
 _GPT2_SPLITS = (HandSplit("1F1B", (6, 6)), HandSplit("ZBVZeroBubble", (2, 5, 5, 0)))
