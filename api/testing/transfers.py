@@ -75,25 +75,31 @@ class _Log:
         self._started: list[tuple[str, str, int]] = []
         #: The transfers that each handle stands for, until it is waited for.
         self._pending: dict[dist.Work, list[int]] = {}
-        #: NCCL gives no handle for the members of a batch, but one for them all at its end.
-        self._batch: list[int] = []
+        #: The first transfer of the latest batch. NCCL gives one handle for a whole batch, at its end.
+        self._batch_start = 0
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        wait, end_batch = dist.Work.wait, dist.ProcessGroup._end_coalescing
+        wait = dist.Work.wait
+        start_batch, end_batch = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 
         def noted_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
             for index in self._pending.pop(work, []):
                 _mark(f"{_WAIT}{index}")
             return wait(work, *args, **kwargs)
 
+        def noted_start(*args: Any, **kwargs: Any) -> None:
+            self._batch_start = len(self._started)
+            start_batch(*args, **kwargs)
+
         def noted_end(*args: Any, **kwargs: Any) -> dist.Work:
             work = end_batch(*args, **kwargs)
-            self._pending[work], self._batch = self._batch, []
+            self._pending[work] = list(range(self._batch_start, len(self._started)))
             return work
 
         with (
             mock.patch.object(dist.Work, "wait", noted_wait),
+            mock.patch.object(dist.ProcessGroup, "_start_coalescing", noted_start),
             mock.patch.object(dist.ProcessGroup, "_end_coalescing", noted_end),
             torch.library._scoped_library("c10d", "IMPL") as library,
         ):
@@ -114,11 +120,12 @@ class _Log:
         _mark(f"{_START}{index}")
         if named.get("async_op", True):
             work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-            (self._batch if work is None else self._pending.setdefault(work, [])).append(index)
+            if work is not None:
+                self._pending[work] = [index]
         return result
 
     def transfers(self, events: list[tuple[int, str]]) -> Iterator[Transfer]:
-        times = {name: time for time, name in events}
+        times = {name: time for time, name in sorted(events, reverse=True)}
         is_compute = functools.cache(_COMPUTE.match)
         compute = sorted(time for time, name in events if is_compute(name))
         for index, facts in enumerate(self._started):
