@@ -7,7 +7,7 @@ dataclasses and plain objects too.
 import enum
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,21 @@ def flatten(value: Any) -> tuple[list[torch.Tensor], Any]:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [value] if isinstance(value, torch.Tensor) else flatten(value)[0]
+    """`flatten`'s tensors. It runs around every block, so builtin containers skip the layout."""
+    tensors: list[torch.Tensor] = []
+    _collect((value,), tensors, ())
+    return tensors
+
+
+def _collect(values: Iterable[Any], tensors: list[torch.Tensor], parents: tuple[int, ...]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor:
+            tensors.append(value)
+        elif kind in (tuple, list, dict) and id(value) not in parents and len(parents) <= _MAX_DEPTH:
+            _collect(value.values() if kind is dict else value, tensors, (*parents, id(value)))
+        elif value is not None:
+            _describe(value, tensors, parents)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
