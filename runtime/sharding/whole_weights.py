@@ -12,23 +12,32 @@ from stagecut.compiler.placement import Placement
 from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Bucket
-from stagecut.runtime.sharding.held import Held
+from stagecut.runtime.sharding.collectives import joined
 
 #: The memory that gathers may take while they run ahead of the forward.
 _STAGING_BYTES = 256 << 20
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+#: Odd, so that one change to all of a row's values cannot wrap its sum around to the same.
+_CHECKSUM_COLUMNS = 1021
 
 
 class _State(NamedTuple):
-    version: int
-    #: The sum of the bits sees the smallest change; the sum of the values sees those that wrap it around.
-    sums: tuple[torch.Tensor, torch.Tensor]
+    versions: list[int]
+    checksum: torch.Tensor
 
 
-def _state_of(held: Held) -> _State:
-    local = held.local
-    bits = local.view(-1).view(_SAME_WIDTH.get(local.itemsize, torch.int64))
-    return _State(held.public._version, (bits.sum(dtype=bits.dtype), local.sum()))
+def _state_of(bucket: Bucket) -> _State:
+    versions = [held.public._version for held in bucket.members]
+    return _State(versions, checksum(joined([held.local for held in bucket.members])))
+
+
+def checksum(values: torch.Tensor) -> torch.Tensor:
+    """The bits summed by row and by column of a grid, which also tells values that changed places."""
+    bits = values.view(_SAME_WIDTH.get(values.itemsize, torch.int64))
+    rows, left_over = divmod(len(bits), _CHECKSUM_COLUMNS)
+    head, tail = bits.split_with_sizes([len(bits) - left_over, left_over])
+    grid = head.view(rows, _CHECKSUM_COLUMNS)
+    return torch.cat([grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype), tail])
 
 
 class WholeWeights:
@@ -41,9 +50,9 @@ class WholeWeights:
             bucket: min((self._positions[unit] for unit in bucket.units), default=0) for bucket in buckets
         }
         self._buckets = sorted(buckets, key=self._needed_at.__getitem__)
-        #: The state of each shard when its bucket was last gathered, and when this step began.
-        self._gathered: dict[Held, _State] = {}
-        self._now: dict[Held, _State] = {}
+        #: The state of each bucket's shards when it was last gathered, and when this step began.
+        self._gathered: dict[Bucket, _State] = {}
+        self._now: dict[Bucket, _State] = {}
         self._waiting: deque[Bucket] = deque()
         self._arriving: deque[Bucket] = deque()
 
@@ -59,22 +68,20 @@ class WholeWeights:
         self._waiting = deque(bucket for bucket in self._buckets if not stale.isdisjoint(bucket.specs))
         self._request()
 
-    def _changed_here(self) -> list[Bucket]:
+    def _changed_here(self) -> set[Bucket]:
         before, self._gathered = self._gathered, {}
-        self._now = now = {held: _state_of(held) for bucket in self._buckets for held in bucket.members}
+        self._now = now = {bucket: _state_of(bucket) for bucket in self._buckets}
 
-        def seems_changed(held: Held) -> bool:
+        def seems_changed(bucket: Bucket) -> bool:
             # After zero_grad an optimizer has most likely run, and gathering beats waiting for the GPU.
-            is_cleared = held.published and held.public.grad is None
-            return is_cleared or held not in before or before[held].version != now[held].version
+            is_cleared = any(held.published and held.public.grad is None for held in bucket.members)
+            return is_cleared or bucket not in before or before[bucket].versions != now[bucket].versions
 
-        changed = [bucket for bucket in self._buckets if any(map(seems_changed, bucket.members))]
+        changed = set(filter(seems_changed, self._buckets))
         # Fused optimizers and writes through `.data` leave the version alone, so values decide the rest.
-        known = set(changed)
-        if unsure := [(each, held) for each in self._buckets if each not in known for held in each.members]:
-            pairs = (zip(before[held].sums, now[held].sums, strict=True) for _, held in unsure)
-            differs = torch.stack([a != b for pair in pairs for a, b in pair]).view(-1, 2).any(1).tolist()
-            changed += [bucket for bucket, _ in itertools.compress(unsure, differs)]
+        if unsure := [bucket for bucket in self._buckets if bucket not in changed]:
+            differs = torch.stack([(before[each].checksum != now[each].checksum).any() for each in unsure])
+            changed.update(itertools.compress(unsure, differs.tolist()))
         return changed
 
     def _request(self) -> None:

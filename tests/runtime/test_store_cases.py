@@ -16,6 +16,7 @@ from stagecut.runtime.sharding import bucket
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.sharding.split import Split, chunk_lengths
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.sharding.whole_weights import checksum
 from tests.runtime.test_store import (
     LEVELS,
     close,
@@ -192,6 +193,27 @@ def gathers_again_only_what_changed():
         assert [list(call.args[0].specs) for call in gather.call_args_list[3:]] == [["1.weight", "1.bias"]]
     close(chain_forward(store, model, torch.ones(4)), reference(torch.ones(4)))
     store.end_step(False)
+
+
+@given(
+    shape=st.tuples(st.integers(2, 70), st.sampled_from([2, 64, 1021, 1024])),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+    edit=st.sampled_from(
+        [
+            torch.neg,
+            torch.flipud,
+            torch.fliplr,
+            torch.t,
+            lambda weight: weight * 2,
+            lambda weight: weight.roll(1),
+            lambda weight: weight[[1, 0, *range(2, len(weight))]],
+        ]
+    ),
+)
+def test_a_checksum_tells_an_edited_shard(shape, dtype, edit):
+    weight = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(checksum(weight.flatten()), checksum(weight.flatten().clone()))
+    assert not torch.equal(checksum(weight.flatten()), checksum(edit(weight).flatten()))
 
 
 class Table(nn.Module):
