@@ -1,5 +1,6 @@
 """Runs a function on several local processes that form one job, on Gloo or on NCCL."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from stagecut.compiler.errors import StagecutError, require_choice, require_coun
 
 #: How long the others may take to report after a rank has failed. A death takes longer to notice.
 _GRACE_SECONDS, _GRACE_AFTER_DEATH = 2.0, 15.0
+#: How long a rank that has run out of time gets to write where it is.
+_STACK_SECONDS = 0.5
 _DIED = "the process died"
 #: NCCL refuses two ranks on one GPU of one host, so each poses as a host and they talk through sockets.
 _SHARED_GPU = {
@@ -51,7 +55,7 @@ class RankPool:
         self._gpus = torch.cuda.device_count() if device == "cuda" else 0
         if device == "cuda" and not self._gpus:
             raise StagecutError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
-        self._shares_gpus = False
+        self._shares_gpus = self._gpus == 1
         self._context: Any
         if self._gpus and torch.backends.cuda.is_built():
             # An import may start the CUDA driver, which does not survive a fork.
@@ -83,13 +87,13 @@ class RankPool:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank in range(ranks):
-                    self._workers[rank][1].send((rank, ranks, os.path.join(folder, "store"), job))
-                return self._collect(ranks, timeout)
+                    self._workers[rank][1].send((rank, ranks, folder, job, time.monotonic() + timeout))
+                return self._collect(ranks, folder, timeout)
             except BaseException:
                 self.close()
                 raise
 
-    def _collect(self, ranks: int, timeout: float) -> list[Any]:
+    def _collect(self, ranks: int, folder: str, timeout: float) -> list[Any]:
         pending: dict[Any, int] = {self._workers[rank][1]: rank for rank in range(ranks)}
         results: dict[int, Any] = {}
         failures: dict[int, str] = {}
@@ -105,8 +109,15 @@ class RankPool:
             if failures:
                 grace = _GRACE_AFTER_DEATH if _DIED in failures.values() else _GRACE_SECONDS
                 deadline = min(deadline, time.monotonic() + grace)
-        if failures or pending:
-            raise RankFailure(failures or dict.fromkeys(pending.values(), f"no result after {timeout} s"))
+        if failures:
+            raise RankFailure(failures)
+        if pending:
+            error = RankFailure(dict.fromkeys(pending.values(), f"no result after {timeout} s"))
+            time.sleep(_STACK_SECONDS)
+            for rank in pending.values():
+                if (stacks := _stacks_file(folder, rank)).exists():
+                    error.add_note(f"Rank {rank}'s threads: {stacks.read_text(errors='replace')}")
+            raise error
         return [results[rank] for rank in range(ranks)]
 
     def close(self) -> None:
@@ -136,21 +147,27 @@ def gpu_sharing_variables(rank: int) -> dict[str, str]:
     return {**_SHARED_GPU, "NCCL_HOSTID": f"rank-{rank}"}
 
 
+def _stacks_file(folder: str, rank: int) -> Path:
+    return Path(folder, f"stacks-{rank}")
+
+
 def _serve(connection: Connection, gpu: int | None, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     torch.set_num_threads(1)
     while True:
         try:
-            rank, ranks, store_path, job = connection.recv()
+            rank, ranks, folder, job, deadline = connection.recv()
         except EOFError:
             return
+        stacks = _stacks_file(folder, rank).open("w")
+        faulthandler.dump_traceback_later(max(deadline - time.monotonic(), 1e-3), file=stacks)
         try:
             # A Pipeline takes the GPU that LOCAL_RANK names.
             local_rank = rank if gpu is None else gpu
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
             if gpu is not None:
                 torch.cuda.set_device(gpu)
-            store = dist.FileStore(store_path, ranks)
+            store = dist.FileStore(os.path.join(folder, "store"), ranks)
             dist.init_process_group(
                 "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=ranks
             )
@@ -162,4 +179,6 @@ def _serve(connection: Connection, gpu: int | None, variables: dict[str, str]) -
             dist.destroy_process_group()
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
+        stacks.close()
         connection.send_bytes(reply)

@@ -1,5 +1,6 @@
 """These tests run on real GPUs with a GPU build of torch, and on the emulated device with a CPU build."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -49,4 +50,7 @@ def gpus():
     from stagecut.testing import RankPool
 
     with RankPool(preload=["tests.support.warm_up"], device="cuda") as pool:
+        if not emulated_cuda.is_active():
+            # A hang must leave `make gpu-check` time for the other tests.
+            pool.run = functools.partial(pool.run, timeout=90)
         yield pool
