@@ -117,7 +117,14 @@ def _install_memory(library):
     def free_and_total(device=None):
         return _PROPERTIES.total_memory - torch.cuda.memory_allocated(device), _PROPERTIES.total_memory
 
-    resize_on_host = torch.UntypedStorage.resize_
+    resize_on_host, clone_on_host = torch.UntypedStorage.resize_, torch.UntypedStorage.clone
+
+    def clone(storage):
+        if storage.device.type != "cuda":
+            return clone_on_host(storage)
+        with torch._C._DisableTorchDispatch():
+            as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            return as_bytes.clone().untyped_storage()
 
     def resize(storage, size):
         if storage.device.type != "cuda":
@@ -131,4 +138,4 @@ def _install_memory(library):
         _cuda_emptyCache=lambda: None,
     )
     torch.cuda.mem_get_info = free_and_total
-    torch.UntypedStorage.resize_ = resize
+    torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize, clone

@@ -1,5 +1,7 @@
 """What the other tests rely on in a device. Those not marked `emulated` hold the emulation to a real GPU."""
 
+import copy
+import gc
 import subprocess
 import sys
 import threading
@@ -23,6 +25,13 @@ def test_tensors_on_two_devices_do_not_mix():
     for mixed in (lambda: x + torch.ones(3), lambda: x.index_select(0, torch.tensor([0]))):
         with pytest.raises(RuntimeError, match="same device"):
             mixed()
+
+
+def test_a_deep_copy_has_memory_of_its_own():
+    x = torch.ones(4, device="cuda")[1:]
+    twin = copy.deepcopy(x)
+    x.zero_()
+    assert (twin.device, twin.tolist()) == (x.device, [1, 1, 1])
 
 
 def test_the_backward_runs_on_another_thread():
@@ -77,17 +86,19 @@ def test_sync_debug_mode_passes_the_rest(name, sync_debug_mode):
 
 
 def test_a_bf16_product_is_added_into_fp32():
-    a, b = on_gpu(8, 64, dtype=torch.bfloat16), on_gpu(64, 8, dtype=torch.bfloat16)
-    total = on_gpu(8, 8)
+    """With whole numbers, a sum in fp32 is exact in any order, and one in bf16 is not."""
+    a, b = torch.randint(64, (2, 64, 64), device="cuda").bfloat16()
+    total = torch.ones(64, 64, device="cuda")
     expected = total + a.float() @ b.float()
     torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-    torch.testing.assert_close(total, expected)
+    assert torch.equal(total, expected)
     torch.testing.assert_close(a @ b, (a.float() @ b.float()).bfloat16())
     with pytest.raises(RuntimeError):
         a @ b.float()
 
 
 def test_memory_statistics_follow_tensors():
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     x = torch.ones(1024, device="cuda")
@@ -138,11 +149,11 @@ def test_nccl_keeps_the_order_of_a_group(gpus):
 
 @pytest.mark.emulated
 def test_a_copy_to_pinned_memory_holds_junk_until_the_host_waits():
-    copy = torch.ones(3, device="cuda").to("cpu", non_blocking=True)
-    assert copy.is_pinned()
-    assert copy.isnan().all()
+    on_host = torch.ones(3, device="cuda").to("cpu", non_blocking=True)
+    assert on_host.is_pinned()
+    assert on_host.isnan().all()
     torch.cuda.synchronize()
-    assert copy.tolist() == [1, 1, 1]
+    assert on_host.tolist() == [1, 1, 1]
 
 
 def missing_waits():

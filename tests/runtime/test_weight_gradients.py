@@ -231,11 +231,10 @@ def test_the_gradient_goes_to_the_weight_held_at_the_call():
     assert_same(gradients(model), gradients(reference))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_is_as_close_to_the_truth_as_autograd(device):
-    tokens = torch.randint(3, (2, 300), generator=torch.Generator().manual_seed(0)).to(device)
+def test_bf16_is_as_close_to_the_truth_as_autograd():
+    tokens = torch.randint(3, (2, 300), generator=torch.Generator().manual_seed(0))
     losses = [lambda model: model(tokens).square().mean()] * 4
-    ours, plain = stack().to(device, torch.bfloat16), stack().to(device, torch.bfloat16)
+    ours, plain = stack().bfloat16(), stack().bfloat16()
     exact = copy.deepcopy(plain).double()
     for loss in losses:
         loss(plain).backward(), loss(exact).backward()

@@ -1,0 +1,40 @@
+"""Weight gradients that are added in place take other kernels on CUDA than on CPUs."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from stagecut.runtime.weight_gradients import WeightGradients
+
+
+def stack():
+    torch.manual_seed(0)
+    layers = nn.Embedding(7, 4, padding_idx=1), Conv1D(5, 4), nn.Tanh(), nn.Linear(5, 4)
+    return nn.Sequential(*layers).to("cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize("defer", [False, True], ids=["at_once", "deferred"])
+@pytest.mark.parametrize("sum_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_bf16_is_as_close_to_the_truth_as_autograd(sum_dtype, defer):
+    tokens = torch.randint(3, (2, 300), generator=torch.Generator().manual_seed(0)).cuda()
+    ours, plain = stack(), stack()
+    exact = copy.deepcopy(plain).double()
+    for parameter in (*ours.parameters(), *plain.parameters()):
+        parameter.grad_dtype = sum_dtype
+    grads = WeightGradients(ours, (Conv1D,), min_elements=0)
+    for _ in range(4):
+        for model in (plain, exact):
+            model(tokens).square().mean().backward()
+        with grads.enabled(), grads.deferred() if defer else nullcontext() as pending:
+            ours(tokens).square().mean().backward()
+            if defer:
+                assert len(pending) == 3
+                pending.run()
+    for mine, theirs, truth in zip(ours.parameters(), plain.parameters(), exact.parameters(), strict=True):
+        assert mine.grad.dtype == sum_dtype
+        rounding = torch.finfo(torch.bfloat16).eps * truth.grad.norm()
+        assert (mine.grad - truth.grad).norm() <= (theirs.grad - truth.grad).norm() + rounding
