@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CPU_TESTS := CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal --durations 10
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test lint bench bench-toy
+.PHONY: setup demo test test-slow lint bench bench-toy gpu-check
 
 setup: $(VENV)/.installed
 
@@ -17,7 +18,10 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(CPU_TESTS) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(CPU_TESTS) -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -29,3 +33,7 @@ bench: setup
 
 bench-toy: setup
 	STAGECUT_BENCH_TOY=1 $(BIN)/pytest bench $(ARGS)
+
+# It installs nothing, so that it runs on a host with no network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(ARGS)

@@ -1,11 +1,29 @@
 """torch is imported late here, since tests/gpu may have to set up the emulated device before it."""
 
 import importlib.util
+from pathlib import Path
 
 import pytest
 
 # They need a process in which torch sees GPUs: `pytest tests/gpu`.
 collect_ignore = ["gpu"]
+
+#: `make test-slow` runs these files and the downloads, and `make test` the rest.
+SLOW = {
+    "cli/test_train.py",
+    "cli/test_verify.py",
+    "compiler/test_plan_page.py",
+    "passes/test_compile_blocks.py",
+    "passes/test_guide.py",
+    "passes/test_recompute.py",
+    "runtime/test_architectures.py",
+    "runtime/test_checkpoint_failures.py",
+    "runtime/test_failures.py",
+    "test_docs.py",
+    "test_gpu_check.py",
+    "test_hosts.py",
+    "test_sweep.py",
+}
 
 # `make gpu-check` runs on hosts that have only pytest.
 if importlib.util.find_spec("hypothesis"):
@@ -30,6 +48,7 @@ def ranks():
         yield pool
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        pytest.skip("belongs in tests/gpu")
+def pytest_itemcollected(item):
+    in_slow_file = any(item.path == Path(__file__).parent / name for name in SLOW)
+    if in_slow_file or item.get_closest_marker("download"):
+        item.add_marker("slow")
