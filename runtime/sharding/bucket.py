@@ -61,6 +61,7 @@ class Bucket:
         self.staging_bytes = (
             0 if in_place else math.prod(self._row_shape) * self._first.compute_dtype.itemsize
         )
+        self.has_matrix = any(len(split.shape) > 1 for split in self._splits)
         self.deferred = any(spec.deferred for spec in specs.values())
         #: In the order of `specs`, once the model has been taken over.
         self.members: list[Held] = []

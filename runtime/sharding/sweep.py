@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -47,7 +46,11 @@ class Sweep:
         for name, piece in piece_of.items():
             self._places[name] = len(self._pieces[piece])
             self._pieces[piece].append(name)
-        self._following = {a: b for names in self._pieces.values() for a, b in pairwise(names)}
+        self._following = {
+            name: self._pieces[piece_of[name]][place + 1 : place + 3] for name, place in self._places.items()
+        }
+        #: Units with no matrix, such as a norm. They are too quick to hide a transfer, and take no memory.
+        self._light = piece_of.keys() - {name for each in buckets if each.has_matrix for name in each.units}
         self._gathered: dict[str | None, list[GatheredBucket]] = defaultdict(list)
         #: The buckets whose gradients are complete, within a piece, after each unit's backward.
         self._completed: dict[str | None, list[Bucket]] = defaultdict(list)
@@ -60,6 +63,7 @@ class Sweep:
         self._storages = {bucket.storage for each in self._gathered.values() for bucket in each}
         self._resident: list[GatheredBucket] = []
         self._summing: list[Bucket] = []
+        self._latest: list[Bucket] = []
         #: The first units of the next action.
         self._expected: list[str] = []
         #: During a backward: the units that it has yet to reach, in forward order, and the one it is in.
@@ -69,7 +73,7 @@ class Sweep:
 
     def expect(self, action: Action | None) -> None:
         units = self._pieces[action.piece] if action else []
-        self._expected = units[:2] if action and action.kind is Kind.FORWARD else units[:-3:-1]
+        self._expected = units[:3] if action and action.kind is Kind.FORWARD else units[:-4:-1]
 
     def is_freed_later(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._storages
@@ -79,17 +83,23 @@ class Sweep:
     ) -> Any:
         if unit not in self._places:
             return function(*args, **kwargs)
-        self._hold(unit, self._following.get(unit) if self._ahead is None else self._current)
+        if self._ahead is None:
+            self._hold(unit, self._following[unit])
+        else:
+            self._hold(unit, [self._current, *self._ahead[-1:]] if self._current else [])
         result = call_with_backward_hook(function, args, kwargs, partial(self._reach, unit))
         if self._storages and any(map(self.is_freed_later, tensors_in(result))):
             return map_tensors(lambda each: each.clone() if self.is_freed_later(each) else each, result)
         return result
 
-    def _hold(self, unit: str | None, prefetched: str | None) -> None:
+    def _hold(self, unit: str | None, upcoming: Sequence[str]) -> None:
+        """Gathers a unit, and requests the next one, and also the one after it if that is light."""
         if not self._storages:
             return
-        prefetched = prefetched or next((each for each in self._expected if each != unit), None)
-        needed, coming = self._gathered[unit], self._gathered[prefetched]
+        upcoming = [*upcoming, *(each for each in self._expected if each != unit)]
+        reach = 2 if upcoming and upcoming[0] in self._light else 1
+        needed = self._gathered[unit]
+        coming = [bucket for each in upcoming[:reach] for bucket in self._gathered[each]]
         wanted = needed + coming
         for bucket in self._resident:
             if bucket not in wanted:
@@ -123,7 +133,7 @@ class Sweep:
 
     def _reach(self, unit: str) -> None:
         if self._ahead is None:
-            self._hold(unit, self._following.get(unit))
+            self._hold(unit, self._following[unit])
             return
         while len(self._ahead) > self._places[unit]:
             self._enter(self._ahead[-1])
@@ -135,7 +145,7 @@ class Sweep:
         if len(self._ahead) > self._places[unit]:
             self._ahead.pop()
         # A group runs its collectives in turn, and the next weights are needed sooner than the sum.
-        self._hold(unit, self._ahead[-1] if self._ahead else None)
+        self._hold(unit, self._ahead[:-3:-1])
         self._leave()
         self._current = unit
 
@@ -146,12 +156,15 @@ class Sweep:
     def _start_sums(self, buckets: list[Bucket]) -> None:
         """One unit's sums run at a time, which bounds the memory of whole gradients."""
         if buckets := [bucket for bucket in buckets if bucket.sum.members]:
-            for bucket in self._summing:
-                bucket.sum.wait()
-            self._summing = buckets
+            # After a light unit, the sums before it have had no compute to run beside yet.
+            if any(each.has_matrix for each in buckets) or not any(each.has_matrix for each in self._latest):
+                while self._summing:
+                    self._summing.pop().sum.wait()
+            self._summing += buckets
+            self._latest = buckets
             for bucket in buckets:
                 bucket.sum.start()
 
     def release(self) -> None:
         self._expected = []
-        self._hold(None, None)
+        self._hold(None, [])

@@ -135,9 +135,10 @@ def test_only_activations_and_their_gradients_cross_a_cut(gpus):
     assert (first.overlapped, last.overlapped) == (1, 0.75 * activations / last.bytes_sent)
 
 
-def sharded_step(zero, microbatches, stages=1, schedule="1f1b"):
+def sharded_step(zero, microbatches, stages=1, schedule="1f1b", vocabulary=64):
     """The model's size and the counts. Its MLPs are large enough for their gradients to be added in place."""
-    model, batch = tiny("llama", intermediate_size=1 << 14), batch_for("llama", rows=microbatches)
+    model = tiny("llama", intermediate_size=1 << 14, vocab_size=vocabulary)
+    batch = batch_for("llama", rows=microbatches)
     size = sum(each.numel() for each in model.parameters())
     pipe = pipeline(model, stages, zero=zero, microbatches=microbatches, schedule=schedule)
     return size, steady_step(pipe, batch, batch)
@@ -175,6 +176,14 @@ def test_what_a_zero_level_sends_and_how_much_of_it_overlaps(gpus, zero):
         # No product comes before the first block's gather, or after its sum.
         for transfers in [gathers, sums] if zero else [sums]:
             assert transfers.overlapped > 0.99 * (BLOCKS - 1) / BLOCKS, str(counts)
+
+
+def test_the_last_norm_leaves_no_transfer_of_the_head_or_the_last_block_exposed(gpus):
+    for _, counts in gpus.run(2, sharded_step, 3, 1, 1, "1f1b", 1 << 16):
+        sent = [each for each in counts.transfers if each.bytes_sent >= 1 << 19]
+        exposed = [each.kind for each in sent if not each.overlapped]
+        # The embedding and the first block, at each end of the step.
+        assert exposed == ["all_gather"] * 2 + ["reduce_scatter"] * 2
 
 
 def test_sums_overlap_the_weight_gradients_of_a_zero_bubble_schedule(gpus):
