@@ -16,8 +16,6 @@ from tests import emulated_cuda
 
 #: Kept back for ending the last part and writing the report.
 _MARGIN_SECONDS = 10
-#: Compiling the emulated device is the slowest thing that the first part may have to do.
-_DEVICE_SECONDS = 120
 
 
 def parse_arguments():
@@ -60,7 +58,7 @@ def main():
     is_emulated = emulated_cuda.is_possible()
     # A part may use what earlier ones left, but not what is kept for later ones.
     kept = seconds * (0.08 if is_emulated else 0.14)
-    deadlines = [min(time.monotonic() + _DEVICE_SECONDS, end - 2 * kept), end - 2 * kept, end - kept, end]
+    deadlines = [end - 2 * kept, end - 2 * kept, end - kept, end]
 
     def write_report():
         text = report.render(device, tests, benchmarks, is_emulated)
