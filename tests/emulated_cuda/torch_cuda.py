@@ -49,7 +49,7 @@ def _install_devices(library, count):
         _initialized=True,
         _device_count_nvml=lambda: count,
         _exchange_device=exchange,
-        _maybe_exchange_device=exchange,
+        _maybe_exchange_device=lambda index: exchange(index),
         _get_device_properties=lambda index: _PROPERTIES,
         is_bf16_supported=lambda including_emulation=True: True,
     )
