@@ -16,6 +16,8 @@ from tests import emulated_cuda
 
 #: Kept back for ending the last part and writing the report.
 _MARGIN_SECONDS = 10
+#: If the time runs out, these matter most.
+_FIRST_FILES = ("test_device.py", "test_training.py")
 
 
 def parse_arguments():
@@ -38,6 +40,7 @@ def parse_arguments():
 def pytest_commands(files, download):
     """A few processes share the tests, since most of a test's time goes to starting ranks and groups."""
     count = min(4, max(2, len(os.sched_getaffinity(0)) // 4))
+    files = sorted(files, key=lambda each: (each.name not in _FIRST_FILES, each))
     options = ["-p", "bench.gpu_check.outcomes", "-p", "no:cacheprovider", "--tb=short"]
     options += ["--continue-on-collection-errors", *([] if download else ["-m", "not download"])]
     return [["pytest", *options, *(str(each.resolve()) for each in files)]] * count
@@ -51,7 +54,7 @@ def main():
     # A process that is aborted would take minutes to dump its memory.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    files = arguments.tests or sorted((ROOT / "tests/gpu").glob("test_*.py"))
+    files = arguments.tests or list((ROOT / "tests/gpu").glob("test_*.py"))
     device = Part("device", [["bench.gpu_check.device"]])
     tests = Part("tests", pytest_commands(files, arguments.download))
     benchmarks = [Part(name, [["bench.gpu_check.benchmark", name]]) for name in ("Llama", "MoE")]
