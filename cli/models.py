@@ -200,7 +200,7 @@ def build_model(
 
 def _fetches_own_code(auto_class: Any, config: Any) -> bool:
     """Whether transformers will take the class from the model's repository. It does so once in a process."""
-    named = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+    named = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__, "")
     known = auto_class._model_mapping.get(type(config), None)
     return bool(named) and "--" not in named and (not known or known.__module__.startswith("transformers."))
 

@@ -122,7 +122,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     _build_pass(_ASSIGNMENT, assignment, folder)
     degree = _build_pass(_PARTITION, partition, folder).degree
 
-    job = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
+    job: dict[str, Any] = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
     job["is_precision_open"] = not (args.precision or planned)
     if job["precision"] == "fp32":
         job["precision"] = None
