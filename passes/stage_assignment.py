@@ -17,6 +17,7 @@ from stagecut.compiler.target import MAX_STAGES
 from stagecut.compiler.work import MEASURED, OPTIONS, RECOMPUTED, can_recompute
 from stagecut.passes.balance import Chain, best_starts
 from stagecut.passes.cut_moves import CutMoves
+from stagecut.passes.imbalance import why_uneven
 from stagecut.passes.named_cuts import named_starts, why_no_cuts
 from stagecut.passes.planner import Planner
 from stagecut.passes.saved_layout import saved_layout
@@ -98,7 +99,23 @@ class StageAssignment(Pass):
         chain = Chain([group.no_cut is None for group in groups], pins)
         planner = Planner(estimator, chain, self._budget())
         if saved:
-            return planner.choose([saved], movable=False, for_speed=False)
+            layout = planner.choose([saved], movable=False, for_speed=False)
+        else:
+            layout = self._search(planner, estimator, chain, chunks)
+        if note := why_uneven(estimator, chain, layout, "the saved plan" if saved else self._chooser()):
+            ir.note(note)
+        return layout
+
+    def _chooser(self) -> str:
+        """What decides the cuts."""
+        if self.cuts is not None:
+            return "cuts="
+        if self.balance in ("parameters", "blocks"):
+            return f"balance={self.balance!r}"
+        return "the simulated step time" if self.memory is None else f"memory={self.memory!r}"
+
+    def _search(self, planner: Planner, estimator: Estimator, chain: Chain, chunks: int | None) -> Layout:
+        ir, stages = estimator.ir, estimator.stages
         by_time = self.balance in ("compute", "measured")
         is_open = ir.target.schedule == "auto" and ir.target.world_size > 1 and stages > 1 and by_time
         shapes = _useful_shapes(estimator, chunks) if is_open else [_asked_shape(ir, stages, chunks)]
