@@ -1,10 +1,13 @@
 """`compile`: from a model and a list of passes to a program."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from stagecut.adapter.conventions import conventions_for
@@ -16,6 +19,7 @@ from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.runtime.mesh import pick_device
 from stagecut.runtime.startup import refuse_if_taken
 
 
@@ -58,7 +62,22 @@ def compile(
     if not assumed and (missing := objective.missing_loss_keys(example)):
         raise StagecutError(missing)
     planned_for = target or Target(world_size=int(os.environ.get("WORLD_SIZE", 1)))
-    compilation = Compilation(model, passes, objective, example, assumed, planned_for, observer)
+    if planned_for.device == "auto":
+        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        on_gpu = torch.cuda.is_available() and not on_gloo
+        planned_for = replace(planned_for, device="cuda" if on_gpu else "cpu")
+    with _on_own_gpu() if planned_for.device == "cuda" else contextlib.nullcontext():
+        compilation = Compilation(model, passes, objective, example, assumed, planned_for, observer)
     if target is not None:
         compilation.check_fits()
     return Program(compilation)
+
+
+@contextlib.contextmanager
+def _on_own_gpu() -> Iterator[None]:
+    """Lowering opens a CUDA context, and those of all ranks would otherwise take memory on the first GPU."""
+    with torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_available() else -1):
+        # Too few GPUs are no obstacle to planning.
+        with contextlib.suppress(StagecutError):
+            pick_device("cuda")
+        yield

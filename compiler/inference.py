@@ -31,7 +31,7 @@ from stagecut.compiler.verifier import BrokenNode
 def fake_value(twin: Twin, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
     if isinstance(value, tuple):
         return tuple(fake_value(twin, spec) for spec in value)
-    stored = twin.fake(value.stored_shape, value.dtype)
+    stored = twin.fake(value.stored_shape, value.dtype, on_host=value.on_host)
     return value.from_memory_order(stored).detach().requires_grad_(value.requires_grad)
 
 

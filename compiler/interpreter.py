@@ -162,7 +162,9 @@ def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) ->
         if argument in slots:
             return operator.itemgetter(slots[argument])
         spec = specs(argument)[0]
-        return lambda values: torch.empty((), dtype=spec.dtype, device=device).expand(spec.shape)
+        return lambda values: torch.empty((), dtype=spec.dtype, device=spec.device_for(device)).expand(
+            spec.shape
+        )
     if isinstance(argument, dict):
         if not argument:
             return lambda values: {}

@@ -198,7 +198,7 @@ class IR:
             raise StagecutError(f"node {node.name} does not run a module's own forward.")
         twin = Twin(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
         args, kwargs = map_tensors(
-            lambda each: twin.fake(each.shape, each.dtype, each.requires_grad),
+            lambda each: twin.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
             self.inference.fake_arguments(node),
         )
         return twin.modules[str(node.target)], args, kwargs

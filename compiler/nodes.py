@@ -20,6 +20,12 @@ class TensorSpec:
     dynamic: bool = False
     #: Its dimensions from the largest stride to the smallest, if it is not contiguous. Views depend on it.
     memory_order: tuple[int, ...] | None = None
+    #: It is in the host's memory, though the model runs on a GPU.
+    on_host: bool = False
+
+    def device_for(self, device: torch.device) -> torch.device:
+        """Where it is on a rank that computes on `device`."""
+        return torch.device("cpu") if self.on_host else device
 
     def from_memory_order(self, stored: torch.Tensor) -> torch.Tensor:
         order = self.memory_order
@@ -34,7 +40,8 @@ class TensorSpec:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+        text = f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+        return f"{text} on the host" if self.on_host else text
 
 
 @dataclass(frozen=True)

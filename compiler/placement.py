@@ -76,6 +76,8 @@ class Placement:
     units: tuple[Unit, ...]
     #: Every MoE layer that was found, partitioned or not.
     experts: tuple[ExpertLayer, ...]
+    #: The plain tensor attributes that stay on the host.
+    host_attributes: frozenset[str] = frozenset()
 
     @property
     def expert_degree(self) -> int:

@@ -71,6 +71,7 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
         buffer_stages=buffers,
         units=tuple(units.values()),
         experts=tuple(ir.experts.values()),
+        host_attributes=frozenset(skeleton.host_attributes()),
     )
 
 

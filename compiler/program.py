@@ -66,6 +66,7 @@ class Compilation:
             _tracing_device(target),
             self._compute_dtypes(),
             priced_for=target.device,
+            moves_attributes=True,
         )
         lowered = lower(setting, self.example)
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
@@ -81,7 +82,7 @@ class Compilation:
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
         self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions)
-        self._setting = replace(setting, whole=untraceable_modules(self.ir))
+        self._setting = replace(setting, whole=untraceable_modules(self.ir), moves_attributes=False)
 
     def _note_unused_blocks(self) -> None:
         called = count_calls(self.ir.lowered.graph)

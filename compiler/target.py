@@ -33,7 +33,8 @@ class Target:
     zero: int = 0
     precision: str | None = None
     optimizer: str = "adamw"
-    device: str = "cpu"
+    #: "cpu" or "cuda". `compile` turns "auto" into the one that `Pipeline` would take on this host.
+    device: str = "auto"
     #: Pins the placement: what `plan.to_dict()` gave, the path of that as JSON, or a checkpoint's folder.
     plan: Any = None
     _measuring: Measuring = field(default=Measuring(), repr=False, compare=False)
@@ -49,6 +50,6 @@ class Target:
         require_choice("zero", self.zero, (0, 1, 2, 3))
         require_choice("precision", self.precision, (None, "bf16"))
         require_choice("optimizer", self.optimizer, ("adamw", "muon", "sgd"))
-        require_choice("device", self.device, ("cpu", "cuda"))
+        require_choice("device", self.device, ("auto", "cpu", "cuda"))
         if self.plan is not None:
             object.__setattr__(self, "plan", read_plan(self.plan))

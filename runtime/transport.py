@@ -15,7 +15,6 @@ from stagecut.runtime.steps import Job
 
 #: Sends that may be in flight before the oldest is waited for and its memory freed.
 _SEND_WINDOW = 4
-_JOIN_BYTES = 1 << 16
 Values = list[torch.Tensor | None]
 
 
@@ -23,12 +22,11 @@ Values = list[torch.Tensor | None]
 class _Message:
     peer: int
     tensors: list[torch.Tensor]
-    #: What the device sends or receives: memory that holds `tensors`.
-    buffers: list[torch.Tensor]
+    on_device: list[torch.Tensor]
+    #: What goes from host to host, so that reading it waits for no GPU.
+    on_host: list[torch.Tensor]
     #: For gradients, which of them exist.
     present: torch.Tensor | None = None
-    #: What goes from host to host, so that reading it waits for no GPU.
-    host_buffer: torch.Tensor | None = None
     works: list[Any] = field(default_factory=list)
 
 
@@ -69,20 +67,18 @@ class Transport:
         ):
             for transfer in transfers:
                 message = box[transfer] = self._message(transfer, sending=operation is dist.isend)
-                posted += [(operation, tensor, message) for tensor in message.buffers if tensor.numel()]
-                if message.host_buffer is not None:
-                    message.works.append(
-                        operation(message.host_buffer, message.peer, group=self._mesh.host_group)
-                    )
+                posted += [(operation, tensor, message) for tensor in message.on_device if tensor.numel()]
+                message.works += [
+                    operation(tensor, message.peer, group=self._mesh.host_group)
+                    for tensor in message.on_host
+                    if tensor.numel()
+                ]
         for (_, _, message), work in zip(posted, self._start(posted), strict=True):
             message.works.append(work)
 
     def _start(self, posted: list[tuple[Any, torch.Tensor, _Message]]) -> list[Any]:
         group = self._mesh.pipeline_group
-        # A batch only matters between several operations, but NCCL gives a lone one another communicator.
-        if self._mesh.device.type == "cpu" and len(posted) == 1:
-            operation, tensor, message = posted[0]
-            return [operation(tensor, message.peer, group=group)]
+        # Even a lone operation is a batch, or NCCL would give it another communicator.
         operations = [dist.P2POp(operation, tensor, each.peer, group) for operation, tensor, each in posted]
         works = dist.batch_isend_irecv(operations) if operations else []
         # NCCL gives one handle for the whole batch, and Gloo one for each operation.
@@ -111,26 +107,20 @@ class Transport:
             _stored(value, spec, device) if sending else _room_for(spec, device)
             for value, spec in zip(values, specs, strict=True)
         ]
+        on_device = [each for each, spec in zip(tensors, specs, strict=True) if not spec.on_host]
+        on_host = [each for each, spec in zip(tensors, specs, strict=True) if spec.on_host]
         if not transfer.backward or not specs:
-            return _Message(peer, tensors, tensors)
-        flags, last = [value is not None for value in values], tensors[-1]
-        if not last.is_cpu or last.nbytes > _JOIN_BYTES:
-            present = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-            return _Message(peer, tensors, tensors, present, present)
-        # A message costs more than copying a small gradient, so the flags ride at the end of the last one.
-        if sending:
-            return _Message(peer, [], [*tensors[:-1], torch.cat([last.view(-1), last.new_tensor(flags)])])
-        joined = last.new_empty(last.numel() + len(flags))
-        gradient, present = joined.split_with_sizes([last.numel(), len(flags)])
-        return _Message(peer, [*tensors[:-1], gradient.view_as(last)], [*tensors[:-1], joined], present)
+            return _Message(peer, tensors, on_device, on_host)
+        present = torch.tensor([value is not None for value in values], dtype=torch.uint8, device="cpu")
+        return _Message(peer, tensors, on_device, [*on_host, present], present)
 
 
 def _room_for(spec: TensorSpec, device: torch.device) -> torch.Tensor:
-    return torch.empty(spec.stored_shape, dtype=spec.dtype, device=device)
+    return torch.empty(spec.stored_shape, dtype=spec.dtype, device=spec.device_for(device))
 
 
 def _stored(value: torch.Tensor | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:
     if value is None:
-        return torch.zeros(spec.stored_shape, dtype=spec.dtype, device=device)
+        return _room_for(spec, device).zero_()
     ordered = value.permute(spec.memory_order) if spec.memory_order else value
-    return ordered.to(device, non_blocking=True).contiguous()
+    return ordered.to(spec.device_for(device), non_blocking=not spec.on_host).contiguous()

@@ -55,7 +55,7 @@ class Likeness:
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._twin.names:
             tied_outside = not self._twin.names[id(value)].startswith(path + ".")
-            return value.shape, value.dtype, value.requires_grad, tied_outside and id(value)
+            return value.shape, value.dtype, value.device, value.requires_grad, tied_outside and id(value)
         if isinstance(value, list | tuple):
             return tuple(self._value(item, path) for item in value)
         if isinstance(value, dict):

@@ -126,6 +126,7 @@ class CallRecorder:
             # Whether a module hands back its own input may differ at run time.
             alias = tensor.view_as(tensor)
             trace.set_recipe(alias, trace.recipe(tensor))
+            trace.attributes.stands_for(alias, tensor)
             trace.tracked(alias).dynamic = trace.tracked(tensor).dynamic
             return alias
         return tensor

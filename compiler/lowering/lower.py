@@ -50,6 +50,8 @@ class Setting:
     real: dict[type, str] = field(default_factory=dict)
     #: The kind of device that kernels are priced for, which this machine need not have.
     priced_for: str = "cpu"
+    #: Whether lowering may still add to `skeleton.moved`.
+    moves_attributes: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,20 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
                 session.modules.accept_attributes()
                 lowered = _record(session, microbatch, with_loss)
         except Exception as error:
-            _prepare_retry(session, error)
+            if not _move_attributes(session):
+                _prepare_retry(session, error)
         else:
-            _show_loss(session, microbatch, with_loss and bool(lowered.no_loss))
-            return lowered
+            if not _move_attributes(session):
+                _show_loss(session, microbatch, with_loss and bool(lowered.no_loss))
+                return lowered
+
+
+def _move_attributes(session: Session) -> bool:
+    """Says whether any tensor attribute is new on the device, which outdates the recording."""
+    moved = session.setting.skeleton.moved
+    new = session.trace.attributes.to_move() - moved if session.setting.moves_attributes else set()
+    moved |= new
+    return bool(new)
 
 
 def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
@@ -126,7 +138,7 @@ def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
         )
     elif lacks_loss and (example := conventions.example_for_loss(setting.skeleton.model)):
         with contextlib.suppress(LoweringError):
-            lower(replace(setting, real=dict(setting.real)), example, with_loss=False)
+            lower(replace(setting, real=dict(setting.real), moves_attributes=False), example, with_loss=False)
 
 
 def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
@@ -213,9 +225,12 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     )
     if tried or size > _MAX_REAL_RUN_PARAMETERS or (isinstance(error, StagecutError) and not origin.path):
         setting.real.clear()
+        advice = "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
+        if setting.priced_for != setting.device.type:
+            advice += " This host has no GPU, so it ran on the CPU: if it needs a GPU, compile where one is."
         raise LoweringError(
             f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: "
-            f"{cause}\nCheck that the model itself runs on the same inputs: their names, shapes and dtypes."
+            f"{cause}\n{advice}"
         ) from error
     summary = cause.splitlines()[0]
     reason = str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({summary})"

@@ -91,20 +91,23 @@ class OperationRecorder(TorchFunctionMode):
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
                 recipes[position] = recipes[position] or _blank(inputs[position], 0)
-        dynamic = self._inherited_dynamic(name, inputs)
+        dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
         trace.observer.take()
         try:
             result = func(*args, **kwargs)
         except Exception as error:
+            trace.attributes.note_failure(inputs, error)
             if trace.running_for_real:
                 raise
-            result, unknown = self._run_without_values(func, layout, inputs, recipes, error)
+            result, unknown = self._run_without_values(on_host, layout, inputs, recipes, error)
             dynamic += unknown
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if name in _CHANGES_AUTOGRAD:
             observed.written.add(storage_id(inputs[0]))
         results = tensors_in(result)
+        if name not in _SAME_IN_A_BLANK:
+            trace.attributes.note_call(name, inputs, results, bool(observed.written))
         if not results and not observed.written:
             if name not in _SAME_IN_A_BLANK:
                 trace.note_inspected(inputs)
@@ -116,11 +119,14 @@ class OperationRecorder(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and not effects.writes and any(result is each for each in inputs):
             # Whether `x.to(...)` or a dropout returns x itself may differ at run time.
             result = results[0] = result.view_as(result) if result.layout == torch.strided else result
+            trace.attributes.stands_for(result, inputs[0])
         for index, tensor in enumerate(results):
             if not any(tensor is each for each in inputs):
                 trace.tracked(tensor).dynamic = dynamic if tensor.ndim else ()
             known = not observed.random and not effects.state and name != "add_hook"
-            trace.set_recipe(tensor, _recipe(func, layout, recipes, index, effects.writes) if known else None)
+            trace.set_recipe(
+                tensor, _recipe(on_host, layout, recipes, index, effects.writes) if known else None
+            )
         self._note_layer_drop(name, args, result)
 
         value: Any = (
@@ -184,7 +190,9 @@ class OperationRecorder(TorchFunctionMode):
                 raise LoweringError("it loops on a tensor's value")
             return real, ()
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        result = unflatten(result_layout, [trace.fresh(tensor, differentiable) for tensor in results])
+        on_host = bool(inputs) and all(trace.spec(tensor).on_host for tensor in inputs)
+        specs = [replace(trace.spec(tensor), on_host=on_host) for tensor in results]
+        result = unflatten(result_layout, [trace.fresh(spec, differentiable) for spec in specs])
         if not isinstance(error, DynamicOutputShapeException | DataDependentOutputException):
             return result, ()
         selectors = [
@@ -209,8 +217,30 @@ class OperationRecorder(TorchFunctionMode):
             self.trace.set_recipe(result, _blank(result, False) if never else None)
 
 
+def _is_custom(func: Any) -> bool:
+    return isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten.")
+
+
+def _for_host_values(func: Any, inputs: list[torch.Tensor]) -> Any:
+    """What a recipe calls in place of `func`, since its values are all on the host."""
+    if func is torch.Tensor.cuda:
+        return lambda tensor, *args, **kwargs: tensor
+    if not _is_custom(func) or all(each.is_cpu for each in inputs):
+        return func
+    devices = [each.device for each in inputs]
+
+    def on_devices(*args: Any, **kwargs: Any) -> Any:
+        """A custom operator may have no kernel for a CPU."""
+        tensors, layout = flatten((args, kwargs))
+        moved = [each.to(device) for each, device in zip(tensors, devices, strict=True)]
+        args, kwargs = unflatten(layout, moved)
+        return func(*args, **kwargs)
+
+    return on_devices
+
+
 def _unread(func: Any, name: str, count: int) -> tuple[int, ...]:
-    if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten."):
+    if _is_custom(func):
         return ()  # A custom operator's name says nothing.
     if count and (name.endswith(("_like", "from_mask_left_aligned")) or name.startswith("new_")):
         return (0,)

@@ -12,11 +12,15 @@ from stagecut.compiler.structure import map_tensors
 
 def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Learns the shapes of its results. Calls inside are still recorded, for what leaves by the side."""
-    device = trace.twin.device if torch.cuda.is_available() else torch.device("cpu")
 
     def made_up(fake: torch.Tensor) -> torch.Tensor:
         if not isinstance(fake, FakeTensor):
             return fake
+        real = values_for(fake, fake.device)
+        trace.attributes.stands_for(real, fake)
+        return real
+
+    def values_for(fake: torch.Tensor, device: torch.device) -> torch.Tensor:
         if recipe := trace.recipe(fake):
             return trace.evaluate(recipe).to(device, copy=True)  # type: ignore[no-any-return]
         if not fake.is_floating_point():

@@ -4,6 +4,7 @@ When the glue reads such a value, lowering computes it from the real microbatch 
 The program is then used only for microbatches that give the same answer.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecut.compiler.structure import Branch, flatten, tensors_in, unflatten
+from stagecut.compiler.structure import Branch, flatten, map_tensors, tensors_in, unflatten
 
 
 @dataclass(eq=False)
@@ -48,13 +49,16 @@ class Recipe:
         parts = [part.clone() if position in self.writes else part for position, part in enumerate(parts)]
         args, kwargs = unflatten(_on_host(self.layout), parts)
         result = self.function(*args, **kwargs)
+        if not all(each.is_cpu for each in tensors_in(result)):
+            result = map_tensors(torch.Tensor.cpu, result)
         return result if self.index is None else tensors_in(result)[self.index]
 
 
 def _on_host(layout: Any) -> Any:
     if isinstance(layout, Branch) and layout.is_builtin:
         return Branch(layout.kind, layout.keys, tuple(map(_on_host, layout.items)))
-    return torch.device("cpu") if isinstance(layout, torch.device) else layout
+    names_gpu = isinstance(layout, str) and re.fullmatch(r"cuda(:\d+)?", layout)
+    return torch.device("cpu") if names_gpu or isinstance(layout, torch.device) else layout
 
 
 def answer(result: Any) -> Any:

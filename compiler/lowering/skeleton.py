@@ -10,6 +10,9 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.moe import expert_candidates, router_parameters
 from stagecut.compiler.nodes import TensorSpec, join_path
 
+#: A module's class and the name of an attribute, so that it holds for alike blocks too.
+Attribute = tuple[type, str]
+
 
 @dataclass
 class Entry:
@@ -56,6 +59,8 @@ class Skeleton:
         }
         #: Set once ranks hold different parameters, and so must agree on which ones train.
         self.frozen: frozenset[str] | None = None
+        #: The plain tensor attributes that lowering found to belong on the GPU.
+        self.moved: set[Attribute] = set()
         self._subtrees: dict[str, tuple[str, ...]] = {}
         self._parameters_under: dict[str, tuple[str, ...]] = {}
 
@@ -64,6 +69,18 @@ class Skeleton:
             return name not in self.frozen
         path, _, attribute = name.rpartition(".")
         return bool(getattr(self.modules[path]._parameters[attribute], "requires_grad", False))
+
+    def host_attributes(self) -> dict[str, Attribute]:
+        """The plain tensor attributes that are on the host and stay there, by path."""
+        held = [
+            (join_path(path, name), (entry.kind, name), value)
+            for path, entry in self.entries.items()
+            for name, value in vars(entry.live).items()
+            if type(value) is torch.Tensor and value.is_cpu
+        ]
+        moved = {id(value) for _, attribute, value in held if attribute in self.moved}
+        moved |= {id(each) for module in self.modules.values() for each in module._buffers.values()}
+        return {path: attribute for path, attribute, value in held if id(value) not in moved}
 
     def subtree(self, path: str) -> tuple[str, ...]:
         """The module and everything below it, shared modules included."""

@@ -14,6 +14,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
+from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe
 from stagecut.compiler.lowering.twin import Twin
@@ -80,6 +81,7 @@ class Trace:
         self.state_storages = {storage_id(tensor): name for name, tensor in twin.state.items()}
         weights = {key for key, name in self.state_storages.items() if name in twin.skeleton.parameters}
         self.observer = KernelObserver(weights, priced_for)
+        self.attributes = AttributeUses(twin)
         self.recompute_depth = 0
         self.running_for_real = False
         self.known: dict[Recipe, Any] = {}
@@ -155,7 +157,8 @@ class Trace:
         if tensor.layout == torch.strided and not tensor.is_contiguous():
             strides = tensor.stride()
             order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or sys.maxsize)))
-        return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order)
+        on_host = self.twin.device.type != "cpu" and tensor.is_cpu
+        return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order, on_host)
 
     def origin(self) -> Origin:
         return Origin(self.frame.origin.path, self.frame.origin.module_class, source_line())
@@ -231,10 +234,10 @@ class Trace:
         return self.emit("call_function", rebuild, args, {}, NodeInfo(self.origin(), context=self.context()))
 
     def fresh(self, like: torch.Tensor | TensorSpec, requires_grad: bool) -> torch.Tensor:
-        """A fake result with the shape and dtype of `like`."""
+        """A fake result with the shape, dtype and device of `like`."""
         spec = like if isinstance(like, TensorSpec) else self.spec(like)
         with real_tensors():
-            tensor = self.twin.fake(spec.stored_shape, spec.dtype)
+            tensor = self.twin.fake(spec.stored_shape, spec.dtype, on_host=spec.on_host)
         tensor = spec.from_memory_order(tensor)
         # A leaf that requires grad would refuse in-place writes, which a real result allows.
         if requires_grad and (tensor.is_floating_point() or tensor.is_complex()):

@@ -49,6 +49,7 @@ class Twin:
         #: Fake parameters, buffers and tensor attributes by name, and their names by id.
         self.state: dict[str, torch.Tensor] = {}
         self.names: dict[int, str] = {}
+        self.on_host = {} if device.type == "cpu" else skeleton.host_attributes()
         #: The twin's counterpart of each of the model's own modules and tensors, by id.
         self.counterparts: dict[int, Any] = {}
         self.modules = {path: object.__new__(entry.kind) for path, entry in skeleton.entries.items()}
@@ -65,9 +66,12 @@ class Twin:
         for path in skeleton.entries:
             self._fill(path, on_index_read)
 
-    def fake(self, shape: Any, dtype: torch.dtype, requires_grad: bool = False) -> torch.Tensor:
+    def fake(
+        self, shape: Any, dtype: torch.dtype, requires_grad: bool = False, on_host: bool = False
+    ) -> torch.Tensor:
         meta = torch.empty(shape, dtype=dtype, device="meta")
-        return FakeTensor(self.fake_mode, meta.requires_grad_(requires_grad), self.device)
+        device = torch.device("cpu") if on_host else self.device
+        return FakeTensor(self.fake_mode, meta.requires_grad_(requires_grad), device)
 
     def _name(self, tensor: torch.Tensor, name: str) -> None:
         self.state[name] = tensor
@@ -111,7 +115,7 @@ class Twin:
         if isinstance(value, torch.Tensor):
             if name is None:
                 return value
-            copied: Any = self.fake(value.shape, value.dtype, value.requires_grad)
+            copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
             self._name(copied, name)
         elif isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.nodes import join_path
 from stagecut.compiler.placement import Placement
 from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
@@ -188,8 +189,9 @@ class Takeover:
                 )
             for table, key in sites[id(buffer)]:
                 table[key] = value
-        for module in self._model.modules():
+        for path, module in self._model.named_modules():
             attributes: dict[str, Any] = vars(module)
             for key, value in attributes.items():
-                if type(value) is torch.Tensor and not value.is_meta:
+                stays = join_path(path, key) in self._placement.host_attributes
+                if type(value) is torch.Tensor and not value.is_meta and not stays:
                     attributes[key] = value.to(mesh.device)
