@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
 
 
 class Conventions:
@@ -36,7 +37,7 @@ class Conventions:
 
     def attention_kernels(self) -> tuple[Callable[..., Any], ...]:
         """Functions that read lengths from their inputs, and whose result's shape depends on none."""
-        return ()
+        return (create_block_mask,)
 
     def experts_keep_shape(self, experts: nn.Module) -> bool:
         """Whether routed experts are known to return a tensor like their tokens, with no need to run them."""

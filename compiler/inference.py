@@ -35,6 +35,12 @@ def fake_value(twin: Twin, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
     return value.from_memory_order(stored).detach().requires_grad_(value.requires_grad)
 
 
+def _dynamic_specs(stamped: Any) -> int:
+    found: list[Any] = []
+    fx.node.map_aggregate(stamped, found.append)
+    return sum(isinstance(each, TensorSpec) and each.dynamic for each in found)
+
+
 class Inference:
     def __init__(self, setting: Setting, context: Context) -> None:
         self._setting, self._context = setting, context
@@ -128,6 +134,9 @@ class Inference:
     def _update_by_tracing(self, node: fx.Node) -> None:
         details, trace, twin = info(node), self._session.trace, self._session.twin
         traced, result = self._traced(node)
+        # A call that had a fixed shape, with these inputs of unknown size, still has.
+        absorbed = details.call is not None and not any(spec.dynamic for spec in specs(node))
+        known = _dynamic_specs(details.stamp) if absorbed else 0
         flat = details.call is not None and details.call.flat
         tensors = tensors_in(result)
         self._structures.pop(node, None)
@@ -161,7 +170,7 @@ class Inference:
                 )
             if node.op == "call_module" or details.call:
                 details.call = replace(traced.call, flat=flat)
-        if any(spec.dynamic for each in inputs for spec in specs(each)):
+        if sum(spec.dynamic for each in inputs for spec in specs(each)) > known:
             shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
             details.value = shaped if isinstance(details.value, tuple) else shaped[0]
 

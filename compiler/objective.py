@@ -11,12 +11,13 @@ from torch import nn
 
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import StagecutError, near_matches
+from stagecut.compiler.packing import bounds_in, with_lengths_as_inputs
 from stagecut.compiler.structure import tensors_in
 
 
 def plain_batch(batch: Any, what: str = "batch") -> dict[str, Any] | tuple[Any, ...]:
     if isinstance(batch, Mapping):
-        return dict(batch)
+        return with_lengths_as_inputs(dict(batch))
     if isinstance(batch, tuple | list):
         return tuple(batch)
     if isinstance(batch, torch.Tensor):
@@ -28,7 +29,8 @@ def plain_batch(batch: Any, what: str = "batch") -> dict[str, Any] | tuple[Any, 
 
 
 def count_rows(batch: Any) -> int:
-    lengths = [tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim]
+    bounds = bounds_in(batch)
+    lengths = [len(each) for place, each in enumerate(tensors_in(batch)) if each.ndim and place not in bounds]
     return next((length for length in lengths if length != 1), 1)
 
 

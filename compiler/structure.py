@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import BlockMask
 
 _ATOMS = (
     int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size, type, enum.Enum, nn.Module,
@@ -37,16 +38,22 @@ class Branch:
     items: tuple[Any, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
     default_factory: Any = None
+    #: For a function, whose items are its cells: a copy with nothing in them.
+    template: Any = None
 
     @property
     def is_builtin(self) -> bool:
         return self.kind in (tuple, list, dict, slice)
 
 
-def flatten(value: Any) -> tuple[list[torch.Tensor], Any]:
-    """The tensors in `value`, one entry for each place, and the layout around them."""
+def flatten(value: Any, closures: bool = False) -> tuple[list[torch.Tensor], Any]:
+    """The tensors in `value`, one entry for each place, and the layout around them.
+
+    With `closures`, and in a `BlockMask`, those that functions close over count too. That is right only for
+    functions that change nothing, as each copy gets new cells.
+    """
     tensors: list[torch.Tensor] = []
-    return tensors, _describe(value, tensors, ())
+    return tensors, _describe(value, tensors, (), closures)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -64,7 +71,7 @@ def _collect(values: Iterable[Any], tensors: list[torch.Tensor], parents: tuple[
         elif kind in (tuple, list, dict) and id(value) not in parents and len(parents) <= _MAX_DEPTH:
             _collect(value.values() if kind is dict else value, tensors, (*parents, id(value)))
         elif value is not None:
-            _describe(value, tensors, parents)
+            _describe(value, tensors, parents, False)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -72,15 +79,25 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return unflatten(layout, [function(tensor) for tensor in tensors])
 
 
-def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...]) -> Any:
-    if isinstance(value, _ATOMS):
+def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...], closures: bool) -> Any:
+    is_closure = closures and isinstance(value, types.FunctionType)
+    if isinstance(value, _ATOMS) and not is_closure:
         return value
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return Slot(len(tensors) - 1)
-    if id(value) in parents or len(parents) > _MAX_DEPTH:
+    if id(value) in parents or len(parents) > _MAX_DEPTH * (1 + closures):
         return value
     parents, found = (*parents, id(value)), len(tensors)
+    if is_closure:
+        cells = [None if "empty" in repr(cell) else cell.cell_contents for cell in value.__closure__ or ()]
+        held = tuple(_describe(each, tensors, parents, True) for each in cells)
+        if len(tensors) == found:
+            return value
+        return Branch(
+            types.FunctionType, (value.__code__,), held, template=_with_cells(value, [None] * len(held))
+        )
+    closures |= isinstance(value, BlockMask)
     keys: tuple[Any, ...] | None = None
     children: tuple[Any, ...] = ()
     if isinstance(value, dict):
@@ -89,8 +106,10 @@ def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...])
         children = tuple(value)
     elif isinstance(value, slice):
         children = (value.start, value.stop, value.step)
-    items = tuple(_describe(child, tensors, parents) for child in children)
-    attributes = tuple((name, _describe(item, tensors, parents)) for name, item in _attributes(value))
+    items = tuple(_describe(child, tensors, parents, closures) for child in children)
+    attributes = tuple(
+        (name, _describe(item, tensors, parents, closures)) for name, item in _attributes(value)
+    )
     is_container = isinstance(value, dict | list | tuple | slice)
     if len(tensors) == found and not is_container and not _is_empty_mapping(value):
         return value
@@ -105,6 +124,8 @@ def _is_empty_mapping(value: Any) -> bool:
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
     found = list(getattr(value, "__dict__", {}).items())
+    if isinstance(value, BlockMask):
+        found.sort()  # torch.compile may have set them in another order.
     slots = getattr(type(value), "__slots__", ())
     return found + [
         (name, getattr(value, name)) for name in slots if name[:2] != "__" and hasattr(value, name)
@@ -127,6 +148,8 @@ def assemble(branch: Branch, items: list[Any]) -> Any:
     kind: Any = branch.kind
     if kind is slice:
         return slice(*items)
+    if kind is types.FunctionType:
+        return _with_cells(branch.template, items)
     if issubclass(kind, tuple):
         return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
     built = kind.__new__(kind)
@@ -139,6 +162,13 @@ def assemble(branch: Branch, items: list[Any]) -> Any:
         if isinstance(built, defaultdict):
             built.default_factory = branch.default_factory
     return built
+
+
+def _with_cells(function: Any, values: list[Any]) -> types.FunctionType:
+    cells = tuple(map(types.CellType, values))
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def layout_key(layout: Any) -> Hashable:

@@ -9,6 +9,7 @@ import torch
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.objective import count_rows, plain_batch
+from stagecut.compiler.packing import bounds_in, has_bounds
 from stagecut.compiler.structure import Branch, flatten, layout_key, tensors_in, unflatten
 from stagecut.compiler.target import MAX_MICROBATCHES
 
@@ -32,7 +33,10 @@ class Microbatch:
     def __init__(self, value: Any, weight: float) -> None:
         self.value, self.weight = value, weight
         self.tensors, layout = flatten(value)
-        self.signature = layout_key(layout), tuple([(each.shape, each.dtype) for each in self.tensors])
+        shapes: list[Any] = [(each.shape, each.dtype) for each in self.tensors]
+        for place in bounds_in(value):
+            shapes[place] = self.tensors[place].ndim, self.tensors[place].dtype
+        self.signature = layout_key(layout), tuple(shapes)
 
 
 def split_batch(batch: Any, count: int) -> list[Any]:
@@ -46,6 +50,11 @@ def split_batch(batch: Any, count: int) -> list[Any]:
     batch = _checked(plain_batch(batch))
     rows = count_rows(batch)
     count = min(count, rows)
+    if count > 1 and has_bounds(batch):
+        raise StagecutError(
+            f"cu_seq_lens_q and cu_seq_lens_k describe all {rows} rows together, so the batch cannot be "
+            "split. Pack each microbatch by itself, and pass stagecut.Microbatches([...])."
+        )
     for name, tensor in _named_tensors(batch) if count != 1 else ():
         if tensor.ndim and tensor.shape[0] not in (1, rows):
             raise StagecutError(

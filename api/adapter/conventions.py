@@ -152,9 +152,10 @@ class TransformersConventions(Conventions):
         return (is_tracing,)
 
     def attention_kernels(self) -> tuple[Callable[..., Any], ...]:
+        from transformers.integrations.flex_attention import compile_friendly_flex_attention
         from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
-        return (_flash_attention_forward,)
+        return _flash_attention_forward, compile_friendly_flex_attention, *super().attention_kernels()
 
     def experts_keep_shape(self, experts: nn.Module) -> bool:
         return type(experts).__module__.startswith("transformers.")

@@ -150,10 +150,16 @@ class CallRecorder:
         return node
 
     def begin_function(
-        self, function: Any, args: Any, kwargs: Any, opaque: str | None = None, mask: bool = False
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        opaque: str | None = None,
+        mask: bool = False,
+        closures: bool = False,
     ) -> Callable[[Any], None]:
         """Starts to record a function that runs as itself. Call what this returns with its result."""
-        inputs, layout = flatten((args, kwargs))
+        inputs, layout = flatten((args, kwargs), closures)
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
@@ -164,21 +170,22 @@ class CallRecorder:
             ending.details.cost += saved
             call = ending.details.call
             assert call is not None
-            handed_back = any(each is tensor for each in ending.outputs for tensor in inputs)
+            given = set(map(id, inputs))
+            handed_back = all(id(each) in given for each in ending.outputs)
             if (not ending.outputs and not frame.written) or (mask and handed_back):
                 if mask and frame.guesses:
                     self.trace.frame.give_up(f"its mask depends on activations: {frame.opaque}")
                     self.trace.frame.guesses += 1
                 frame.release()
                 return
-            ending.details.call = replace(call, optional=mask and not call.flat)
-            if mask and call.flat:
+            # Its guards are checked on the host. The builder itself would read the device's values again.
+            decided = mask and not (frame.may_differ or frame.opaque)
+            ending.details.call = replace(call, optional=decided or (mask and not call.flat))
+            if mask and call.flat and not decided:
                 self.trace.frame.give_up(
                     f"{function.__name__} returns a {type(result).__name__}, not a tensor"
                 )
             reads_model = any(node.op in ("get_attr", "call_module") for node in frame.graph.nodes)
-            # Its guards are checked on the host. The builder itself would read the device's values again.
-            decided = mask and not (frame.may_differ or frame.opaque or call.flat)
             self.emit("call_function", function, layout, ending, needs_graph=reads_model or decided)
 
         return finish

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.calls import CallRecorder
-from stagecut.compiler.lowering.closures import opened
 from stagecut.compiler.structure import tensors_in
 
 _CONVERSIONS = tuple(
@@ -73,7 +72,8 @@ class FunctionWatcher:
         return self.calls.begin_function(function.apply, args, kwargs, opaque="it has its own backward")
 
     def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
-        return self.calls.begin_function(self._builders[frame.f_code], (), _arguments(frame), mask=True)
+        builder = self._builders[frame.f_code]
+        return self.calls.begin_function(builder, (), _arguments(frame), mask=True, closures=True)
 
     def _tracing_check(self, frame: FrameType) -> None:
         """Lets a mask builder read what follows from the batch, so that it goes the real run's way."""
@@ -87,9 +87,8 @@ class FunctionWatcher:
                     builder.may_differ = True
 
     def _attention_kernel(self, frame: FrameType) -> Callable[[Any], None]:
-        finish = self.calls.begin_function(
-            self._kernels[frame.f_code], (), _arguments(frame), opaque="it is an attention kernel"
-        )
+        kernel, reason = self._kernels[frame.f_code], "it is an attention kernel"
+        finish = self.calls.begin_function(kernel, (), _arguments(frame), opaque=reason, closures=True)
         self.trace.frame.unguarded = True
         return finish
 
@@ -134,5 +133,4 @@ def _by_code(functions: tuple[Callable[..., Any], ...]) -> dict[CodeType, Callab
 
 def _arguments(frame: FrameType) -> dict[str, Any]:
     names, _, extra, values = inspect.getargvalues(frame)
-    kwargs = {name: values[name] for name in names} | (values[extra] if extra else {})
-    return kwargs | {name: opened(each) for name, each in kwargs.items() if isinstance(each, FunctionType)}
+    return {name: values[name] for name in names} | (values[extra] if extra else {})

@@ -6,6 +6,7 @@ import gc
 import logging
 import random
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,12 +20,13 @@ from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
-from stagecut.compiler.lowering.recipes import Guard, Recipe
+from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import Context, NodeInfo, info, set_info
 from stagecut.compiler.objective import Objective, own_loss
+from stagecut.compiler.packing import bounds_in, lengths_in
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
@@ -87,6 +89,7 @@ class Session:
             _random_state_kept(self.setting.device),
             collector_paused(),
             _kernel_failures_unlogged(),
+            _uncompiled(),
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
             self.twin.fake_mode,
             trace.observer,
@@ -145,10 +148,15 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     trace, objective = session.trace, session.setting.objective
     trace.restart()
     tensors, layout = flatten(microbatch)
-    fakes = [session.twin.fake(tensor.shape, tensor.dtype) for tensor in tensors]
-    for index, (fake, name) in enumerate(zip(fakes, _input_names(microbatch), strict=True)):
+    bounds, lengths = bounds_in(microbatch), lengths_in(microbatch)
+    fakes = []
+    for index, (tensor, name) in enumerate(zip(tensors, _input_names(microbatch), strict=True)):
+        fakes.append(fake := session.twin.fake(tensor.shape, tensor.dtype, on_host=index in lengths))
+        recipe = None if tensor.is_meta else Recipe(None, index=index, uses_batch=True)
+        trace.set_recipe(fake, recipe)
+        if index in bounds:
+            trace.tracked(fake).dynamic = (recipe and Guard(recipe, answer(tensor)),)
         trace.add_placeholder(fake, name)
-        trace.set_recipe(fake, None if tensors[index].is_meta else Recipe(None, index=index, uses_batch=True))
     fake_batch = unflatten(layout, fakes)
     args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)
     no_loss = objective.missing_loss_keys(microbatch)
@@ -270,6 +278,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """What the model gives to `torch.compile` is recorded as plain Python, and compiled when it runs."""
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
+        yield
 
 
 @contextlib.contextmanager

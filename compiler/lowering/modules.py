@@ -177,7 +177,7 @@ class ModuleRecorder:
     def _key(self, path: str, inputs: list[torch.Tensor], layout: Any) -> Hashable | None:
         trace = self.trace
         likeness = None if trace.running_for_real or not path else self._likeness.key(path)
-        if likeness is None or any(trace.tracked(tensor).dynamic for tensor in inputs):
+        if likeness is None or any(None in trace.tracked(tensor).dynamic for tensor in inputs):
             return None
         identities = list(map(id, inputs))
         tensors = tuple(

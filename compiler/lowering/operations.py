@@ -39,6 +39,7 @@ _SAME_IN_A_BLANK = {
 }  # fmt: skip
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
 _CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+_FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 _REWRITTEN: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
     "__setitem__": set_item,
@@ -94,7 +95,7 @@ class OperationRecorder(TorchFunctionMode):
         dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
         trace.observer.take()
         try:
-            result = func(*args, **kwargs)
+            result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
         except Exception as error:
             trace.attributes.note_failure(inputs, error)
             if trace.running_for_real:
@@ -142,6 +143,15 @@ class OperationRecorder(TorchFunctionMode):
         trace.bind_results(node, results)
         trace.frame.written |= observed.written
         return result
+
+    def _flex_attention(self, query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+        """Its result and row statistics, without values. The operator itself runs only when compiled."""
+        self.trace.frame.give_up(f"it calls flex_attention ({source_line()})")
+        sources = flatten((query, key, value, options), closures=True)[0]
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in sources)
+        result = query.new_zeros((*query.shape[:-1], value.shape[-1]), requires_grad=trains)
+        sums = query.new_zeros(query.shape[:-1], dtype=torch.float32, requires_grad=trains)
+        return result.clone(), sums.clone(), sums.detach().clone()
 
     def _inherited_dynamic(self, name: str, inputs: list[torch.Tensor]) -> tuple[Guard | None, ...]:
         shaping = inputs[:1] if name.startswith(_SHAPED_BY_FIRST) else inputs

@@ -229,7 +229,7 @@ class Trace:
             return layout
         if layout.is_builtin:
             return assemble(layout, [self.argument(item, tensors) for item in layout.items])
-        inside, own_layout = flatten(unflatten(layout, tensors))
+        inside, own_layout = flatten(unflatten(layout, tensors), closures=_has_closure(layout))
         args = (Boxed(own_layout), *map(self.node_for, inside))
         return self.emit("call_function", rebuild, args, {}, NodeInfo(self.origin(), context=self.context()))
 
@@ -262,6 +262,13 @@ class Trace:
 def real_tensors() -> Iterator[None]:
     with unset_fake_temporarily(), _disable_current_modes():
         yield
+
+
+def _has_closure(layout: Any) -> bool:
+    if not isinstance(layout, Branch):
+        return False
+    inside = (*layout.items, *(item for _, item in layout.attributes))
+    return layout.template is not None or any(map(_has_closure, inside))
 
 
 def source_line() -> str:
