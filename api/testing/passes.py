@@ -16,6 +16,7 @@ from stagecut.compiler.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.pass_manager import PassLike, check_passes
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.structure import map_tensors, tensors_in
+from stagecut.compiler.target import Target
 from stagecut.compiling import compile
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.runtime.batches import Microbatches
@@ -43,7 +44,8 @@ def check_pass(
     passes = list(the_pass) if isinstance(the_pass, list | tuple) else _among_defaults(the_pass)
     reference, subject = copy.deepcopy(model), copy.deepcopy(model)
     originals = _state(subject)
-    program = compile(subject, passes, example=examples[0], loss=loss, loss_keys=loss_keys)
+    target = Target(device="cuda" if any(each.is_cuda for each in model.parameters()) else "cpu")
+    program = compile(subject, passes, example=examples[0], loss=loss, loss_keys=loss_keys, target=target)
     compilation = program._compilation
     compilation.install()
     # A replacement may hold the model's own tensors under other names.

@@ -1,4 +1,4 @@
-"""One program serves every packing of a row, and gives the untouched model's gradients for each."""
+"""The same programs serve every packing of a row, and give the untouched model's gradients for each."""
 
 import functools
 from unittest import mock
@@ -13,6 +13,7 @@ from stagecut.compiler.program import Compilation
 from stagecut.passes import BlockGrouping, LeafFusion, Recompute, StageAssignment
 from tests.support.flash import flash_kernels, flash_model
 from tests.support.layouts import Trial
+from tests.support.models import tiny
 
 LENGTH = 12
 
@@ -28,7 +29,8 @@ def trial_for(with_bounds):
     passes = [LeafFusion(), BlockGrouping(), Recompute(), StageAssignment(2)]
     with flash_model("llama", num_hidden_layers=2) as model:
         trial = Trial(model, passes, packed({5}, with_bounds))
-        trial.step(sc.Microbatches([packed({5}, with_bounds)]))
+        # A row of one sequence needs no mask, and so has a program of its own.
+        trial.step(sc.Microbatches([packed({5}, with_bounds), packed((), with_bounds)]))
     return trial
 
 
@@ -43,6 +45,5 @@ def test_no_packing_is_lowered_again(starts, with_bounds):
 
 
 def test_blocks_that_are_given_the_bounds_are_traced_once():
-    with flash_model("llama") as model:
-        ir = sc.compile(model, example=packed({5}, True)).ir
+    ir = sc.compile(tiny("llama"), example=packed({5}, True)).ir
     assert len({id(ir.info(node).call.body) for node in ir.find(role="block")}) == 1

@@ -5,6 +5,8 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import stagecut as sc
+from stagecut.passes import Recompute
+from stagecut.testing import check_pass
 from tests.support.layouts import passes_for
 from tests.support.on_gpu import GpuTrial
 from tests.support.plain import WIDTH, Block, Stack, rows
@@ -59,6 +61,12 @@ def test_compile_uses_the_gpu_of_its_rank(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", str(last))
     assert sc.compile(Stack(), example=rows()).ir.setting.device.index == last
     assert torch.cuda.current_device() == before
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_check_pass_runs_where_the_model_is(device):
+    program = check_pass(Stack().to(device), Recompute(), [each.to(device) for each in rows()])
+    assert program.ir.target.device == device
 
 
 def with_table(use):
