@@ -1,6 +1,7 @@
 """The weight gradients of linear and embedding layers, added into `.grad` in its own dtype."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class MatrixProduct:
         left, right = self._factors()
         total, dtype = weight.grad, weight.grad_dtype
         # Only CUDA multiplies 16-bit factors straight into an fp32 sum.
-        options = {"out_dtype": dtype} if left.is_cuda and dtype != left.dtype else {}
+        options: dict[str, Any] = {"out_dtype": dtype} if left.is_cuda and dtype != left.dtype else {}
         if not options:
             left, right = left.to(dtype), right.to(dtype)
         if total is None:
@@ -54,7 +55,7 @@ class RowSums:
         )
 
     def add_to(self, weight: Tensor) -> None:
-        dtype = weight.grad_dtype
+        dtype = weight.grad_dtype or weight.dtype
         # Added one by one in 16 bits, a frequent token's small terms would be lost.
         if dtype.itemsize < 4:
             whole = self.whole(weight)

@@ -52,8 +52,8 @@ class EarlySums:
         alike = defaultdict(list)
         for held, readers in reversed(self._readers.items()):
             if train and held.public.requires_grad and held.layout.split is None:
-                alike[held.layout.copies, *readers].append(held)
-        for (group, *_), members in alike.items():
+                alike[held.layout.copies, tuple(readers)].append(held)
+        for (group, _), members in alike.items():
             if group is not None:
                 batches = batched([held.local for held in members])
                 sums += [WholeSum([members[index] for index in indices], group) for indices in batches]

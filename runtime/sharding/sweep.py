@@ -58,8 +58,9 @@ class Sweep:
             readers = sorted(bucket.units, key=self._places.__getitem__, reverse=True)
             for name in {piece_of[name]: name for name in readers}.values():
                 self._completed[name].append(bucket)
-            for name in readers if isinstance(bucket, GatheredBucket) else ():
-                self._gathered[name].append(bucket)
+            if isinstance(bucket, GatheredBucket):
+                for name in readers:
+                    self._gathered[name].append(bucket)
         self._storages = {bucket.storage for each in self._gathered.values() for bucket in each}
         self._resident: list[GatheredBucket] = []
         self._summing: list[Bucket] = []
