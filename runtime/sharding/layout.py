@@ -68,7 +68,7 @@ class Layouts:
         self._placement, self._mesh = placement, mesh
         self._shards = zero > 0 and mesh.replicas > 1
         self._groups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup | None] = {}
-        #: The experts in this rank's part of each stacked weight, and who has each listed expert's weight.
+        #: This rank's rows of each stacked weight, and who has each listed expert's weight.
         self._local_experts: dict[str, range] = {}
         self._owners: dict[str, set[int]] = {}
         self._find_experts()
@@ -88,8 +88,9 @@ class Layouts:
             owner_of = {path: index * layer.degree // layer.count for index, path in enumerate(layer.members)}
             for name in layer.parameters:
                 info = self._placement.parameters[name]
-                if info.stacked:
-                    self._local_experts[name] = layer.held_by(self._mesh.expert_rank)
+                if not layer.members:
+                    share, place = info.shape[0] // layer.degree, self._mesh.expert_rank
+                    self._local_experts[name] = range(place * share, (place + 1) * share)
                     continue
                 paths = [alias.split(".") for alias in info.aliases]
                 parents = [{".".join(path[:end]) for end in range(len(path))} for path in paths]
