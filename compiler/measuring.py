@@ -198,7 +198,7 @@ class _Bench:
         if name not in skeleton.parameters:
             live: torch.Tensor = operator.attrgetter(name)(skeleton.model)
             if not live.is_meta:
-                return live.detach().to(self._device, copy=True)
+                return live.detach().to(fake.device, copy=True)
         values = self._made_up(TensorSpec(tuple(fake.shape), fake.dtype))
         if name not in skeleton.parameters:
             return values.abs_() if values.is_floating_point() else values
@@ -206,7 +206,8 @@ class _Bench:
 
     def _made_up(self, spec: TensorSpec) -> torch.Tensor:
         """Whole numbers are 1, which serves as a token, a label and a mask."""
-        values = spec.from_memory_order(torch.ones(spec.stored_shape, dtype=spec.dtype, device=self._device))
+        device = spec.device_for(self._device)
+        values = spec.from_memory_order(torch.ones(spec.stored_shape, dtype=spec.dtype, device=device))
         if spec.dtype.is_floating_point:
             values.uniform_(-0.1, 0.1)
         return values.detach().requires_grad_(spec.requires_grad)

@@ -155,7 +155,7 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         recipe = None if tensor.is_meta else Recipe(None, index=index, uses_batch=True)
         trace.set_recipe(fake, recipe)
         if index in bounds:
-            trace.tracked(fake).dynamic = (recipe and Guard(recipe, answer(tensor)),)
+            trace.tracked(fake).dynamic = (Guard(recipe, answer(tensor)) if recipe else None,)
         trace.add_placeholder(fake, name)
     fake_batch = unflatten(layout, fakes)
     args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)

@@ -98,6 +98,10 @@ def test_an_attribute_that_is_used_on_the_host_stays_there(use):
     assert all(block.table.is_cpu for block in model.blocks)
 
 
+def test_it_is_there_while_blocks_are_timed_too():
+    trial_of(with_table(ON_THE_HOST["numpy"]), passes=passes_for(2, balance="measured"))
+
+
 @pytest.mark.parametrize(
     "use", [lambda x, table: x / table, lambda x, table: x / table[None].float().to(x.device)]
 )
