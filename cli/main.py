@@ -13,6 +13,7 @@ from rich.console import Console
 
 from stagecut import StagecutError
 from stagecut.cli.config_file import nearest, nearest_option, option_names, parse_with_config
+from stagecut.compiler.errors import printable
 
 #: Each command's module has `add_arguments(parser)` and `run(args) -> int`, and is imported only to run.
 COMMANDS = {
@@ -125,8 +126,3 @@ def _refuse(message: str) -> int:
     lines = filter(str.strip, message.splitlines())
     errors.print("\n".join(printable(line) for line in lines), soft_wrap=True)
     return REFUSED
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a name from a file cannot steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -10,7 +10,8 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from stagecut.cli.main import console, discard_output, printable
+from stagecut.cli.main import console, discard_output
+from stagecut.compiler.errors import printable
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from rich.text import Text
 
 from stagecut import StagecutError
 from stagecut.cli.attention import require_runnable
-from stagecut.cli.main import console, printable
+from stagecut.cli.main import console
 from stagecut.cli.options import Layout, add_layout_arguments, count, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.cli.verify_trial import ATOL, LENGTH, ROWS, RTOL, Difference, Trial, plain_loss
+from stagecut.compiler.errors import printable
 from stagecut.testing import RankFailure, run_on_ranks, shrink_config
 
 MISMATCH = 1

@@ -2,7 +2,7 @@
 
 import difflib
 
-from stagecut.compiler.errors import require_choice
+from stagecut.compiler.errors import printable, require_choice
 from stagecut.compiler.ir import IR
 
 
@@ -15,7 +15,7 @@ class PassPrinter:
         self._before: list[str] = []
 
     def __call__(self, name: str, ir: IR, seconds: float) -> None:
-        print(f"== {name}: {seconds * 1000:.1f} ms, {len(ir.graph.nodes)} nodes")
+        print(f"== {printable(name)}: {seconds * 1000:.1f} ms, {len(ir.graph.nodes)} nodes")
         if self._detail == "time":
             return
         shown = lines = str(ir).splitlines()

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class StagecutError(Exception):
     """The base of every refusal. The message names the cause and a fix."""
 
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
 
 class LoweringError(StagecutError):
     """The model's forward cannot be recorded."""
@@ -14,6 +17,13 @@ class LoweringError(StagecutError):
 
 class PassError(StagecutError):
     """A pass is out of order, failed, or left a broken IR."""
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a name in it cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def near_matches(word: str, choices: Iterable[str], limit: int = 5) -> str:

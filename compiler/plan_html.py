@@ -6,6 +6,7 @@ from html import escape
 from importlib import resources
 from typing import Any, Protocol
 
+from stagecut.compiler.errors import printable
 from stagecut.compiler.estimates import Prediction
 from stagecut.compiler.plan_text import fold_runs, folded_paths, short_bytes, short_count
 
@@ -29,10 +30,14 @@ class _Markup(str):
     """Finished HTML. Every other string is escaped on its way into a tag."""
 
 
+def _text(text: str) -> str:
+    return escape("\n".join(map(printable, text.split("\n"))))
+
+
 def _tag(name: str, classes: str, *children: str, **attributes: str) -> _Markup:
     pairs = {"class": " ".join(f"sc-{each}" for each in classes.split()), **attributes}
-    written = "".join(f' {key}="{escape(value)}"' for key, value in pairs.items() if value)
-    inside = "".join(child if isinstance(child, _Markup) else escape(child) for child in children)
+    written = "".join(f' {key}="{_text(value)}"' for key, value in pairs.items() if value)
+    inside = "".join(child if isinstance(child, _Markup) else _text(child) for child in children)
     return _Markup(f"<{name}{written}>{inside}</{name}>")
 
 

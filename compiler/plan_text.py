@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from stagecut.compiler.errors import printable
+
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
 
@@ -35,7 +37,7 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
         if recomputed := [{"path": path} for path in stage["recomputed"]]:
             lines.append(f"  recomputes {', '.join(map(folded_paths, fold_runs(recomputed, ())))}")
     footer = _footer(plan)
-    return "\n".join([*lines, *([""] if footer else []), *footer, "", *_prediction(plan)])
+    return "\n".join(map(printable, [*lines, *([""] if footer else []), *footer, "", *_prediction(plan)]))
 
 
 def _prediction(plan: dict[str, Any]) -> list[str]:

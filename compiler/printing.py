@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from stagecut.compiler.errors import printable
 from stagecut.compiler.nodes import has_info, info, specs
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.primitives import unused_inputs
@@ -77,7 +78,7 @@ def format_graph(nodes: Iterable[fx.Node], experts: Mapping[str, ExpertLayer]) -
     for node in nodes:
         if node.target is not unused_inputs:
             lines += [format_node(node), *(f"    {step}" for step in expert_steps(node, experts))]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def format_ir(graph: fx.Graph, experts: Mapping[str, ExpertLayer]) -> str:
@@ -98,4 +99,4 @@ def excerpt(node: fx.Node, around: int = 2) -> str:
     nodes = list(node.graph.nodes)
     position = nodes.index(node)
     shown = nodes[max(0, position - around) : position + around + 1]
-    return "\n".join(f"{'>' if each is node else ' '} {format_node(each)}" for each in shown)
+    return "\n".join(f"{'>' if each is node else ' '} {printable(format_node(each))}" for each in shown)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.errors import StagecutError, printable
 from stagecut.compiler.placement import ParameterInfo
 from stagecut.runtime.agreement import broadcast_from_first
 from stagecut.runtime.sharding.shard import Region
@@ -168,7 +168,8 @@ class ModelSource:
 
 def listing(names: Iterable[str], limit: int = 20) -> str:
     names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return printable(", ".join(names[:limit])) + more
 
 
 def _refuse_loose_tensors(model: nn.Module) -> None:
