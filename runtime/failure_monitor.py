@@ -38,7 +38,7 @@ class JobStopped(StagecutError):
     """Another rank, or an earlier call, has failed."""
 
     def __str__(self) -> str:
-        return f"The job has stopped and must be started again. First cause: {self.args[0]}"
+        return f"The job has stopped and must be started again. First cause: {super().__str__()}"
 
 
 def describe(error: BaseException) -> str:
@@ -98,8 +98,12 @@ class Monitor:
                 self._halt(verdict)
             return self.cause is not None
 
+    def is_ours(self) -> bool:
+        """A forked child has a copy, which must not touch the job."""
+        return os.getpid() == self._process
+
     def close(self) -> None:
-        if os.getpid() != self._process or self._closing:
+        if not self.is_ours() or self._closing:
             return
         self._closing, watcher = True, self._threads[0]
         atexit.unregister(self.close)
@@ -118,7 +122,10 @@ class Monitor:
 
     def _leave(self, error: BaseException | None) -> None:
         with self._lock:
-            text = "left the job while the others went on. All ranks must make the same calls."
+            text = (
+                f"left the job while the others went on; its last call was {self.call}. "
+                "All ranks must make the same calls."
+            )
             if error is not None:
                 text = describe(error)
             self._log.sync(Entry("left", self._mesh.rank, text, self.calls))
@@ -165,7 +172,8 @@ class Monitor:
         if causes := log.of_kind("cause"):
             self._halt(causes[0].text)
         elif missed := [entry for entry in log.of_kind("left") if entry.calls < self.calls]:
-            self._halt(f"rank {missed[0].rank} {missed[0].text}")
+            ours = f"Rank {self._mesh.rank} has called {self.call}."
+            self._halt(f"rank {missed[0].rank} {missed[0].text}\n{ours}")
         elif log.of_kind("status"):
             self._answer()
         elif log.ends_with_first_rank and 0 in log.heard_from():
@@ -253,6 +261,7 @@ class Monitor:
             else:
                 self.caller.interrupt(JobStopped, self.cause)
         groups = list(self._mesh.groups)
+        self._mesh.forget_groups()
         # One communicator's abort can wait for another's kernels, so all start together.
         for group in groups:
             if group.name() == "nccl":
@@ -273,6 +282,6 @@ class Monitor:
 
     def _exit_if_stuck(self) -> None:
         if not self._closed.wait(_LAST_RESORT_SECONDS) and self._is_waiting():
-            message = f"stagecut: rank {self._mesh.rank} is stuck and exits. First cause: {self.cause}"
+            message = f"stagecut: rank {self._mesh.rank} is stuck and exits. {JobStopped(self.cause)}"
             print(message, file=sys.stderr, flush=True)
             os._exit(1)

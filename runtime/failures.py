@@ -22,7 +22,10 @@ class FailureWatch:
 
     def __init__(self, mesh: Mesh) -> None:
         self._monitor = None if mesh.host_group is None else Monitor(mesh, mesh.host_group)
-        self._finalizer = None if self._monitor is None else weakref.finalize(self, self._monitor.close)
+        self._finalizer = None
+        if self._monitor is not None:
+            self._finalizer = weakref.finalize(self, _close, self._monitor, mesh)
+            self._finalizer.atexit = False  # The monitor closes itself then.
 
     def note(self, action: object, peer: int | None = None) -> None:
         """Records what this rank does next and whom it waits for. `action` is formatted only on a stall.
@@ -67,11 +70,17 @@ class FailureWatch:
             raise JobStopped(monitor.cause)
 
     def close(self) -> None:
-        """Stops watching. It is not collective, and also happens at garbage collection and at exit."""
+        """Stops watching, and closes the mesh. It is not collective. Garbage collection does it too."""
         if self._finalizer is not None:
             self._finalizer()
         if self._monitor is not None and self._monitor.cause is None:
             self._monitor = None
+
+
+def _close(monitor: Monitor, mesh: Mesh) -> None:
+    if monitor.is_ours():
+        monitor.close()
+        mesh.close()
 
 
 def _broken_transfer(error: BaseException | None) -> BaseException | None:

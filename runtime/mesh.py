@@ -4,7 +4,10 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -12,10 +15,14 @@ import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime import host_messages, hypercube
-from stagecut.runtime.agreement import barrier
+from stagecut.runtime.agreement import any_rank, barrier
 
 _LEAVE_SECONDS = 5.0
 _LAZY = "TORCH_GLOO_LAZY_INIT"
+_Groups = dict[Hashable, dist.ProcessGroup | None]
+#: The groups on the device, for as long as the job's default group lives. A later mesh uses them again, since
+#: none can be closed with its mesh: NCCL would wait for the other ranks, and DTensor's caches keep it alive.
+_JOB_GROUPS: weakref.WeakKeyDictionary[object, _Groups] = weakref.WeakKeyDictionary()
 
 
 def pick_device(requested: torch.device | str | None = None) -> torch.device:
@@ -127,6 +134,10 @@ class Mesh:
         #: All ranks, on Gloo: for `agreement`, and for messages to `host_peers` that must not wait for a GPU.
         self.host_group = new_host_group(timeout)
         self.host_peers = hypercube.neighbours(self.rank, self.world_size)
+        self._job_groups = {} if self.alone else _JOB_GROUPS.setdefault(dist.group.WORLD, {})
+        self._asked_for: Counter[Hashable] = Counter()
+        if any_rank([not self._job_groups], self.host_group)[0]:
+            self.forget_groups()
         self.world_group = self.new_group([list(range(self.world_size))])
         self.pipeline_group = self.new_group(by_stage.T.tolist())
         self.data_group = self.new_group(by_stage.tolist())
@@ -155,7 +166,30 @@ class Mesh:
                 self.host_peers = [*self.host_peers, peer]
 
     def new_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
-        """Makes one group per list of ranks and returns this rank's. All ranks must call it alike."""
+        """One group for each list of ranks; it returns this rank's. All ranks must call it alike."""
+        kind = self.device.type, self.timeout, tuple(map(tuple, partition))
+        # Two groups of the same ranks stay two, so that neither's transfers queue behind the other's.
+        self._asked_for[kind] += 1
+        key = kind, self._asked_for[kind]
+        if key in self._job_groups:
+            mine = self._job_groups[key]
+            self.groups += [] if mine is None else [mine]
+        else:
+            mine = self._job_groups[key] = self._connect(partition)
+        return mine
+
+    def forget_groups(self) -> None:
+        """No later mesh gets the groups made so far, which a failure has broken."""
+        self._job_groups.clear()
+
+    def close(self) -> None:
+        """Frees the host group's sockets and threads. It waits for no other rank."""
+        group, self.host_group = self.host_group, None
+        if group is not None:
+            with suppress(ValueError):  # It has ended with the job.
+                dist.destroy_process_group(group)
+
+    def _connect(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         # At its timeout NCCL kills the process. The monitor, which says why, has to come first.
         timeout = 2 * self.timeout + timedelta(minutes=1) if backend == "nccl" else self.timeout

@@ -14,11 +14,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import stagecut as sc
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime import failure_monitor
 from stagecut.runtime.agreement import AgreedError
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh
+from tests.support.layouts import Trial, passes_for
+from tests.support.plain import Stack, rows
 
 
 def start(seconds=600):
@@ -191,24 +194,42 @@ def test_a_rank_that_cannot_be_unblocked_exits(launch):
 
 
 def count_leftovers():
-    mesh, kept = start()
-    kept.close()
-    dist.barrier()
-    before = threading.active_count(), psutil.Process().num_fds()
-    closed, dropped = FailureWatch(mesh), FailureWatch(mesh)
-    during = threading.active_count()
-    closed.close()
-    del dropped
-    gc.collect()
-    return before, during, (threading.active_count(), psutil.Process().num_fds())
+    """After each of 16 Pipelines in four layouts. The models stay, as a user may keep them."""
+    counts, models = [], []
+    for stages, zero in [(2, 0), (1, 0), (1, 1), (1, 3)] * 4:
+        trial = Trial(Stack(2), passes_for(stages), rows(), zero=zero)
+        optimizer = sc.Muon(trial.pipe)
+        trial.step(*[rows()] * trial.pipe.data_size)
+        optimizer.step()
+        models.append(trial.model)
+        del trial, optimizer
+        gc.collect()
+        dist.barrier()
+        counts.append((psutil.Process().num_threads(), psutil.Process().num_fds()))
+    return counts
 
 
-def test_no_thread_or_socket_is_left(launch):
+def test_dropped_pipelines_leave_no_thread_or_socket(launch):
     _, results = launch(2, count_leftovers)
-    # Rank 0 also holds the server's end of each connection.
-    before, during, after = dict(results.get(timeout=90) for _ in range(2))[1]
-    assert during == before[0] + 2
-    assert after == before
+    # Rank 0 also holds the server's end of each connection to the store.
+    counts = dict(results.get(timeout=200) for _ in range(2))[1]
+    assert counts[-1] == counts[1], counts
+
+
+def start_again_after_a_failure():
+    first = Trial(Stack(2), passes_for(2), rows())
+    first.step(rows())
+    with pytest.raises((KeyError, StagecutError)), first.pipe._watch.guard():  # noqa: PT012
+        if first.pipe.rank:
+            raise KeyError
+        first.pipe.train_step(rows())
+    second, third = (Trial(Stack(2), passes_for(2), rows()) for _ in range(2))
+    for trial in (second, third, second):
+        trial.step(rows())
+
+
+def test_later_pipelines_share_groups_but_not_broken_ones(ranks):
+    ranks.run(2, start_again_after_a_failure, timeout=90)
 
 
 SCRIPT = """
