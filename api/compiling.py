@@ -20,7 +20,7 @@ from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.runtime.mesh import pick_device
-from stagecut.runtime.startup import refuse_if_taken
+from stagecut.runtime.taken_model import refuse_if_taken
 
 
 def compile(

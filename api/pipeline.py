@@ -21,11 +21,13 @@ from stagecut.runtime.checkpoint.trained import trained_in
 from stagecut.runtime.engine import Engine
 from stagecut.runtime.failures import FailureWatch
 from stagecut.runtime.mesh import Mesh, join_job, pick_device
-from stagecut.runtime.optim.refusals import refuse_lbfgs
+from stagecut.runtime.optim.refusals import refuse_adafactor, refuse_lbfgs
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.startup import mark_taken, shared_plan, warn_if_planned_differently
+from stagecut.runtime.shared_memory import SharedMemory
+from stagecut.runtime.startup import shared_plan, warn_if_planned_differently
 from stagecut.runtime.steps import Goal
+from stagecut.runtime.taken_model import begin_in_train_mode, mark_taken
 from stagecut.runtime.weight_gradients import deferred_weights
 from stagecut.runtime.weights.original import Original
 from stagecut.runtime.weights.source import ModelSource
@@ -82,7 +84,8 @@ class Pipeline:
                 program._compilation.target, world_size=world_size, device=self.device.type, **given
             )
 
-        self._model = program._compilation.model.train()
+        self._model = program._compilation.model
+        begin_in_train_mode(self._model)
         compilation = shared_plan(program._compilation, real_target, world_size, patience)
         self.plan = compilation.plan
         placement = self._placement = compilation.placement
@@ -95,6 +98,7 @@ class Pipeline:
             source = self._open_source(compilation, weights, revision, seed)
             compilation.install()
             mark_taken(self._model)
+            shared = SharedMemory(self._model, mesh)
             self._store = ParameterStore(
                 self._model,
                 placement,
@@ -107,8 +111,10 @@ class Pipeline:
             )
             if source:
                 source.close()
-            self._engine = Engine(compilation, mesh, self._store, self._watch)
+            shared.find_parted()
+            self._engine = Engine(compilation, mesh, self._store, self._watch, shared)
         self._shards = self._store.shards
+        refuse_adafactor(self._shards)
 
     def _open_source(
         self, compilation: Compilation, weights: Folder | None, revision: str | None, seed: int | None

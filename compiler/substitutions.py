@@ -1,11 +1,14 @@
 """Modules that passes replace or add. The model holds them only while it is compiled, and in a Pipeline."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from stagecut.compiler.derivation import Derivation, storages_of
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.nodes import is_under, join_path
 
@@ -18,6 +21,8 @@ class _Substitution:
     #: None for a module that is added.
     old: nn.Module | None
     new: nn.Module
+    #: What each of its tensors was made from.
+    sources: dict[str, list[str]]
 
 
 class Substitutions:
@@ -31,6 +36,7 @@ class Substitutions:
         self.pending = False
         self._active: list[_Substitution] = []
         self._made: dict[tuple[int, str], _Substitution] = earlier._made if earlier else {}
+        self._model_storages: Callable[[], dict[StorageWeakRef, str]] = dict
 
     @property
     def change_the_model(self) -> bool:
@@ -45,6 +51,14 @@ class Substitutions:
             for name, module in each.old.named_modules()
         }
 
+    def sources(self) -> dict[str, list[list[str]]]:
+        """What each new tensor was made from, by every pass that made one of that name."""
+        found: dict[str, list[list[str]]] = {}
+        for each in self._active:
+            for name, facts in each.sources.items():
+                found.setdefault(join_path(each.path, name), []).append(facts)
+        return found
+
     def request(self, path: str, old: nn.Module | None, make: Callable[[], nn.Module]) -> None:
         if any(each.author >= self.author and is_under(path, each.path) for each in self._active):
             return
@@ -55,12 +69,14 @@ class Substitutions:
             )
         made = self._made.get((self.author, path))
         if made is None or made.old is not old:
-            new = make()
+            with Derivation(self._model_storages()) as derivation:
+                new = make()
             if not isinstance(new, nn.Module):
                 raise StagecutError(f"got a {type(new).__name__} for {path}. Return a torch.nn.Module.")
             if new is old:
                 return
-            made = self._made[self.author, path] = _Substitution(self.author, path, old, new)
+            made = _Substitution(self.author, path, old, new, derivation.of(new))
+            self._made[self.author, path] = made
         self._active.append(made)
         self.pending = True
 
@@ -72,6 +88,7 @@ class Substitutions:
         before = [(module, dict(module._modules)) for module in model.modules()] if self._active else []
         before += [(module, dict(module._modules)) for each in self._active for module in each.new.modules()]
         self.pending = False
+        self._model_storages = functools.cache(functools.partial(storages_of, model))
         try:
             self.install(model)
             yield

@@ -35,15 +35,22 @@ from stagecut.runtime.fused_kernels import speed_up
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.shared_memory import SharedMemory
 from stagecut.runtime.steps import Goal, Job, StepPlanner
 from stagecut.runtime.stopwatch import Mark, Phase, Stopwatch
+from stagecut.runtime.taken_model import DirectCalls
 from stagecut.runtime.transport import Transport
 from stagecut.runtime.variants import Variant
 
 
 class Engine:
     def __init__(
-        self, compilation: Compilation, mesh: Mesh, store: ParameterStore, watch: FailureWatch
+        self,
+        compilation: Compilation,
+        mesh: Mesh,
+        store: ParameterStore,
+        watch: FailureWatch,
+        shared: SharedMemory,
     ) -> None:
         self._model, self._mesh, self._store, self._watch = compilation.model, mesh, store, watch
         self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
@@ -58,6 +65,7 @@ class Engine:
         self.weight_gradients = speed_up(self._model, compilation.ir)
         if compilation.target.precision == "bf16":
             cast_on_entry(self._model)
+        self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
         self.planner = StepPlanner(compilation, mesh, store)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self._frozen: frozenset[str] | None = None
@@ -102,12 +110,14 @@ class Engine:
     ) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
         train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._direct_calls.allowed())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(train))
             if not train:
                 stack.enter_context(self._evaluating())
             jobs = self.planner.prepare(batch, goal, scale)
             if self._compilation.skeleton.frozen != self._frozen:
+                self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
                 store.add_masters()
             if train and not mesh.alone:

@@ -1,38 +1,24 @@
 """Makes one plan that all ranks share, before any weight moves."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
-from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.plan_file import JOB_FIELDS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Measuring, Target
 from stagecut.compiler.work import MEASURED
-from stagecut.runtime.agreement import AgreedError, gather_objects, on_all_ranks, together
+from stagecut.runtime.agreement import AgreedError, combine, gather_objects, on_all_ranks, together
 from stagecut.runtime.batches import digest
 from stagecut.runtime.fused_kernels import speed_up
 from stagecut.runtime.mesh import new_host_group
-
-_TAKEN = "_taken_by_pipeline"
-
-
-def refuse_if_taken(model: nn.Module) -> None:
-    if any(_TAKEN in vars(module) for module in model.modules()):
-        raise StagecutError(
-            "A Pipeline has taken this model over and may have freed weights that other ranks hold. "
-            "Use that Pipeline, or build the model again."
-        )
-
-
-def mark_taken(model: nn.Module) -> None:
-    vars(model)[_TAKEN] = True
+from stagecut.runtime.taken_model import refuse_if_taken
 
 
 def shared_plan(
@@ -67,6 +53,8 @@ def shared_plan(
         compilation, digests = together(plan, group)
         if any(each != digests[0] for each in digests):
             raise AgreedError(_first_difference(gather_objects(_essentials(compilation), group)))
+        if compilation.ir.substitutions.change_the_model:
+            _require_same_sources(compilation.ir.substitutions.sources(), group)
         return compilation
     finally:
         if group:
@@ -103,6 +91,18 @@ def _first_difference(plans: list[dict[str, Any]]) -> str:
         f"The ranks have different plans: {key} is {plans[0].get(key)} on rank 0 and {other.get(key)} "
         f"on rank {rank}. Build the same model, and use the same passes and options, on every rank."
     )
+
+
+def _require_same_sources(sources: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+    """Every rank would get the first one's values, and the sum of gradients that belong to different ones."""
+    found = combine({(name, digest(facts)) for name, facts in sources.items()}, set.union, group)
+    for name, count in sorted(Counter(name for name, _ in found).items()):
+        if count > 1:
+            raise AgreedError(
+                f"A pass makes {name} from other values on each rank, but ranks that hold a tensor hold the "
+                "same one. Make it alike on all, and draw any random values with torch inside `make`. To "
+                "divide weights among ranks, use zero=3 or ExpertPartition."
+            )
 
 
 def warn_if_planned_differently(saved: dict[str, Any], current: dict[str, Any], folder: object) -> None:

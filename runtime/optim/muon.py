@@ -88,7 +88,8 @@ class Muon(torch.optim.Optimizer):
         for info in self._matrices:
             if info.dtype.is_complex:
                 raise StagecutError(f"Muon cannot update {info.name}, which is complex. Use AdamW.")
-        self._holdings, trained = _survey(self._shards, self._mesh)
+        with self._watch.guard():
+            self._holdings, trained = _survey(self._shards, self._mesh)
         self._planned: tuple[list[bool], list[list[Job]]] = ([], [])
         self.rules: dict[str, list[str]] = {"muon": [], "adamw": [], "frozen": []}
         for name, info in infos.items():

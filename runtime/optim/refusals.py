@@ -1,11 +1,19 @@
 """Refuses an optimizer that would go wrong, without any error, on this layout."""
 
+import functools
 import sys
 import traceback
+from collections.abc import Mapping
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import Placement
 from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.sharding.shard import Shard
+
+_PART_OF = "_stagecut_part_of"
 
 
 def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
@@ -19,3 +27,28 @@ def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
             "LBFGS needs the whole model's gradient, and each rank holds only some of the parameters. "
             "Use one stage and no expert partition, or an element-wise optimizer such as AdamW."
         )
+
+
+def refuse_adafactor(shards: Mapping[str, Shard]) -> None:
+    """From now on, for the parameters that are divided among ranks."""
+    for name, shard in shards.items():
+        if any(spread.is_shard() for spread in getattr(shard.parameter, "placements", ())):
+            setattr(shard.parameter, _PART_OF, name)
+            _watch_optimizers()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """The hook has no state, and passes over all other parameters."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adafactor) else ():
+        for parameter in group["params"]:
+            if parameter.requires_grad and hasattr(parameter, _PART_OF):
+                raise StagecutError(
+                    f"torch's Adafactor sizes its step by the norm of all of {getattr(parameter, _PART_OF)}, "
+                    "and would see only this rank's part. Use zero=0 and give partitioned experts to another "
+                    "optimizer, or use an element-wise one such as AdamW."
+                )

@@ -1,5 +1,6 @@
 """Mistakes end in an error that names them, on every rank, and never in a hang."""
 
+import itertools
 import os
 
 import pytest
@@ -10,6 +11,7 @@ import stagecut as sc
 from stagecut.testing import RankFailure
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
+from tests.support.oracle import assert_same
 from tests.support.plain import Block, MoEBlock, Stack, rows
 
 
@@ -40,6 +42,67 @@ def disagreements():
 
 def test_ranks_that_disagree_get_an_error_and_can_go_on(ranks):
     ranks.run(2, disagreements)
+
+
+def make_different_calls(folder):
+    trial = Trial(Stack(2), passes_for(2), rows())
+    pipe, optimizer = trial.pipe, sc.Muon(trial.pipe)
+    pipe.save(folder)
+    calls = {
+        "Pipeline.train_step": lambda: pipe.train_step(rows()),
+        "Pipeline.profile": lambda: pipe.profile(rows()),
+        "Pipeline.__call__": lambda: pipe(rows()),
+        "Pipeline.clip_grad_norm_": lambda: pipe.clip_grad_norm_(1.0),
+        "Pipeline.full_gradients": pipe.full_gradients,
+        "Pipeline.full_state_dict": pipe.full_state_dict,
+        "Pipeline.gather": lambda: pipe.gather(1),
+        "Pipeline.save": lambda: pipe.save(folder),
+        "Pipeline.load": lambda: pipe.load(folder),
+        "Pipeline.save_pretrained": lambda: pipe.save_pretrained(folder / "model"),
+        "Muon.__init__": lambda: sc.Muon(pipe),
+        "Muon.step": optimizer.step,
+    }
+    for names in itertools.permutations(calls, 2):
+        with pytest.raises(sc.StagecutError, match="rank 0 is in {}, rank 1 is in {}".format(*names)):
+            calls[names[pipe.rank]]()
+    trial.step(rows())
+    assert pipe.gather({"rank": pipe.rank}) == [{"rank": 0}, {"rank": 1}]
+    if pipe.rank == 0:
+        with pytest.raises(
+            sc.StagecutError, match=r"(?s)last call was Pipeline.gather.*called Pipeline.save"
+        ):
+            pipe.save(folder)
+    else:
+        pipe._watch.close()
+
+
+def test_ranks_that_make_different_calls_are_told_both(ranks, tmp_path):
+    ranks.run(2, make_different_calls, tmp_path, timeout=120)
+
+
+def test_one_process_gathers_its_own_value():
+    assert sc.Pipeline(sc.compile(Stack(1), example=rows())).gather("mine") == ["mine"]
+
+
+def step_with_adafactor(name, degree, zero, refused):
+    trial = Trial(tiny(name, num_hidden_layers=1), passes_for(1, degree), batch_for(name), zero=zero)
+    trial.step(*(batch_for(name, seed=seed) for seed in range(trial.pipe.data_size)))
+    before = trial.pipe.full_state_dict()
+    if refused:
+        with pytest.raises(sc.StagecutError, match=f"Adafactor.*{refused}"):
+            torch.optim.Adafactor(trial.pipe.parameters()).step()
+        assert_same(trial.pipe.full_state_dict(), before)
+    # What the refusal suggests: Adafactor for the rest.
+    for model in (trial.pipe, trial.reference) if not (zero and refused) else ():
+        dense = [each for name, each in model.named_parameters() if not refused or ".experts." not in name]
+        torch.optim.Adafactor(dense).step()
+    assert_same(trial.pipe.full_state_dict(), trial.reference.state_dict())
+
+
+@pytest.mark.parametrize("case", [("mixtral", 2, 0, "experts"), ("llama", None, 1, "embed_tokens")])
+def test_adafactor_is_refused_for_a_divided_weight_and_right_for_a_whole_one(ranks, case):
+    ranks.run(2, step_with_adafactor, *case)
+    step_with_adafactor(*case[:3], refused=None)
 
 
 def search_with_lbfgs(block, stages, degree):
