@@ -80,9 +80,7 @@ class Execution:
         job = self.jobs[action.microbatch]
         piece = job.variant.pieces[action.piece]
         inputs = [
-            job.tensors[position]
-            .to(self.device, non_blocking=True, copy=node in piece.overwrites)
-            .contiguous()
+            _moved(job.tensors[position], spec_of(node).device_for(self.device), node in piece.overwrites)
             for position, node in piece.batch.items()
         ]
         # Before the wait for inputs, which hides it.
@@ -171,6 +169,14 @@ class Execution:
         yield
         for buffer, before in saved:
             buffer.copy_(before)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device, copy=copy).contiguous()
+    # From pageable memory the copy may block the host, and the caller may refill a pinned batch too soon.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def _exists(model: nn.Module, name: str) -> bool:

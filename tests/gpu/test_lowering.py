@@ -57,7 +57,7 @@ def with_flash(name, kind, extra=()):
         assert len(trial.pipe.plan.to_dict()["transfers"][0]["tensors"]) == 1
         sources = later_step(trial, kind).sync_sources
     # Without the bounds in the batch, transformers reads them from the device in each layer.
-    theirs = ("modeling_flash_attention_utils.py", "support/flash.py")
+    theirs = () if kind == "bounds" else ("modeling_flash_attention_utils.py", "support/flash.py")
     assert [each for each in sources if not any(file in each for file in theirs)] == []
 
 
