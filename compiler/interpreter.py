@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler.dataflow import Flow, is_weight, needed_nodes, used_items
+from stagecut.compiler.errors import printable
 from stagecut.compiler.module_calls import call_leaf, wrapped
 from stagecut.compiler.nodes import Call, Context, info, specs
 from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
@@ -92,7 +93,7 @@ class Interpreter:
             except Exception as error:
                 origin = info(node).origin
                 error.add_note(
-                    f"While running {node.name} of {origin.path or 'the model'} ({origin.source})."
+                    printable(f"While running {node.name} of {origin.path or 'the model'} ({origin.source}).")
                 )
                 raise
             for free in frees:

@@ -15,6 +15,7 @@ from stagecut.compiler.estimates import schedule_costs
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
 from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.nodes import is_under
 from stagecut.compiler.objective import Objective
 from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
@@ -45,7 +46,7 @@ class Compilation:
         self.example, self.assumed, self.target = example, assumed, target
         self._substitutions = Substitutions(earlier)
         for _ in range(len(passes) + _SPARE_RESTARTS):
-            with self.substituted(), torch.inference_mode(False), torch.enable_grad():
+            with self.substituted(), torch.inference_mode(False), torch.enable_grad(), unobserved():
                 self._compile(observer)
             if not self._substitutions.pending:
                 break
@@ -125,7 +126,7 @@ class Compilation:
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""
         with_grad = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused():
+        with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused(), unobserved():
             lowered = lower(self._setting, microbatch, with_loss)
             if with_loss and lowered.no_loss:
                 raise StagecutError(lowered.no_loss)

@@ -1,0 +1,29 @@
+"""Hides compiling from torch's tools that watch a run, such as `FlopCounterMode`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch.nn.modules import module
+from torch.utils._python_dispatch import _disable_current_modes
+
+_TOOLS = ("torch.utils.", "torch.distributed._tools.", "torch.distributed.tensor.debug.")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """They would count the twin's work, and their hooks on every module would become part of the graph."""
+    hidden = [
+        (hooks, key, hook)
+        for hooks in (module._global_forward_pre_hooks, module._global_forward_hooks)
+        for key, hook in hooks.items()
+        if str(getattr(hook, "__module__", "")).startswith(_TOOLS)
+    ]
+    # Each keeps its place among the user's own hooks.
+    for hooks, key, _ in hidden:
+        hooks[key] = lambda *args: None
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for hooks, key, hook in hidden:
+            hooks[key] = hook
