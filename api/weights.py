@@ -15,7 +15,7 @@ from stagecut.adapter.weights import open_checkpoint, outermost_pretrained
 from stagecut.adapter.weights_hub import is_hub_name, locate, resolve_commit
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import ParameterInfo, Placement
-from stagecut.runtime.agreement import gather_objects, on_all_ranks
+from stagecut.runtime.agreement import AgreedError, gather_objects, on_all_ranks
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region, Shard, local_part
 from stagecut.runtime.weights.export import FILE_BYTES, export
@@ -113,6 +113,11 @@ def save_pretrained(
     slots = Skeleton(model).slots
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if slots[name].persistent:
+            if buffer.layout != torch.strided:
+                raise AgreedError(
+                    f"{name} is a sparse buffer, which safetensors cannot hold. Register it with "
+                    "persistent=False, or use pipe.save."
+                )
             aliases[name], blanks[name] = (
                 (name,),
                 torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),

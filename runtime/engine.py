@@ -160,7 +160,9 @@ class Engine:
                 torch.empty(shape, dtype=spec.dtype, device=device)
                 for shape, spec in zip(shapes, specs, strict=True)
             )
-            tensors = [each.to(device).contiguous() for each in tensors or blanks]
+            tensors = [
+                each.to(device).resolve_conj().resolve_neg().contiguous() for each in tensors or blanks
+            ]
             for tensor in tensors:
                 dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
         return unflatten(job.variant.output_layout, tensors)

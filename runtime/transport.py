@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.nodes import TensorSpec
 from stagecut.compiler.schedules import Exchange, Transfer
 from stagecut.runtime.failures import FailureWatch
@@ -103,6 +104,13 @@ class Transport:
         specs, device = self._specs(transfer), self._mesh.device
         peer = self._ranks[transfer.target if sending != transfer.backward else transfer.source]
         values = self._outbox.pop(transfer, []) if sending else [None] * len(specs)
+        if not transfer.backward and any(
+            each is not None and each.layout != torch.strided for each in values
+        ):
+            raise StagecutError(
+                f"A sparse tensor would go from piece {transfer.source} to piece {transfer.target}. Build it "
+                "from its indices and values in each block that uses it, or cut elsewhere."
+            )
         tensors = [
             _stored(value, spec, device) if sending else _room_for(spec, device)
             for value, spec in zip(values, specs, strict=True)
@@ -122,5 +130,7 @@ def _room_for(spec: TensorSpec, device: torch.device) -> torch.Tensor:
 def _stored(value: torch.Tensor | None, spec: TensorSpec, device: torch.device) -> torch.Tensor:
     if value is None:
         return _room_for(spec, device).zero_()
+    # A conjugate or negation may be only a flag on the tensor, and a gradient may be sparse.
+    value = value.to_dense().resolve_conj().resolve_neg()
     ordered = value.permute(spec.memory_order) if spec.memory_order else value
     return ordered.to(spec.device_for(device), non_blocking=not spec.on_host).contiguous()

@@ -83,5 +83,17 @@ def unpack(packed: torch.Tensor) -> Any:
     return decode(json.loads(bytes(bytes_of(packed))))
 
 
+def pack_sparse(tensor: torch.Tensor) -> torch.Tensor:
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    return pack((entries.indices(), entries.values()), "a sparse buffer")
+
+
+def unpack_sparse(packed: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    entries = torch.sparse_coo_tensor(*unpack(packed), like.shape, check_invariants=True, is_coalesced=True)
+    in_blocks = like.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    blocks = like.values().shape[1:3] if in_blocks else None
+    return entries.to(like.device, like.dtype).to_sparse(layout=like.layout, blocksize=blocks)
+
+
 def _to_text(data: bytes | memoryview) -> str:
     return base64.b64encode(data).decode()

@@ -5,10 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from stagecut.runtime.agreement import AgreedError
-from stagecut.runtime.checkpoint.codec import unpack
+from stagecut.runtime.checkpoint.codec import unpack, unpack_sparse
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
 from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
@@ -47,7 +48,9 @@ class _Load:
         self._saved_rank = mesh.rank if self._same_ranks else mesh.data_rank if self._same_replicas else 0
 
         same_experts = index["expert_degree"] == mesh.expert_degree
-        self._parts = parts_to_load(self._state, index["model"], self._same_replicas and same_experts)
+        parts = parts_to_load(self._state, index["model"], self._same_replicas and same_experts)
+        self._parts = [part for part in parts if part.data.layout == torch.strided]
+        self._sparse = [part for part in parts if part.data.layout != torch.strided]
         self._optimizer = None
         if optimizer is not None:
             self._optimizer = OptimizerLoad(
@@ -76,6 +79,9 @@ class _Load:
 
     def apply(self) -> None:
         read_parts(self._parts, self._reader)
+        for part in self._sparse:
+            value = unpack_sparse(read_whole(part.key, self._reader), part.data)
+            part.data.resize_as_sparse_(value).copy_(value)
         if self._optimizer is not None:
             self._optimizer.apply()
         (restore_generators if self._same_ranks else derive_generators)(self._generators, self._mesh)

@@ -9,6 +9,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import Placement
+from stagecut.runtime.checkpoint.codec import pack_sparse
 from stagecut.runtime.checkpoint.parts import Part
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.shard import Shard
@@ -35,7 +36,7 @@ def weight_parts(shards: Sequence[Shard]) -> list[Part]:
 def buffers_to_write(state: TrainingState) -> dict[str, Part]:
     """This replica's copy of the buffers that count on this rank's stage."""
     return {
-        name: Part.shared(f"buffer/{name}", buffer)
+        name: Part.shared(f"buffer/{name}", buffer if buffer.layout == torch.strided else pack_sparse(buffer))
         for name, buffer in _persistent_buffers(state).items()
         if state.placement.buffer_stages[name] in state.mesh.local_stages
     }
@@ -51,7 +52,10 @@ def describe_model(state: TrainingState, buffer_keys: Sequence[Mapping[str, str]
 
 
 def parts_to_load(state: TrainingState, saved: dict[str, Any], same_replicas: bool) -> list[Part]:
-    """Every weight and buffer of this rank. Refuses another model's checkpoint."""
+    """Every weight and buffer of this rank. Refuses another model's checkpoint.
+
+    A sparse buffer is stored packed, and cannot be read in place.
+    """
     _require_same_shapes(saved["shapes"], _shapes(state))
     parts = weight_parts(list(state.shards.values()))
     for name, buffer in _persistent_buffers(state).items():
@@ -83,7 +87,9 @@ def _first_user(buffer: str, state: TrainingState) -> int:
 
 def _shapes(state: TrainingState) -> dict[str, list[int]]:
     shapes = {f"parameter {name}": list(info.shape) for name, info in state.placement.parameters.items()}
-    return shapes | {f"buffer {name}": list(each.shape) for name, each in _persistent_buffers(state).items()}
+    for name, buffer in _persistent_buffers(state).items():
+        shapes[f"{'' if buffer.layout == torch.strided else 'sparse '}buffer {name}"] = list(buffer.shape)
+    return shapes
 
 
 def _require_same_shapes(saved: Mapping[str, list[int]], live: Mapping[str, list[int]]) -> None:

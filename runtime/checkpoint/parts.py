@@ -28,7 +28,9 @@ class Part:
 
     @classmethod
     def whole(cls, key: str, tensor: torch.Tensor) -> "Part":
-        return cls(key, tensor.detach(), Region.whole(tuple(tensor.shape)), tuple(tensor.shape))
+        # Writing to a detached sparse tensor would not reach the original.
+        data = tensor.detach() if tensor.layout == torch.strided else tensor
+        return cls(key, data, Region.whole(tuple(tensor.shape)), tuple(tensor.shape))
 
     @classmethod
     def shared(cls, prefix: str, tensor: torch.Tensor) -> "Part":

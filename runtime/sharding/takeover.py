@@ -11,7 +11,7 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.nodes import join_path
 from stagecut.compiler.placement import Placement
-from stagecut.runtime.agreement import any_rank
+from stagecut.runtime.agreement import any_rank, gather_objects
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Room
 from stagecut.runtime.sharding.collectives import broadcast
@@ -65,6 +65,20 @@ def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
             original.__class__ = _Replaced
         return replacement
     return original
+
+
+def agreed_buffer(name: str, buffer: torch.Tensor, placement: Placement, mesh: Mesh) -> torch.Tensor:
+    """Collective. A copy of the value that replica 0 of the buffer's stage has."""
+    source = mesh.rank_of(placement.buffer_stages.get(name, 0), 0)
+    if buffer.layout != torch.strided:
+        # The others may have another number of entries.
+        own = buffer.detach().to("cpu", copy=True) if mesh.rank == source else None
+        value = gather_objects(own, mesh.host_group)[source]
+        assert value is not None
+        return value.to(buffer.device)
+    value = buffer.detach().clone(memory_format=torch.contiguous_format)
+    broadcast(value, source, mesh.world_group)
+    return value
 
 
 class Takeover:
@@ -170,7 +184,7 @@ class Takeover:
         group = layouts.stage_group(stages)
         if not mesh.alone and mesh.stage not in stages:
             return None
-        values = original.detach().to(mesh.device)
+        values = original.detach().to(mesh.device).resolve_conj()
         broadcast(values, mesh.rank_of(stages[0], 0), group)
         return values
 
@@ -182,11 +196,7 @@ class Takeover:
                 value = self._source.buffer(name).to(mesh.device)
             else:
                 value = buffer.to(mesh.device)
-                if not mesh.alone:
-                    value = value.clone(memory_format=torch.contiguous_format)
-                broadcast(
-                    value, mesh.rank_of(self._placement.buffer_stages.get(name, 0), 0), mesh.world_group
-                )
+                value = value if mesh.alone else agreed_buffer(name, value, self._placement, mesh)
             for table, key in sites[id(buffer)]:
                 table[key] = value
         for path, module in self._model.named_modules():

@@ -13,8 +13,9 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.placement import Placement
 from stagecut.runtime.agreement import any_rank
 from stagecut.runtime.mesh import Mesh
-from stagecut.runtime.sharding.collectives import as_bytes, broadcast, sum_in_place
+from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
 from stagecut.runtime.sharding.shard import Shard, local_part
+from stagecut.runtime.sharding.takeover import agreed_buffer
 
 
 @torch.no_grad()
@@ -82,8 +83,7 @@ def full_state_dict(
     saved = {id(value) for value in state.values()}
     for name, buffer in model.named_buffers():
         if id(buffer) in saved:
-            wholes[id(buffer)] = value = buffer.detach().clone(memory_format=torch.contiguous_format)
-            broadcast(value, mesh.rank_of(placement.buffer_stages.get(name, 0), 0), mesh.world_group)
+            wholes[id(buffer)] = agreed_buffer(name, buffer, placement, mesh)
     return {
         key: wholes[id(value)] if id(value) in wholes else copy.deepcopy(value)
         for key, value in state.items()

@@ -10,7 +10,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, printable
 from stagecut.compiler.placement import ParameterInfo
-from stagecut.runtime.agreement import broadcast_from_first
+from stagecut.runtime.agreement import broadcast_from_first, gather_objects
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
@@ -107,8 +107,11 @@ class ModelSource:
     def take_from_first_rank(self, host_group: dist.ProcessGroup) -> None:
         """Collective, for the tensors that stay as they are in memory: each rank drew its own."""
         for name, tensor in self._kept.items():
-            value = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            broadcast_from_first(value, host_group)
+            if tensor.layout == torch.strided:
+                value = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                broadcast_from_first(value, host_group)
+            else:
+                value = gather_objects([] if host_group.rank() else [tensor.cpu()], host_group)[0][0]
             self._kept[name] = value.to(tensor.device)
 
     @torch.no_grad()
