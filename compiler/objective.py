@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,17 +35,37 @@ def count_rows(batch: Any) -> int:
 
 
 def own_loss(output: Any) -> torch.Tensor | None:
-    """The loss that a model returns: `.loss`, the key "loss", or a scalar, alone or first in a tuple."""
+    """The loss that a model returns: `.loss`, the key "loss", or a scalar, alone or in a tuple."""
     if isinstance(output, Mapping):
         loss = output.get("loss")
     elif hasattr(output, "loss"):
         loss = output.loss
     else:
-        loss = output[0] if isinstance(output, tuple | list) and output else output
-        if isinstance(loss, torch.Tensor) and loss.ndim:
-            return None
+        items = output if isinstance(output, tuple | list) else [output]
+        places = _scalars_in(items)
+        loss = items[places[0]] if len(places) == 1 or 0 in places else None
     is_scalar = isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()
     return loss if is_scalar else None
+
+
+def why_no_loss(output: Any) -> str:
+    if isinstance(output, tuple | list) and len(places := _scalars_in(output)) > 1:
+        return (
+            f"The model returns scalars at positions {places}, and any of them may be its loss. "
+            f"Say which, as in loss=lambda output, microbatch: output[{places[0]}]."
+        )
+    return (
+        "The model returns no loss for this batch. Add the input that it computes one from, such as "
+        "`labels`, or compile with loss=lambda output, microbatch: ... and loss_keys=."
+    )
+
+
+def _scalars_in(items: Sequence[Any]) -> list[int]:
+    return [
+        place
+        for place, each in enumerate(items)
+        if isinstance(each, torch.Tensor) and not each.ndim and each.is_floating_point()
+    ]
 
 
 @dataclass(frozen=True)
@@ -90,13 +110,21 @@ class Objective:
                 return f"loss_keys names {key!r}, which the batch lacks. {hint}"
         return None
 
-    def weight(self, model: nn.Module, microbatch: Any) -> float:
+    def known_weight(self, model: nn.Module, microbatch: Any) -> float | None:
+        """A microbatch's weight in the step's mean, where that does not depend on what lowering sees."""
         if self.targets is None:
-            counted = self.conventions.count_targets(model, self.by_name(model, microbatch))
-            return float(count_rows(microbatch) if counted is None else counted)
+            return self._labels_counted(model, microbatch) if self.loss is None else None
         weight = float(self.targets(microbatch))
         if weight < 0 or not math.isfinite(weight):
             raise StagecutError(
                 f"targets= returned {weight}. It must return a count: finite and not negative."
             )
         return weight
+
+    def default_weight(self, model: nn.Module, microbatch: Any) -> float:
+        """For a loss in which lowering has seen no mean cross-entropy."""
+        counted = self._labels_counted(model, microbatch)
+        return float(count_rows(microbatch)) if counted is None else counted
+
+    def _labels_counted(self, model: nn.Module, microbatch: Any) -> float | None:
+        return self.conventions.count_targets(model, self.by_name(model, microbatch))

@@ -30,8 +30,11 @@ class Microbatches:
 class Microbatch:
     """A microbatch, taken apart once for all who need its tensors or its signature."""
 
-    def __init__(self, value: Any, weight: float) -> None:
-        self.value, self.weight = value, weight
+    def __init__(self, value: Any, weight: float | None, item_count: torch.Tensor | None = None) -> None:
+        """`weight` is None if only its program can count its targets."""
+        self.value, self.weight, self.is_weighed = value, weight or 0.0, weight is not None
+        #: Its `num_items_in_batch`, which is one of `tensors`.
+        self.item_count = item_count
         self.tensors, layout = flatten(value)
         shapes: list[Any] = [(each.shape, each.dtype) for each in self.tensors]
         for place in bounds_in(value):

@@ -1,11 +1,11 @@
 """Turns a batch into the work of one step, on which all ranks agree."""
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +16,16 @@ from stagecut.compiler.schedules import Link, parse_schedule
 from stagecut.compiler.structure import map_tensors
 from stagecut.runtime.agreement import AgreedError, combine, together
 from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, digest, split_batch
+from stagecut.runtime.item_counts import Stated, share_out, stated_in, with_count_as_input
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.variants import Variant, Variants
 
-_NOT_LOWERED = -1
+_DIFFERENT_PROGRAMS = (
+    "compiled different programs for this batch. Set modes, hooks and attributes of the model "
+    "alike on every rank."
+)
+_Work = dict[Microbatch, Variant]
 
 
 class Goal(enum.IntEnum):
@@ -37,6 +42,15 @@ class Job:
     tensors: list[torch.Tensor]
     #: Its share of the step's loss. A filler has none: it only keeps this replica in step with the others.
     share: float
+
+
+class _Tally(NamedTuple):
+    """What a rank tells the others of its microbatches that have targets."""
+
+    size: int
+    weight: float
+    program: int
+    item_counts: Stated
 
 
 class StepPlanner:
@@ -59,17 +73,25 @@ class StepPlanner:
 
         with_loss = goal is not Goal.FORWARD
 
-        def split() -> tuple[tuple[list[Microbatch], Hashable, list[Variant]], tuple[Any, ...]]:
+        def split() -> tuple[tuple[list[Microbatch], Hashable, _Work | None], tuple[Any, ...]]:
             microbatches, mode = self._microbatches(batch, goal), self._variants.mode()
             known = [self._variants.find(each, with_loss, mode) for each in microbatches]
             identity = digest((batch_digest(batch), scale)) if mesh.pipeline_group else 0
-            total, changed = sum(each.weight for each in microbatches), frozen != self._frozen_here
-            found = list(filter(None, known))
-            program = _digest_of(found) if all(known) else _NOT_LOWERED
-            return (microbatches, mode, found), (identity, len(microbatches), total, changed, program)
+            work, tally = weigh(microbatches, list(filter(None, known))) if all(known) else (None, None)
+            return (microbatches, mode, work), (identity, frozen != self._frozen_here, tally)
 
-        (microbatches, mode, variants), table = together(split, mesh.host_group)
-        identities, counts, totals, changes, programs = zip(*table, strict=True)
+        def weigh(microbatches: list[Microbatch], variants: list[Variant]) -> tuple[_Work, _Tally]:
+            work = self._with_targets(microbatches, variants, goal)
+            stated = stated_in(_by_item_count(batch, work))
+            return work, _Tally(
+                len(work), sum(each.weight for each in work), _digest_of(work.values()), stated
+            )
+
+        def lower(wanted: list[Microbatch]) -> list[Variant]:
+            return [self._variants.find_or_build(each, with_loss, mode) for each in wanted]
+
+        (microbatches, mode, work), table = together(split, mesh.host_group)
+        identities, changes, tallies = zip(*table, strict=True)
         self._require_same(
             identities,
             "were given different batches or scales. The ranks of one pipeline must pass the same: shard "
@@ -77,45 +99,56 @@ class StepPlanner:
         )
         if any(changes):
             self._agree_on_frozen(frozen)
-        fillers = self._fillers(microbatches, counts, goal)
-
-        def lower() -> tuple[list[Variant], int]:
-            built = [self._variants.find_or_build(each, with_loss, mode) for each in microbatches + fillers]
-            return built, _digest_of(built)
-
-        if _NOT_LOWERED in programs or any(changes) or not all(counts):
-            variants, digests = together(lower, mesh.host_group)
-            programs = tuple(digests)
-        else:
-            variants += variants[-1:] * len(fillers)
-        self._require_same(
-            programs,
-            "compiled different programs for this batch. Set modes, hooks and attributes of the model "
-            "alike on every rank.",
-        )
+        if work is None or None in tallies or any(changes):
+            work, counted = together(lambda: weigh(microbatches, lower(microbatches)), mesh.host_group)
+            tallies = tuple(counted)
+        sizes, weights, programs, item_counts = zip(*tallies, strict=True)
+        self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
+        total = sum(weights[: mesh.replicas])
+        recounted = share_out(_by_item_count(batch, work), item_counts, total)
+        fillers = self._fillers(list(work), sizes, goal)
+        everything, variants = [*work, *fillers], list(work.values())
+        variants += variants[-1:] * len(fillers)
+        if recounted or not all(sizes):
+            # A guard may read the count, and a filler may be another replica's microbatch.
+            variants, digests = together(
+                lambda: (built := lower(everything), _digest_of(built)), mesh.host_group
+            )
+            self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)
-        total = sum(totals[: mesh.replicas])
         return [
             Job(variant, microbatch.tensors, microbatch.weight / total)
-            for variant, microbatch in zip(variants, microbatches + fillers, strict=True)
+            for variant, microbatch in zip(variants, everything, strict=True)
         ]
 
     def _microbatches(self, batch: Any, goal: Goal) -> list[Microbatch]:
-        compilation = self._compilation
+        objective, model = self._compilation.objective, self._compilation.model
         if goal is Goal.FORWARD:
             whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
             return [Microbatch(each, 1.0) for each in whole]
-        microbatches = [
-            Microbatch(each, weight)
+        return [
+            with_count_as_input(each, objective.by_name(model, each), weight)
             for each in split_batch(batch, self.microbatches)
-            if (weight := compilation.objective.weight(compilation.model, each))
+            if (weight := objective.known_weight(model, each)) != 0
         ]
-        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(microbatches):
+
+    def _with_targets(self, microbatches: list[Microbatch], variants: list[Variant], goal: Goal) -> _Work:
+        """Counts the targets where only lowering could tell how, and leaves out microbatches with none."""
+        objective, model = self._compilation.objective, self._compilation.model
+        work = dict(zip(microbatches, variants, strict=True))
+        for each, variant in work.items():
+            if not each.is_weighed:
+                seen = variant.targets
+                each.weight = (
+                    seen.count(each.tensors) if seen else objective.default_weight(model, each.value)
+                )
+        work = {each: variant for each, variant in work.items() if each.weight}
+        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(work):
             raise StagecutError(
-                f"The step has {len(microbatches)} microbatches, but your schedule orders "
+                f"The step has {len(work)} microbatches, but your schedule orders "
                 f"{self._fixed_count}. Pass that many, or extend the schedule."
             )
-        return microbatches
+        return work
 
     def _connect(self, variants: list[Variant]) -> None:
         """Connects this host to those of the stages that it will exchange values with."""
@@ -125,7 +158,7 @@ class StepPlanner:
             mesh.connect_hosts(mesh.rank_of(stage) for pair in pairs if mesh.stage in pair for stage in pair)
             self._connected |= new
 
-    def _require_same(self, values: Sequence[int], complaint: str) -> None:
+    def _require_same(self, values: Sequence[object], complaint: str) -> None:
         for rank, value in enumerate(values):
             first = rank % self._mesh.replicas
             if value != values[first]:
@@ -159,5 +192,10 @@ class StepPlanner:
         return [Microbatch(sample, 0.0) for _ in range(wanted - len(real))]
 
 
-def _digest_of(variants: list[Variant]) -> int:
+def _by_item_count(batch: Any, work: _Work) -> list[list[Microbatch]]:
+    """The microbatches that came with one `num_items_in_batch`."""
+    return [[each] for each in work] if isinstance(batch, Microbatches) or not work else [list(work)]
+
+
+def _digest_of(variants: Iterable[Variant]) -> int:
     return digest([variant.digest for variant in variants])

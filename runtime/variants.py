@@ -10,6 +10,7 @@ from stagecut.compiler.dataflow import Flow
 from stagecut.compiler.interpreter import Interpreter, Weights
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.recipes import Guard, guards_hold
+from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.nodes import Context, TensorSpec, info
 from stagecut.compiler.pieces import Piece, links_between, spec_of
 from stagecut.compiler.program import Compilation
@@ -33,6 +34,7 @@ class Variant:
     #: What crosses between two pieces, by their numbers and whether it is the gradients.
     crossing: dict[tuple[int, int, bool], list[TensorSpec]]
     guards: tuple[Guard, ...]
+    targets: Targets | None
     output_layout: Any
     #: Buffers and attributes that a forward pass changes.
     state: tuple[str, ...]
@@ -112,6 +114,7 @@ class Variants:
             links_between(pieces),
             crossing,
             lowered.guards,
+            lowered.targets,
             lowered.output_layout,
             Flow(ir.graph).changed_state,
             digest((crossing, origins, modes)),

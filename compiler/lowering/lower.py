@@ -22,19 +22,16 @@ from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.lowering.twin import Twin
-from stagecut.compiler.nodes import Context, NodeInfo, info, set_info
-from stagecut.compiler.objective import Objective, own_loss
+from stagecut.compiler.nodes import Context, NodeInfo, info, set_info, specs
+from stagecut.compiler.objective import Objective, own_loss, why_no_loss
 from stagecut.compiler.packing import bounds_in, lengths_in
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
 _MAX_REAL_RUN_PARAMETERS = 2**30
-_NO_LOSS = (
-    "The model returns no loss for this batch. Add the input that it computes one from, such as "
-    "`labels`, or compile with loss=lambda output, microbatch: ... and loss_keys=."
-)
 
 
 @dataclass(frozen=True)
@@ -66,6 +63,8 @@ class Lowered:
     experts: tuple[ExpertLayer, ...]
     #: Why there is no loss, if there is none.
     no_loss: str | None
+    #: Of the mean cross-entropy that the loss takes, if any.
+    targets: Targets | None
 
 
 class Session:
@@ -134,7 +133,7 @@ def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
     setting = session.setting
     conventions = setting.objective.conventions
     if session.trace.targets:
-        recipe, ignored = session.trace.targets
+        recipe, ignored = session.trace.targets[0].labels, session.trace.targets[0].ignored
         conventions.study_loss(
             setting.objective.by_name(setting.skeleton.model, microbatch),
             lambda batch: int((recipe.evaluate(tensors_in(batch), {}) != ignored).sum()),
@@ -162,10 +161,9 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     no_loss = objective.missing_loss_keys(microbatch)
     with session.recording():
         output = session.twin.modules[""](*args, **kwargs)
-        if objective.loss is None:
-            loss = own_loss(output)
-        else:
-            loss = _record_loss(session, output, fake_batch) if with_loss and not no_loss else None
+        loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
+        if objective.loss is not None and with_loss and not no_loss:
+            loss, targets = _record_loss(session, output, fake_batch)
     results, output_layout = flatten(output)
     nodes = (None if loss is None else trace.node_for(loss), tuple(map(trace.node_for, results)))
     top = trace.frame
@@ -180,17 +178,21 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         for layer in layers
         if layer.path in confirmed and layer.kind == kinds.get(skeleton.entries[caller].kind)
     )
-    no_loss = (no_loss or _NO_LOSS) if loss is None else None
-    return Lowered(top.graph, output_layout, top.context, tuple(trace.guards), experts, no_loss)
+    no_loss = (no_loss or why_no_loss(output)) if loss is None else None
+    return Lowered(top.graph, output_layout, top.context, tuple(trace.guards), experts, no_loss, targets)
 
 
-def _record_loss(session: Session, output: Any, microbatch: Any) -> torch.Tensor:
+def _first_mean(seen: list[Targets]) -> Targets | None:
+    return next((each for each in seen if each.is_mean), None)
+
+
+def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.Tensor, Targets | None]:
     """The user's loss runs as itself at run time, unless it reads the model's weights."""
     trace, function = session.trace, session.setting.objective.loss
     assert function is not None
     with trace.paused():
         finish = session.calls.begin_function(function, (output, microbatch), {})
-        frame, guards = trace.frame, len(trace.guards)
+        frame, guards, in_model = trace.frame, len(trace.guards), len(trace.targets)
     if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
         raise LoweringError(
             "loss= has trainable parameters. Make it a submodule of the model and return the loss."
@@ -213,9 +215,14 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> torch.Tensor
             )
         finish(loss)
         call = info(trace.node_for(loss)).call
+        targets = _first_mean(trace.targets[in_model:])
         if call and not call.as_graph:
-            del trace.guards[guards:]
-    return loss
+            # Only the count of targets needs guards: those on its way, or a branch that may have led past it.
+            branches = [each for each in trace.guards[guards:] if isinstance(each.expected, bool)]
+            trace.guards[guards:] = trace.guards[guards : targets.guards] if targets else branches
+        inputs = frame.graph.find_nodes(op="placeholder")
+        uses_own_loss = any(node.users and specs(node)[0].shape == () for node in inputs)
+    return loss, targets or (_first_mean(trace.targets[:in_model]) if uses_own_loss else None)
 
 
 def _prepare_retry(session: Session, error: Exception) -> None:

@@ -1,6 +1,5 @@
 """Records each torch call as a node."""
 
-import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
+from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.nodes import NodeInfo, TensorSpec
 from stagecut.compiler.primitives import add_hook, set_item
@@ -38,7 +38,6 @@ _SAME_IN_A_BLANK = {
     "is_nested", "is_sparse", "__hash__",
 }  # fmt: skip
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
-_CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 _REWRITTEN: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
@@ -86,8 +85,10 @@ class OperationRecorder(TorchFunctionMode):
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
         recipes = [trace.recipe(tensor) for tensor in inputs]
-        if func in _CLASS_LOSSES:
-            self._note_targets(func, args, kwargs)
+        if func in CLASS_LOSSES and (
+            found := targets_of(func, args, kwargs, trace.recipe, len(trace.guards))
+        ):
+            trace.targets.append(found)
         unread = _unread(func, name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
@@ -209,14 +210,6 @@ class OperationRecorder(TorchFunctionMode):
             known for tensor, known in zip(inputs, recipes, strict=True) if not tensor.is_floating_point()
         ]
         return result, (guard if all(selectors or recipes) else None,)
-
-    def _note_targets(self, loss: Any, args: Any, kwargs: Any) -> None:
-        given = inspect.signature(loss).bind(*args, **kwargs)
-        given.apply_defaults()
-        targets = given.arguments["target"]
-        recipe = self.trace.recipe(targets)
-        if not self.trace.targets and recipe and recipe.uses_batch and not targets.is_floating_point():
-            self.trace.targets = recipe, given.arguments["ignore_index"]
 
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""

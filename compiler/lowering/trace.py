@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe
+from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
 from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, rebuild
@@ -91,8 +92,8 @@ class Trace:
     def restart(self) -> None:
         self.frame = Frame(Origin("", type(self.twin.skeleton.model), "the batch"), None, self.context())
         self.guards: list[Guard] = []
-        #: The targets of the first cross-entropy that takes them from the batch, and the one it ignores.
-        self.targets: tuple[Recipe, int] | None = None
+        #: Of each cross-entropy that takes them from the batch.
+        self.targets: list[Targets] = []
 
     def context(self) -> Context:
         return Context.current(self.twin.device.type, self.recompute_depth > 0)
