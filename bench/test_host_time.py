@@ -6,6 +6,8 @@ training thread and Gloo's collectives do not, so that thread's CPU time is what
 
 import copy
 import dataclasses
+import operator
+import statistics
 import time
 
 import torch
@@ -19,7 +21,7 @@ from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing import Contender, example_batch, run_in_turns
 
 PLAIN, LEVELS = "plain", {f"ZeRO-{zero}": zero for zero in range(4)}
-BLOCKS, ROUNDS = (2, 1) if TOY else (32, 10)
+BLOCKS, ROUNDS = (2, 1) if TOY else (32, 30)
 REPLICAS, MICROBATCHES = 2, 4
 
 
@@ -59,4 +61,6 @@ def test_host_time(benchmark, report, gate):
     timings = run_in_turns(line_up, ranks=REPLICAS, rounds=ROUNDS, warmup=2, clock=time.thread_time)
     timings.record(benchmark, "ZeRO-3")
     report(", ".join(f"{name} {timings.median(name) * 1e3:.0f} ms" for name in timings.seconds))
-    gate({f"host time at {name}": timings.speedup(PLAIN, over=name) for name in LEVELS})
+    # A core's speed drifts by more than the levels differ, and least within one round.
+    ratios = {name: map(operator.truediv, timings.seconds[name], timings.seconds[PLAIN]) for name in LEVELS}
+    gate({f"host time at {name}": statistics.median(each) for name, each in ratios.items()})
