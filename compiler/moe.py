@@ -1,14 +1,20 @@
 """Recognises MoE layers by their structure."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from stagecut.compiler.nodes import is_under, join_path
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.placement import ExpertKind, ExpertLayer
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_Weights = Iterable[nn.Parameter]
+#: The names of attributes that hold the number of experts, and the number that one token chooses.
+COUNTS_EXPERTS = re.compile(r"experts$|(^|_)(n|num)_expert$|experts?_(count|num)$", re.IGNORECASE)
+COUNTS_CHOICES = re.compile(r"top_?k|^_?k$|per_tok|(active|selected)_experts$", re.IGNORECASE)
 
 
 def expert_candidates(
@@ -17,46 +23,97 @@ def expert_candidates(
     """What may be experts, by the path of the module that would use them. Lowering confirms each."""
     found: dict[str, list[ExpertLayer]] = {}
 
-    def add(path: str, kind: str, count: int, caller: str, members: tuple[str, ...] = ()) -> None:
-        parameters = tuple(names[id(parameter)] for parameter in modules[path].parameters())
-        layer = ExpertLayer(path, kind, count, caller, parameters, members)  # type: ignore[arg-type]
-        found.setdefault(caller, []).append(layer)
+    def add(path: str, kind: ExpertKind, count: int, caller: str, weights: _Weights, *members: str) -> None:
+        parameters = tuple(names[id(weight)] for weight in weights)
+        found.setdefault(caller, []).append(ExpertLayer(path, kind, count, caller, parameters, members))
 
     for path, module in modules.items():
-        if count := _stacked_count(module):
-            add(path, "fused", count, path)
-        elif isinstance(module, _LISTS) and path and _members_alike(module):
-            members = tuple(join_path(path, name) for name in module._modules)
-            parent = path.rpartition(".")[0]
-            if not all(member in modules for member in members) or parent not in modules:
+        parent = path.rpartition(".")[0]
+        if stacked := _stacked_weights(module):
+            add(path, "fused", len(stacked[0]), path, stacked)
+            add(path, "grouped", len(stacked[0]), path, stacked)
+        elif count := _joined_count(module):
+            add(path, "fused", count, path, module.parameters())
+        elif isinstance(module, nn.Embedding) and path and _is_expert_table(module, modules[parent]):
+            add(path, "embedded", module.num_embeddings, path, module.parameters())
+        elif isinstance(module, _LISTS) and path:
+            members = [join_path(path, name) for name in _alike_members(module)]
+            if not members or not all(member in modules for member in members) or parent not in modules:
                 continue
+            weights, count = list(module.parameters()), len(members)
             if type(module).forward is not nn.Module.forward:
-                add(path, "routed", len(members), path, members)
-                add(path, "looped", len(members), path, members)
+                add(path, "routed", count, path, weights, *members)
+                add(path, "looped", count, path, weights, *members)
                 continue
-            if len(list(modules[parent].parameters())) == len(list(module.parameters())):
-                add(parent, "routed", len(members), parent, members)
-            add(path, "looped", len(members), parent, members)
+            if len(list(modules[parent].parameters())) == len(weights):
+                add(parent, "routed", count, parent, weights, *members)
+            add(path, "looped", count, parent, weights, *members)
     return found
 
 
-def _stacked_count(module: nn.Module) -> int:
-    own = [parameter for parameter in module._parameters.values() if parameter is not None]
-    if not any(parameter.ndim == 3 for parameter in own) or len(own) != len(list(module.parameters())):
+def whole_numbers(module: nn.Module) -> dict[str, int]:
+    return {name: value for name, value in vars(module).items() if type(value) is int}
+
+
+def _stated_counts(module: nn.Module) -> set[int]:
+    numbers = whole_numbers(module).items()
+    return {
+        value
+        for name, value in numbers
+        if value > 1 and COUNTS_EXPERTS.search(name) and not COUNTS_CHOICES.search(name)
+    }
+
+
+def _stacked_weights(module: nn.Module) -> list[nn.Parameter]:
+    """Its weights of shape [experts, ...]. A child may have more, and weights that all experts share."""
+    own = [weight for weight in module._parameters.values() if weight is not None]
+    if not any(weight.ndim == 3 for weight in own) or len({weight.shape[:1] for weight in own}) > 1:
+        return []
+    count, stacked = len(own[0]), list(own)
+    is_also_a_width = any(count in weight.shape[1:] for weight in own)
+    for child in list(module.modules())[1:]:
+        weights = list(child.parameters(recurse=False))
+        per_expert = [weight for weight in weights if weight.shape[:1] == (count,)]
+        unclear = isinstance(child, nn.Linear) or (is_also_a_width and any(w.ndim == 1 for w in per_expert))
+        # A layer with buffers, such as BatchNorm, may mix the tokens that it is given.
+        if (per_expert and unclear) or (weights and child._buffers):
+            return []
+        stacked += per_expert
+    return stacked if count > 1 else []
+
+
+def _joined_count(module: nn.Module) -> int:
+    """The number of experts, if each weight is their matrices one below the other: [experts x width, ...]."""
+    counts = _stated_counts(module)
+    if len(counts) != 1 or any(isinstance(each, nn.Linear | nn.Embedding) for each in module.modules()):
         return 0
-    counts = {parameter.shape[0] if parameter.ndim else 0 for parameter in own}
-    return counts.pop() if len(counts) == 1 and min(counts) > 1 else 0
+    count, shapes = counts.pop(), {weight.shape for weight in module.parameters()}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 2 or shape[0] == shape[1]:
+        return 0
+    return count if any(shape[0] == count * width for width in whole_numbers(module).values()) else 0
 
 
-def _members_alike(container: nn.Module) -> bool:
-    members = list(container.children())
-    if len(members) < 2 or len(members) != len(container._modules):
-        return False
-    shapes = [parameter.shape for parameter in members[0].parameters()]
-    return bool(shapes) and all(
-        type(member) is type(members[0]) and [each.shape for each in member.parameters()] == shapes
-        for member in members[1:]
-    )
+def _is_expert_table(table: nn.Embedding, parent: nn.Module) -> bool:
+    is_plain = table.padding_idx is table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
+    return type(table) is nn.Embedding and is_plain and table.num_embeddings in _stated_counts(parent)
+
+
+def _alike_members(container: nn.Module) -> list[str]:
+    """The names of its members, if they are alike. Dropout that follows them is no member."""
+    members = dict(container.named_children())
+    if len(members) != len(container._modules):
+        return []
+    while members and isinstance(next(reversed(members.values())), nn.Dropout):
+        members.popitem()
+    forms = {(type(each), *(weight.shape for weight in each.parameters())) for each in members.values()}
+    return list(members) if len(members) > 1 and len(forms) == 1 and len(forms.pop()) > 1 else []
+
+
+def is_row_counts(layer: ExpertLayer, value: Any) -> bool:
+    """Whether an argument can say how many rows each expert gets."""
+    if isinstance(value, torch.Tensor):
+        return value.shape == (layer.count,) and value.dtype in (torch.int32, torch.int64)
+    return isinstance(value, list | tuple) and [*map(type, value)] == [int] * layer.count
 
 
 def routed_rows(layer: ExpertLayer, tensors: Sequence[torch.Tensor]) -> int:
@@ -72,6 +129,8 @@ def routed_rows(layer: ExpertLayer, tensors: Sequence[torch.Tensor]) -> int:
 
 def router_parameters(layer: ExpertLayer, modules: Mapping[str, nn.Module]) -> list[str]:
     """The nearest weights beside the experts that give one score for each of them."""
+    if layer.kind == "embedded":
+        return []  # Tables are for so many experts that no weight scores each one.
     around = layer.path
     for _ in range(2):
         around = around.rpartition(".")[0]

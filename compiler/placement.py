@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 Role = Literal["embedding", "head", "router", "expert", "matrix", "vector"]
+ExpertKind = Literal["fused", "grouped", "embedded", "routed", "looped"]
 
 
 @dataclass(frozen=True)
@@ -33,20 +34,25 @@ class ExpertLayer:
     """The routed experts of one MoE layer.
 
     `fused`: one module with stacked weights, called with tokens, expert indices and routing weights.
-    `routed`: a container with one module per expert, called in the same way.
+    `grouped`: the same, called with each expert's rows in turn: equally many, or with their counts.
+    `embedded`: an embedding with one row per expert, called with expert indices.
+    `routed`: a container with one module per expert, called as a `fused` layer is.
     `looped`: a bare list of modules, which the code in `caller` calls one by one as it likes.
     """
 
     path: str
-    kind: Literal["fused", "routed", "looped"]
+    kind: ExpertKind
     count: int
     #: The module whose forward uses the experts: `path` itself unless the layer is `looped`.
     caller: str
+    #: Without `members`, each expert has an equal run of each one's dimension 0.
     parameters: tuple[str, ...]
-    #: The path of each expert's module, in the router's order. Empty when `fused`.
+    #: The path of each expert's module, in the router's order, if they are modules.
     members: tuple[str, ...] = ()
     #: The ranks that the experts are divided over; 1 when the layer is not partitioned.
     degree: int = 1
+    #: A module with several alike layers, such as one for each modality, of which a batch may skip some.
+    chooser: str | None = None
 
     def held_by(self, expert_rank: int) -> range:
         share = self.count // self.degree

@@ -84,7 +84,12 @@ def describe_parameters(ir: IR) -> dict[str, ParameterInfo]:
     for layer in ir.experts.values():
         roles.update(dict.fromkeys(skeleton.routers[layer.path], "router"))
         roles.update(dict.fromkeys(layer.parameters, "expert"))
-    stacked = {name for layer in ir.experts.values() if layer.kind == "fused" for name in layer.parameters}
+    stacked = {
+        name
+        for layer in ir.experts.values()
+        for name in layer.parameters
+        if not layer.members and skeleton.parameters[name].shape[0] == layer.count
+    }
     described = {}
     for name, spec in skeleton.parameters.items():
         is_matrix = sum(size > 1 for size in spec.shape) > 1

@@ -48,10 +48,10 @@ class ExpertCall:
     def repeat(
         self, forward: Callable[..., Any], tokens: Tensor, choices: Tensor, weights: Tensor, count: int
     ) -> Tensor:
-        """Calls `forward` in this call's form, on rows that each chose one of `count` experts."""
+        """Calls `forward` in this call's form, on rows that each chose one of `count` experts, or several."""
         old_tokens, old_indices, old_weights = (self._values[key] for key in self._keys)
         rows = len(tokens)
-        slot = (1,) * self._has_slots
+        slot = (choices.shape[1] if choices.dim() == 2 else 1,) * self._has_slots
         shape = (*(1,) * (old_weights.dim() - len(slot) - 1), rows, *slot)
         indices = choices.reshape(shape)
         if self._one_hot:

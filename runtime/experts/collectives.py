@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.structure import flatten, unflatten
 
 _MOST_DIMENSIONS = 12
 _DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
@@ -164,7 +165,23 @@ class ExchangeParcels(torch.autograd.Function):
         return None, None, None, *_deliver(gradients, notices, ctx.group, link.device)
 
 
-class Attach(torch.autograd.Function):
+def attached(output: Any, link: Tensor) -> Any:
+    """The same output, such that its backward reaches the link."""
+    if not link.requires_grad:
+        return output
+    leaves, layout = flatten(output)
+    floats = [index for index, leaf in enumerate(leaves) if leaf.is_floating_point()]
+    if not floats:
+        raise StagecutError(
+            f"A module that calls partitioned experts returned a {type(output).__name__} with no "
+            "float tensor in it. Return the experts' results, or use an expert degree of 1."
+        )
+    for index, tensor in zip(floats, _Attach.apply(link, *(leaves[each] for each in floats)), strict=True):
+        leaves[index] = tensor
+    return unflatten(layout, leaves)
+
+
+class _Attach(torch.autograd.Function):
     """Returns the tensors unchanged, such that the backward of any of them reaches the link."""
 
     @staticmethod

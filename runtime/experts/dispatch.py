@@ -37,6 +37,7 @@ class TokenExchange:
 
     def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
         self.layer, self.local, self.rounds = layer, local, rounds
+        self._number = rounds.number_layer(layer.path)
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
@@ -55,8 +56,8 @@ class TokenExchange:
         needs = (call.tokens.requires_grad, call.weights.requires_grad, self.local.trained)
         facts = [not recording, *(recording and need for need in needs)]
 
-        # What this rank tells each rank, and hears from each: rows, choices, then facts for all.
-        table = choices.new_zeros(2, layer.degree, 3 + len(facts))
+        # What this rank tells each rank, and hears from each: rows, choices, facts for all, and the layer.
+        table = choices.new_zeros(2, layer.degree, 4 + len(facts))
         told, heard = table
         told[:, 0] = goes_to.sum(dim=1)
         told[:, 1] = chosen.sum(dim=(1, 2))
@@ -64,9 +65,11 @@ class TokenExchange:
         for column, fact in enumerate(facts, start=3):
             if fact:
                 told[:, column].fill_(1)
+        told[:, -1].fill_(self._number)
         dist.all_to_all_single(heard, told, group=group)
         # The layer's only host sync: an all-to-all needs its sizes on the host.
-        (sent, *_), (received, *columns) = table.transpose(1, 2).cpu().tolist()
+        (sent, *_), (received, *columns, layers) = table.transpose(1, 2).cpu().tolist()
+        self.rounds.require_same_layer(layers)
         local_choices, strays, not_recording, tokens_trained, weights_trained, experts_trained = map(
             sum, columns
         )
@@ -78,10 +81,7 @@ class TokenExchange:
                 f"Mark a dropped token with the index {layer.count}, or use an expert degree of 1."
             )
         if trained and not_recording:
-            raise StagecutError(
-                f"{not_recording} of {layer.degree} ranks ran {layer.path!r} with gradients off. "
-                "Ranks that share experts must all train or all evaluate."
-            )
+            raise mixed_modes(layer, not_recording)
         leaving = Copies(torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous(), len(choices))
         traffic = Traffic(group, sent, received)
         return Route(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
@@ -119,3 +119,10 @@ class TokenExchange:
         link = with_gradient(link, route.trained)
         _, returned = ExchangeRows.apply(route.traffic.reversed(), (route.trained,), link, results)
         return route.leaving.sum(returned)
+
+
+def mixed_modes(layer: ExpertLayer, not_recording: int) -> StagecutError:
+    return StagecutError(
+        f"{not_recording} of {layer.degree} ranks ran {layer.path!r} with gradients off. "
+        "Ranks that share experts must all train or all evaluate."
+    )

@@ -7,7 +7,9 @@ from torch import nn
 
 from stagecut.compiler.overrides import ForwardOverride
 from stagecut.compiler.placement import ExpertLayer
+from stagecut.runtime.experts.alternatives import Alternatives
 from stagecut.runtime.experts.dispatch import TokenExchange
+from stagecut.runtime.experts.grouped import GroupExchange
 from stagecut.runtime.experts.local import LocalExperts
 from stagecut.runtime.experts.rounds import Rounds
 from stagecut.runtime.mesh import Mesh
@@ -23,7 +25,10 @@ def distribute_experts(model: nn.Module, layer: ExpertLayer, mesh: Mesh) -> None
     caller = model.get_submodule(layer.caller)
     if layer.kind != "looped":
         local = LocalExperts(model, layer, mesh.expert_rank)
-        ForwardOverride(caller, TokenExchange(layer, local, rounds))
+        exchange = TokenExchange if layer.kind in ("fused", "routed") else GroupExchange
+        ForwardOverride(caller, exchange(layer, local, rounds))
+        if layer.chooser is not None:
+            _alternatives_of(model.get_submodule(layer.chooser), rounds, mesh).add(caller)
         return
     share = layer.count // layer.degree
     for index, path in enumerate(layer.members):
@@ -32,13 +37,21 @@ def distribute_experts(model: nn.Module, layer: ExpertLayer, mesh: Mesh) -> None
         ForwardOverride(caller, rounds)
 
 
+def _alternatives_of(chooser: nn.Module, rounds: Rounds, mesh: Mesh) -> Alternatives:
+    found = next((each for each in _replacements(chooser) if isinstance(each, Alternatives)), None)
+    if found is None:
+        found = Alternatives(rounds, mesh.device)
+        ForwardOverride(chooser, found)
+    return found
+
+
 def _shared_rounds(model: nn.Module) -> Rounds | None:
     """All layers of a model talk on one group, so they share the state of that talk."""
     for module in model.modules():
         for replacement in _replacements(module):
             if isinstance(replacement, Rounds):
                 return replacement
-            if isinstance(replacement, TokenExchange):
+            if isinstance(replacement, TokenExchange | GroupExchange):
                 return replacement.rounds
     return None
 

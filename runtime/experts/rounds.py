@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.overrides import ForwardOverride
-from stagecut.compiler.structure import flatten, unflatten
-from stagecut.runtime.experts.collectives import Attach, ExchangeParcels, Notice, announce, with_gradient
+from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.experts.collectives import ExchangeParcels, Notice, announce, attached, with_gradient
 
 _NOBODY = -1
 
@@ -43,6 +43,21 @@ class Rounds:
         self.group, self._device = group, device
         self._members: list[_Member] = []
         self._visits: list[_Visit] = []
+        self._layer_paths: list[str] = []
+
+    def number_layer(self, path: str) -> int:
+        """A number by which the group's ranks tell each other which layer they are in."""
+        self._layer_paths.append(path)
+        return len(self._layer_paths) - 1
+
+    def require_same_layer(self, numbers: Sequence[int]) -> None:
+        if len(set(numbers)) > 1:
+            paths = " and ".join(repr(self._layer_paths[number]) for number in sorted(set(numbers)))
+            raise StagecutError(
+                f"Ranks that share experts called different MoE layers at once: {paths}. They must all call "
+                "the same layers in the same order, with no tokens if need be. Give each replica's "
+                "microbatches the same kinds of input, or use an expert degree of 1."
+            )
 
     def add_member(self, module: nn.Module, path: str, owner: int) -> None:
         override = ForwardOverride(module, partial(self._ask, len(self._members)))
@@ -54,23 +69,11 @@ class Rounds:
         self._visits.append(visit)
         try:
             output = forward(*args, **kwargs)
-            leaves, layout = flatten(output)
-            floats = [i for i, leaf in enumerate(leaves) if leaf.is_floating_point()]
-            self.settle(needs_backward=visit.recording and any(leaves[i].requires_grad for i in floats))
+            trained = any(leaf.requires_grad for leaf in tensors_in(output))
+            self.settle(needs_backward=visit.recording and trained)
         finally:
             self._visits.pop()
-        if not visit.link.requires_grad:
-            return output
-        if not floats:
-            raise StagecutError(
-                f"A module that calls partitioned experts returned a {type(output).__name__} with no "
-                "float tensor in it. Return the experts' results, or use an expert degree of 1."
-            )
-        for index, attached in zip(
-            floats, Attach.apply(visit.link, *(leaves[i] for i in floats)), strict=True
-        ):
-            leaves[index] = attached
-        return unflatten(layout, leaves)
+        return attached(output, visit.link)
 
     def settle(self, needs_backward: bool = False) -> None:
         """Serves the others until all have come this far, after which the group is free for other use."""

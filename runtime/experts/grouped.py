@@ -1,0 +1,88 @@
+"""Dispatch, experts, combine: for experts whose caller has already said which expert each row is for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.placement import ExpertLayer
+from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
+from stagecut.runtime.experts.dispatch import mixed_modes
+from stagecut.runtime.experts.grouped_calls import GroupedCall, read_call
+from stagecut.runtime.experts.local import LocalExperts
+from stagecut.runtime.experts.rounds import Rounds
+
+
+class GroupExchange:
+    """The forward of a grouped or embedded layer."""
+
+    def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
+        self.layer, self.local, self.rounds = layer, local, rounds
+        self._number = rounds.number_layer(layer.path)
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        names = sorted(kwargs, key=self.local.position_of)
+        call = read_call(self.layer, [*args, *(kwargs[name] for name in names)])
+        self.rounds.settle()
+        traffic, heard, counts, rows_trained, trained = self._route(call)
+        link = with_gradient(torch.empty(0, device=call.rows.device), rows_trained)
+        link, arrived = ExchangeRows.apply(traffic, (rows_trained,), link, call.rows)
+
+        # Rows arrive by sender, and each sender's by expert.
+        experts = torch.arange(len(counts), device=arrived.device).repeat(self.layer.degree)
+        order = experts.repeat_interleave(heard.flatten(), output_size=len(arrived)).argsort(stable=True)
+        rows = arrived.index_select(0, order)
+        if not len(rows):
+            # Grouped kernels refuse zero rows, and the weights are due a gradient of zeros.
+            rows, counts = rows.new_zeros(len(counts), *rows.shape[1:]), [1] * len(counts)
+        values = call.arguments(rows, counts)
+        with self.local.narrowed():
+            output = forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=True)))
+        if not isinstance(output, Tensor) or output.ndim < 2 or output.shape[:-1].numel() != len(rows):
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+            raise StagecutError(
+                f"The experts at {self.layer.path!r} returned {found} for {len(rows)} rows. To be "
+                "partitioned they must return a result for each row. Use an expert degree of 1."
+            )
+        results = output.flatten(0, -2).index_select(0, order.argsort())
+
+        _, returned = ExchangeRows.apply(
+            traffic.reversed(), (trained,), with_gradient(link, trained), results
+        )
+        return call.shaped_like(returned, output)
+
+    def _route(self, call: GroupedCall) -> tuple[Traffic, Tensor, list[int], bool, bool]:
+        """The traffic; how many rows arrive for each expert, by sender and in all; and whether any rank
+        needs a gradient for its rows, or for any part of the layer."""
+        layer, group, share = self.layer, self.rounds.group, len(self.local.held)
+        recording = torch.is_grad_enabled()
+        facts = [not recording, recording and call.rows.requires_grad, recording and self.local.trained]
+
+        table = call.counts.new_zeros(2, layer.degree, share + 2 + len(facts))
+        told, heard = table
+        told[:, :share] = call.counts.view(layer.degree, share)
+        told[:, share] = (call.counts.sum() != len(call.rows)) | (call.counts < 0).any()
+        for column, fact in enumerate(facts, start=share + 1):
+            if fact:
+                told[:, column].fill_(1)
+        told[:, -1].fill_(self._number)
+        dist.all_to_all_single(heard, told, group=group)
+        # The layer's only host sync: an all-to-all needs its sizes on the host.
+        on_host = table.cpu()
+        self.rounds.require_same_layer(on_host[1, :, -1].tolist())
+        *counts, miscounted, not_recording, rows_trained, experts_trained, _ = on_host[1].sum(dim=0).tolist()
+
+        trained = bool(rows_trained or experts_trained)
+        if miscounted:
+            raise StagecutError(
+                f"On {miscounted} of {layer.degree} ranks, some rows given to {layer.path!r} belong to none "
+                f"of its {layer.count} experts. Give counts that add up to the rows, or indices below "
+                f"{layer.count}, or use an expert degree of 1."
+            )
+        if trained and not_recording:
+            raise mixed_modes(layer, not_recording)
+        sent, received = on_host[..., :share].sum(dim=2).tolist()
+        return Traffic(group, sent, received), heard[:, :share], counts, bool(rows_trained), trained
