@@ -1,5 +1,6 @@
 """Finds tensors that share a weight's memory without being that weight, as after `a.data = b.data`."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class SharedMemory:
         parted = self._before - set(_overlapping(self._model, absent=False)) if self._before else set()
         tensors = _tensors(self._model) if parted else {}
         held = {pair for pair in parted if not all(tensors[name].is_meta for name in pair)}
-        self._parted = sorted(combine(held, set.union, self._mesh.host_group))
+        self._parted = sorted(combine(held, operator.or_, self._mesh.host_group))
         self.refuse_if_trained()
 
     def refuse_if_trained(self) -> None:
@@ -81,7 +82,7 @@ def _overlapping(model: nn.Module, absent: bool = True) -> Iterator[Pair]:
         local = local_part(tensor)
         if type(local) is torch.Tensor and local.numel():
             storage, size = local.untyped_storage(), local.element_size()
-            start = (0 if local.is_meta else storage.data_ptr()) + local.storage_offset() * size
+            start = (0 if local.is_meta else storage.data_ptr()) + int(local.storage_offset()) * size
             last = sum((length - 1) * step for length, step in zip(local.shape, local.stride(), strict=True))
             space = storage._cdata if local.is_meta else local.device
             extents[space].append(_Extent(start, start + (last + 1) * size, name, local))

@@ -87,10 +87,12 @@ class StepPlanner:
                 len(work), sum(each.weight for each in work), _digest_of(work.values()), stated
             )
 
+        found, table = together(split, mesh.host_group)
+        microbatches, mode, work = found
+
         def lower(wanted: list[Microbatch]) -> list[Variant]:
             return [self._variants.find_or_build(each, with_loss, mode) for each in wanted]
 
-        (microbatches, mode, work), table = together(split, mesh.host_group)
         identities, changes, tallies = zip(*table, strict=True)
         self._require_same(
             identities,

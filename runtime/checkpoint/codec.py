@@ -89,7 +89,8 @@ def pack_sparse(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_sparse(packed: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    entries = torch.sparse_coo_tensor(*unpack(packed), like.shape, check_invariants=True, is_coalesced=True)
+    indices, values = unpack(packed)
+    entries = torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=True, is_coalesced=True)
     in_blocks = like.layout in (torch.sparse_bsr, torch.sparse_bsc)
     blocks = like.values().shape[1:3] if in_blocks else None
     return entries.to(like.device, like.dtype).to_sparse(layout=like.layout, blocksize=blocks)

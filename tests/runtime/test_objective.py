@@ -1,7 +1,5 @@
 """What a step's loss is. The oracle is the untouched model on the whole batch, in one call."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,41 +11,12 @@ from torch import nn
 import stagecut as sc
 from stagecut.passes import FusedLoss
 from stagecut.testing import count_step
-from tests.support.layouts import passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same, gradients, split
-from tests.support.plain import WIDTH, Stack
+from tests.support.plain import WIDTH
+from tests.support.tagging import Tagger, own_rows, start, tagged, with_count
 
 CLASS_WEIGHTS = torch.linspace(0.5, 2, WIDTH)
-
-
-class Tagger(Stack):
-    def __init__(self, returns=None):
-        super().__init__(2)
-        self.returns = returns
-
-    def forward(self, x, y=None, num_items_in_batch=None):
-        logits = self.head(self.run(self.embed(x)))
-        if y is None:
-            return logits, None
-        if num_items_in_batch is not None:
-            total = F.cross_entropy(logits.transpose(1, 2), y, ignore_index=-1, reduction="sum")
-            return logits, total / int(num_items_in_batch * 1e6) * 1e6
-        loss = F.cross_entropy(logits.transpose(1, 2), y, ignore_index=-1)
-        return (logits, loss) if self.returns is None else self.returns(logits, loss)
-
-
-def tagged(lengths=(0, 0, 3, 1, 5, 5, 2, 0)):
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(len(lengths), 5, WIDTH, generator=generator)
-    y = torch.randint(WIDTH, (len(lengths), 5), generator=generator)
-    return {"x": x, "y": y.masked_fill(torch.arange(5) >= torch.tensor(lengths)[:, None], -1)}
-
-
-def start(model, batch, stages, extra=(), **options):
-    reference = copy.deepcopy(model)
-    program = sc.compile(model, passes_for(stages, extra=extra), example=batch, **options)
-    return sc.Pipeline(program, microbatches=4), reference
 
 
 def check(pipe, reference, batch, expected):
@@ -58,10 +27,6 @@ def check(pipe, reference, batch, expected):
     torch.testing.assert_close(pipe.train_step(batch), expected.detach())
     assert_same(pipe.full_gradients(), gradients(reference))
     torch.testing.assert_close(pipe.eval_step(batch), expected.detach())
-
-
-def own_rows(pipe, batch):
-    return split(batch, pipe.data_size)[pipe.data_rank]
 
 
 def on_every_layout(ranks, function, *args):
@@ -155,10 +120,6 @@ def test_any_spread_of_targets_gives_the_whole_batchs_mean():
         check(pipe, reference, tagged(lengths), reference(**tagged(lengths))[1])
 
     step()
-
-
-def with_count(batch, count):
-    return batch | {"num_items_in_batch": count}
 
 
 def pass_item_counts(stages, name, extra=()):
