@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from stagecut.compiler.dataflow import Flow, is_weight, needed_nodes, used_items
 from stagecut.compiler.errors import printable
+from stagecut.compiler.mirrored import mirroring
 from stagecut.compiler.module_calls import call_leaf, wrapped
 from stagecut.compiler.nodes import Call, Context, info, specs
 from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
@@ -118,7 +119,7 @@ class Interpreter:
         elif node.op == "call_method":
             function = functools.partial(_call_method, str(node.target))
         else:
-            function = node.target
+            function = mirroring(node.target) if details.mirrored else node.target
         if call and recompute and details.context.grad:
             function = recomputed(function, details.effects, self._model)
         if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):

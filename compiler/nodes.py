@@ -187,6 +187,10 @@ class NodeInfo:
     wrappers: tuple[Callable[..., Any], ...] = ()
     #: Runs in place of the module's forward, as `stand_in(module, *args, **kwargs)`.
     stand_in: Callable[..., Any] | None = None
+    #: The code that this graph records reads its value on the host.
+    read_on_host: bool = False
+    #: The host keeps a copy of its value, for a call that reads what follows from it.
+    mirrored: bool = False
     #: A pass supplied `cost`, so tracing the node again leaves it.
     cost_given: bool = False
     #: What the node looked like when the rest was filled in.

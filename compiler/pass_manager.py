@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from stagecut.compiler.errors import PassError, StagecutError
+from stagecut.compiler.host_reads import mirror_sources
 from stagecut.compiler.ir import IR
 from stagecut.compiler.verifier import verify_placement, verify_structure, verify_values
 
@@ -89,3 +90,4 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
+    mirror_sources(ir)

@@ -36,6 +36,7 @@ def _marks(node: fx.Node) -> list[str]:
     details = info(node)
     marks = [f"wrapped by {_name(each)}" for each in details.wrappers]
     marks += [f"run by {_name(details.stand_in)}"] if details.stand_in else []
+    marks += ["mirrored on the host"] if details.mirrored else []
     marks += ["recomputed"] if details.context.recompute and details.call else []
     return marks + ([] if details.pin is None else [f"pinned to stage {details.pin}"])
 

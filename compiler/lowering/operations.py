@@ -15,7 +15,8 @@ from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
-from stagecut.compiler.nodes import NodeInfo, TensorSpec
+from stagecut.compiler.mirrored import READS
+from stagecut.compiler.nodes import NodeInfo, TensorSpec, info
 from stagecut.compiler.primitives import add_hook, set_item
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
@@ -89,6 +90,8 @@ class OperationRecorder(TorchFunctionMode):
             found := targets_of(func, args, kwargs, trace.recipe, len(trace.guards))
         ):
             trace.targets.append(found)
+        if func in READS and inputs and (read := trace.tracked(inputs[0]).nodes.get(trace.frame)):
+            info(read).read_on_host = True
         unread = _unread(func, name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:

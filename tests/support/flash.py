@@ -25,15 +25,26 @@ def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, wi
     return _attend(q, k, v, allowed, softmax_scale, causal, window_size)
 
 
+@torch.library.custom_op("stagecut_tests::same_sequence", mutates_args=())
+def same_sequence(cu_seqlens: torch.Tensor, tokens: int, longest_q: int, longest_k: int) -> torch.Tensor:
+    """A custom operator, as the library's kernel is. transformers may give it tensors for the lengths."""
+    places = torch.arange(tokens, device=cu_seqlens.device)
+    sequence = (places[:, None] >= cu_seqlens).sum(1)
+    # The real kernel goes no further than the longest length that it is told, so a stale one shows.
+    return (sequence[:, None] == sequence) & ((places[:, None] - places).abs() < min(longest_q, longest_k))
+
+
+@same_sequence.register_fake
+def _(cu_seqlens, tokens, longest_q, longest_k):
+    return cu_seqlens.new_empty((tokens, tokens), dtype=torch.bool)
+
+
 def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
 ):  # fmt: skip
-    places = torch.arange(len(q), device=q.device)
-    sequence = (places[:, None] >= cu_seqlens_q).sum(1)
-    # The real kernel goes no further than the longest length that it is told, so a stale one shows.
-    reached = (places[:, None] - places).abs() < min(int(max_seqlen_q), int(max_seqlen_k))
-    return _attend(q, k, v, (sequence[:, None] == sequence) & reached, softmax_scale, causal, window_size)
+    allowed = torch.ops.stagecut_tests.same_sequence(cu_seqlens_q, len(q), max_seqlen_q, max_seqlen_k)
+    return _attend(q, k, v, allowed, softmax_scale, causal, window_size)
 
 
 def flash_kernels():
@@ -46,6 +57,14 @@ def flash_kernels():
         _unpad_fn=library._unpad_input,
         _process_flash_kwargs_fn=library._lazy_define_process_function(flash_attn_varlen_func),
     )
+
+
+@contextlib.contextmanager
+def flash_package():
+    """The kernels, and transformers' belief that the library is installed, for code that builds a model."""
+    found = {"general_availability_check": lambda: True}
+    with flash_kernels(), mock.patch.dict(library.FLASH_ATTENTION_COMPATIBILITY_MATRIX[2], found):
+        yield
 
 
 @contextlib.contextmanager
