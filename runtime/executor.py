@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.interpreter import Interpreter
+from stagecut.compiler.mirrored import mirror
 from stagecut.compiler.nodes import info
 from stagecut.compiler.pieces import spec_of
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
@@ -79,10 +80,11 @@ class Execution:
     def _forward(self, action: Action) -> None:
         job = self.jobs[action.microbatch]
         piece = job.variant.pieces[action.piece]
-        inputs = [
-            _moved(job.tensors[position], spec_of(node).device_for(self.device), node in piece.overwrites)
-            for position, node in piece.batch.items()
-        ]
+        inputs = []
+        for position, node in piece.batch.items():
+            given = job.tensors[position]
+            moved = _moved(given, spec_of(node).device_for(self.device), node in piece.overwrites)
+            inputs.append(mirror(moved, given) if info(node).mirrored else moved)
         # Before the wait for inputs, which hides it.
         run = job.variant.interpreters[piece.index]
         if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:

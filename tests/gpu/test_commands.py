@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 
 from stagecut.cli import verify_command
 from stagecut.cli.main import main
+from tests import emulated_cuda
+from tests.support.flash import flash_package
 from tests.support.language import (
     RELEASED_LOSSES,
     loss_on_all_pairs,
@@ -150,6 +152,32 @@ def test_a_run_of_format_1_stays_in_fp32(train, tmp_path):
     printed = train(0, run["model"], run["data"], flags)
     assert "precision: fp32, as in this run so far" in printed
     assert losses(printed) == pytest.approx(list(RELEASED_LOSSES.values()), abs=1e-4)
+
+
+def train_with_attention(attention, cache, argv):
+    # The emulated device runs no generated kernel, so flex attention runs unfused.
+    stance = torch.compiler.set_stance(force_backend="eager" if emulated_cuda.is_active() else None)
+    with flash_package(), stance:
+        return train_on_rank(cache, [*argv, "--attention", attention])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("packing", [[], ["--pack", "--max-length", 16]], ids=["padded", "packed"])
+@pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
+@pytest.mark.usefixtures("train")
+def test_train_learns_the_same_with_each_attention(gpus, tmp_path, attention, packing):
+    config = tiny_config("llama", vocab_size=64, num_hidden_layers=2, head_dim=16, initializer_range=0.3)
+    argv = [save_model(tmp_path / "model", config), "--data", save_pairs(tmp_path / "pairs.jsonl"), *packing]
+    argv += shlex.split("--stages 2 --zero 1 --steps 3 --batch-size 4 --microbatches 4 --lr 1e-2")
+    seen = []
+    for each in ("sdpa", attention):
+        job = each, tmp_path / "cache", [*argv, "--output", tmp_path / each]
+        status, printed = gpus.run(2, train_with_attention, *job, timeout=550)[0]
+        assert status == 0, printed
+        assert ("Mirrored on the host" in printed) == (each == "flash_attention_2"), printed
+        seen.append(losses(printed))
+    assert len(seen[0]) == 3
+    assert seen[1] == pytest.approx(seen[0], rel=1e-2)
 
 
 @pytest.mark.download

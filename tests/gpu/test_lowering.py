@@ -6,6 +6,7 @@ import transformers
 from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
 import stagecut as sc
+from stagecut.passes import CompileBlocks, Recompute
 from tests.support.flash import flash_model
 from tests.support.layouts import passes_for
 from tests.support.models import batch_for, tiny
@@ -21,7 +22,7 @@ def microbatch(kind, seed, name="llama"):
         tokens = batch_for(name, 1, LENGTH, seed)["input_ids"][0].split(PACKINGS[seed])
         collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=kind == "bounds")
         return collate([{"input_ids": each.tolist()} for each in tokens])
-    batch = batch_for(name, 2, LENGTH, seed, padded=kind in ("left", "right"))
+    batch = batch_for(name, 1 if kind == "single" else 2, LENGTH, seed, padded=kind in ("left", "right"))
     if kind == "full":
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     return {key: value.flip(1) for key, value in batch.items()} if kind == "left" else batch
@@ -55,15 +56,12 @@ def with_flash(name, kind, extra=()):
     with flash_model(name) as model:
         trial = GpuTrial(model, microbatch(kind, 0), passes_for(2, extra=extra))
         assert len(trial.pipe.plan.to_dict()["transfers"][0]["tensors"]) == 1
-        sources = later_step(trial, kind).sync_sources
-    # Without the bounds in the batch, transformers reads them from the device in each layer.
-    theirs = () if kind == "bounds" else ("modeling_flash_attention_utils.py", "support/flash.py")
-    assert [each for each in sources if not any(file in each for file in theirs)] == []
+        assert later_step(trial, kind).sync_sources == ()
 
 
-@pytest.mark.parametrize("kind", ["left", "right", "packed", "bounds"])
+@pytest.mark.parametrize("kind", ["single", "left", "right", "packed", "bounds"])
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
-def test_flash_attention_is_lowered_once_for_a_shape(gpus, name, kind):
+def test_flash_attention_never_waits_and_is_lowered_once_for_a_shape(gpus, name, kind):
     gpus.run(2, with_flash, name, kind)
 
 
@@ -79,9 +77,42 @@ def negate_twice(ir):
     assert "neg(" in str(ir)
 
 
-@pytest.mark.parametrize("kind", ["right", "packed", "bounds"])
+@pytest.mark.parametrize("kind", ["single", "right", "packed", "bounds"])
 def test_so_is_flash_attention_that_a_pass_edited(kind):
     with_flash("llama", kind, [negate_twice])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("how", ["pass", "reentrant", "checkpoint", "one stage"])
+def test_flash_attention_never_waits_when_it_is_recomputed_or_uncut(how):
+    with flash_model("llama", num_hidden_layers=2) as model:
+        passes = passes_for(1 if how == "one stage" else 2)
+        if how == "pass":
+            passes.insert(-1, Recompute())
+        elif how != "one stage":
+            model.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+        trial = GpuTrial(model, microbatch("right", 0), passes)
+        for kind in ("right", "single", "packed"):
+            assert later_step(trial, kind).sync_sources == (), kind
+
+
+@pytest.mark.parametrize("kind", ["right", "packed"])
+def test_nor_does_it_wait_in_compiled_blocks(kind):
+    passes = passes_for(2)
+    passes.insert(-1, CompileBlocks(backend="aot_eager"))
+    with flash_model("llama", num_hidden_layers=2) as model:
+        trial = GpuTrial(model, microbatch(kind, 0), passes)
+        assert later_step(trial, kind).sync_sources == ()
+
+
+@pytest.mark.parametrize(("kind", "name"), [("right", "attention_mask"), ("single", "arange")])
+def test_the_ir_and_the_plan_show_what_is_mirrored(kind, name):
+    with flash_model("llama") as model:
+        program = sc.compile(model, example=microbatch(kind, 0))
+    lines = [line for line in str(program.ir).splitlines() if "mirrored on the host" in line]
+    assert [line.partition(":")[0] for line in lines] == [name]
+    assert f"do not wait for the GPU: {name}." in " ".join(str(program.plan).split())
+    assert "mirrored" not in str(sc.compile(tiny("llama"), example=microbatch(kind, 0)).ir)
 
 
 def test_code_that_reads_the_bounds_gets_each_microbatchs_own():
