@@ -82,7 +82,8 @@ def sum_rows(rows: torch.Tensor, group: dist.ProcessGroup) -> Callable[[], torch
         others.append(rows[rank])
     else:
         total, others = rows.new_empty(rows.shape[1]), []
-        works = [_reduce_scatter(total, rows.view(-1), group=group, async_op=True)]
+        real = rows.dtype.to_real()  # NCCL has no complex numbers.
+        works = [_reduce_scatter(total.view(real), rows.view(-1).view(real), group=group, async_op=True)]
 
     def wait() -> torch.Tensor:
         wait_for(works)

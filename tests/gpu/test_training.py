@@ -1,18 +1,22 @@
 """What users run, on CUDA with an NCCL default group. Each step is compared with the untouched model's."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import stagecut as sc
 from stagecut.compiler.schedules import SCHEDULES
 from stagecut.passes import Recompute
+from stagecut.runtime.sharding import collectives
 from stagecut.runtime.weight_gradients import PendingProducts
 from tests.gpu.comparison import Comparison, pipeline
 from tests.support.layouts import passes_for
 from tests.support.models import DENSE, MOE, batch_for, tiny
-from tests.support.oracle import assert_same
+from tests.support.oracle import assert_same, gradients, reference_step
+from tests.support.plain import WIDTH, Block, Stack, rows
 
 ZERO_BUBBLE = ("zb1p", "zbv", "dualpipev")
 #: The MLP's weights and the embedding are large enough to have their gradients added in place and put off.
@@ -83,6 +87,30 @@ def test_stages_and_replicas_with_zero_bubble(gpus, zero):
 
 def test_recomputation_with_zero_3_and_two_pieces_on_a_stage(gpus):
     gpus.run(4, dense, 2, 3, "zbv", True)
+
+
+class Spectral(Block):
+    def __init__(self):
+        super().__init__()
+        self.filter = torch.nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
+
+    def forward(self, x):
+        return super().forward(x) + (x * self.filter).abs()
+
+
+def complex_weights():
+    model, scatter = Stack(block=Spectral), collectives._reduce_scatter
+    reference = copy.deepcopy(model).cuda()
+    pipe = sc.Pipeline(sc.compile(model, passes_for(1), example=rows()), microbatches=1, zero=2)
+    with mock.patch.object(collectives, "_reduce_scatter", side_effect=scatter) as sums:
+        pipe.train_step(rows(seed=pipe.data_rank))
+    assert {call.args[0].dtype for call in sums.call_args_list} == {torch.float32}
+    reference_step(reference, [tuple(each.cuda() for each in rows(seed=seed)) for seed in (0, 1)])
+    torch.testing.assert_close(pipe.full_gradients(), gradients(reference), rtol=1e-4, atol=1e-6)
+
+
+def test_complex_gradients_reach_nccl_as_real_numbers(gpus):
+    gpus.run(2, complex_weights)
 
 
 def routed(stages, zero):
