@@ -113,9 +113,7 @@ class ParameterStore:
         if self._early is not None:
             self._early.begin(train)
         if self._whole_weights is not None:
-            self._whole_weights.begin()
-            if not as_planned:
-                self._whole_weights.wait_for(None)
+            self._whole_weights.begin(as_planned)
         cast_masters(held for held in self._held.values() if held.layout.split is None)
         for held in self._held.values():
             held.begin_step(train)

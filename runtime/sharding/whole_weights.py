@@ -59,14 +59,18 @@ class WholeWeights:
     def forget(self) -> None:
         self._gathered = {}
 
-    def begin(self) -> None:
+    def begin(self, as_planned: bool) -> None:
         while self._arriving:  # A failed step left them.
             self._arriving.popleft().gather()
         changed = {name for bucket in self._changed_here() for name in bucket.specs}
-        flags = any_rank([name in changed for name in self._names], self._mesh.host_group)
+        votes = [not as_planned, *(name in changed for name in self._names)]
+        unplanned, *flags = any_rank(votes, self._mesh.host_group)
         stale = set(itertools.compress(self._names, flags))
         self._waiting = deque(bucket for bucket in self._buckets if not stale.isdisjoint(bucket.specs))
         self._request()
+        # On all ranks, or one would wait for gathers that its replica starts only after an exchange with it.
+        if unplanned:
+            self.wait_for(None)
 
     def _changed_here(self) -> set[Bucket]:
         before, self._gathered = self._gathered, {}

@@ -12,6 +12,8 @@ import stagecut as sc
 from stagecut.compiler.schedules import Kind
 from stagecut.runtime.executor import Execution
 from stagecut.runtime.products import MatrixProduct
+from stagecut.runtime.sharding import whole_weights
+from tests.support import plain
 from tests.support.layouts import Trial, passes_for
 from tests.support.oracle import assert_same, gradients, reference_step, split
 
@@ -185,3 +187,21 @@ def reads_fresh_weights():
 
 def test_a_weight_that_is_read_sooner_than_planned_has_been_gathered(ranks):
     ranks.run(2, reads_fresh_weights)
+
+
+class Detour(plain.Stack):
+    """A larger microbatch reads one more weight."""
+
+    def run(self, x):
+        return super().run(x + self.head.bias if len(x) > 1 else x)
+
+
+def one_replica_leaves_the_plan():
+    model = Detour(block=plain.MoEBlock)
+    with mock.patch.object(whole_weights, "_STAGING_BYTES", 0):
+        trial = Trial(model, passes_for(1, 2), plain.rows(1), zero=1, timeout=20)
+        trial.step(plain.rows(2), plain.rows(4))
+
+
+def test_a_replica_that_needs_all_weights_at_once_does_not_hang_the_experts_exchange(ranks):
+    ranks.run(2, one_replica_leaves_the_plan)
