@@ -9,10 +9,17 @@ from stagecut.runtime.mesh import Mesh
 
 
 def trained_in(folder: str | os.PathLike[str], mesh: Mesh) -> list[str]:
-    """Collective. The parameters for which the checkpoint's optimizer has state."""
+    """Collective. The parameters that had a master, or for which the checkpoint's optimizer has state."""
 
     def read() -> list[str]:
-        saved = read_index(read_manifest(Path(folder)))["optimizer"] if mesh.rank == 0 else None
-        return [name for name, entry in saved["parameters"].items() if entry["moments"]] if saved else []
+        manifest = read_manifest(Path(folder))
+        index = read_index(manifest)
+        optimized = index["optimizer"]["parameters"] if index["optimizer"] else {}
+        names = [name for name, entry in optimized.items() if entry["moments"]]
+        if manifest.choices.get("precision") == "bf16":
+            wide = (key for key, entry in index["tensors"].items() if entry["dtype"] == "torch.float32")
+            names += [key.removeprefix("model/") for key in wide if key.startswith("model/")]
+        return names
 
-    return gather_results(mesh, f"Nothing was loaded from {folder}.", read)[0]
+    refused = f"Nothing was loaded from {folder}."
+    return gather_results(mesh, refused, lambda: read() if mesh.rank == 0 else [])[0]

@@ -16,6 +16,7 @@ from stagecut.runtime.sharding import whole
 from stagecut.runtime.sharding.bucket import GatheredBucket, Spec, WholeBucket, group_specs
 from stagecut.runtime.sharding.collectives import sum_in_place
 from stagecut.runtime.sharding.early_sums import EarlySums
+from stagecut.runtime.sharding.frozen_writes import FrozenWrites
 from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.layout import Layouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
@@ -85,6 +86,10 @@ class ParameterStore:
         self._has_copies = mesh.replicas > 1 or any(len(stages) > 1 for stages in placement.holders.values())
         self._training = False
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
+        self._frozen_writes = self._watch_frozen()
+
+    def _watch_frozen(self) -> FrozenWrites:
+        return FrozenWrites([self._held[name] for name in self.without_master if name in self._held])
 
     def add_masters(self, trained_before: Collection[str] = ()) -> None:
         """Collective. Gives an fp32 master to each weight that was taken over frozen and is trained now."""
@@ -105,6 +110,7 @@ class ParameterStore:
     @torch.no_grad()
     def begin_step(self, train: bool, as_planned: bool = True) -> None:
         """`as_planned` says that each unit of the step reads only what the placement lists for it."""
+        self._frozen_writes.check()
         self._training = train
         if self._sweep is not None:
             self._sweep.release()
@@ -226,6 +232,7 @@ class ParameterStore:
 
     def weights_changed(self) -> None:
         """Says that the shards were written to, so that whole copies are gathered again."""
+        self._frozen_writes = self._watch_frozen()
         if self._whole_weights is not None:
             self._whole_weights.forget()
 

@@ -114,7 +114,7 @@ def test_verify_finds_a_fault_that_only_gpus_have(verify, tmp_path):
 
 def test_verify_shares_a_gpu_among_its_own_ranks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    model = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
+    model = ["tests.support.plain:Fp32Loss", "--example", "tests.support.plain:rows"]
     status, printed = command("verify", *model, "--device", "cuda", "--steps", 1)
     assert status == 0, printed
     assert "2 rank(s) share 1 x" in printed

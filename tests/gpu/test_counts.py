@@ -245,3 +245,15 @@ def test_the_experts_results_and_gradients_are_summed_in_fp32_without_atomics(gp
         assert not [
             each for each in operations if re.search("index_add|scatter_(add|reduce)|index_put", each)
         ]
+
+
+def test_watching_frozen_weights_takes_no_sync():
+    model, batch = tiny("llama"), batch_for("llama")
+    embedding = model.get_input_embeddings().requires_grad_(False).weight
+    pipe = pipeline(model)
+    pipe.train_step(batch)
+    embedding.data.mul_(0.9)
+    assert count_step(pipe, batch).syncs == 0
+    torch.cuda.synchronize()
+    with pytest.warns(UserWarning, match="embed_tokens.weight changes between steps"):
+        assert count_step(pipe, batch).syncs == 0

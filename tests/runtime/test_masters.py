@@ -1,5 +1,7 @@
 """Under bf16, only a weight that trains has an fp32 master."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -7,14 +9,14 @@ import stagecut as sc
 from stagecut.runtime.sharding.shard import local_part
 from tests.support.layouts import passes_for
 from tests.support.oracle import assert_same
-from tests.support.plain import Stack, rows
+from tests.support.plain import Fp32Loss, rows
 
 FROZEN = ("embed.", "blocks.3.")
 
 
 def started(stages, zero, frozen_first):
     """Values that bf16 holds exactly, so that a master from the start has nothing more in it."""
-    model = Stack().bfloat16().float()
+    model = Fp32Loss().bfloat16().float()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (frozen_first and name.startswith(FROZEN)))
     program = sc.compile(model, passes_for(stages), example=rows(1))
@@ -58,3 +60,44 @@ def thaws_and_resumes(stages, zero, folder):
 @pytest.mark.parametrize(("world", "stages", "zero"), [(1, 2, 0), (2, 2, 0), (2, 1, 1), (2, 1, 2), (4, 2, 3)])
 def test_a_frozen_weight_gets_its_master_when_it_thaws(ranks, tmp_path, world, stages, zero):
     ranks.run(world, thaws_and_resumes, stages, zero, tmp_path)
+
+
+def resumes_without_optimizer_state(stages, zero, folder):
+    saved, resumed = (started(stages, zero, True)[0] for _ in range(2))
+    set_frozen(saved, False)
+    expected = train(saved, torch.optim.SGD(saved.parameters(), lr=1e-3))
+    saved.save(folder)
+    resumed.load(folder)
+    assert_same(resumed.full_state_dict(), expected)
+
+
+@pytest.mark.parametrize(("world", "stages", "zero"), [(1, 2, 0), (2, 1, 3)])
+def test_a_load_keeps_the_masters_of_a_run_that_saved_no_moments(ranks, tmp_path, world, stages, zero):
+    ranks.run(world, resumes_without_optimizer_state, stages, zero, tmp_path)
+
+
+def with_moving_average(frozen_first, update):
+    pipe, optimizer = started(1, 0, frozen_first)
+    weights = dict(pipe.named_parameters())
+    for _ in range(3):
+        train(pipe, optimizer, steps=1)
+        update(weights["blocks.3.linear.weight"], weights["blocks.2.linear.weight"].data)
+
+
+def in_place(teacher, student):
+    teacher.data.mul_(0.99).add_(student, alpha=0.01)
+
+
+def by_assignment(teacher, student):
+    teacher.data = 0.99 * teacher.data + 0.01 * student
+
+
+def test_updates_of_a_weight_without_a_master_do_not_go_unnoticed():
+    with pytest.warns(UserWarning, match=r"blocks\.3\.linear\.weight changes between steps.*freeze it after"):
+        with_moving_average(True, in_place)
+    with pytest.raises(sc.StagecutError, match=r"blocks\.3\.linear\.weight .* torch\.float32 data"):
+        with_moving_average(True, by_assignment)
+    with warnings.catch_warnings(action="error"):
+        for update in (in_place, by_assignment):
+            with_moving_average(False, update)
+        with_moving_average(True, lambda teacher, student: None)

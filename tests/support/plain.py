@@ -39,6 +39,13 @@ class Stack(nn.Module):
         return F.mse_loss(self.head(self.run(self.embed(x))), y)
 
 
+class Fp32Loss(Stack):
+    """For bf16. In torch 2.11, mse_loss has no backward for a bf16 output and an fp32 target."""
+
+    def forward(self, x, y):
+        return F.mse_loss(self.head(self.run(self.embed(x))).float(), y)
+
+
 def rows(count=4, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return tuple(torch.randn(count, WIDTH, generator=generator) for _ in range(2))
