@@ -74,10 +74,12 @@ def _refuse_outside_reads(ir: IR) -> None:
         name: layer.path for layer in ir.experts.values() if not layer.members for name in layer.parameters
     }
 
+    inside = {layer.path for layer in ir.experts.values() if not layer.members}
+
     def visit(graph: fx.Graph, old: str, new: str) -> None:
         for node in graph.nodes:
             call = ir.info(node).call
-            if call and (path := move_path(call.path, old, new)) not in stacks.values():
+            if call and (path := move_path(call.path, old, new)) not in inside:
                 visit(call.body, call.body_path, path)
             for weight in filter(is_weight, read_inputs(node) if node.op != "output" else ()):
                 if (name := move_path(str(weight.target), old, new)) in stacks:
