@@ -15,6 +15,7 @@ _LONGEST_PREFIX = 12
 
 _LAYER_COUNT = re.compile(
     r"(\w+_)?(num_hidden_layers|(en|de)coder_layers)|n_layers?|num_layers|num_blocks|depth"
+    r"|num_self_attends_per_block"
 )
 _LAYER_INDICES = re.compile(r"\w+_(layers|layer_ids|idxs|indexes|layers_indices)")
 _LAYER_PERIOD = re.compile(
@@ -29,7 +30,7 @@ _HEAD_WIDTH = re.compile(r"\w*(head_?dim|head_size|d_head)|d_kv|dim_head|kv_chan
 _WIDE = re.compile(
     r"\w*(hidden_size|hidden_dim|intermediate_size|ffn_dim|embed_dim|embedding_(size|dim)|output_dim|_width)\w*"
     r"|d_model|d_ff|dff|d_inner|n_inner|n_embd|dim|dim_ff|emb_dim|mlp_dim|word_embed_proj_dim|\w*d_ssm"
-    r"|projection_dim|projector_\w+_dim|feed_forward_size"
+    r"|projection_dim|projector_\w+_dim|feed_forward_size|d_latents|adapter_\w+_(dim|size)|\w+_bottleneck_size"
 )
 _VOCABULARY_SIZE = re.compile(r"(?!type_)(\w+_)?vocab(_size\w*)?")
 _TOKEN = re.compile(r"\w+_token_(id|index)")
@@ -37,11 +38,13 @@ _EXPERT_COUNT = re.compile(r"(moe_)?num_(local_)?experts|n_routed_experts|zero_e
 _LIMITS = {
     re.compile(r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"): 2,
     re.compile(r"(mamba_)?n_groups?|num_expert_group"): 2,
-    re.compile(r"topk_group"): 1,
-    re.compile(r"\w+_rank|\w*state_size|\w*d_state"): 16,
+    re.compile(r"topk_group|cross_attn_k"): 1,
+    re.compile(r"\w+_rank|\w*state_size|\w*d_state|num_latents"): 16,
     re.compile(r"rotary_dim|sliding_window(_size)?|(mamba_)?chunk_size"): 8,
     re.compile(r"max_position_embeddings|n_positions|max_seq_len"): 512,
 }
+#: In a config that only joins its parts. A merged patch is four of the language model's width.
+_PROJECTOR_WIDTHS = {"projector_hidden_size": _WIDTH, "merged_hidden_size": 4 * _WIDTH}
 _RANDOM = re.compile(r"\w*(drop|jitter|noise)\w*|mask_(time|feature)_prob")
 
 
@@ -58,14 +61,54 @@ def shrink_config(config: Any, layers: int, expert_degree: int) -> Any:
         _shrink_vocabulary(values, tokens)
         stages = [name for name in values if _STAGE_DEPTHS.fullmatch(name) and _is_numbers(values[name])]
         for name in stages:
-            values[name] = _each(values[name], lambda depth: min(depth, 2))
+            values[name] = _shallow_stages(values[name], values.get("drop_path_rate"))
+        if stages and type(values.get("num_filters")) is int:
+            # It doubles at each stage.
+            values["num_filters"] = min(values["num_filters"], 4)
         # An image pyramid's widths, strides and windows depend on each other; shallow, it is small.
         if not stages:
             _shrink_depth(values, layers)
+        if (
+            stages
+            and type(values.get("out_hidden_size")) is int
+            and values["out_hidden_size"] in hidden_sizes
+        ):
+            values["out_hidden_size"] = min(values["out_hidden_size"], _WIDTH)
+        if stages and values.get("conv_kernel_size") and _is_numbers(values.get("hidden_sizes")):
+            values["hidden_sizes"] = _each(values["hidden_sizes"], lambda width: min(width, _WIDTH))
         if not stages or "vocab_size" in values:
-            _shrink_widths(values, _hidden_size(part), hidden_sizes)
-            _shrink_counts(values, expert_degree)
+            hidden, whole = _hidden_size(part), dict(values)
+            for own in (values, *_layer_overrides(values).values()):
+                # One layer's own values shrink as they would in a config of their own.
+                merged = own if own is values else copy.deepcopy(whole | own)
+                _shrink_widths(merged, hidden, hidden_sizes)
+                _shrink_counts(merged, expert_degree)
+                own.update({name: merged[name] for name in own})
+    for part in parts:
+        if any(vars(part).get("vision_config") is other for other in parts):
+            _fit_encoders(part)
     return small
+
+
+def _fit_encoders(config: Any) -> None:
+    """Makes what a multimodal model says of its image encoder fit the small one."""
+    values, vision = vars(config), vars(config.vision_config)
+    side, patch, depth = (vision.get(name) for name in ("image_size", "patch_size", "num_hidden_layers"))
+    if type(depth) is int and "vision_feature_layer" in values:
+        within = _each(values["vision_feature_layer"], lambda layer: max(-depth - 1, min(layer, depth)))
+        values["vision_feature_layer"] = within
+    if "vision_output_dim" in vision and "intermediate_layers_indices" in vision:
+        vision["vision_output_dim"] = vision["hidden_size"] * (len(vision["intermediate_layers_indices"]) + 1)
+    if type(side) is not int or type(patch) is not int:
+        return
+    patches = (side // patch) ** 2
+    for part in _nested(config):
+        if type(vars(part).get("mm_tokens_per_image")) is int:
+            part.mm_tokens_per_image = min(part.mm_tokens_per_image, patches)
+    if values.get("image_grid_pinpoints"):
+        values["image_grid_pinpoints"] = [[side, side]]
+    if values.get("projector_patch_to_query_dict"):
+        values["projector_patch_to_query_dict"] = {patches: values["max_value_projector_patch_to_query_dict"]}
 
 
 def is_random_rate(name: str, value: Any) -> bool:
@@ -91,6 +134,11 @@ def _nested(config: Any) -> Iterator[Any]:
     for value in list(vars(config).values()):
         if isinstance(value, PreTrainedConfig):
             yield from _nested(value)
+
+
+def _layer_overrides(values: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """What `per_layer_config` gave: the values in which a layer differs from the config, by its index."""
+    return getattr(values.get("_heterogeneity_spec"), "per_layer_overrides", {})
 
 
 def _hidden_size(config: Any) -> int | None:
@@ -120,6 +168,12 @@ def _shrink_vocabulary(values: dict[str, Any], tokens: dict[int, int]) -> None:
             values[name] = _each(value, lambda size: min(size, _VOCABULARY))
         elif _TOKEN.fullmatch(name) and max(sizes, default=_VOCABULARY) >= _VOCABULARY:
             values[name] = _each(value, moved)
+
+
+def _shallow_stages(depths: Any, drop_rates: Any) -> Any:
+    # With a rate for each stage, the n-th stage may read the rate of its own n-th layer.
+    least = range(1, len(depths) + 1) if isinstance(drop_rates, list | tuple) else [0] * len(depths)
+    return type(depths)(min(depth, max(2, each)) for depth, each in zip(depths, least, strict=True))
 
 
 def _shrink_depth(values: dict[str, Any], layers: int) -> None:
@@ -152,7 +206,13 @@ def _shrink_depth(values: dict[str, Any], layers: int) -> None:
             prefix = max(prefix, value)
         elif type(value) is int and _LEADING_LAYERS.fullmatch(name):
             prefix = max(prefix, value + 1)
-    kept = sorted({*range(min(prefix, depth)), *first_of_kind.values()})
+    # Hybrid layers may share their attention, which takes two of them.
+    hybrids = [[at for at, kind in enumerate(each) if kind == "hybrid"][:2] for each in per_layer.values()]
+    kept = sorted({*range(min(prefix, depth)), *first_of_kind.values()}.union(*hybrids))
+    overrides = _layer_overrides(values)
+    renumbered = {kept.index(layer): own for layer, own in overrides.items() if layer in kept}
+    overrides.clear()
+    overrides.update(renumbered)
     for name, count in counts.items():
         values[name] = min(count, len(kept))
     for name, each in per_layer.items():
@@ -165,6 +225,9 @@ def _shrink_depth(values: dict[str, Any], layers: int) -> None:
 
 
 def _shrink_widths(values: dict[str, Any], hidden: int | None, hidden_sizes: set[int]) -> None:
+    for name, most in _PROJECTOR_WIDTHS.items() if hidden is None else ():
+        if type(values.get(name)) is int:
+            values[name] = min(values[name], most)
     if hidden is None or hidden <= _WIDTH:
         return
     before = dict(values)
@@ -189,6 +252,7 @@ def _shrink_widths(values: dict[str, Any], hidden: int | None, hidden_sizes: set
             values[name] = _each(value, lambda size: min(size, _HEAD_SIZE))
         elif _WIDE.fullmatch(name):
             values[name] = _each(value, narrowed)
+    _fit_latent_heads(values, before)
     if type(values.get("qk_head_dim")) is int and "qk_rope_head_dim" in values:
         values["qk_head_dim"] = values.get("qk_nope_head_dim", 0) + values["qk_rope_head_dim"]
     _fit_state_space_heads(values)
@@ -201,6 +265,17 @@ def _is_query_heads(name: str) -> bool:
     return bool(_HEAD_COUNT.fullmatch(name)) and not _SHARED_HEADS.fullmatch(name)
 
 
+def _fit_latent_heads(values: dict[str, Any], before: dict[str, Any]) -> None:
+    """Where the rotated part of a head is given both as a size and as a share, the two must still agree."""
+    head, rotated, plain = (before.get(f"{part}head_dim") for part in ("", "qk_rope_", "qk_nope_"))
+    rope = before.get("rope_parameters") or {}
+    shares = [each.get("partial_rotary_factor") for each in (rope, *rope.values()) if isinstance(each, dict)]
+    if head and rotated and plain and rotated / head in shares:
+        values["head_dim"] = values["qk_rope_head_dim"] * head // rotated
+        if head == rotated + plain:
+            values["qk_nope_head_dim"] = values["head_dim"] - values["qk_rope_head_dim"]
+
+
 def _fit_state_space_heads(values: dict[str, Any]) -> None:
     """A state-space mixer's heads must fill its inner width exactly."""
     for prefix in ("mamba_", ""):
@@ -208,6 +283,9 @@ def _fit_state_space_heads(values: dict[str, Any]) -> None:
         if type(expand) is int:
             inner = values.get(f"{prefix}d_ssm") or expand * _WIDTH
             head_size = values.get(f"{prefix}d_head")
+            if prefix and not any(prefix in name and re.search("d_head|head_?dim", name) for name in values):
+                # Any number of heads fits, and each may be a loop of its own.
+                head_size = inner // 2
             for name in values:
                 if (
                     _HEAD_COUNT.fullmatch(name)
