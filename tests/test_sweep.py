@@ -1,9 +1,9 @@
 """A slice of tools/sweep.py, and the kinds of model that it does not reach, on real ranks."""
 
 import copy
-import datetime
 import os
 import random
+import subprocess
 
 import peft
 import pytest
@@ -17,7 +17,16 @@ from tests.support.models import IGNORED, batch_for, tiny, tiny_config
 from tests.support.oracle import assert_same, gradients
 from tools import sweep
 
-SEED = os.environ.get("STAGECUT_SWEEP_SEED", datetime.datetime.now(datetime.UTC).date().isoformat())
+
+def commit():
+    """Outside a checkout, where there is none, the slice is always the same."""
+    try:
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=sweep.ROOT, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "no commit"
+
+
+SEED = os.environ.get("STAGECUT_SWEEP_SEED") or commit()
 VERSION, PUBLISHED = sweep.published(sweep.PAGE.read_text())
 TRAINABLE = sorted(name for name, status in PUBLISHED.items() if status != sweep.UNTRAINABLE)
 
@@ -31,9 +40,9 @@ def test_the_published_table_keeps_the_promise():
 
 
 @pytest.mark.parametrize("name", random.Random(SEED).sample(TRAINABLE, min(10, len(TRAINABLE))))
-def test_a_slice_agrees_with_the_table(name):
+def test_a_slice_agrees_with_the_table(ranks, name):
     print(f"STAGECUT_SWEEP_SEED={SEED}")
-    outcome = sweep.check(name)
+    outcome = sweep.check(name, ranks=ranks)
     if transformers.__version__ != VERSION and outcome.status == sweep.UNTRAINABLE:
         pytest.skip(f"it does not train unsplit in this transformers: {outcome.detail[:200]}")
     assert outcome.status == PUBLISHED[name], outcome.detail
@@ -42,6 +51,15 @@ def test_a_slice_agrees_with_the_table(name):
 def test_the_sweep_catches_a_miscount(monkeypatch):
     monkeypatch.setattr("stagecut.adapter.conventions.TransformersConventions.study_loss", lambda *_: None)
     assert sweep.check("causal/bart").status == sweep.WRONG
+
+
+def test_the_results_are_read_back_as_written():
+    names = ["causal/gpt2", "image/vit", "image-text/blip-2", "image-text/kosmos-2.5", "experts/nllb-moe"]
+    statuses = dict(zip(names, [*[sweep.MATCHES] * 3, sweep.UNTRAINABLE, sweep.REFUSED], strict=True))
+    page = sweep.report({name: sweep.Outcome(status, "a | b") for name, status in statuses.items()})
+    assert sweep.published(f"## Results\n\n{page}") == (transformers.__version__, statuses)
+    assert "| image | 1 | 1 | 0 | 0 | 0 | 0 |" in page
+    assert "| experts | 2 | 0 | 1 | 0 | 0 | 0 |" in page
 
 
 def unshifted_decoder():
