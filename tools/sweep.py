@@ -26,8 +26,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from stagecut.testing import RankPool
 from tools.sweep_check import (
+    BY_SPLIT,
     CRASHED,
     EXPERT_DEGREE,
+    IN_FP64,
     MATCHES,
     REFUSED,
     STATUSES,
@@ -84,7 +86,7 @@ def report(results: dict[str, Outcome]) -> str:
     lines += ["", f"{summary} Left out, and listed at the end: {left_out}."]
     lines += ["", f"### {MATCHES.capitalize()}"]
     for task in _PROCESSES:
-        kinds = [name.split("/")[1] + results[name].detail for name in having(MATCHES, task)]
+        kinds = [name.split("/")[1] + _marks(results[name].detail) for name in having(MATCHES, task)]
         lines += ["", textwrap.fill(f"**{task}**: {', '.join(kinds)}", 110, break_on_hyphens=False)]
     for status in filter(having, STATUSES[1:]):
         lines += ["", f"### {status.capitalize()}", "", "| Architecture | Cause |", "|---|---|"]
@@ -92,6 +94,10 @@ def report(results: dict[str, Outcome]) -> str:
             cause = textwrap.shorten(results[name].detail, 100 if status == UNTRAINABLE else 300)
             lines.append(f"| {name} | `{re.sub('[`|]', '', cause)}` |")
     return "\n".join(lines) + "\n"
+
+
+def _marks(detail: str) -> str:
+    return "†" * (BY_SPLIT in detail) + "‡" * (IN_FP64 in detail)
 
 
 def published(page: str) -> tuple[str, dict[str, str]]:

@@ -23,8 +23,7 @@ from tools.sweep_models import EXPERTS, LENGTH, build
 MATCHES, REFUSED, WRONG, CRASHED, UNTRAINABLE = "matches", "refused", "wrong", "crashed", "does not train"
 STATUSES = (MATCHES, REFUSED, WRONG, CRASHED, UNTRAINABLE)
 EXPERT_DEGREE = 2
-#: The marks of a match, which docs/models.md explains.
-BY_SPLIT, IN_FP64 = "†", "‡"
+BY_SPLIT, IN_FP64 = "depends on the split", "in fp64"
 
 
 class Outcome(NamedTuple):
@@ -86,7 +85,7 @@ def check(name: str, on_trained: Callable[[], None] = lambda: None, ranks: RankP
         # Sums in another order differ by rounding, which fp64 all but removes. A fault stays.
         again = _check_in(torch.float64, name, lambda: None, ranks)
         if again.status == MATCHES:
-            return again._replace(detail=again.detail + IN_FP64)
+            return again._replace(detail=f"{again.detail} {IN_FP64}".strip())
     return outcome
 
 
