@@ -4,13 +4,14 @@ The batch, buffers and the glue keep their dtypes, so float targets and time ste
 """
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.overrides import ForwardOverride, overrides_of
 
 
 def cast_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -30,6 +31,17 @@ def cast_on_entry(model: nn.Module) -> None:
     for module in model.modules():
         if module is not model and module._parameters:
             ForwardOverride(module, functools.partial(_forward, module))
+
+
+def casting_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The class's forward behind this module's cast, if it has one, in a form that alike modules share."""
+    casts = any(getattr(each.replacement, "func", None) is _forward for each in overrides_of(module))
+    return types.MethodType(_class_forward, module) if casts else None
+
+
+def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = cast_arguments(module, args, kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def _forward(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,9 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError, near_matches
 from stagecut.compiler.ir import IR
-from stagecut.compiler.overrides import ForwardOverride, own_forward
+from stagecut.compiler.overrides import ForwardOverride, overrides_of, own_forward
 from stagecut.compiler.pass_manager import Pass
+from stagecut.compiler.precision import casting_forward
 from stagecut.compiler.selectors import Selector, as_selectors
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
@@ -24,7 +25,7 @@ def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _own_forwards(call: Any) -> Iterator[None]:
-    """Lifts the runtime's faster linear layers. They do nothing in compiled code, but tell modules apart."""
+    """Lifts the runtime's overrides, which would tell alike modules apart. The casts to bf16 stay."""
     while isinstance(call, functools.partial) and call.args:  # Another pass's wrapper.
         call = call.args[0]
     holder = getattr(call, "__self__", None)
@@ -35,7 +36,14 @@ def _own_forwards(call: Any) -> Iterator[None]:
         if isinstance(override := vars(module).get("forward"), ForwardOverride) and not own_forward(module)
     }
     for module in lifted:
-        del vars(module)["forward"]
+        # A checkpoint that was left uncompiled runs again in the backward, and must take the same path.
+        for override in overrides_of(module):
+            if override.optional:
+                override.replacement = _enter
+        if forward := casting_forward(module):
+            vars(module)["forward"] = forward
+        else:
+            del vars(module)["forward"]
     try:
         yield
     finally:

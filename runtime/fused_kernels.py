@@ -33,7 +33,7 @@ def _fuse_activations(model: nn.Module, graph: fx.Graph) -> None:
             activations.add(details.origin.module_class)
     for module in model.modules():
         if type(module) in activations and _is_unconfigured(module) and _is_tanh_gelu(module):
-            ForwardOverride(module, _gelu)
+            ForwardOverride(module, _gelu, optional=True)
 
 
 def _distinct_calls(graph: fx.Graph, seen: set[fx.Graph]) -> Iterator[fx.Node]:

@@ -87,9 +87,10 @@ class WeightGradients:
                 continue
             forward = None if "forward" in module.__dict__ else type(module).forward
             if forward is nn.Linear.forward or forward in transposed_forwards:
-                ForwardOverride(module, partial(self._run_linear, module, forward in transposed_forwards))
+                run = partial(self._run_linear, module, forward in transposed_forwards)
+                ForwardOverride(module, run, optional=True)
             elif isinstance(module, nn.Linear | nn.Embedding):
-                ForwardOverride(module, self._run_intercepted)
+                ForwardOverride(module, self._run_intercepted, optional=True)
 
     @contextmanager
     def enabled(self) -> Iterator[None]:

@@ -1,11 +1,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, CompileBlocks, LeafFusion, StageAssignment
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
+from tests.support.oracle import assert_same
+from tests.support.plain import WIDTH, Block, Fp32Loss, rows
 
 
 def counting_passes():
@@ -31,6 +34,43 @@ def test_every_schedule_with_weights_large_enough_to_defer(schedule):
     loss = lambda output, _: output.square().mean()  # noqa: E731
     Trial(model, passes, batch, loss=loss, microbatches=4, schedule=schedule).step(batch)
     assert len(graphs) == 2  # The first block's input needs no gradient.
+
+
+class Checkpointed(nn.Linear):
+    """Its weight is large enough to get its gradient in place."""
+
+    def __init__(self):
+        super().__init__(384, 384)
+
+    def __call__(self, x):
+        return checkpoint(self.uncompilable, x, use_reentrant=False)
+
+    def uncompilable(self, x):
+        torch._dynamo.graph_break()
+        return super().__call__(x).tanh()
+
+
+def test_a_checkpoint_that_stays_uncompiled_runs_again_as_it_ran_first():
+    model, batch = nn.Sequential(*(nn.Sequential(Checkpointed()) for _ in range(4))), (torch.randn(4, 384),)
+    loss = lambda output, _: output.square().mean()  # noqa: E731
+    Trial(model, counting_passes()[0], batch, loss=loss).step(batch)
+
+
+class WidensItsInput(Block):
+    def forward(self, x):
+        return super().forward(x + torch.arange(WIDTH, dtype=torch.float32))
+
+
+def test_compiled_blocks_cast_the_inputs_of_their_layers_to_bf16():
+    passes, graphs = counting_passes()
+    results = []
+    for chosen in (passes, None):
+        program = sc.compile(Fp32Loss(block=WidensItsInput), chosen, example=rows(2))
+        pipe = sc.Pipeline(program, microbatches=2, precision="bf16")
+        pipe.train_step(rows())
+        results.append(pipe.full_gradients())
+    assert_same(*results)
+    assert len(graphs) == 2  # The first block's input is bf16.
 
 
 @pytest.mark.parametrize(
