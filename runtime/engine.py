@@ -119,7 +119,7 @@ class Engine:
             if self._compilation.skeleton.frozen != self._frozen:
                 self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
-                store.add_masters()
+            store.add_masters()
             if train and not mesh.alone:
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)

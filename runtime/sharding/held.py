@@ -59,9 +59,12 @@ class Held:
     def add_master(self) -> None:
         """Makes the public parameter fp32. It stays the same object, since an optimizer may have it."""
         public, local = self.public, self.local
-        self.cast = local if self.cast is None else self.cast
         if self.working is public:
-            self.working = nn.Parameter(local, public.requires_grad)
+            # The caller may have given it fp32 data already.
+            self.working = nn.Parameter(local.bfloat16(), public.requires_grad)
+            self.cast = self.working.data
+        elif self.cast is None:
+            self.cast = local
         self.working.grad_dtype = torch.float32
         master = self.layout.distribute(local.float())
         public.data = master

@@ -92,9 +92,12 @@ class ParameterStore:
         return FrozenWrites([self._held[name] for name in self.without_master if name in self._held])
 
     def add_masters(self, trained_before: Collection[str] = ()) -> None:
-        """Collective. Gives an fp32 master to each weight that was taken over frozen and is trained now."""
-        names = self.without_master
-        trained = [name in self._held and self._held[name].public.requires_grad for name in names]
+        """Collective. Gives an fp32 master to each weight that was taken over frozen and changes now."""
+        if not (names := self.without_master):
+            return
+        updated = self._frozen_writes.updated()
+        members = map(self._held.get, names)
+        trained = [held is not None and (held.public.requires_grad or held in updated) for held in members]
         flags = any_rank(trained, self._mesh.host_group)
         wanted = {name for name, flag in zip(names, flags, strict=True) if flag or name in trained_before}
         self.without_master = [name for name in names if name not in wanted]
@@ -110,7 +113,6 @@ class ParameterStore:
     @torch.no_grad()
     def begin_step(self, train: bool, as_planned: bool = True) -> None:
         """`as_planned` says that each unit of the step reads only what the placement lists for it."""
-        self._frozen_writes.check()
         self._training = train
         if self._sweep is not None:
             self._sweep.release()

@@ -76,28 +76,39 @@ def test_a_load_keeps_the_masters_of_a_run_that_saved_no_moments(ranks, tmp_path
     ranks.run(world, resumes_without_optimizer_state, stages, zero, tmp_path)
 
 
-def with_moving_average(frozen_first, update):
+def with_moving_average(frozen_first, update, steps=3):
     pipe, optimizer = started(1, 0, frozen_first)
     weights = dict(pipe.named_parameters())
-    for _ in range(3):
+    for _ in range(steps):
         train(pipe, optimizer, steps=1)
         update(weights["blocks.3.linear.weight"], weights["blocks.2.linear.weight"].data)
+    return pipe.full_state_dict()
 
 
 def in_place(teacher, student):
     teacher.data.mul_(0.99).add_(student, alpha=0.01)
 
 
+def without_grad(teacher, student):
+    with torch.no_grad():
+        teacher.mul_(0.9999)
+
+
 def by_assignment(teacher, student):
-    teacher.data = 0.99 * teacher.data + 0.01 * student
+    teacher.data = 0.99 * teacher.data.float() + 0.01 * student
 
 
-def test_updates_of_a_weight_without_a_master_do_not_go_unnoticed():
-    with pytest.warns(UserWarning, match=r"blocks\.3\.linear\.weight changes between steps.*freeze it after"):
-        with_moving_average(True, in_place)
-    with pytest.raises(sc.StagecutError, match=r"blocks\.3\.linear\.weight .* torch\.float32 data"):
-        with_moving_average(True, by_assignment)
+@pytest.mark.parametrize("update", [in_place, without_grad])
+def test_a_frozen_weight_that_the_loop_writes_to_gets_a_master_and_a_warning(update):
+    with pytest.warns(UserWarning, match=r"blocks\.3\.linear\.weight changes between steps.*after building"):
+        weights = with_moving_average(True, update)
+    assert weights["blocks.3.linear.weight"].dtype == torch.float32
+    assert weights["blocks.3.linear.bias"].dtype == torch.bfloat16
     with warnings.catch_warnings(action="error"):
-        for update in (in_place, by_assignment):
-            with_moving_average(False, update)
+        with_moving_average(False, update)
         with_moving_average(True, lambda teacher, student: None)
+
+
+def test_fp32_data_that_a_frozen_weight_is_given_becomes_its_master():
+    actual, expected = (with_moving_average(first, by_assignment) for first in (True, False))
+    assert_same({name: each.float() for name, each in actual.items()}, expected)
