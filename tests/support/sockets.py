@@ -3,13 +3,15 @@
 from unittest import mock
 
 import psutil
+import torch.distributed as dist
 
 from stagecut.runtime import host_messages
 from stagecut.runtime.mesh import Mesh
 
 
 def connections():
-    return {each.fd for each in psutil.Process().net_connections("tcp") if each.raddr}
+    """By address, since a new socket may get the descriptor of one that has closed."""
+    return {(each.laddr, each.raddr) for each in psutil.Process().net_connections("tcp") if each.raddr}
 
 
 def counted(work):
@@ -20,11 +22,13 @@ def counted(work):
     before, on_device, at_most = connections(), set(), set()
     new_group, swap = Mesh.new_group, host_messages.swap
     peers = []
+    dist.barrier()
 
     def device_group(mesh, partition):
         earlier = connections()
         group = new_group(mesh, partition)
         on_device.update(connections() - earlier)
+        dist.barrier()  # Or a quicker rank's next connection would count as this group's.
         return group
 
     def hop(value, hop, group):
