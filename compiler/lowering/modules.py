@@ -12,7 +12,13 @@ from torch import nn
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.calls import CallRecorder, Ending
-from stagecut.compiler.lowering.expert_calls import confirm_looped, routed_call, routed_cost
+from stagecut.compiler.lowering.expert_calls import (
+    confirm_grouped,
+    confirm_looped,
+    routed_call,
+    routed_cost,
+    with_even_counts,
+)
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.side_values import find_tap, held_elsewhere
@@ -22,6 +28,8 @@ from stagecut.compiler.nodes import NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.precision import cast_arguments
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
+
+_ROUTES = "it sends tokens to experts"
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,7 @@ class ModuleRecorder:
             ending = self.calls.end(
                 frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
             )
-            self._complete(ending, changed, routed)
+            self._complete(ending, changed, routed, [*args, *kwargs.values()])
             if key is not None and frame.reusable and (recording := self._recording(ending)):
                 self._recordings[key] = recording
             return self._finish(number, layout, ending, steered)
@@ -108,7 +116,7 @@ class ModuleRecorder:
         if module._backward_hooks or module._backward_pre_hooks:
             frame.give_up("it has backward hooks")
         if routed:
-            frame.give_up("it sends tokens to experts")
+            frame.give_up(_ROUTES)
             if self._conventions.experts_keep_shape(module) and not trace.running_for_real:
                 with trace.paused():
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
@@ -120,7 +128,7 @@ class ModuleRecorder:
         if kind in self._real and not trace.running_for_real:
             frame.give_up(self._real[kind])
             frame.guesses += 1
-            return run_for_real(trace, module, args, kwargs)
+            return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
         return module._call_impl(*args, **kwargs)
 
     def _changed_below(self, path: str) -> bool:
@@ -149,7 +157,9 @@ class ModuleRecorder:
                 self.keeps_values = True
         return changed
 
-    def _complete(self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None) -> None:
+    def _complete(
+        self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None, arguments: list[Any]
+    ) -> None:
         details, skeleton = ending.details, self.twin.skeleton
         call = details.call
         assert call is not None
@@ -157,6 +167,9 @@ class ModuleRecorder:
         if routed:
             layer = routed[0]
             details.cost = routed_cost(self.trace, *routed, ending.frame)
+        elif layer := confirm_grouped(self.trace, ending.frame, arguments):
+            ending.frame.opaque = _ROUTES
+            call = replace(call, opaque=_ROUTES)
         else:
             layer, details.cost = confirm_looped(self.trace, ending.frame, details.cost)
         if layer:
