@@ -131,7 +131,7 @@ class Trace:
     def add_guard(self, guard: Guard) -> None:
         if self.unguarded:
             return
-        if guard not in self.guards:
+        if guard not in self.guards and guard.recipe.may_change:
             self.guards.append(guard)
         self.forbid_reuse()
 

@@ -74,3 +74,11 @@ def test_the_ir_has_a_mask_only_where_the_real_run_has_one(kind):
     ir.open_where(lambda node: True)
     calls = {options(node.kwargs) for node in ir.find(functional.scaled_dot_product_attention)}
     assert calls == {(True, False, False) if kind in KINDS[3:] else (False, True, True)}
+
+
+def test_only_a_branch_on_the_batch_leaves_a_guard():
+    batch = batch_for("llama")
+    tokens = {"input_ids": batch["input_ids"], "labels": batch["labels"]}
+    masked = {**tokens, "attention_mask": torch.ones_like(tokens["input_ids"])}
+    assert not sc.compile(tiny("llama"), example=tokens).ir.lowered.guards
+    assert sc.compile(tiny("llama"), example=masked).ir.lowered.guards
