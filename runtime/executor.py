@@ -59,6 +59,8 @@ class Execution:
     def run(self, steps: Sequence[Action | Exchange]) -> None:
         using_weights = (each for each in steps if isinstance(each, Action) and each.kind != Kind.WEIGHT_GRAD)
         following = itertools.islice(using_weights, 1, None)
+        backwards = (each for each in steps if isinstance(each, Action) and each.kind is Kind.BACKWARD)
+        last_backward = {each.piece: each.microbatch for each in backwards}
         for step in steps:
             if isinstance(step, Exchange):
                 self.mark(Phase.TRANSFER, None)
@@ -71,6 +73,7 @@ class Execution:
                 continue
             self.store.expect(next(following, None))
             if step.kind is Kind.FORWARD:
+                self.store.begin_forward(last_backward.get(step.piece) == step.microbatch)
                 self._forward(step)
             else:
                 self._backward(step)

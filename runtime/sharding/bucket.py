@@ -132,9 +132,15 @@ class WholeBucket(Bucket):
         return Room(torch.empty(piece.shape, dtype=spec.dtype, device=self._device), whole.data, piece)
 
     def _fill(self, own_row: torch.Tensor) -> None:
-        if self.staging_bytes:
+        if self.staging_bytes and self._in_order:
+            torch.cat(self._own_rows, out=own_row)
+        elif self.staging_bytes:
             parts = own_row.split_with_sizes(self._widths)
             torch._foreach_copy_(list(map(Split.piece_in, self._splits, parts)), self._own_pieces)
+
+    @cached_property
+    def _own_rows(self) -> list[torch.Tensor]:
+        return [slot[self._rank] for slot in self._slots]
 
     @cached_property
     def _own_pieces(self) -> list[torch.Tensor]:

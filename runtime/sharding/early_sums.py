@@ -41,6 +41,8 @@ class EarlySums:
         #: For each piece, the position from which its gradients are complete.
         self._complete: dict[int, float] = {}
         self._in_last_backward = False
+        #: Whether the running forward is the one whose backward completes its piece's gradients.
+        self.in_last_forward = True
 
     def begin(self, train: bool) -> None:
         """Fixes the order of the step's sums, which is the same on all ranks whatever their batches."""
@@ -68,7 +70,7 @@ class EarlySums:
     def call(
         self, unit: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if not self._queue or unit not in self._units:
+        if not (self._queue and self.in_last_forward) or unit not in self._units:
             return function(*args, **kwargs)
         return call_with_backward_hook(function, args, kwargs, partial(self._reach, *self._units[unit]))
 

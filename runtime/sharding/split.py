@@ -52,9 +52,13 @@ class Split:
 
     def piece_in(self, row: torch.Tensor, rank: int | None = None) -> torch.Tensor:
         """A rank's piece, by default this one's, as a view of its row."""
-        shape = list(self.shape)
-        shape[self.dim] = self.lengths[self.group.rank() if rank is None else rank]
-        return row[: math.prod(shape)].view(shape)
+        shape, size = self._piece_shapes[self.group.rank() if rank is None else rank]
+        return (row if size == self.width else row[:size]).view(shape)
+
+    @cached_property
+    def _piece_shapes(self) -> list[tuple[tuple[int, ...], int]]:
+        shapes = [(*self.shape[: self.dim], length, *self.shape[self.dim + 1 :]) for length in self.lengths]
+        return [(shape, math.prod(shape)) for shape in shapes]
 
     def to_rows(self, whole: torch.Tensor) -> torch.Tensor:
         """A view of the contiguous `whole` where that is possible."""

@@ -131,6 +131,11 @@ class ParameterStore:
         if self._sweep is not None:
             self._sweep.expect(action)
 
+    def begin_forward(self, last: bool) -> None:
+        """`last` says that this forward's backward will complete the piece's gradients."""
+        if self._early is not None:
+            self._early.in_last_forward = last
+
     def call(
         self, unit_name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
