@@ -4,6 +4,7 @@ When the glue reads such a value, lowering computes it from the real microbatch 
 The program is then used only for microbatches that give the same answer.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,10 +28,21 @@ class Recipe:
     index: int | None = None
     writes: tuple[int, ...] = ()
     uses_batch: bool = False
+    #: Whether it may give another value for a batch of the same shapes.
+    may_change: bool = False
+
+    def __post_init__(self) -> None:
+        self.may_change |= (
+            self.uses_batch or _has_array(self.layout) or any(each.may_change for each in self.parts)
+        )
+
+    @functools.cached_property
+    def _host_layout(self) -> Any:
+        return _on_host(self.layout)
 
     @classmethod
-    def of(cls, function: Callable[[], torch.Tensor]) -> "Recipe":
-        return cls(function, flatten(((), {}))[1])
+    def of(cls, function: Callable[[], torch.Tensor], varies: bool = False) -> "Recipe":
+        return cls(function, flatten(((), {}))[1], may_change=varies)
 
     def evaluate(self, batch: Sequence[torch.Tensor], known: dict["Recipe", Any]) -> Any:
         pending = [self]
@@ -47,11 +59,17 @@ class Recipe:
         if self.function is None:
             return batch[self.index or 0].cpu()
         parts = [part.clone() if position in self.writes else part for position, part in enumerate(parts)]
-        args, kwargs = unflatten(_on_host(self.layout), parts)
+        args, kwargs = unflatten(self._host_layout, parts)
         result = self.function(*args, **kwargs)
         if not all(each.is_cpu for each in tensors_in(result)):
             result = map_tensors(torch.Tensor.cpu, result)
         return result if self.index is None else tensors_in(result)[self.index]
+
+
+def _has_array(layout: Any) -> bool:
+    return (
+        any(map(_has_array, layout.items)) if isinstance(layout, Branch) else isinstance(layout, np.ndarray)
+    )
 
 
 def _on_host(layout: Any) -> Any:
