@@ -13,7 +13,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.calls import CallRecorder, Ending
-from stagecut.compiler.lowering.expert_calls import confirm_looped, routed_call, routed_cost
+from stagecut.compiler.lowering.expert_calls import (
+    confirm_grouped,
+    confirm_looped,
+    routed_call,
+    routed_cost,
+    with_even_counts,
+)
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
@@ -25,6 +31,8 @@ from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.precision import cast_arguments
 from stagecut.compiler.primitives import set_buffer
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
+
+_ROUTES = "it sends tokens to experts"
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class ModuleRecorder:
             ending = self.calls.end(
                 frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
             )
-            self._complete(ending, changed, routed)
+            self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
             ending.replaced |= frame.guesses > 0
             if key is not None and frame.reusable and (made := self._recording(ending, line)):
@@ -146,7 +154,7 @@ class ModuleRecorder:
         if module._backward_hooks or module._backward_pre_hooks:
             frame.give_up("it has backward hooks")
         if routed:
-            frame.give_up("it sends tokens to experts")
+            frame.give_up(_ROUTES)
             if self._conventions.experts_keep_shape(module) and not trace.running_for_real:
                 with trace.paused():
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
@@ -158,7 +166,7 @@ class ModuleRecorder:
         if kind in self._real and not trace.running_for_real:
             frame.give_up(self._real[kind])
             frame.guesses += 1
-            return run_for_real(trace, module, args, kwargs)
+            return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
         return module._call_impl(*args, **kwargs)
 
     def _changed_below(self, path: str) -> bool:
@@ -191,7 +199,9 @@ class ModuleRecorder:
                 self.keeps_values = True
         return changed
 
-    def _complete(self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None) -> None:
+    def _complete(
+        self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None, arguments: list[Any]
+    ) -> None:
         details, skeleton = ending.details, self.twin.skeleton
         call = details.call
         assert call is not None
@@ -199,6 +209,9 @@ class ModuleRecorder:
         if routed:
             layer = routed[0]
             details.cost = routed_cost(self.trace, *routed, ending.frame)
+        elif layer := confirm_grouped(self.trace, ending.frame, arguments):
+            ending.frame.opaque = _ROUTES
+            call = replace(call, opaque=_ROUTES)
         else:
             layer, details.cost = confirm_looped(self.trace, ending.frame, details.cost)
         if layer:

@@ -14,10 +14,13 @@ from tests.support.layouts import Trial, passes_for
 WIDTH, COUNT = 6, 4
 #: A model type, its config's options, and the experts of its first MoE layer.
 LIBRARY = {
+    "llama4_text": ({}, "model.layers.0.feed_forward.experts"),
+    "jetmoe": ({}, "model.layers.0.self_attention.experts.input_linear"),
     "dbrx": (
         {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"moe_top_k": 2}},
         "transformer.blocks.0.ffn.experts",
     ),
+    "doge": ({"is_moe": True, "num_experts": 4}, "model.layers.0.mlp.up_embed"),
 }
 
 
@@ -165,6 +168,11 @@ def matches(form, style, zero=0):
 @pytest.mark.parametrize(
     ("form", "style"),
     [
+        (Shares, "flat"),
+        (Shares, "einsum"),
+        (Counted, "list"),
+        (Counted, "tensor"),
+        (Counted, "crowded"),
         (Normed, "plain"),
         (Normed, "crowded"),
         (Normed, "weighted inside"),
@@ -176,7 +184,7 @@ def test_each_form_matches(ranks, form, style):
     ranks.run(2, matches, form, style)
 
 
-@pytest.mark.parametrize("form", [Normed])
+@pytest.mark.parametrize("form", [Shares, Counted, Normed])
 def test_each_form_matches_under_zero(ranks, form):
     ranks.run(4, matches, form, "plain", 3)
 
