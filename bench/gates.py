@@ -57,6 +57,7 @@ GATES = {
     "compiling Llama-405B against torch's tracer": AtLeast(floor=25, target=10, unit="x"),
     "compiling ten times the blocks": AtMost(floor=12, target=10, unit="x"),
     "a new sequence length": AtMost(floor=0.3, target=0.1, unit=" s"),
+    "the check of a step": AtMost(floor=7.5, target=5, unit=" ms"),
     "planning DeepSeek-V3, time": AtMost(floor=5, target=10, unit=" s"),
     "planning DeepSeek-V3, memory": AtMost(floor=1, target=2, unit=" GB"),
     # The plan's error.

@@ -16,7 +16,9 @@ from bench.contenders import OURS, slowed
 from bench.settings import DEVICE, SLOWDOWN, TOY
 from bench.workloads import WORKLOADS, llama
 from stagecut import passes
-from stagecut.testing import run_on_ranks
+from stagecut.runtime.batches import Microbatch, split_batch
+from stagecut.runtime.choice import Choice
+from stagecut.testing import example_batch, run_on_ranks
 from stagecut.testing.benchmark import Contender, Timings, run_in_turns
 
 TRACER = "pipelining.pipeline()"
@@ -116,6 +118,25 @@ def test_a_new_sequence_length(benchmark, report, gate):
     again = timings.median("known") - timings.median("first")
     report(f"{once:.3f} s more than a known length, which takes {again:.3f} s more than the first")
     gate({"a new sequence length": once + max(again, 0)})
+
+
+def checking_a_step():
+    model = transformers.AutoModelForCausalLM.from_config(llama(16, 32, 2 if TOY else 32, 64))
+    batch = example_batch(model, rows=8, length=8)
+    pipe = sc.Pipeline(sc.compile(model), microbatches=8, precision="bf16")
+    pipe.train_step(batch)
+    microbatches = [Microbatch(each, 1.0) for each in split_batch(batch, 8)]
+
+    def check():
+        assert Choice(pipe._engine.planner._variants, with_loss=True).known(microbatches)
+
+    return {"check": Contender(check)}
+
+
+def test_the_check_of_a_step(benchmark, gate):
+    timings = run_in_turns(checking_a_step, rounds=1 if TOY else 50, device=DEVICE)
+    timings.record(benchmark, "check")
+    gate({"the check of a step": timings.median("check") * 1e3})
 
 
 def plan_deepseek_v3():

@@ -27,6 +27,10 @@ class Conventions:
         """A microbatch to lower for `study_loss`, if the user's had no loss and one is still wanted."""
         return None
 
+    def libraries(self) -> tuple[str, ...]:
+        """Packages whose Python need not be watched, as it changes nothing but its modules' attributes."""
+        return ()
+
     def mask_builders(self) -> tuple[Callable[..., Any], ...]:
         """Functions that return None when the batch needs no mask."""
         return ()

@@ -32,6 +32,21 @@ class Flow:
                 self._views.union(node, *(inputs[position] for position in effects.aliases))
                 written += [inputs[position] for position in effects.writes]
         self._written = set(map(self.memory_of, written))
+        self._overwritten = {
+            self.memory_of(each)
+            for node in graph.nodes
+            if info(node).effects.state or self.reads_changed_state(node)
+            for each in (node, *(user for user in node.users if user.target is operator.getitem))
+        }
+
+    def reads_changed_state(self, node: fx.Node) -> bool:
+        return any(name in self.changed_state for name in info(node).effects.reads)
+
+    def may_be_overwritten(self, node: fx.Node) -> bool:
+        """Whether it may be a view of a buffer that the next microbatch writes to."""
+        return self.memory_of(node) in self._overwritten and not any(
+            each.requires_grad for each in specs(node)
+        )
 
     def memory_of(self, node: fx.Node) -> Hashable:
         """Equal for nodes that may be views of each other."""
@@ -52,7 +67,9 @@ class Flow:
                 floating.add(node)
                 if not is_weight(node) and node.target not in self.changed_state:
                     cheap.add(node)
-            elif not self.is_written(node) and _is_cheap(node, cheap, budget):
+            elif not (self.is_written(node) or self.reads_changed_state(node)) and _is_cheap(
+                node, cheap, budget
+            ):
                 floating.add(node)
                 cheap.add(node)
         return floating
@@ -117,11 +134,15 @@ def summarise(body: fx.Graph) -> tuple[Effects, Cost, tuple[str, ...]]:
     *nodes, output = body.nodes
     placeholders = [node for node in nodes if node.op == "placeholder"]
     returned = set(map(flow.memory_of, output.all_input_nodes))
+    hooked = {flow.memory_of(tensor_inputs(node)[at]) for node in nodes for at in info(node).effects.hooks}
     effects = Effects(
         writes=tuple(at for at, node in enumerate(placeholders) if flow.is_written(node)),
         aliases=tuple(at for at, node in enumerate(placeholders) if flow.memory_of(node) in returned),
         random=any(info(node).effects.random for node in nodes),
         state=flow.changed_state,
+        reads=tuple(dict.fromkeys(name for node in nodes for name in info(node).effects.reads)),
+        hooks=tuple(at for at, node in enumerate(placeholders) if flow.memory_of(node) in hooked),
+        saves_state=any(info(node).effects.saves_state for node in nodes),
     )
     parameters = tuple(dict.fromkeys(name for node in body.nodes for name in own_parameters(node)))
     return effects, sum((info(node).cost for node in nodes), Cost()), parameters

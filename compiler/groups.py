@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from stagecut.compiler.dataflow import Flow, own_parameters
-from stagecut.compiler.nodes import Cost, TensorSpec, info
+from stagecut.compiler.nodes import PYTHON_STATE, Cost, TensorSpec, info
 from stagecut.compiler.primitives import tensor_inputs, unused_inputs
 
 
@@ -99,7 +99,7 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
                 last_user(node),
                 f"the shape of {node.name} ({details.origin.source}) depends on its values",
             )
-        inputs = tensor_inputs(node) if details.effects.writes else []
+        inputs = tensor_inputs(node) if details.effects.writes or details.effects.hooks else []
         for position in details.effects.writes:
             for view in views[flow.memory_of(inputs[position])]:
                 if order[last_user(view)] > order[node]:
@@ -108,13 +108,17 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
                     )
         if flow.is_written(node) and node not in flow.floating:
             views[flow.memory_of(node)].append(node)
+        for position in details.effects.hooks:
+            first = min(inputs[position].users, key=order.__getitem__)
+            forbid(first, node, f"{node.name} ({details.origin.source}) hooks {inputs[position].name}")
         for name in details.effects.state:
-            touching[name].append(node)
-        if node.op == "get_attr" and node.target in flow.changed_state:
-            touching[str(node.target)] += node.users
+            if not name.endswith(PYTHON_STATE):
+                touching[name].append(node)
+        for name in details.effects.reads:
+            if name in flow.changed_state:
+                touching[name] += node.users if node.op == "get_attr" else [node]
     for name, nodes in touching.items():
-        forbid(
-            min(nodes, key=order.__getitem__),
-            max(nodes, key=order.__getitem__),
-            f"both sides use {name}, which changes",
-        )
+        if nodes:
+            first, last = min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__)
+            what = f"one {name[1:].split()[0]}" if name.startswith("<") else name
+            forbid(first, last, f"both sides use {what}, which changes ({info(last).origin.source})")

@@ -22,10 +22,20 @@ from stagecut.compiler.nodes import (
     set_info,
     specs,
 )
-from stagecut.compiler.primitives import RuntimeDevice, rebuild, stamp, tensor_inputs, unused_inputs
+from stagecut.compiler.primitives import (
+    RuntimeDevice,
+    keep,
+    rebuild,
+    set_buffer,
+    stamp,
+    tensor_inputs,
+    unused_inputs,
+)
 from stagecut.compiler.scopes import body_of
-from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.structure import tensors_in, unflatten
 from stagecut.compiler.verifier import BrokenNode
+
+_UNTRACED = (rebuild, unused_inputs, keep, set_buffer)
 
 
 def fake_value(twin: Twin, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
@@ -64,7 +74,7 @@ class Inference:
                 set_info(node, replace(info(node)))
             seen.add(id(info(node)))
             if info(node).stamp != stamp(node):
-                if node.op not in ("placeholder", "output") and node.target not in (rebuild, unused_inputs):
+                if node.op not in ("placeholder", "output") and node.target not in _UNTRACED:
                     self._update(node)
                 info(node).stamp = stamp(node)
             if node is until:
@@ -169,14 +179,15 @@ class Inference:
                     node, f"reads {name} by the side. Pass it in, from graph.get_attr({name!r})."
                 )
             if node.op == "call_module" or details.call:
-                details.call = replace(traced.call, flat=flat)
+                details.call = replace(traced.call, flat=flat, line=details.call and details.call.line)
         if sum(spec.dynamic for each in inputs for spec in specs(each)) > known:
             shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
             details.value = shaped if isinstance(details.value, tuple) else shaped[0]
 
     def _traced(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
         try:
-            return self._trace(node)
+            with self._session.entered():
+                return self._trace(node)
         except Exception as error:
             raise BrokenNode(node, f"cannot run: {type(error).__name__}: {error}") from error
 
@@ -210,7 +221,9 @@ class Inference:
 
         def fake(argument: Any) -> Any:
             if not isinstance(argument, fx.Node):
-                return self._setting.device if isinstance(argument, RuntimeDevice) else argument
+                return (
+                    self._setting.device if isinstance(argument, RuntimeDevice) else unflatten(argument, ())
+                )
             if argument.target is rebuild:
                 return rebuild(*map(fake, argument.args))
             if argument not in made:

@@ -1,6 +1,7 @@
 """Runs a list of nodes on real tensors."""
 
 import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,12 +12,14 @@ from torch import fx, nn
 
 from stagecut.compiler.dataflow import Flow, is_weight, needed_nodes, used_items
 from stagecut.compiler.errors import printable
+from stagecut.compiler.lowering.script import LOSS
 from stagecut.compiler.mirrored import mirroring
-from stagecut.compiler.module_calls import call_leaf, wrapped
+from stagecut.compiler.module_calls import call_leaf, without_weights, wrapped
 from stagecut.compiler.nodes import Call, Context, info, specs
-from stagecut.compiler.primitives import RuntimeDevice, rebuild, tensor_inputs
+from stagecut.compiler.primitives import RuntimeDevice, rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.recomputation import recomputed
 from stagecut.compiler.scopes import body_of
+from stagecut.compiler.structure import GIVEN, Given
 
 _Fetch = Callable[[list[Any]], Any]
 
@@ -43,6 +46,7 @@ class Interpreter:
     `model` and `device` are looked up here, so the same graph serves every rank. A value is freed
     after its last use. An input of a node that is in neither list stands for its shape alone.
     The nodes in `invariant` are the same for every microbatch, and `prepare` computes them.
+    The outputs in `copies` are cloned.
     """
 
     def __init__(
@@ -55,12 +59,14 @@ class Interpreter:
         context: Context,
         weights: tuple[Weights, int] | None = None,
         invariant: Collection[fx.Node] = (),
+        copies: Collection[fx.Node] = (),
     ) -> None:
         self._model, self._device, self._context, self._weights = model, device, context, weights
         self._present = {*inputs, *nodes}
         self._exported = set(outputs)
         self._slots = {node: slot for slot, node in enumerate([*inputs, *nodes])}
         self._outputs = [None if node is None else self._slots[node] for node in outputs]
+        self._copies = [self._slots[node] for node in copies]
         last_use = {
             source: node
             for node in nodes
@@ -79,11 +85,19 @@ class Interpreter:
             steps, known = (self._first_steps, early) if node in invariant else (self._steps, self._slots)
             steps.append((function, _fetch(arguments, known, device), self._slots[node], frees[node], node))
 
+    def given(self, values: Mapping[Any, Any]) -> "Interpreter":
+        """The same, for a microbatch that has these values for each `Given`."""
+        bound = copy.copy(self)
+        bound._run = functools.partial(_with_given, values, self._run)  # type: ignore[method-assign]
+        return bound
+
     def prepare(self) -> list[Any]:
         return self._run(self._first_steps, [None] * len(self._slots))
 
     def __call__(self, *tensors: Any, prepared: list[Any] | None = None) -> list[Any]:
         values = self._run(self._steps, [*tensors, *(prepared or self.prepare())[len(tensors) :]])
+        for slot in self._copies:
+            values[slot] = values[slot].clone()
         return [None if slot is None else values[slot] for slot in self._outputs]
 
     def _run(self, steps: list[Any], values: list[Any]) -> list[Any]:
@@ -106,7 +120,7 @@ class Interpreter:
         arguments: Any = (node.args, node.kwargs)
         call, recompute = details.call, details.context.recompute and not self._context.recompute
         function: Any
-        if call and self._runs_as_graph(node, call):
+        if call and runs_as_graph(node, self._present, self._exported):
             body = body_of(call)
             # Single operations cannot be recomputed apart from the call around them.
             recompute |= not self._context.recompute and any(map(_is_recomputed_operation, body.nodes))
@@ -114,14 +128,22 @@ class Interpreter:
             arguments = (tensor_inputs(node), {})
         elif call:
             function = call_leaf(self._model, node, used_items(node, self._present))
+            if call.line and call.line.target == LOSS and self._weights and self._weights[0].gathers:
+                function = functools.partial(without_weights, self._model, function)
         elif node.op == "get_attr":
             function = functools.partial(operator.attrgetter(str(node.target)), self._model)
+            if not details.weight:
+                function = functools.partial(_state, str(node.target), function)
+        elif node.target is set_buffer:
+            function = functools.partial(set_buffer, model=self._model)
         elif node.op == "call_method":
             function = functools.partial(_call_method, str(node.target))
         else:
             function = mirroring(node.target) if details.mirrored else node.target
         if call and recompute and details.context.grad:
-            function = recomputed(function, details.effects, self._model)
+            function = recomputed(function, details, self._model)
+        if details.effects.saves_state:
+            function = functools.partial(_saving_copies, function)
         if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):
             function = functools.partial(_in_context, details.context, self._device.type, function)
         if self._weights and (unit := unit_name(self._weights[1], node)):
@@ -130,17 +152,6 @@ class Interpreter:
                 function = functools.partial(_copied, function)
             function = functools.partial(_with_weights, weights, unit, function)
         return function, arguments
-
-    def _runs_as_graph(self, node: fx.Node, call: Call) -> bool:
-        if call.opaque:
-            return False
-        items = used_items(node, self._present) if call.taps else ()
-        untapped = any(item >= call.returned and call.taps[item - call.returned] is None for item in items)
-        return (
-            call.as_graph
-            or untapped
-            or (call.optional and (node in self._exported or not _only_passed_on(node)))
-        )
 
     def _graph_function(
         self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool
@@ -156,6 +167,16 @@ class Interpreter:
             nodes, body.find_nodes(op="placeholder"), outputs, self._model, self._device, context
         )
         return (lambda *tensors: tuple(run(*tensors))) if call.flat else (lambda *tensors: run(*tensors)[0])
+
+
+def runs_as_graph(node: fx.Node, present: set[fx.Node], exported: Collection[fx.Node | None] = ()) -> bool:
+    """Whether a call runs its recorded body, and not the callee. `present` has the nodes that run with it."""
+    call = info(node).call
+    if call is None or call.opaque:
+        return False
+    items = used_items(node, present) if call.taps else ()
+    untapped = any(item >= call.returned and call.taps[item - call.returned] is None for item in items)
+    return call.as_graph or untapped or (call.optional and (node in exported or not _only_passed_on(node)))
 
 
 def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) -> _Fetch:
@@ -186,6 +207,8 @@ def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) ->
             return kind(items)
 
         return fill
+    if isinstance(argument, Given):
+        return lambda values: argument.value
     constant = device if isinstance(argument, RuntimeDevice) else argument
     return lambda values: constant
 
@@ -193,7 +216,7 @@ def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) ->
 def _varies(argument: Any) -> bool:
     if isinstance(argument, slice):
         return any(map(_varies, (argument.start, argument.stop, argument.step)))
-    return isinstance(argument, fx.Node | dict | tuple | list | RuntimeDevice)
+    return isinstance(argument, fx.Node | dict | tuple | list | RuntimeDevice | Given)
 
 
 def _only_passed_on(mask: fx.Node) -> bool:
@@ -230,6 +253,28 @@ def _in_context(
             stack.enter_context(
                 torch.autocast(device_type, context.autocast, enabled=context.autocast is not None)
             )
+        return function(*args, **kwargs)
+
+
+def _with_given(values: Mapping[Any, Any], function: Callable[..., Any], /, *args: Any) -> Any:
+    token = GIVEN.set(values)
+    try:
+        return function(*args)
+    finally:
+        GIVEN.reset(token)
+
+
+def _state(name: str, read: Callable[[], torch.Tensor]) -> Any:
+    """The Python of a later microbatch may have put another tensor there already."""
+    given = GIVEN.get()
+    return given[name] if name in given else read()
+
+
+def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor._version and not tensor.requires_grad else tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         return function(*args, **kwargs)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
+from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.nodes import Tap, info, specs
@@ -51,6 +52,29 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
         return (*tensors, *(tap and _read(tap, model, seen, (args, kwargs)) for tap in taps))
 
     return run
+
+
+class _NoWeights(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":
+            for tensor in tensors_in((args, kwargs)):
+                held = self._model.named_parameters() if isinstance(tensor, nn.Parameter) else ()
+                if name := next((name for name, each in held if each is tensor), None):
+                    raise StagecutError(
+                        f"loss= has begun to read {name}, which ZeRO-3 does not gather for it. Compute that "
+                        "term from the start, with a factor of zero, and read no tensor's value in loss=."
+                    )
+        return func(*args, **(kwargs or {}))
+
+
+def without_weights(model: nn.Module, loss: Callable[..., Any], /, *args: Any) -> Any:
+    """A rehearsal cannot see what a loss function does after it has read a value."""
+    with _NoWeights(model):
+        return loss(*args)
 
 
 def wrapped(function: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ import torch
 from torch import fx
 
 _KEY = "stagecut"
+#: The last part of a name in `Effects.state` that stands for Python objects which a module changes.
+PYTHON_STATE = "<python>"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ class Effects:
     random: bool = False
     #: Buffers and attributes of the model that it changes.
     state: tuple[str, ...] = ()
+    #: Those that it reads.
+    reads: tuple[str, ...] = ()
+    #: Inputs that it puts a hook on, which must see the gradients from all of their uses.
+    hooks: tuple[int, ...] = ()
+    #: It saves a buffer for the backward pass which the next microbatch will overwrite.
+    saves_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +159,9 @@ class Call:
     as_graph: bool = False
     #: The callee may return None on real inputs, as a mask builder does without padding.
     optional: bool = False
+    #: Its line in the script of the lowering, and that script.
+    line: Any = field(default=None, repr=False)
+    script: Any = field(default=None, repr=False)
 
 
 @dataclass(eq=False)
@@ -237,8 +248,8 @@ def moved_info(original: NodeInfo, old: str, new: str) -> NodeInfo:
         return tuple(move_path(path, old, new) for path in paths)
 
     origin, effects, call = original.origin, original.effects, original.call
-    if effects.state:
-        effects = replace(effects, state=move(effects.state))
+    if effects.state or effects.reads:
+        effects = replace(effects, state=move(effects.state), reads=move(effects.reads))
     if call:
         path = move_path(call.path, old, new)
         call = replace(call, path=path, parameters=move(call.parameters), experts=move(call.experts))

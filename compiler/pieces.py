@@ -26,6 +26,8 @@ class Piece:
     results: list[fx.Node] = field(default_factory=list)
     #: Inputs that it writes to in place, and so must copy first.
     overwrites: set[fx.Node] = field(default_factory=set)
+    #: What it sends that the next microbatch may write to, and so must be copied.
+    copies: set[fx.Node] = field(default_factory=set)
     #: Nodes that depend on shapes and buffers alone, such as rotary tables, and so run once a step.
     invariant: set[fx.Node] = field(default_factory=set)
 
@@ -41,6 +43,7 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     pieces = [Piece(index) for index in range(len(ir.piece_stages))]
     pieces[-1].results = [loss] if with_loss else list(outputs)
     flow = Flow(graph)
+    pieces[-1].copies.update(filter(flow.may_be_overwritten, pieces[-1].results))
     floating = flow.floating
     needed = needed_nodes(graph, pieces[-1].results, floating)
     order = {node: position for position, node in enumerate(graph.nodes)}
@@ -66,6 +69,8 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             if source != piece.index:
                 piece.receives.setdefault(source, []).append(node)
                 pieces[source].sends.setdefault(piece.index, []).append(node)
+                if flow.may_be_overwritten(node):
+                    pieces[source].copies.add(node)
             elif node.op == "placeholder":
                 piece.batch[positions[node]] = node
             else:

@@ -11,6 +11,7 @@ from stagecut.compiler.structure import unflatten
 
 #: The keyword under which a call lists tensors that it reads without being passed them.
 SIDE_INPUTS = "side inputs"
+_PENDING = "_stagecut_pending"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Boxed:
 
 
 def constant(tensor: Boxed) -> Any:
-    return tensor.value
+    return unflatten(tensor.value, ())
 
 
 def rebuild(layout: Boxed, *tensors: torch.Tensor) -> Any:
@@ -48,6 +49,28 @@ def set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
 def add_hook(tensor: torch.Tensor, hook: Any) -> torch.Tensor:
     tensor.register_hook(hook)
     return tensor
+
+
+def set_buffer(name: str, tensor: torch.Tensor, *, model: Any = None) -> None:
+    """`module.buffer = tensor`. The interpreter passes the model."""
+    if model is not None:
+        path, _, attribute = name.rpartition(".")
+        model.get_submodule(path)._buffers[attribute] = tensor
+
+
+def keep(stand_in: torch.Tensor | None, tensor: torch.Tensor) -> None:
+    """Turns a stand-in that the model's Python has kept into the value that it stood for."""
+    if stand_in is not None and is_pending(stand_in):
+        torch.utils.swap_tensors(stand_in, tensor.detach())
+
+
+def mark_pending(stand_in: torch.Tensor) -> None:
+    vars(stand_in)[_PENDING] = True
+
+
+def is_pending(tensor: torch.Tensor) -> bool:
+    """Whether it is a stand-in whose value has not come yet, or comes on another rank."""
+    return _PENDING in vars(tensor)
 
 
 def unused_inputs(*tensors: torch.Tensor) -> None:

@@ -1,7 +1,8 @@
 """A compiled model: its plan, and the means to compile it again for another shape or job."""
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.estimates import schedule_costs
 from stagecut.compiler.ir import IR
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
+from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.nodes import is_under
@@ -45,9 +47,10 @@ class Compilation:
         self.model, self.passes, self.objective = model, tuple(passes), objective
         self.example, self.assumed, self.target = example, assumed, target
         self._substitutions = Substitutions(earlier)
+        self.lessons = Lessons()
         for _ in range(len(passes) + _SPARE_RESTARTS):
             with self.substituted(), torch.inference_mode(False), torch.enable_grad(), unobserved():
-                self._compile(observer)
+                self._opening_draws_if_refused(functools.partial(self._compile, observer))
             if not self._substitutions.pending:
                 break
         else:
@@ -55,9 +58,20 @@ class Compilation:
             raise PassError(f"{name} adds other modules every time it runs. Give them fixed paths.")
         self._substitutions.closed = True
 
+    def _opening_draws_if_refused(self, attempt: Callable[[], Any]) -> Any:
+        """Code that draws may take a new way on each call, so it is left whole unless a cut needs it."""
+        try:
+            return attempt()
+        except StagecutError:
+            if self.lessons.opens_draws or not self.lessons.closed_draws:
+                raise
+        self.lessons.opens_draws = True
+        self.lessons.whole.clear()
+        return attempt()
+
     def _compile(self, observer: Observer | None) -> None:
         model, objective, target, start = self.model, self.objective, self.target, time.perf_counter()
-        self.skeleton = Skeleton(model)
+        self.skeleton = Skeleton(model, objective.conventions.libraries())
         self.keep_fp32 = frozenset(
             objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
         )
@@ -68,6 +82,7 @@ class Compilation:
             self._compute_dtypes(),
             priced_for=target.device,
             moves_attributes=True,
+            lessons=self.lessons,
         )
         lowered = lower(setting, self.example)
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
@@ -125,6 +140,9 @@ class Compilation:
 
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""
+        return self._opening_draws_if_refused(functools.partial(self._variant, microbatch, with_loss))  # type: ignore[no-any-return]
+
+    def _variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         with_grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused(), unobserved():
             lowered = lower(self._setting, microbatch, with_loss)
@@ -139,6 +157,7 @@ class Compilation:
                 with_loss=with_loss,
                 substitutions=self._substitutions,
             )
+            self._refuse_new_leaves(ir)
             run_passes(ir, self.passes)
         pieces = cut_into_pieces(ir, with_loss)
         placed = {unit.name: set(unit.parameters) for unit in self.placement.units}
@@ -152,13 +171,25 @@ class Compilation:
                 raise StagecutError(
                     f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, "
                     "which the plan did not foresee, and weights cannot move now. Compile with an example= "
-                    "that has the same inputs as this batch, and passes that treat every shape alike."
+                    "that has the same inputs as this batch, and passes that treat every shape alike. If a "
+                    "term that reads weights starts late, compute it from the start, with a factor of zero."
                 )
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(
                 "The passes chose other stages for this batch. They must treat every shape alike."
             )
         return ir, pieces
+
+    def _refuse_new_leaves(self, ir: IR) -> None:
+        for path, reason in untraceable_modules(ir).items():
+            inside = {piece for (group, _), piece in self._pinned.pieces.items() if is_under(group, path)}
+            is_divided = any(group != path and is_under(group, path) for group, _ in self._pinned.pieces)
+            if len(inside) > 1 or (is_divided and self.target.zero > 1):
+                raise StagecutError(
+                    f"{path or 'The model'} must now run as one leaf, because {reason}, but the plan has "
+                    "divided it. Move that code into the forward of a small module of its own, or use one "
+                    "stage and ZeRO-0 or 1."
+                )
 
     def _compute_dtypes(self) -> dict[str, torch.dtype]:
         if self.target.precision is None:

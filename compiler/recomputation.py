@@ -10,21 +10,28 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stagecut.compiler.nodes import Effects
-from stagecut.compiler.structure import flatten, unflatten
+from stagecut.compiler.nodes import NodeInfo
+from stagecut.compiler.structure import GIVEN, flatten, unflatten
 
 _ABSENT = object()
 #: Where a module keeps a buffer or attribute: the table, and the key in it.
 _Site = tuple[dict[str, Any], str]
 
 
-def recomputed(function: Callable[..., Any], effects: Effects, model: nn.Module) -> Callable[..., Any]:
+def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module) -> Callable[..., Any]:
+    effects, call = details.effects, details.call
+    assert call is not None
     sites = [site for name in effects.state if (site := _site(model, name))]
+    has_generator = any(name.startswith("<generator") for name in effects.state)
+    watches = call.line is not None and (has_generator or call.line.call.depends_on_state)
+    modules = list(model.get_submodule(call.path).modules()) if watches else []
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors, layout = flatten((args, kwargs))
         state, generators = [_copy(table.get(key, _ABSENT)) for table, key in sites], _host_generators()
-        first_call = [(args, kwargs)]
+        first_call, given = [(args, kwargs)], GIVEN.get()
+        journal = call.script.journal(*modules, args, kwargs) if watches else None
+        python = journal.snapshot() if journal else {}
 
         def overwritable(inputs: Any) -> list[torch.Tensor]:
             return [each.clone() if place in effects.writes else each for place, each in enumerate(inputs)]
@@ -35,7 +42,12 @@ def recomputed(function: Callable[..., Any], effects: Effects, model: nn.Module)
                 return function(*args, **kwargs)
             # The first call may have filled the lists and dicts that it was given.
             args, kwargs = unflatten(layout, overwritable(kept))
-            with _as_before(sites, state, generators):
+            with contextlib.ExitStack() as stack:
+                stack.callback(GIVEN.reset, GIVEN.set(given))
+                if journal:
+                    stack.callback(journal.restore, journal.snapshot())
+                    journal.restore(python)
+                stack.enter_context(_as_before(sites, state, generators))
                 return function(*args, **kwargs)
 
         return checkpoint(attempt, *overwritable(tensors), use_reentrant=False)

@@ -4,11 +4,12 @@ torch's pytree stops at classes that nobody registered, and models pass tensors 
 dataclasses and plain objects too.
 """
 
+import contextvars
 import enum
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +28,26 @@ class Slot:
     """The place of a tensor."""
 
     index: int
+
+
+#: The value of each `Given` for the microbatch that is running.
+GIVEN: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar(
+    "given", default=types.MappingProxyType({})
+)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Given:
+    """The place of a Python value that each microbatch brings anew, such as an annealed temperature."""
+
+    example: Any
+
+    @property
+    def value(self) -> Any:
+        return GIVEN.get().get(self, self.example)
+
+    def __repr__(self) -> str:
+        return f"<given {type(self.example).__name__}>"
 
 
 @dataclass(frozen=True)
@@ -90,31 +111,35 @@ def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...],
         return value
     parents, found = (*parents, id(value)), len(tensors)
     if is_closure:
-        cells = [None if "empty" in repr(cell) else cell.cell_contents for cell in value.__closure__ or ()]
-        held = tuple(_describe(each, tensors, parents, True) for each in cells)
+        held = tuple(_describe(each, tensors, parents, True) for each in parts_of(value)[1])
         if len(tensors) == found:
             return value
         return Branch(
             types.FunctionType, (value.__code__,), held, template=_with_cells(value, [None] * len(held))
         )
     closures |= isinstance(value, BlockMask)
-    keys: tuple[Any, ...] | None = None
-    children: tuple[Any, ...] = ()
-    if isinstance(value, dict):
-        keys, children = tuple(value.keys()), tuple(value.values())
-    elif isinstance(value, list | tuple):
-        children = tuple(value)
-    elif isinstance(value, slice):
-        children = (value.start, value.stop, value.step)
+    keys, children, named = parts_of(value)
     items = tuple(_describe(child, tensors, parents, closures) for child in children)
-    attributes = tuple(
-        (name, _describe(item, tensors, parents, closures)) for name, item in _attributes(value)
-    )
+    attributes = tuple((name, _describe(item, tensors, parents, closures)) for name, item in named)
     is_container = isinstance(value, dict | list | tuple | slice)
     if len(tensors) == found and not is_container and not _is_empty_mapping(value):
         return value
     factory = value.default_factory if isinstance(value, defaultdict) else None
     return Branch(type(value), keys, items, attributes, factory)
+
+
+def parts_of(value: Any) -> tuple[tuple[Any, ...] | None, tuple[Any, ...], list[tuple[str, Any]]]:
+    """Its keys, items and attributes."""
+    if type(value) is tuple:
+        return None, value, []
+    if isinstance(value, dict):
+        return tuple(value.keys()), tuple(value.values()), _attributes(value)
+    if isinstance(value, slice):
+        return None, (value.start, value.stop, value.step), []
+    if isinstance(value, types.FunctionType):
+        cells = (None if "empty" in repr(cell) else cell.cell_contents for cell in value.__closure__ or ())
+        return (value.__code__,), tuple(cells), []
+    return None, tuple(value) if isinstance(value, list | tuple) else (), _attributes(value)
 
 
 def _is_empty_mapping(value: Any) -> bool:
@@ -136,11 +161,23 @@ def unflatten(layout: Any, tensors: Sequence[Any]) -> Any:
     if isinstance(layout, Slot):
         return tensors[layout.index]
     if not isinstance(layout, Branch):
-        return layout
+        return layout.value if type(layout) is Given else layout
     built = assemble(layout, [unflatten(item, tensors) for item in layout.items])
     for name, item in layout.attributes:
         object.__setattr__(built, name, unflatten(item, tensors))
     return built
+
+
+def renumbered(layout: Any, places: list[int]) -> Any:
+    """A part of a layout, with its tensors counted from 0. Their former numbers are added to `places`."""
+    if isinstance(layout, Slot):
+        places.append(layout.index)
+        return Slot(len(places) - 1)
+    if not isinstance(layout, Branch):
+        return layout
+    items = tuple(renumbered(item, places) for item in layout.items)
+    attributes = tuple((name, renumbered(item, places)) for name, item in layout.attributes)
+    return replace(layout, items=items, attributes=attributes)
 
 
 def assemble(branch: Branch, items: list[Any]) -> Any:

@@ -9,7 +9,7 @@ from torch import fx, nn
 from stagecut.compiler.groups import Group
 from stagecut.compiler.ir import IR
 from stagecut.compiler.machines import MACHINES
-from stagecut.compiler.nodes import info, specs
+from stagecut.compiler.nodes import PYTHON_STATE, info, specs
 from stagecut.compiler.primitives import tensor_inputs
 
 #: The runtime leaves the gradient of a smaller weight to autograd, which cannot put it off: below this, a
@@ -83,7 +83,8 @@ def can_recompute(group: Group) -> bool:
     if group.anchor is None or not group.is_block:
         return False
     details = info(group.anchor)
-    return details.context.grad and not (details.effects.state or details.effects.writes)
+    state = [name for name in details.effects.state if not name.endswith(PYTHON_STATE)]
+    return details.context.grad and not (state or details.effects.writes)
 
 
 def is_recomputed(group: Group) -> bool:

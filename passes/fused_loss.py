@@ -49,12 +49,10 @@ class FusedLoss(Pass):
             if reason := ir.why_closed(call):
                 ir.note(f"FusedLoss did not apply: the loss cannot be opened, as {reason}.")
                 return
-            target, is_function = call.target, call.op == "call_function"
+            target = call.target
             losses = [node for node in ir.open(call) if node.target is functional.cross_entropy]
             if not sum(self._try(ir, loss) for loss in losses):
                 ir.fold([target])
-            elif is_function:
-                ir.note("FusedLoss traced the loss function, so Python values that it reads are fixed.")
         for loss in ir.find(functional.cross_entropy):
             self._try(ir, loss)
         if not any(note.startswith("FusedLoss") for note in ir.notes):

@@ -39,7 +39,23 @@ class Microbatch:
         shapes: list[Any] = [(each.shape, each.dtype) for each in self.tensors]
         for place in bounds_in(value):
             shapes[place] = self.tensors[place].ndim, self.tensors[place].dtype
-        self.signature = layout_key(layout), tuple(shapes)
+        self.exact_signature = layout_key(layout), tuple(shapes)
+        #: It leaves out the Python values, which a rehearsal checks.
+        self.signature = _without_values(layout), tuple(shapes)
+
+    @property
+    def is_filler(self) -> bool:
+        return self.is_weighed and not self.weight
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in _named_tensors(self.value))
+
+
+def _without_values(layout: Any) -> Any:
+    if isinstance(layout, Branch):
+        attributes = tuple((name, _without_values(item)) for name, item in layout.attributes)
+        return layout.kind, layout.keys, tuple(map(_without_values, layout.items)), attributes
+    return layout if isinstance(layout, bool) else type(layout)
 
 
 def split_batch(batch: Any, count: int) -> list[Any]:
@@ -99,7 +115,7 @@ def digest(value: object) -> int:
 
 def batch_digest(batch: Any) -> int:
     tensors, layout = flatten(list(batch) if isinstance(batch, Microbatches) else plain_batch(batch))
-    return digest((_plain(layout), [(each.shape, each.dtype, _checksum(each)) for each in tensors]))
+    return digest((_plain(layout), [(each.shape, each.dtype, checksum(each)) for each in tensors]))
 
 
 def _plain(layout: Any) -> Any:
@@ -108,7 +124,7 @@ def _plain(layout: Any) -> Any:
     return layout if isinstance(layout, int | float | str | None) else type(layout).__name__
 
 
-def _checksum(tensor: torch.Tensor) -> int:
+def checksum(tensor: torch.Tensor) -> int:
     dense = tensor.detach().to_dense().cpu()
     # A copy into a new tensor has unit strides even where a dimension has one element.
     return zlib.crc32(

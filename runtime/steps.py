@@ -1,7 +1,7 @@
 """Turns a batch into the work of one step, on which all ranks agree."""
 
 import enum
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -16,6 +16,7 @@ from stagecut.compiler.schedules import Link, parse_schedule
 from stagecut.compiler.structure import map_tensors
 from stagecut.runtime.agreement import AgreedError, combine, together
 from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, digest, split_batch
+from stagecut.runtime.choice import Choice
 from stagecut.runtime.item_counts import Stated, share_out, stated_in, with_count_as_input
 from stagecut.runtime.mesh import Mesh
 from stagecut.runtime.sharding.store import ParameterStore
@@ -23,7 +24,7 @@ from stagecut.runtime.variants import Variant, Variants
 
 _DIFFERENT_PROGRAMS = (
     "compiled different programs for this batch. Set modes, hooks and attributes of the model "
-    "alike on every rank."
+    "alike on every rank, and seed the generators that forward draws from alike on the ranks of a pipeline."
 )
 _Work = dict[Microbatch, Variant]
 
@@ -66,19 +67,21 @@ class StepPlanner:
         self._connected: set[tuple[Link, ...]] = set()
 
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[Job]:
+        with Choice(self._variants, with_loss=goal is not Goal.FORWARD) as choice:
+            return self._prepare(batch, goal, scale, choice)
+
+    def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[Job]:
         mesh = self._mesh
         frozen = frozenset(
             name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad
         )
 
-        with_loss = goal is not Goal.FORWARD
-
-        def split() -> tuple[tuple[list[Microbatch], Hashable, _Work | None], tuple[Any, ...]]:
-            microbatches, mode = self._microbatches(batch, goal), self._variants.mode()
-            known = [self._variants.find(each, with_loss, mode) for each in microbatches]
+        def split() -> tuple[tuple[list[Microbatch], _Work | None], tuple[Any, ...]]:
+            microbatches = self._microbatches(batch, goal)
+            known = choice.known(microbatches)
             identity = digest((batch_digest(batch), scale)) if mesh.pipeline_group else 0
-            work, tally = weigh(microbatches, list(filter(None, known))) if all(known) else (None, None)
-            return (microbatches, mode, work), (identity, frozen != self._frozen_here, tally)
+            work, tally = (None, None) if known is None else weigh(microbatches, known)
+            return (microbatches, work), (identity, frozen != self._frozen_here, tally)
 
         def weigh(microbatches: list[Microbatch], variants: list[Variant]) -> tuple[_Work, _Tally]:
             work = self._with_targets(microbatches, variants, goal)
@@ -88,11 +91,7 @@ class StepPlanner:
             )
 
         found, table = together(split, mesh.host_group)
-        microbatches, mode, work = found
-
-        def lower(wanted: list[Microbatch]) -> list[Variant]:
-            return [self._variants.find_or_build(each, with_loss, mode) for each in wanted]
-
+        microbatches, work = found
         identities, changes, tallies = zip(*table, strict=True)
         self._require_same(
             identities,
@@ -102,7 +101,7 @@ class StepPlanner:
         if any(changes):
             self._agree_on_frozen(frozen)
         if work is None or None in tallies or any(changes):
-            work, counted = together(lambda: weigh(microbatches, lower(microbatches)), mesh.host_group)
+            work, counted = together(lambda: weigh(microbatches, choice.built(microbatches)), mesh.host_group)
             tallies = tuple(counted)
         sizes, weights, programs, item_counts = zip(*tallies, strict=True)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
@@ -114,7 +113,7 @@ class StepPlanner:
         if recounted or not all(sizes):
             # A guard may read the count, and a filler may be another replica's microbatch.
             variants, digests = together(
-                lambda: (built := lower(everything), _digest_of(built)), mesh.host_group
+                lambda: (built := choice.built(everything), _digest_of(built)), mesh.host_group
             )
             self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)

@@ -1,27 +1,25 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
-
 from stagecut.compiler.dataflow import Flow
 from stagecut.compiler.interpreter import Interpreter, Weights
-from stagecut.compiler.ir import IR
-from stagecut.compiler.lowering.recipes import Guard, guards_hold
+from stagecut.compiler.lowering.recipes import Guard
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.nodes import Context, TensorSpec, info
 from stagecut.compiler.pieces import Piece, links_between, spec_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
-from stagecut.compiler.selectors import ancestors
 from stagecut.runtime.batches import Microbatch, digest
+from stagecut.runtime.checks import Check
+from stagecut.runtime.edits import Edits
 from stagecut.runtime.mesh import Mesh
-from stagecut.runtime.settings import Settings
+from stagecut.runtime.recurrence import Recurrence
 
 _MAX_SIGNATURES = 256
-_MAX_BRANCHES = 16
+_MAX_BRANCHES = 32
 
 
 @dataclass(eq=False)
@@ -40,48 +38,46 @@ class Variant:
     state: tuple[str, ...]
     #: Equal on ranks that agree on what crosses between them.
     digest: int
+    check: Check
 
 
 class Variants:
     def __init__(self, compilation: Compilation, mesh: Mesh, weights: Weights) -> None:
         self._compilation, self._mesh, self._weights = compilation, mesh, weights
-        self._cache: dict[Hashable, list[Variant]] = {}
-        self._modules = list(compilation.skeleton.modules.values())
-        self._settings = Settings(
-            compilation.skeleton.modules[path] for path in sorted(_inlined_paths(compilation.ir))
-        )
+        self._cache: dict[Any, list[Variant]] = {}
+        self._edits = Edits(compilation.skeleton)
+        self.lessons = compilation.lessons
+        self.recurrence = Recurrence()
+        self.has_peers = mesh.pipeline_group is not None
 
     def mode(self) -> Hashable:
-        """All that lowering may have read from the model and built into the graph."""
+        """What decides how the blocks were lowered, and so what no rehearsal sees."""
+        if self._edits.follow():
+            self.forget()
+        modules = self._compilation.skeleton.modules.values()
         return (
             Context.current(self._mesh.device.type),
-            tuple(
-                [(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in self._modules]
-            ),
-            self._settings.snapshot(),
+            tuple([(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in modules]),
         )
 
-    def find(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Variant | None:
-        branches = self._branches(microbatch, with_loss, mode)
-        return next((each for each in branches if guards_hold(each.guards, microbatch.tensors)), None)
+    def key(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Hashable:
+        return mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature
 
-    def find_or_build(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Variant:
-        variant = self.find(microbatch, with_loss, mode)
-        if variant is None:
-            variant = self._build(microbatch.value, with_loss)
-            branches = self._branches(microbatch, with_loss, mode)
-            branches[:] = [variant, *branches[: _MAX_BRANCHES - 1]]
-        return variant
-
-    def _branches(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> list[Variant]:
-        """The programs for this signature. They differ in how the glue branched on the batch's values."""
-        key = (mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature)
+    def branches(self, key: Hashable) -> list[Variant]:
+        """The programs for one key, latest first. They differ in the way that the Python took."""
         branches = self._cache[key] = self._cache.pop(key, [])
         if len(self._cache) > _MAX_SIGNATURES:
             del self._cache[next(iter(self._cache))]
+        del branches[_MAX_BRANCHES:]
         return branches
 
-    def _build(self, microbatch: Any, with_loss: bool) -> Variant:
+    def has_seen(self, microbatch: Microbatch) -> bool:
+        return any(key[-1] == microbatch.signature and found for key, found in self._cache.items())
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+    def build(self, microbatch: Any, with_loss: bool) -> Variant:
         ir, pieces = self._compilation.variant(microbatch, with_loss)
         interpreters = {
             piece.index: Interpreter(
@@ -93,6 +89,7 @@ class Variants:
                 ir.lowered.context,
                 (self._weights, piece.index),
                 piece.invariant,
+                piece.copies,
             )
             for piece in pieces
             if ir.piece_stages[piece.index] in self._mesh.local_stages
@@ -106,8 +103,8 @@ class Variants:
             for backward in (False, True)
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
-        modes = [module.training for module in self._modules]
-        lowered = ir.lowered
+        modes = [module.training for module in self._compilation.skeleton.modules.values()]
+        lowered, check = ir.lowered, Check(ir, pieces)
         return Variant(
             pieces,
             interpreters,
@@ -117,22 +114,6 @@ class Variants:
             lowered.targets,
             lowered.output_layout,
             Flow(ir.graph).changed_state,
-            digest((crossing, origins, modes)),
+            digest((crossing, origins, modes, check.shape_digest())),
+            check,
         )
-
-
-def _inlined_paths(ir: IR) -> set[str]:
-    """The modules whose forward does not run at run time, because the graph does its work."""
-
-    def called(graph: fx.Graph) -> Iterable[str]:
-        for node in graph.find_nodes(op="call_module"):
-            yield str(node.target)
-            call = info(node).call
-            if call and call.as_graph:
-                yield f"{node.target}."
-                yield from called(call.body)
-
-    opened = {
-        scope.target for node in ir.graph.nodes for scope in info(node).scopes if scope.op == "call_module"
-    }
-    return (opened | ancestors(called(ir.graph))) & ir.modules.keys()

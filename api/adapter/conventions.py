@@ -140,6 +140,9 @@ class TransformersConventions(Conventions):
     def example_for_loss(self, model: nn.Module) -> Any:
         return None if self._label_use else self.example(model)
 
+    def libraries(self) -> tuple[str, ...]:
+        return ("transformers", "peft")
+
     def mask_builders(self) -> tuple[Callable[..., Any], ...]:
         from transformers import masking_utils
 

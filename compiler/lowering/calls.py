@@ -1,17 +1,17 @@
 """Records a call as one node whose body is a graph of its own."""
 
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import fx
+from torch import fx, nn
 
+from stagecut.compiler.lowering.observer import storage_id
+from stagecut.compiler.lowering.script import LOSS, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
-from stagecut.compiler.lowering.trace import Frame, Trace
-from stagecut.compiler.nodes import Call, Cost, NodeInfo, Origin, Tap, info, set_info
+from stagecut.compiler.lowering.trace import Frame, Trace, source_line
+from stagecut.compiler.nodes import PYTHON_STATE, Call, Cost, NodeInfo, Origin, Tap, info, join_path, set_info
 from stagecut.compiler.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.structure import Branch, flatten, unflatten
 
@@ -25,16 +25,16 @@ class Ending:
     result: Any
     #: The tensors of the result, then those that leave by the side.
     outputs: list[torch.Tensor]
+    #: Whether `result` has other tensors in it than the callee returned.
+    replaced: bool = False
 
 
 class CallRecorder:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._host_randomness = _host_randomness()
 
     def begin(self, origin: Origin, inputs: Sequence[torch.Tensor]) -> Frame:
         trace = self.trace
-        self._note_host_randomness()
         trace.frame = Frame(origin, trace.frame, trace.context(), inputs=list(inputs))
         for tensor in inputs:
             trace.add_placeholder(tensor)
@@ -45,7 +45,6 @@ class CallRecorder:
     ) -> Ending:
         """Closes the frame's graph. Without `find_tap` it is a function, whose result cannot be replaced."""
         trace = self.trace
-        self._note_host_randomness()
         results, layout = flatten(result)
         # A custom backward makes its results itself, so they may be new to the trace.
         nodes = [trace.node_for(tensor) for tensor in results] if find_tap or not frame.opaque else []
@@ -69,10 +68,14 @@ class CallRecorder:
             effects,
             unread=() if frame.opaque else _unread_inputs(frame),
             random=any(each.effects.random for each in inner),
+            reads=tuple(dict.fromkeys(name for each in inner for name in each.effects.reads)),
+            saves_state=any(each.effects.saves_state for each in inner)
+            or any(storage_id(each) in trace.written_state for each in inputs),
             state=tuple(
                 dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])
             ),
         )
+        given = result
         if find_tap:
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
             if any(new is not old for new, old in zip(replaced, results, strict=True)):
@@ -80,7 +83,11 @@ class CallRecorder:
         if frame.opaque:
             for tensor in results + extras:
                 trace.tracked(tensor).dynamic = ()
-                trace.set_recipe(tensor, None)
+                # torch's recurrent layers always hand a packed sequence's sizes back.
+                if tensor.is_floating_point() or not issubclass(frame.origin.module_class, nn.RNNBase):
+                    trace.set_recipe(tensor, None)
+                if (role := trace.tracked(tensor).role) and not role.name and role.outside is None:
+                    role.pure = role.pure and not frame.guesses and any(tensor is each for each in extras)
 
         read = [str(node.target) for node in frame.graph.find_nodes(op="get_attr") if info(node).weight]
         calls = [each.call for each in inner if each.call]
@@ -99,14 +106,13 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        if find_tap and frame.guesses and _holds_numbers(layout):
+        if find_tap and frame.guesses and holds_numbers(layout):
             trace.frame.give_up(
                 f"{frame.origin.path} returns Python numbers that may depend on tensor values"
             )
             trace.frame.guesses += 1
-        return Ending(
-            frame, NodeInfo(frame.origin, value, effects, frame.context, cost, call), result, outputs
-        )
+        details = NodeInfo(frame.origin, value, effects, frame.context, cost, call)
+        return Ending(frame, details, result, outputs, result is not given)
 
     def leave(self, frame: Frame) -> None:
         assert frame.parent is not None
@@ -131,10 +137,16 @@ class CallRecorder:
             return alias
         return tensor
 
-    def emit(self, op: str, target: Any, layout: Any, ending: Ending, needs_graph: bool = False) -> fx.Node:
+    def emit(
+        self, op: str, target: Any, layout: Any, ending: Ending, needs_graph: bool, line: Line | None
+    ) -> fx.Node:
         """Adds the finished call to its caller's graph."""
         trace, frame, details = self.trace, ending.frame, ending.details
         assert details.call is not None
+        details.call = replace(details.call, line=line, script=trace.scribe.script)
+        if line and trace.scribe.changes_state(line):
+            state = (*details.effects.state, join_path(frame.origin.path, PYTHON_STATE))
+            details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)))
         if needs_graph or frame.side_inputs or holds_traced_objects(layout):
             if frame.opaque:
                 trace.frame.give_up(f"it shares state with a call that cannot be opened: {frame.opaque}")
@@ -143,9 +155,14 @@ class CallRecorder:
             if frame.side_inputs:
                 kwargs[SIDE_INPUTS] = tuple(map(trace.node_for, frame.side_inputs))
         else:
-            args, kwargs = trace.argument(layout, frame.inputs)
+            args, kwargs = trace.argument(line.arguments if line else layout, frame.inputs)
         node = trace.emit(op, target, args, kwargs, details)
         trace.bind_results(node, ending.outputs)
+        if line:
+            line.call.opaque, line.call.replaced = bool(frame.opaque), ending.replaced
+            trace.scribe.answer(line, ending.result)
+            line.results += tuple(map(trace.scribe.role, ending.outputs[len(line.results) :]))
+            trace.scribe.keep_results(line, ending.outputs)
         frame.release()
         return node
 
@@ -157,15 +174,29 @@ class CallRecorder:
         opaque: str | None = None,
         mask: bool = False,
         closures: bool = False,
+        cue: Any = None,
     ) -> Callable[[Any], None]:
-        """Starts to record a function that runs as itself. Call what this returns with its result."""
+        """Starts to record a function that runs as itself. Call what this returns with its result.
+
+        With a `cue`, the call has a line in the script, whose target that is.
+        """
         inputs, layout = flatten((args, kwargs), closures)
+        scribe, line = self.trace.scribe, None
+        if cue is not None:
+            name = LOSS if cue == LOSS else function.__self__.__name__
+            line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
+            scribe.enter(line)
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
         def finish(result: Any) -> None:
             # A custom function saves its tensors after its last torch call.
             saved = Cost(saved_bytes=self.trace.observer.take().cost.saved_bytes)
+            needs_graph = False
+            if line:
+                scribe.note_changes()
+                scribe.leave(line)
+                needs_graph = cue == LOSS and self._loss_needs_graph(frame)
             ending = self.end(frame, result)
             ending.details.cost += saved
             call = ending.details.call
@@ -176,6 +207,8 @@ class CallRecorder:
                 if mask and frame.guesses:
                     self.trace.frame.give_up(f"its mask depends on activations: {frame.opaque}")
                     self.trace.frame.guesses += 1
+                if line:
+                    line.call.absent = True
                 frame.release()
                 return
             # Its guards are checked on the host. The builder itself would read the device's values again.
@@ -186,26 +219,24 @@ class CallRecorder:
                     f"{function.__name__} returns a {type(result).__name__}, not a tensor"
                 )
             reads_model = any(node.op in ("get_attr", "call_module") for node in frame.graph.nodes)
-            self.emit("call_function", function, layout, ending, needs_graph=reads_model or decided)
+            self.emit("call_function", function, layout, ending, needs_graph or reads_model or decided, line)
 
         return finish
 
-    def _note_host_randomness(self) -> None:
-        now = _host_randomness()
-        if now != self._host_randomness:
-            self.trace.frame.give_up("it draws random numbers outside torch")
-            self._host_randomness = now
+    def _loss_needs_graph(self, frame: Frame) -> bool:
+        lessons = self.trace.scribe.lessons
+        if frame.opaque and frame.side_inputs:
+            # It finds them by itself, if the whole model has run on its rank.
+            reason = f"loss= reads a value that the model leaves behind, and {frame.opaque}"
+            lessons.whole.setdefault("", reason)
+            frame.side_inputs = []
+        return LOSS in lessons.rehearsed and not frame.opaque
 
 
-def _holds_numbers(layout: Any) -> bool:
+def holds_numbers(layout: Any) -> bool:
     if isinstance(layout, Branch):
-        return any(map(_holds_numbers, (*layout.items, *(item for _, item in layout.attributes))))
+        return any(map(holds_numbers, (*layout.items, *(item for _, item in layout.attributes))))
     return isinstance(layout, int | float)
-
-
-def _host_randomness() -> Any:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1][:4].tobytes(), numpy_state[2:]
 
 
 def _unread_inputs(frame: Frame) -> tuple[int, ...]:

@@ -13,17 +13,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.structure import tensors_in
 
 _CONVERSIONS = tuple(
     getattr(nn.Module, name).__code__
     for name in ("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda")
 )
+_SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 
 
 class FunctionWatcher:
@@ -55,6 +59,7 @@ class FunctionWatcher:
 
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
+            self.trace.scribe.entering(frame)
             handler = self._on_call.get(frame.f_code)
             if handler:
                 with torch._C.DisableTorchFunction():
@@ -64,12 +69,24 @@ class FunctionWatcher:
         elif event == "return" and self._open and self._open[-1][0] is frame:
             with torch._C.DisableTorchFunction():
                 self._open.pop()[1](result)
+        elif event == "c_call" and type(getattr(result, "__self__", None)) is torch.Generator:
+            self._generator_method(result)
+
+    def _generator_method(self, method: Any) -> None:
+        """The graph draws later than the Python runs, so only a new generator can be seeded apart from it."""
+        generator = method.__self__
+        is_default = generator is torch.default_generator or generator in torch.cuda.default_generators
+        if method.__name__ in _SEEDING and (is_default or self.trace.scribe.journal.knows(generator)):
+            self.trace.frame.give_up(
+                f"it sets the state of a generator that outlives the call ({source_line()})"
+            )
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
         function, args, kwargs = (frame.f_locals[name] for name in ("cls", "args", "kwargs"))
         if function is CheckpointFunction:
             return None
-        return self.calls.begin_function(function.apply, args, kwargs, opaque="it has its own backward")
+        reason = "it has its own backward"
+        return self.calls.begin_function(function.apply, args, kwargs, opaque=reason, cue=function.apply)
 
     def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
         builder = self._builders[frame.f_code]
@@ -79,12 +96,14 @@ class FunctionWatcher:
         """Lets a mask builder read what follows from the batch, so that it goes the real run's way."""
         builder, values = self.trace.frame, frame.f_locals
         for name, value in list(values.items()):
-            if builder.builds_mask and isinstance(value, torch.Tensor):
-                if self.trace.recipe(value):
-                    # As in a debugger, Python writes this back to the frame when the hook returns.
-                    values[name] = None
-                else:
-                    builder.may_differ = True
+            if not isinstance(value, torch.Tensor):
+                continue
+            if builder.builds_mask and self.trace.recipe(value):
+                # As in a debugger, Python writes this back to the frame when the hook returns.
+                values[name] = None
+            else:
+                builder.may_differ |= builder.builds_mask
+                self.trace.scribe.role(value).seems_fake = isinstance(value, FakeTensor)
 
     def _attention_kernel(self, frame: FrameType) -> Callable[[Any], None]:
         kernel, reason = self._kernels[frame.f_code], "it is an attention kernel"
@@ -105,7 +124,8 @@ class FunctionWatcher:
                     if (new.dtype, new.device) != (tensor.dtype, tensor.device):
                         name = trace.twin.names.get(id(tensor), "a buffer")
                         raise LoweringError(f"it converts {name} to {new.dtype} on {new.device}")
-            return module
+            trace.scribe.script.converted.add(module)
+            return show_conversion(module, convert)
 
         vars(module)["_apply"] = require_no_change
         return lambda _: vars(module).pop("_apply")

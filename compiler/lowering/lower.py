@@ -4,14 +4,12 @@ import contextlib
 import functools
 import gc
 import logging
-import random
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx, nn
 
@@ -21,6 +19,8 @@ from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
+from stagecut.compiler.lowering.script import LOSS, RESULT, Lessons, Script
+from stagecut.compiler.lowering.sharing import learn_sharing
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
@@ -29,7 +29,7 @@ from stagecut.compiler.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.objective import Objective, own_loss, why_no_loss
 from stagecut.compiler.packing import bounds_in, lengths_in
 from stagecut.compiler.placement import ExpertLayer
-from stagecut.compiler.structure import flatten, tensors_in, unflatten
+from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
 
 _MAX_REAL_RUN_PARAMETERS = 2**30
 
@@ -51,6 +51,7 @@ class Setting:
     priced_for: str = "cpu"
     #: Whether lowering may still add to `skeleton.moved`.
     moves_attributes: bool = False
+    lessons: Lessons = field(default_factory=Lessons)
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,49 @@ class Lowered:
     no_loss: str | None
     #: Of the mean cross-entropy that the loss takes, if any.
     targets: Targets | None
+    script: Script
 
 
 class Session:
     """A twin, and the recorders that watch it."""
 
     def __init__(self, setting: Setting, batch: list[torch.Tensor]) -> None:
-        self.setting = setting
-        self.twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: self.trace.forbid_reuse())
-        self.trace: Trace = Trace(self.twin, batch, setting.priced_for)
+        self.setting, skeleton = setting, setting.skeleton
+        self.twin = Twin(
+            skeleton,
+            setting.device,
+            setting.dtypes,
+            lambda: self.trace.forbid_reuse(),
+            lambda *assignment: self.modules.buffer_set(*assignment),
+        )
+        self.trace: Trace = Trace(self.twin, batch, setting.priced_for, setting.whole, setting.lessons)
         self.calls = CallRecorder(self.trace)
-        self.modules = ModuleRecorder(self.calls, setting.objective.conventions, setting.whole, setting.real)
-        for name, fake in self.twin.state.items():
-            if name not in setting.skeleton.parameters and not _live_tensor(setting.skeleton, name).is_meta:
-                self.trace.set_recipe(fake, Recipe.of(functools.partial(_host_value, setting.skeleton, name)))
+        with self.twin.worn():
+            self.modules: ModuleRecorder = ModuleRecorder(
+                self.calls, setting.objective.conventions, setting.real
+            )
+        #: How the host gets the value of each buffer and tensor attribute.
+        self.state_recipes: dict[str, Recipe] = {}
+        for name in self.twin.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:
+            path, _, attribute = name.rpartition(".")
+            attributes = vars(skeleton.modules[path])
+            if not _live_tensor(attributes, attribute).is_meta:
+                self.state_recipes[name] = Recipe.of(
+                    functools.partial(_host_value, attributes, attribute), varies=True
+                )
+                self.trace.set_recipe(self.twin.state[name], self.state_recipes[name])
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Within it the model is the twin. Afterwards all that its Python has changed is as before."""
+        journal = self.trace.scribe.journal
+        with self.twin.worn():
+            try:
+                for cache in self.setting.skeleton.authors.caches:
+                    journal.watch(cache)
+                yield
+            finally:
+                journal.undo()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -104,20 +134,44 @@ class Session:
 
 def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
     while True:
-        session = Session(setting, tensors_in(microbatch))
+        session, known = Session(setting, tensors_in(microbatch)), setting.lessons.size()
         try:
-            lowered = _record(session, microbatch, with_loss)
-            if session.modules.keeps_values:
-                # Only a second call shows whether what the first one kept is read again.
-                session.modules.accept_attributes()
+            with session.entered():
                 lowered = _record(session, microbatch, with_loss)
+                _study_effects(session, lowered, microbatch, with_loss)
         except Exception as error:
             if not _move_attributes(session):
                 _prepare_retry(session, error)
         else:
-            if not _move_attributes(session):
+            if not _move_attributes(session) and setting.lessons.size() == known:
                 _show_loss(session, microbatch, with_loss and bool(lowered.no_loss))
                 return lowered
+        finally:
+            session.trace.expire()
+
+
+def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_loss: bool) -> None:
+    """Adds to the lessons what follows from the state that this run has changed."""
+    trace, modules, lessons = session.trace, session.modules, session.setting.lessons
+    known, journal = lessons.size(), trace.scribe.journal
+    written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
+    lessons.changing |= {name for name in written if session.state_recipes.get(name) in trace.known}
+    lowered.script.containers = journal.containers()
+    if iterator := journal.used_up():
+        raise LoweringError(
+            f"The model takes items from the iterator `{iterator}`. Lowering has taken "
+            "some, and cannot put them back. Keep a number or a list in its place."
+        )
+    has_changes = any(line.call.changes for line in lowered.script.calls())
+    if lessons.size() != known or not (modules.keeps_values or has_changes):
+        return
+    # Only a second run shows whether what the first one kept is read again.
+    opaque = modules.opaque
+    modules.restart()
+    again = _record(session, microbatch, with_loss)
+    lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
+    if lessons.size() == known:
+        learn_sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons)
 
 
 def _move_attributes(session: Session) -> bool:
@@ -140,7 +194,8 @@ def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
         )
     elif lacks_loss and (example := conventions.example_for_loss(setting.skeleton.model)):
         with contextlib.suppress(LoweringError):
-            lower(replace(setting, real=dict(setting.real), moves_attributes=False), example, with_loss=False)
+            apart = replace(setting, real=dict(setting.real), moves_attributes=False, lessons=Lessons())
+            lower(apart, example, with_loss=False)
 
 
 def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
@@ -156,7 +211,11 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         if index in bounds:
             trace.tracked(fake).dynamic = (Guard(recipe, answer(tensor)) if recipe else None,)
         trace.add_placeholder(fake, name)
-    fake_batch = unflatten(layout, fakes)
+    scribe, fake_batch = trace.scribe, unflatten(layout, fakes)
+    scribe.script.batch, scribe.script.with_loss = tuple(map(scribe.role, fakes)), with_loss
+    for value in fake_batch.values() if isinstance(fake_batch, dict) else fake_batch:
+        if not tensors_in(value):
+            scribe.journal.watch(value, deep=True)
     args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)
     no_loss = objective.missing_loss_keys(microbatch)
     with session.recording():
@@ -164,6 +223,9 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
         if objective.loss is not None and with_loss and not no_loss:
             loss, targets = _record_loss(session, output, fake_batch)
+    _refuse_changed_batch(fake_batch, layout)
+    tensors, result_layout = flatten((loss,) if with_loss else (output,))
+    scribe.line("torch", RESULT, RESULT, RESULT, result_layout, tensors).modes = None
     results, output_layout = flatten(output)
     nodes = (None if loss is None else trace.node_for(loss), tuple(map(trace.node_for, results)))
     top = trace.frame
@@ -179,7 +241,8 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         if layer.path in confirmed and layer.kind == kinds.get(skeleton.entries[caller].kind)
     )
     no_loss = (no_loss or why_no_loss(output)) if loss is None else None
-    return Lowered(top.graph, output_layout, top.context, tuple(trace.guards), experts, no_loss, targets)
+    guards = tuple(trace.guards)
+    return Lowered(top.graph, output_layout, top.context, guards, experts, no_loss, targets, scribe.script)
 
 
 def _first_mean(seen: list[Targets]) -> Targets | None:
@@ -191,8 +254,11 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
     trace, function = session.trace, session.setting.objective.loss
     assert function is not None
     with trace.paused():
-        finish = session.calls.begin_function(function, (output, microbatch), {})
+        arguments = (output, microbatch)
+        finish = session.calls.begin_function(function, arguments, {}, trace.whole.get(LOSS), cue=LOSS)
         frame, guards, in_model = trace.frame, len(trace.guards), len(trace.targets)
+        line = trace.scribe.current
+        trace.scribe.journal.watch(function)
     if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
         raise LoweringError(
             "loss= has trainable parameters. Make it a submodule of the model and return the loss."
@@ -205,7 +271,7 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
                 f"loss= failed on the model's output: {type(error).__name__}: {error}"
             ) from error
         with trace.paused():
-            trace.frame = frame
+            trace.frame, trace.scribe.current = frame, line
             loss = trace.fresh(torch.empty(()), frame.context.grad)
     with trace.paused():
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -214,6 +280,8 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
                 f"loss= returned {got}. It must return one number as a tensor: take the mean."
             )
         finish(loss)
+        if frame.opaque:
+            session.modules.opaque[LOSS] = frame.opaque
         call = info(trace.node_for(loss)).call
         targets = _first_mean(trace.targets[in_model:])
         if call and not call.as_graph:
@@ -235,12 +303,25 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     origin = blamed.origin
     cause = f"{type(error).__name__}: {str(error).strip()}"
     size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
-    tried = any(
-        setting.skeleton.entries[frame.origin.path].kind in setting.real for frame in _outward(failure[1])
-    )
+    real = [
+        each
+        for each in _outward(failure[1])
+        if setting.skeleton.entries[each.origin.path].kind in setting.real
+    ]
+    tried = bool(real)
+    if real and real[-1].made_up_indices and real[-1].origin.path:
+        # Lengths and indices must fit each other, and only the code that makes them knows how.
+        blamed = real[-1].parent
+        origin, tried = blamed.origin, False
+        size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
     if tried or size > _MAX_REAL_RUN_PARAMETERS or (isinstance(error, StagecutError) and not origin.path):
         setting.real.clear()
         advice = "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
+        if not tried and size > _MAX_REAL_RUN_PARAMETERS:
+            advice = (
+                "It ran on tensors without values, and is too large to try on real ones. If the model itself "
+                "runs on these inputs, move the failing lines into a small module of their own."
+            )
         if setting.priced_for != setting.device.type:
             advice += " This host has no GPU, so it ran on the CPU: if it needs a GPU, compile where one is."
         raise LoweringError(
@@ -266,13 +347,28 @@ def _input_names(microbatch: Any) -> list[str]:
     ]
 
 
-def _live_tensor(skeleton: Skeleton, name: str) -> torch.Tensor:
-    path, _, attribute = name.rpartition(".")
-    return getattr(skeleton.modules[path], attribute)  # type: ignore[no-any-return]
+def _live_tensor(attributes: dict[str, Any], name: str) -> torch.Tensor:
+    return attributes[name] if name in attributes else attributes["_buffers"][name]  # type: ignore[no-any-return]
 
 
-def _host_value(skeleton: Skeleton, name: str) -> torch.Tensor:
-    return _live_tensor(skeleton, name).detach().cpu()
+def _host_value(attributes: dict[str, Any], name: str) -> torch.Tensor:
+    return _live_tensor(attributes, name).detach().cpu()
+
+
+def _refuse_changed_batch(batch: Any, layout: Any) -> None:
+    """A step computes on copies of the batch's objects, so nothing could be written back to them."""
+    now = flatten(batch)[1]
+    for key, old, new in zip(layout.keys or range(len(layout.items)), layout.items, now.items, strict=False):
+        is_object = not (isinstance(old, Branch) and old.is_builtin)
+        if (
+            is_object
+            and len(tensors_in(batch[key]))
+            and (layout_key(renumbered(old, [])) != layout_key(renumbered(new, [])))
+        ):
+            raise LoweringError(
+                f"The model stores tensors in batch[{key!r}], a {type(batch[key]).__name__}, and a pipeline "
+                "cannot hand them back. Leave it out of the batch."
+            )
 
 
 @contextlib.contextmanager
@@ -310,13 +406,6 @@ def _kernel_failures_unlogged() -> Iterator[None]:
         logger.removeFilter(from_elsewhere)
 
 
-@contextlib.contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+def _random_state_kept(device: torch.device) -> contextlib.AbstractContextManager[None]:
     on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    try:
-        with torch.random.fork_rng(devices=[device] if on_gpu else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    return torch.random.fork_rng(devices=[device] if on_gpu else [])  # type: ignore[no-any-return]

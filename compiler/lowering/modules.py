@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.lowering.alike import Likeness
@@ -21,12 +22,14 @@ from stagecut.compiler.lowering.expert_calls import (
 )
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import find_tap, held_elsewhere
 from stagecut.compiler.lowering.trace import Frame, source_line
 from stagecut.compiler.lowering.twin import attribute_ids
-from stagecut.compiler.nodes import NodeInfo, Origin, join_path, moved_info
+from stagecut.compiler.nodes import Effects, NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.placement import ExpertLayer
 from stagecut.compiler.precision import cast_arguments
+from stagecut.compiler.primitives import set_buffer
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
@@ -38,6 +41,7 @@ class Recording:
     layout: Any
     #: For each result, the input that it is a plain alias of.
     aliases: tuple[int | None, ...]
+    line: Line
 
 
 class ModuleRecorder:
@@ -45,15 +49,16 @@ class ModuleRecorder:
         self,
         calls: CallRecorder,
         conventions: Conventions,
-        whole: Mapping[str, str],
         real: Mapping[type, str],
     ) -> None:
-        """`whole` has paths that must stay opaque and `real` classes that need real tensors, with reasons."""
+        """`real` has the classes that need real tensors, with reasons."""
         self.calls, self.trace, self.twin = calls, calls.trace, calls.trace.twin
-        self._conventions, self._whole, self._real = conventions, whole, real
+        self._conventions, self._whole, self._real = conventions, self.trace.whole, real
         self._likeness = Likeness(self.twin)
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
+        #: The buffers that the graph assigns.
+        self._assigned: set[str] = set()
         #: The kind of each confirmed MoE layer, by the class of its caller.
         self.expert_kinds: dict[type, str] = {}
         #: The innermost call that raised.
@@ -62,13 +67,19 @@ class ModuleRecorder:
         self.keeps_values = False
         for path, module in self.twin.modules.items():
             vars(module)["_compiled_call_impl"] = functools.partial(self._call, path)
-        self.accept_attributes()
+        self.restart()
 
-    def accept_attributes(self) -> None:
+    def restart(self) -> None:
+        self._recordings.clear()
+        for full in self._assigned:
+            path, _, name = full.rpartition(".")
+            dict.__setitem__(self.twin.modules[path]._buffers, name, self.twin.state[full])
+        #: The modules that could not be recorded, with the reason.
+        self.opaque: dict[str, str] = {}
         self._attributes = {path: attribute_ids(module) for path, module in self.twin.modules.items()}
 
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        trace, module = self.trace, self.twin.modules[path]
+        trace, scribe, module = self.trace, self.trace.scribe, self.twin.modules[path]
         with trace.paused():
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
@@ -76,9 +87,17 @@ class ModuleRecorder:
             self._called.append(path)
             # A module that someone else has just set an attribute on would run differently by itself.
             steered = self._changed_below(path)
-            key = None if steered else self._key(path, inputs, layout)
+            steered = steered or path in scribe.lessons.rehearsed
+            line = scribe.line("module", path, path or "the model", origin.source, layout, inputs)
+            scribe.enter(line)
+            key = None if steered or line.varies else self._key(path, inputs, layout)
             if key in self._recordings:
-                return self._finish(number, layout, self._reuse(self._recordings[key], origin, inputs))
+                recording = self._recordings[key]
+                line.call.original, line.call.names = recording.line, recording.line.call.all_names
+                scribe.leave(line)
+                return self._finish(number, layout, self._reuse(recording, origin, inputs), line)
+            if self.twin.skeleton.authors.is_own(type(module).__module__):
+                scribe.journal.watch(module)
             before = {**vars(module), **module._buffers}
             routed = routed_call(self.twin.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
@@ -89,15 +108,16 @@ class ModuleRecorder:
             if self.failure is None or self.failure[0] is not error:
                 self.failure = error, frame
             self.calls.leave(frame)
+            scribe.leave(line)
             raise
         with trace.paused():
-            changed = self._note_changes(module, before, frame)
-            if (
-                changed
-                or held_elsewhere(result, inputs)
-                or self._changed_below(path)
-                or layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
-            ):
+            is_held = held_elsewhere(result, inputs)
+            scribe.note_changes()
+            scribe.leave(line)
+            changed = self._note_changes(module, before, frame, bool(line.call.names))
+            line.call.changes_arguments = layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
+            line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
+            if line.call.leaks or self._changed_below(path):
                 frame.reusable = False
             for each in self.twin.skeleton.subtree(path) if not frame.reusable else ():
                 self._attributes[each] = attribute_ids(self.twin.modules[each])
@@ -106,10 +126,28 @@ class ModuleRecorder:
             ending = self.calls.end(
                 frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
             )
-            self._complete(ending, changed, routed, [*args, *kwargs.values()])
-            if key is not None and frame.reusable and (recording := self._recording(ending)):
-                self._recordings[key] = recording
-            return self._finish(number, layout, ending, steered)
+            self._complete(ending, changed, routed)
+            line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
+            ending.replaced |= frame.guesses > 0
+            if key is not None and frame.reusable and (made := self._recording(ending, line)):
+                self._recordings[key] = made
+            return self._finish(number, layout, ending, line, steered)
+
+    def buffer_set(self, path: str, name: str, value: Any) -> None:
+        """The graph does the same, if the buffer keeps its shape. Only a module itself can do more."""
+        trace, full = self.trace, join_path(path, name)
+        if trace.running_for_real or trace.scribe.current is None:
+            return
+        with trace.paused():
+            old = self.twin.state.get(full)
+            trace.scribe.script.written.add(name)
+            if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
+                trace.frame.give_up(f"it changes the buffer {full} ({source_line()})")
+                return
+            trace.forbid_reuse()
+            self._assigned.add(full)
+            details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
+            trace.emit("call_function", set_buffer, (full, trace.node_for(value)), {}, details)
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace
@@ -138,8 +176,10 @@ class ModuleRecorder:
             for each in self.twin.skeleton.subtree(path)
         )
 
-    def _note_changes(self, module: nn.Module, before: dict[str, Any], frame: Frame) -> list[str]:
-        """The attributes that forward set. If the next call could see one, the module must run itself."""
+    def _note_changes(
+        self, module: nn.Module, before: dict[str, Any], frame: Frame, watched: bool
+    ) -> list[str]:
+        """The attributes that forward set. A library's module must run itself if its next call sees one."""
         changed = []
         for name, value in {**vars(module), **module._buffers}.items():
             old = before.get(name)
@@ -149,6 +189,8 @@ class ModuleRecorder:
                 continue
             changed.append(join_path(frame.origin.path, name))
             recipes = [self.trace.recipe(tensor) for tensor in tensors_in(value)]
+            if watched:
+                continue
             if name in module._buffers or (old is not None and not recipes):
                 frame.give_up(f"its forward changes self.{name}")
             elif type(value) in (int, float) or any(
@@ -181,8 +223,10 @@ class ModuleRecorder:
         )
         details.effects = replace(details.effects, state=(*details.effects.state, *changed))
 
-    def _finish(self, number: int, layout: Any, ending: Ending, needs_graph: bool = False) -> Any:
-        self.calls.emit("call_module", self._called[number], layout, ending, needs_graph)
+    def _finish(self, number: int, layout: Any, ending: Ending, line: Line, needs_graph: bool = False) -> Any:
+        if ending.frame.opaque:
+            self.opaque[line.target] = ending.frame.opaque
+        self.calls.emit("call_module", line.target, layout, ending, needs_graph, line)
         for index, tensor in enumerate(tensors_in(ending.result)):
             self.trace.tracked(tensor).returned_by.append((number, index))
         return ending.result
@@ -191,6 +235,11 @@ class ModuleRecorder:
         trace = self.trace
         likeness = None if trace.running_for_real or not path else self._likeness.key(path)
         if likeness is None or any(None in trace.tracked(tensor).dynamic for tensor in inputs):
+            return None
+        lessons = trace.scribe.lessons
+        if (lessons.unlike or lessons.rehearsed) and not (lessons.unlike | lessons.rehearsed).isdisjoint(
+            self.twin.skeleton.subtree(path)
+        ):
             return None
         identities = list(map(id, inputs))
         tensors = tuple(
@@ -205,7 +254,7 @@ class ModuleRecorder:
         )
         return likeness, self._whole.get(path), layout_key(layout), tensors, trace.context()
 
-    def _recording(self, ending: Ending) -> Recording | None:
+    def _recording(self, ending: Ending, line: Line) -> Recording | None:
         frame, details = ending.frame, ending.details
         assert details.call is not None
         if details.call.taps or frame.side_inputs or details.effects.writes:
@@ -219,7 +268,7 @@ class ModuleRecorder:
             if reshaped or self.trace.recipe(tensor) or self.trace.tracked(tensor).dynamic:
                 return None
             aliases.append(place)
-        return Recording(replace(details), layout, tuple(aliases))
+        return Recording(replace(details), layout, tuple(aliases), line)
 
     def _reuse(self, recording: Recording, origin: Origin, inputs: list[torch.Tensor]) -> Ending:
         details = moved_info(recording.details, recording.details.origin.path, origin.path)

@@ -1,24 +1,30 @@
 """Records each torch call as a node."""
 
-import operator
-from collections.abc import Callable
+import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+)
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
+from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.mirrored import READS
-from stagecut.compiler.nodes import NodeInfo, TensorSpec, info
-from stagecut.compiler.primitives import add_hook, set_item
-from stagecut.compiler.structure import flatten, tensors_in, unflatten
+from stagecut.compiler.nodes import NodeInfo, Origin, TensorSpec, info
+from stagecut.compiler.primitives import add_hook
+from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
 _SIZE_READS = {"shape", "size", "numel", "nelement", "stride", "__len__", "unbind", "split", "chunk"}
@@ -38,13 +44,10 @@ _SAME_IN_A_BLANK = {
     "is_floating_point", "is_complex", "device", "get_device", "is_cuda", "is_cpu", "is_meta", "layout",
     "is_nested", "is_sparse", "__hash__",
 }  # fmt: skip
+_PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
+_PACKED = (*_PACKING, "lstm", "gru", "rnn_tanh", "rnn_relu")
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
-_REWRITTEN: dict[str, Callable[..., Any]] = {
-    "__getitem__": operator.getitem,
-    "__setitem__": set_item,
-    "register_hook": add_hook,
-}
 
 
 class OperationRecorder(TorchFunctionMode):
@@ -55,41 +58,72 @@ class OperationRecorder(TorchFunctionMode):
         self._uniform: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        with self.trace.paused():
-            if name == "__get__":
-                return self._record(getattr, func.__self__.__name__, (args[0], func.__self__.__name__), {})
-            if name == "__set__":
-                return self._set_attribute(func, *args)
-            if name == "data_ptr" and not self.trace.running_for_real:
+        trace, scribe = self.trace, self.trace.scribe
+        with trace.paused():
+            func, name, args, kwargs = as_recorded(func, args, kwargs)
+            if name == "data_ptr" and not trace.running_for_real:
                 raise LoweringError("it hands a tensor's address to code outside torch")
-            if name in _REWRITTEN:
-                return self._record(_REWRITTEN[name], _REWRITTEN[name].__name__, args, kwargs or {})
-            return self._record(func, name, args, kwargs or {})
+            if name in UNSCRIPTED:
+                return func(*args, **kwargs)
+            # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
+            is_inner = torch._C._len_torch_dispatch_stack() < (1 if trace.running_for_real else 2)
+            if func is torch.ops.aten.lift_fresh.default and is_inner:
+                return args[0]
+            captured = self._captured(args[1]) if func is add_hook else []
+            if func is add_hook:
+                args = (args[0], _no_hook)
+            inputs, layout = flatten((args, kwargs))
+            seen = flatten(((*args, *captured), kwargs)) if captured else (inputs, layout)
+            line = scribe.line("torch", func, name, source_line(), seen[1], seen[0])
+            if is_inner:
+                scribe.script.lines.pop()
+            if any(type(each) is not FakeTensor for each in inputs):
+                inputs = list(map(trace.safe, inputs))
+                args, kwargs = unflatten(layout, inputs)
+            scribe.keep(line, captured)
+            try:
+                result = self._record(line, func, name, args, kwargs, inputs, layout)
+            except Exception as error:
+                line.error = copy.copy(error)
+                raise
+            if not (inputs or line.results or is_inner):
+                scribe.script.plain.add(scribe.script.lines.pop().target)
+            return removable(_no_hook)[1] if func is add_hook else result
 
-    def _set_attribute(self, setter: Any, tensor: torch.Tensor, value: Any) -> None:
-        name = setter.__self__.__name__
-        if name == "requires_grad":
-            self._record(torch.Tensor.requires_grad_, "requires_grad_", (tensor, value), {})
-            return
-        self.trace.frame.give_up(f"it sets a tensor's .{name} ({source_line()})")
-        if self.trace.running_for_real:
-            setter(tensor, value)
-
-    def _record(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _captured(self, hook: Any) -> list[torch.Tensor]:
+        """The values of this run that a hook will read in the backward pass."""
         trace = self.trace
-        inputs, layout = flatten((args, kwargs))
-        if not trace.running_for_real and any(id(tensor) in trace.twin.counterparts for tensor in inputs):
-            # A closure reached past the twin to the model's own weights.
-            inputs = [trace.twin.counterparts.get(id(tensor), tensor) for tensor in inputs]
-            args, kwargs = unflatten(layout, inputs)
+        if (code := getattr(hook, "__code__", None)) and trace.scribe.current:
+            trace.scribe.current.call.late_names.update(code.co_names)
+        held = [each for each in captured_by(hook) if isinstance(each, FakeTensor)]
+        return [each for each in held if not (role := trace.scribe.role(each)).name and role.outside is None]
+
+    def _record(
+        self,
+        line: Line,
+        func: Any,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        inputs: list[torch.Tensor],
+        layout: Any,
+    ) -> Any:
+        trace = self.trace
+        result: Any
+        if func is setattr:
+            trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
+            return setattr(*args) if trace.running_for_real else None
+        if func is torch.autograd.grad and not trace.running_for_real:
+            result = gradients_in_forward(trace, line.site[1], *args, **kwargs)
+            trace.scribe.answer(line, result, pure=False)
+            return result
+        if name == "tolist" and (real := line.inputs[0].outside) is not None:
+            trace.set_recipe(inputs[0], Recipe.of(real.cpu, varies=True))
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
         recipes = [trace.recipe(tensor) for tensor in inputs]
-        if func in CLASS_LOSSES and (
-            found := targets_of(func, args, kwargs, trace.recipe, len(trace.guards))
-        ):
-            trace.targets.append(found)
+        if func in CLASS_LOSSES:
+            self._note_targets(line, func, args, kwargs, inputs)
         if func in READS and inputs and (read := trace.tracked(inputs[0]).nodes.get(trace.frame)):
             info(read).read_on_host = True
         unread = _unread(func, name, len(inputs))
@@ -105,22 +139,50 @@ class OperationRecorder(TorchFunctionMode):
             if trace.running_for_real:
                 raise
             result, unknown = self._run_without_values(on_host, layout, inputs, recipes, error)
-            dynamic += unknown
+            # The guard on a packed sequence's sizes fixes these shapes.
+            dynamic += () if name in _PACKED and all(unknown) else unknown
+            if name in _PACKING and recipes[1]:
+                result = (
+                    result[0],
+                    self._known_sizes(Recipe(func, layout, (_blank(inputs[0], 0), recipes[1]), 1)),
+                )
+            line.guessed = not tensors_in(result)
+            if line.guessed or any(unknown):
+                trace.scribe.pin(line)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if name in _CHANGES_AUTOGRAD:
             observed.written.add(storage_id(inputs[0]))
+        if func is add_hook:
+            observed.written.add(~storage_id(inputs[0]))
         results = tensors_in(result)
         if name not in _SAME_IN_A_BLANK:
             trace.attributes.note_call(name, inputs, results, bool(observed.written))
         if not results and not observed.written:
             if name not in _SAME_IN_A_BLANK:
                 trace.note_inspected(inputs)
+                if name != "requires_grad":
+                    trace.scribe.pin(line)
+            trace.scribe.answer(line, result)
             return result
 
-        node_args, node_kwargs = trace.argument(layout, inputs)
+        lifted = _without_extras(line.arguments, 2) if func is add_hook else line.arguments
+        node_args, node_kwargs = trace.argument(lifted, inputs)
         effects = trace.effects(inputs, results, observed.written)
-        effects = replace(effects, random=observed.random, unread=unread)
+        trace.written_state |= observed.written & trace.state_storages.keys()
+        # Each rank has its own copy of a generator, so all that draw from one must be on one rank.
+        generators = [
+            f"<generator {id(each)}>" for each in kwargs.values() if isinstance(each, torch.Generator)
+        ]
+        effects = replace(
+            effects,
+            random=observed.random,
+            unread=unread,
+            state=(*effects.state, *generators),
+            saves_state=any(each.requires_grad for each in results)
+            and not effects.state
+            and any(storage_id(each) in trace.written_state for each in inputs),
+        )
         if isinstance(result, torch.Tensor) and not effects.writes and any(result is each for each in inputs):
             # Whether `x.to(...)` or a dropout returns x itself may differ at run time.
             result = results[0] = result.view_as(result) if result.layout == torch.strided else result
@@ -128,6 +190,8 @@ class OperationRecorder(TorchFunctionMode):
         for index, tensor in enumerate(results):
             if not any(tensor is each for each in inputs):
                 trace.tracked(tensor).dynamic = dynamic if tensor.ndim else ()
+            if name in _PACKING and index == 1 and recipes[1]:
+                continue
             known = not observed.random and not effects.state and name != "add_hook"
             trace.set_recipe(
                 tensor, _recipe(on_host, layout, recipes, index, effects.writes) if known else None
@@ -137,7 +201,8 @@ class OperationRecorder(TorchFunctionMode):
         value: Any = (
             trace.spec(result) if isinstance(result, torch.Tensor) else tuple(map(trace.spec, results))
         )
-        details = NodeInfo(trace.origin(), value, effects, trace.context(), observed.cost)
+        origin = Origin(trace.frame.origin.path, trace.frame.origin.module_class, line.site[1])
+        details = NodeInfo(origin, value, effects, trace.context(), observed.cost)
         if func is getattr(torch.Tensor, name, None) or func is getattr(torch._C.TensorBase, name, None):
             node = trace.emit("call_method", name, node_args, node_kwargs, details)
         else:
@@ -146,6 +211,11 @@ class OperationRecorder(TorchFunctionMode):
             node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
         trace.bind_results(node, results)
         trace.frame.written |= observed.written
+        sources = [role for place, role in enumerate(line.inputs) if place not in unread]
+        is_pure = not (effects.random or effects.state or effects.hooks) and all(
+            role.pure for role in sources
+        )
+        trace.scribe.keep_results(line, trace.scribe.answer(line, result, is_pure))
         return result
 
     def _flex_attention(self, query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
@@ -214,6 +284,35 @@ class OperationRecorder(TorchFunctionMode):
         ]
         return result, (guard if all(selectors or recipes) else None,)
 
+    def _note_targets(
+        self, line: Line, loss: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]
+    ) -> None:
+        """The host counts them from the recorded values, so those must not vary."""
+        trace = self.trace
+        real = {
+            id(fake): role.outside
+            for fake, role in zip(inputs, line.inputs, strict=True)
+            if role.outside is not None
+        }
+        args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
+        if found := targets_of(loss, args, kwargs, trace.recipe, len(trace.guards)):
+            trace.targets.append(found)
+            line.pinned |= bool(real)
+            for role in line.inputs[1:]:
+                for each in role.varies_with:
+                    each.pinned = True
+
+    def _known_sizes(self, recipe: Recipe) -> torch.Tensor:
+        """A packed sequence's sizes follow from its lengths alone, and torch keeps them on the host."""
+        trace, recipe.uses_batch = self.trace, recipe.parts[1].uses_batch
+        real = trace.evaluate(recipe)
+        trace.add_guard(
+            Guard(Recipe(torch.Tensor.tolist, flatten(((real,), {}))[1], (recipe,)), real.tolist())
+        )
+        sizes = trace.fresh(trace.spec(real), False)
+        trace.set_recipe(sizes, recipe)
+        return sizes
+
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""
         if name == "rand":
@@ -221,6 +320,15 @@ class OperationRecorder(TorchFunctionMode):
         elif name in ("lt", "__lt__") and self.trace.tracked(args[0]) in self._uniform:
             never = isinstance(args[-1], int | float) and args[-1] <= 0
             self.trace.set_recipe(result, _blank(result, False) if never else None)
+
+
+def _no_hook(gradient: torch.Tensor) -> None:
+    """Each rehearsal makes the real one, around its own values."""
+
+
+def _without_extras(layout: Any, count: int) -> Any:
+    args, kwargs = layout.items
+    return replace(layout, items=(replace(args, items=args.items[:count]), kwargs))
 
 
 def _is_custom(func: Any) -> bool:

@@ -24,6 +24,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         if recipe := trace.recipe(fake):
             return trace.evaluate(recipe).to(device, copy=True)  # type: ignore[no-any-return]
         if not fake.is_floating_point():
+            trace.frame.made_up_indices = True
             return torch.full(fake.shape, fake.dtype == torch.bool, dtype=fake.dtype, device=device)
         values = torch.rand(fake.shape, dtype=fake.dtype, device=device).mul_(0.1)
         return nn.Parameter(values, fake.requires_grad) if isinstance(fake, nn.Parameter) else values
@@ -36,7 +37,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
                 for name, value in list(holder.items()):
                     if isinstance(value, FakeTensor):
                         swapped.append((holder, name, value))
-                        holder[name] = made_up(value)
+                        dict.__setitem__(holder, name, made_up(value))
         args, kwargs = map_tensors(made_up, (args, kwargs))
         trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
     trace.running_for_real = True
@@ -46,7 +47,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
     finally:
         trace.running_for_real = False
         for holder, name, value in swapped:
-            holder[name] = value
+            dict.__setitem__(holder, name, value)
 
     def faked(real: torch.Tensor) -> torch.Tensor:
         fake = trace.fresh(real, trains and trace.frame.context.grad)

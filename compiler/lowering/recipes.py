@@ -41,8 +41,8 @@ class Recipe:
         return _on_host(self.layout)
 
     @classmethod
-    def of(cls, function: Callable[[], torch.Tensor]) -> "Recipe":
-        return cls(function, flatten(((), {}))[1], may_change=True)
+    def of(cls, function: Callable[[], torch.Tensor], varies: bool = False) -> "Recipe":
+        return cls(function, flatten(((), {}))[1], may_change=varies)
 
     def evaluate(self, batch: Sequence[torch.Tensor], known: dict["Recipe", Any]) -> Any:
         pending = [self]

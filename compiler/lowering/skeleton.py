@@ -1,12 +1,14 @@
 """The model's structure as it was compiled, which stays valid after the runtime shards its weights."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.lowering.journal import Authors
 from stagecut.compiler.moe import expert_candidates, router_parameters
 from stagecut.compiler.nodes import TensorSpec, join_path
 
@@ -28,7 +30,8 @@ class Entry:
 class Skeleton:
     """Names and shapes, and the modules themselves. It holds no tensor."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, vouched: Iterable[str] = ()) -> None:
+        """`vouched` names the libraries whose models keep no Python state of the user's."""
         self.model = model
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         for path, module in self.modules.items():
@@ -50,6 +53,8 @@ class Skeleton:
             )
             for path, module in self.modules.items()
         }
+        self._vouched = tuple(vouched)
+        self.authors = Authors(map(type, self.modules.values()), self._vouched)
         self._find_indices()
         self.expert_candidates = expert_candidates(self.modules, names)
         self.routers = {
@@ -63,6 +68,39 @@ class Skeleton:
         self.moved: set[Attribute] = set()
         self._subtrees: dict[str, tuple[str, ...]] = {}
         self._parameters_under: dict[str, tuple[str, ...]] = {}
+
+    def follow_weightless(self) -> None:
+        """Takes over the modules without parameters as the model has them now."""
+        kept = {
+            path: entry for path, entry in self.entries.items() if not path or self.parameters_under(path)
+        }
+        paths = {id(entry.live): path for path, entry in kept.items()}
+        entries = dict(kept)
+
+        def children(path: str, module: nn.Module, old: Mapping[str, str | None]) -> dict[str, str | None]:
+            # Partitioned experts have left the model, but not its skeleton.
+            found = {name: old[name] if old.get(name) in kept else None for name in module._modules}
+            for name, child in module._modules.items():
+                if child is not None and found[name] is None:
+                    if id(child) not in paths:
+                        place = paths[id(child)] = join_path(path, name)
+                        known = self.entries.get(place)
+                        entries[place] = entry = Entry(
+                            child, type(child), {}, dict.fromkeys(child._parameters)
+                        )
+                        entry.indices = known.indices if known and known.live is child else ()
+                        entry.children = children(place, child, {})
+                    found[name] = paths[id(child)]
+            return found | {name: child for name, child in old.items() if child in kept}
+
+        for path, entry in kept.items():
+            entry.children, entry.kind = children(path, entry.live, entry.children), type(entry.live)
+        self.entries = {path: entries[path] for path in self.entries if path in entries} | entries
+        self.modules.clear()
+        self.modules.update((path, entry.live) for path, entry in self.entries.items())
+        self.authors = Authors(map(type, self.modules.values()), self._vouched)
+        self._subtrees.clear()
+        self._parameters_under.clear()
 
     def is_trainable(self, name: str) -> bool:
         if self.frozen is not None:

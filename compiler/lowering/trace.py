@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +14,17 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
+from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe
+from stagecut.compiler.lowering.scribe import Scribe
+from stagecut.compiler.lowering.script import Lessons, Role
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
-from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, rebuild
-from stagecut.compiler.structure import Branch, Slot, assemble, flatten, unflatten
+from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
+from stagecut.compiler.structure import Branch, Slot, assemble, renumbered
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
@@ -39,6 +42,7 @@ class Frame:
     inputs: list[torch.Tensor] = field(default_factory=list)
     side_inputs: list[torch.Tensor] = field(default_factory=list)
     values: list["Tracked"] = field(default_factory=list)
+    #: Storages that it wrote to, and the complements of those that it put a hook on.
     written: set[int] = field(default_factory=set)
     opaque: str | None = None
     #: How often a tensor's value was made up so that the code could go on.
@@ -52,6 +56,8 @@ class Frame:
     may_differ: bool = False
     #: It runs as itself and its results' shapes are fixed, so what it reads needs no guard.
     unguarded: bool = False
+    #: It ran for real on whole numbers that were made up.
+    made_up_indices: bool = False
     last_placeholder: fx.Node | None = None
 
     def give_up(self, reason: str) -> None:
@@ -74,11 +80,21 @@ class Tracked:
     returned_by: list[tuple[int, int]] = field(default_factory=list)
     #: Why it cannot be had outside the call that made it.
     unreachable: str | None = None
+    role: Role | None = None
 
 
 class Trace:
-    def __init__(self, twin: Twin, batch: Sequence[torch.Tensor], priced_for: str) -> None:
+    def __init__(
+        self,
+        twin: Twin,
+        batch: Sequence[torch.Tensor],
+        priced_for: str,
+        whole: Mapping[str, str],
+        lessons: Lessons,
+    ) -> None:
         self.twin, self.batch = twin, batch
+        #: The modules that must stay opaque, with the reason.
+        self.whole = {**lessons.whole, **whole}
         self.state_storages = {storage_id(tensor): name for name, tensor in twin.state.items()}
         weights = {key for key, name in self.state_storages.items() if name in twin.skeleton.parameters}
         self.observer = KernelObserver(weights, priced_for)
@@ -87,9 +103,13 @@ class Trace:
         self.running_for_real = False
         self.known: dict[Recipe, Any] = {}
         self._tracked: dict[int, Tracked] = {}
+        self.scribe = Scribe(self, lessons)
         self.restart()
 
     def restart(self) -> None:
+        self.scribe.restart()
+        #: The storages of the buffers and other lasting tensors that this run has written to.
+        self.written_state: set[int] = set()
         self.frame = Frame(Origin("", type(self.twin.skeleton.model), "the batch"), None, self.context())
         self.guards: list[Guard] = []
         #: Of each cross-entropy that takes them from the batch.
@@ -144,6 +164,45 @@ class Trace:
         if found is None or found.tensor() is not tensor:
             found = self._tracked[id(tensor)] = Tracked(weakref.ref(tensor))
         return found
+
+    def is_outside(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a real tensor from elsewhere than the model's state or the batch."""
+        return not (
+            self.running_for_real
+            or isinstance(tensor, FakeTensor)
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        )
+
+    def safe(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A fake in place of a real tensor, since torch would write to the real one."""
+        twin = self.twin
+        if self.running_for_real or type(tensor) is FakeTensor:
+            return tensor
+        if id(tensor) not in twin.counterparts:
+            if not self.is_outside(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
+                return tensor
+            with real_tensors():
+                if is_pending(tensor):
+                    reason = f"it reads a tensor that an earlier forward call kept ({source_line()})"
+                    self.scribe.lessons.whole.setdefault("", reason)
+                    fake = twin.fake(tensor.shape, tensor.dtype)
+                else:
+                    fake = twin.fake_mode.from_tensor(tensor, static_shapes=True)
+            self.tracked(fake).role = self.scribe.role(tensor)
+            self.state_storages.setdefault(storage_id(fake), f"<tensor {id(tensor)}>")
+            twin.counterparts[id(tensor)] = fake
+        return twin.counterparts[id(tensor)]  # type: ignore[no-any-return]
+
+    def expire(self) -> None:
+        """A fake tensor that something still holds must never pass for a result."""
+
+        def refuse(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            raise LoweringError(
+                f"{func} was given a tensor without values, which the model made while it was lowered and "
+                "a library kept. Clear that library's cache after `compile`, or keep the tensor in a buffer."
+            )
+
+        vars(self.twin.fake_mode)["dispatch"] = refuse
 
     def recipe(self, tensor: torch.Tensor) -> Recipe | None:
         held = self.tracked(tensor).recipe
@@ -206,9 +265,14 @@ class Trace:
         details = NodeInfo(self.origin(), self.spec(tensor), context=frame.context)
         if name := self.twin.names.get(id(tensor)):
             details.weight = name in self.twin.skeleton.parameters
+            details.effects = Effects(reads=() if details.weight else (name,))
             node = self.emit("get_attr", name, (), {}, details)
         else:
-            if isinstance(tensor, FakeTensor):
+            role = self.scribe.role(tensor)
+            if role.outside is not None:
+                details.effects = Effects(reads=(f"<tensor {id(role.outside)}>",))
+            # A pure one is from a cache, which the first of two runs has filled.
+            if isinstance(tensor, FakeTensor) and not role.pure:
                 frame.give_up(
                     f"it uses a tensor that this forward call did not make ({details.origin.source})"
                 )
@@ -216,7 +280,8 @@ class Trace:
                 frame.give_up(
                     f"it trains a tensor that is not one of its parameters ({details.origin.source})"
                 )
-            node = self.emit("call_function", constant, (Boxed(tensor),), {}, details)
+            value = role.given or (tensor if role.outside is None else role.outside)
+            node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
 
@@ -230,8 +295,8 @@ class Trace:
             return layout
         if layout.is_builtin:
             return assemble(layout, [self.argument(item, tensors) for item in layout.items])
-        inside, own_layout = flatten(unflatten(layout, tensors), closures=_has_closure(layout))
-        args = (Boxed(own_layout), *map(self.node_for, inside))
+        places: list[int] = []
+        args = (Boxed(renumbered(layout, places)), *(self.node_for(tensors[place]) for place in places))
         return self.emit("call_function", rebuild, args, {}, NodeInfo(self.origin(), context=self.context()))
 
     def fresh(self, like: torch.Tensor | TensorSpec, requires_grad: bool) -> torch.Tensor:
@@ -255,6 +320,7 @@ class Trace:
         return Effects(
             writes=tuple(position for position, key in enumerate(storages) if key in written),
             aliases=tuple(position for position, key in enumerate(storages) if key in shared),
+            hooks=tuple(position for position, key in enumerate(storages) if ~key in written),
             state=tuple(sorted(self.state_storages[key] for key in written if key in self.state_storages)),
         )
 
@@ -263,13 +329,6 @@ class Trace:
 def real_tensors() -> Iterator[None]:
     with unset_fake_temporarily(), _disable_current_modes():
         yield
-
-
-def _has_closure(layout: Any) -> bool:
-    if not isinstance(layout, Branch):
-        return False
-    inside = (*layout.items, *(item for _, item in layout.attributes))
-    return layout.template is not None or any(map(_has_closure, inside))
 
 
 def source_line() -> str:

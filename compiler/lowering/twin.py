@@ -1,8 +1,9 @@
-"""A weightless copy of the model to run while lowering, so that the model itself is never touched."""
+"""A weightless copy of the model to run while lowering, so that the model itself stays as it is."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.nodes import join_path
 from stagecut.compiler.overrides import own_forward
+from stagecut.compiler.primitives import is_pending
 from stagecut.compiler.structure import assemble, flatten
 
 _SCALARS = (int, float, str, type(None))
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_TORCH_KEEPS = frozenset(vars(nn.Module()))
 
 
 class _BuffersAndIndices(dict[str, Any]):
@@ -26,6 +29,12 @@ class _BuffersAndIndices(dict[str, Any]):
 
     indices: dict[str, int]
     on_read: Callable[[], None]
+    on_write: Callable[[str, Any], None]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if self.get(name) is not value:
+            self.on_write(name, value)
+        super().__setitem__(name, value)
 
     def __contains__(self, name: object) -> bool:
         return name in self.indices or super().__contains__(name)
@@ -36,13 +45,20 @@ class _BuffersAndIndices(dict[str, Any]):
 
 
 class Twin:
+    """With `on_buffer_set`, its modules are the model's own objects, which take its attributes while `worn`.
+
+    Then a closure or a hook that holds one of the model's modules sees what the forward pass sees.
+    """
+
     def __init__(
         self,
         skeleton: Skeleton,
         device: torch.device,
         dtypes: Mapping[str, torch.dtype],
         on_index_read: Callable[[], None],
+        on_buffer_set: Callable[[str, str, Any], None] | None = None,
     ) -> None:
+        self._on_buffer_set, self._is_worn = on_buffer_set, False
         self.skeleton, self.device = skeleton, device
         self.in_bf16 = torch.bfloat16 in dtypes.values()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -52,7 +68,11 @@ class Twin:
         self.on_host = {} if device.type == "cpu" else skeleton.host_attributes()
         #: The twin's counterpart of each of the model's own modules and tensors, by id.
         self.counterparts: dict[int, Any] = {}
-        self.modules = {path: object.__new__(entry.kind) for path, entry in skeleton.entries.items()}
+        self.modules = {
+            path: entry.live if on_buffer_set else object.__new__(entry.kind)
+            for path, entry in skeleton.entries.items()
+        }
+        self._attributes = {path: {} if on_buffer_set else vars(each) for path, each in self.modules.items()}
         for name, spec in skeleton.parameters.items():
             fake = self.fake(spec.shape, dtypes.get(name, spec.dtype), skeleton.is_trainable(name))
             fake._is_param = True  # type: ignore[attr-defined]
@@ -65,6 +85,24 @@ class Twin:
         self.counterparts.pop(id(None), None)
         for path in skeleton.entries:
             self._fill(path, on_index_read)
+
+    @contextlib.contextmanager
+    def worn(self) -> Iterator[None]:
+        if self._is_worn:
+            yield
+            return
+        own = [(module, type(module), vars(module)) for module in self.modules.values()]
+        try:
+            self._is_worn = True
+            for path, module in self.modules.items():
+                object.__setattr__(module, "__dict__", self._attributes[path])
+            yield
+        finally:
+            self._is_worn = False
+            for module, kind, attributes in own:
+                object.__setattr__(module, "__dict__", attributes)
+                if type(module) is not kind:
+                    object.__setattr__(module, "__class__", kind)
 
     def fake(
         self, shape: Any, dtype: torch.dtype, requires_grad: bool = False, on_host: bool = False
@@ -79,9 +117,12 @@ class Twin:
 
     def _fill(self, path: str, on_index_read: Callable[[], None]) -> None:
         entry = self.skeleton.entries[path]
-        state = vars(self.modules[path])
+        state = self._attributes[path]
+        # The user's own containers may have other holders too. The journal undoes what is done to them.
+        shares = self._on_buffer_set and self.skeleton.authors.is_own(entry.kind.__module__)
         for name, value in vars(entry.live).items():
-            if isinstance(value, _SCALARS):
+            is_shared = shares and name not in _TORCH_KEEPS and not isinstance(value, torch.Tensor)
+            if is_shared or isinstance(value, _SCALARS):
                 state[name] = value
             elif name not in _REGISTRIES:
                 state[name] = self._copy(value, join_path(path, name))
@@ -98,10 +139,11 @@ class Twin:
         buffers: Any = {
             name: self._copy(each, join_path(path, name)) for name, each in entry.live._buffers.items()
         }
-        if entry.indices:
+        if entry.indices or self._on_buffer_set:
             buffers = _BuffersAndIndices(buffers)
             buffers.indices = {name: state.pop(name) for name in entry.indices if name in state}
             buffers.on_read = on_index_read
+            buffers.on_write = functools.partial(self._on_buffer_set or (lambda *_: None), path)
         state["_buffers"] = buffers
 
     def _copy(self, value: Any, name: str | None) -> Any:
@@ -113,7 +155,7 @@ class Twin:
         if id(value) in self.counterparts:
             return self.counterparts[id(value)]
         if isinstance(value, torch.Tensor):
-            if name is None:
+            if name is None or is_pending(value):
                 return value
             copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
             self._name(copied, name)

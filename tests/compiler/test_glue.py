@@ -1,7 +1,6 @@
 """Ways of writing a forward that a tracer can get silently wrong. Each must match the untouched model."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -322,16 +321,11 @@ def layer_drop(self, x):
     return x
 
 
-def python_randomness(self, x):
-    return Stack.run(self, x * random.random())
-
-
 @pytest.mark.parametrize(
     ("run", "cause"),
     [
         (branch_on_activations, "reads a tensor's value"),
         (layer_drop, "reads a tensor's value"),
-        (python_randomness, "random numbers outside torch"),
         (numbers_from_a_module, "returns Python numbers"),
     ],
 )

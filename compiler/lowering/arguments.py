@@ -1,0 +1,143 @@
+"""How lowering and rehearsals both see the arguments of a call, and which of them may vary between runs."""
+
+import functools
+import operator
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from stagecut.compiler.lowering.holders import cell_value
+from stagecut.compiler.primitives import add_hook, set_item
+from stagecut.compiler.structure import Branch, Given, Slot, flatten
+
+_REWRITTEN: dict[str, Callable[..., Any]] = {
+    "__getitem__": operator.getitem,
+    "__setitem__": set_item,
+    "register_hook": add_hook,
+}
+#: No number among their arguments decides a shape.
+_ARITHMETIC = {
+    "add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "floordiv", "floor_divide", "true_divide", "mod",
+    "remainder", "pow", "clamp", "clamp_min", "clamp_max", "clip", "where", "masked_fill", "fill",
+    "lt", "le", "gt", "ge", "eq", "ne", "lerp", "roll", "tensor", "as_tensor", "new_tensor", "scalar_tensor",
+    "full_like", "getitem", "set_item",
+}  # fmt: skip
+_SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample", "fractional")
+_FIXED = (bool, type(None), torch.dtype, torch.device, torch.Size, type, nn.Module, type(...))
+_MAX_DEPTH = 6
+#: A fake tensor answers the first by itself, and no graph depends on the second.
+UNSCRIPTED = ("device", "__repr__")
+
+
+def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
+    """A torch call as a function that the graph can hold, its name and its arguments."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        name = func.__self__.__name__
+        return getattr, name, (args[0], name), {}
+    if name == "__set__":
+        if func.__self__.__name__ == "requires_grad":
+            return torch.Tensor.requires_grad_, "requires_grad_", args, {}
+        return setattr, "setattr", (args[0], func.__self__.__name__, args[1]), {}
+    if name in _REWRITTEN:
+        func = _REWRITTEN[name]
+        name = func.__name__
+    return func, name, args, kwargs or {}
+
+
+def show_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """In place of `Module._apply`, so that the script has what `module.to(...)` asks for."""
+    convert(torch.empty(0))
+    return module
+
+
+def removable(hook: Callable[..., Any]) -> tuple[Callable[..., Any], RemovableHandle]:
+    """A hook that the graph will register later, and a handle that switches it off."""
+    hooks: OrderedDict[int, Any] = OrderedDict()
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return lambda gradient: hook(gradient) if hooks else None, handle
+
+
+def may_vary(operation: str | None, value: Any) -> bool:
+    """Whether a graph can take this argument as an input. Without `operation`, it is a module's."""
+    if isinstance(value, _FIXED):
+        return False
+    if operation is None or operation == "add_hook":
+        return True
+    if isinstance(value, np.ndarray | torch.Generator):
+        return getattr(value, "dtype", None) != np.bool_
+    name = operation.strip("_")
+    if name in _ARITHMETIC or (operation.startswith(("__r", "__i")) and name[1:] in _ARITHMETIC):
+        return isinstance(value, int | float | np.number)
+    # A rate of zero switches an operation off, which changes what is known of it.
+    return isinstance(value, float | np.floating) and value != 0 and not name.startswith(_SHAPED_BY_FLOATS)
+
+
+def with_givens(layout: Any, wanted: Callable[[Any], bool]) -> Any:
+    """The layout with a `Given` for each wanted value, or the same object if there is none."""
+    if not isinstance(layout, Branch):
+        return Given(layout) if not isinstance(layout, Slot) and wanted(layout) else layout
+    if layout.kind is slice:
+        return layout
+    items = tuple(with_givens(item, wanted) for item in layout.items)
+    attributes = tuple((name, with_givens(item, wanted)) for name, item in layout.attributes)
+    old, new = (*layout.items, *dict(layout.attributes).values()), (*items, *dict(attributes).values())
+    return layout if all(map(operator.is_, old, new)) else replace(layout, items=items, attributes=attributes)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a numpy array, or a tensor that may share the memory of one."""
+    if type(value) is torch.Tensor:
+        return value.is_cpu and value.layout == torch.strided and not value.untyped_storage().resizable()
+    return isinstance(value, np.ndarray)
+
+
+def leaves(layout: Any) -> list[Any]:
+    return (
+        [each for item in layout.items for each in leaves(item)] if isinstance(layout, Branch) else [layout]
+    )
+
+
+def captured_by(hook: Any) -> list[torch.Tensor]:
+    """The tensors that a function holds."""
+    parts = [hook, getattr(hook, "__defaults__", None), getattr(hook, "__kwdefaults__", None)]
+    if isinstance(hook, functools.partial):
+        parts += [hook.func, hook.args, hook.keywords]
+    elif isinstance(hook, types.MethodType):
+        parts.append(hook.__self__)
+    return list({id(each): each for each in flatten(parts, closures=True)[0]}.values())
+
+
+def same_value(old: Any, new: Any, depth: int = 0) -> bool:
+    """Whether a callee cannot tell two Python values apart. Many are made anew for each call."""
+    if old is new:
+        return True
+    if type(old) is not type(new) or depth > _MAX_DEPTH:
+        return False
+    if isinstance(old, torch.Tensor | np.ndarray | nn.Module | torch.Generator | type):
+        return False
+    if isinstance(old, float | np.floating):
+        return bool(old == new or (old != old and new != new))
+    if isinstance(old, types.FunctionType | functools.partial):
+        return same_value(_function_parts(old), _function_parts(new), depth)
+    if isinstance(old, dict):
+        return list(old) == list(new) and same_value(list(old.values()), list(new.values()), depth)
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(map(same_value, old, new, [depth + 1] * len(old)))
+    if hasattr(old, "__dict__") and not isinstance(old, types.MethodType | int | str):
+        return bool(vars(old)) and same_value(vars(old), vars(new), depth + 1)
+    return (old == new) is True or (isinstance(old, np.generic) and bool(old == new))
+
+
+def _function_parts(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, function.args, function.keywords]
+    return [function.__code__, function.__defaults__, *map(cell_value, function.__closure__ or ())]

@@ -1,0 +1,285 @@
+"""The kinds of place in which Python keeps state, and how to read and restore each."""
+
+import contextvars
+import functools
+import io
+import itertools
+import operator
+import random
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+ABSENT = object()
+#: A longer container is a log or a data set. Only its length is kept, and what is in it is not followed.
+LONG = 4096
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+CACHE = type(functools.lru_cache(len))
+_LARGEST_ARRAY = 1 << 20
+#: The one key of a holder that changes as a whole.
+_WHOLE = (None,)
+
+
+class Holder:
+    """One mutable object. A state is what `read` returns, and a key is a part that can change by itself."""
+
+    reversible = True
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        #: The variables and attributes through which it was reached.
+        self.names: set[str] = set()
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return () if old == new else _WHOLE
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        raise NotImplementedError
+
+    def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
+        """What it holds in the new state and did not in the old."""
+        return []
+
+
+class Attributes(Holder):
+    """A `__dict__`, or a module's table of buffers."""
+
+    def read(self) -> Any:
+        return dict(self.value)
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        if identical(old, new) and identical(old.values(), new.values()):
+            return ()
+        return [key for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)]
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        for key in keys:
+            if key in state:
+                self.value[key] = state[key]
+            else:
+                self.value.pop(key, None)
+
+    def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
+        return [new.get(key)]
+
+
+class SomeAttributes(Attributes):
+    """Only what the user's code may have set: a library's own entries must stay as the library left them."""
+
+    def __init__(self, value: Any, counts: Callable[[Any, Any], bool]) -> None:
+        super().__init__(value)
+        self._counts = counts
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return [key for key in super().changed(old, new) if self._counts(key, new.get(key, old.get(key)))]
+
+
+class ClassAttributes(Attributes):
+    def read(self) -> Any:
+        return {name: each for name, each in vars(self.value).items() if not name.startswith("__")}
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        for key in keys:
+            if key in state:
+                type.__setattr__(self.value, key, state[key])
+            else:
+                type.__delattr__(self.value, key)
+
+
+class Slots(Attributes):
+    def read(self) -> Any:
+        found = ((name, getattr(self.value, name, ABSENT)) for name in slot_names(type(self.value)))
+        return {name: each for name, each in found if each is not ABSENT}
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        for key in keys:
+            if key in state:
+                object.__setattr__(self.value, key, state[key])
+            else:
+                object.__delattr__(self.value, key)
+
+
+class _Items(Holder):
+    """A state lists the items, and for a dict the keys before them."""
+
+    def read(self) -> Any:
+        value = self.value
+        return [*value, *value.values()] if isinstance(value, dict) else list(value)
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return () if identical(old, new) else _WHOLE
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        base: Any = next(
+            each for each in (OrderedDict, dict, list, set, deque) if isinstance(self.value, each)
+        )
+        base.clear(self.value)
+        if isinstance(self.value, dict):
+            for key, item in zip(state, state[len(state) // 2 :], strict=False):
+                base.__setitem__(self.value, key, item)
+        else:
+            (base.update if base is set else base.extend)(self.value, state)
+
+    def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
+        known = set(map(id, old))
+        return [each for each in new if id(each) not in known]
+
+
+class _Length(Holder):
+    def read(self) -> Any:
+        return len(self.value)
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        while len(self.value) > state:
+            self.value.popitem() if isinstance(self.value, dict) else self.value.pop()
+
+    def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
+        items = self.value.values() if isinstance(self.value, dict) else self.value
+        return list(itertools.islice(reversed(items), max(0, new - old)))
+
+
+class _Variable(Holder):
+    """A closure's cell, or a context variable."""
+
+    def read(self) -> Any:
+        return cell_value(self.value) if isinstance(self.value, types.CellType) else self.value.get(ABSENT)
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return () if old is new else _WHOLE
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        if not isinstance(self.value, types.CellType):
+            self.value.set(contextvars.Context().run(self.value.get, None) if state is ABSENT else state)
+        elif state is ABSENT:
+            del self.value.cell_contents
+        else:
+            self.value.cell_contents = state
+
+    def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
+        return [new]
+
+
+class Array(Holder):
+    def read(self) -> Any:
+        return self.value.tobytes()
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        self.value[...] = np.frombuffer(state, self.value.dtype).reshape(self.value.shape)
+
+
+class Draws(Holder):
+    """A random generator."""
+
+    def read(self) -> Any:
+        value = self.value
+        if isinstance(value, random.Random):
+            return value.getstate()
+        if isinstance(value, torch.Generator):
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                return value.get_state().numpy().tobytes()
+        return value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(False)
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return () if _equal(old, new) else _WHOLE
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        value = self.value
+        if isinstance(value, random.Random):
+            value.setstate(state)
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = state
+        elif isinstance(value, torch.Generator):
+            value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        else:
+            value.set_state(state)
+
+
+class Cache(Holder):
+    """An `lru_cache`, whose entries can be dropped only all together."""
+
+    def read(self) -> Any:
+        return self.value.cache_info().misses
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        self.value.cache_clear()
+
+
+class _Position(Holder):
+    """An iterator. Those of sequences can be put back, and some others show that they have moved."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.reversible = hasattr(value, "__length_hint__") and hasattr(value, "__setstate__")
+
+    def read(self) -> Any:
+        value = self.value
+        if self.reversible:
+            return value.__reduce__()[2:]
+        frame = getattr(value, "gi_frame", None)
+        return (frame.f_lasti, *map(id, frame.f_locals.values())) if frame else repr(value)
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        if self.reversible and state:
+            self.value.__setstate__(*state)
+
+
+def holder_of(value: Any) -> Holder | None:
+    """For what the value holds other than in attributes."""
+    if isinstance(value, dict | list | set | deque):
+        grows = isinstance(value, dict | list) and len(value) > LONG
+        return _Length(value) if grows else _Items(value) if len(value) <= LONG * 16 else None
+    if isinstance(value, types.CellType | contextvars.ContextVar):
+        return _Variable(value)
+    if isinstance(value, GENERATORS):
+        return None if isinstance(value, random.SystemRandom) else Draws(value)
+    if isinstance(value, np.ndarray):
+        plain = value.nbytes <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject
+        return Array(value) if plain else None
+    if isinstance(value, CACHE):
+        return Cache(value)
+    return _Position(value) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else None
+
+
+def attributes_of(value: Any) -> list[Any]:
+    """The values of an object's attributes, and all that is in those that are plain containers."""
+    found = list(vars(value).values())
+    for each in found:
+        if type(each) is list or type(each) is tuple:
+            found += each[:LONG] if len(found) < LONG else ()
+        elif type(each) is dict and len(found) < LONG:
+            found += each.values()
+    return found
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+def slot_names(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType)
+    ]
+
+
+def identical(old: Collection[Any], new: Iterable[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))  # type: ignore[arg-type]
+
+
+def _equal(old: Any, new: Any) -> bool:
+    if isinstance(old, dict):
+        return all(_equal(each, new[key]) for key, each in old.items())
+    return np.array_equal(old, new) if isinstance(old, np.ndarray) else bool(old == new)

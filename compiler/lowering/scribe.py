@@ -1,0 +1,163 @@
+"""Writes the script while the twin runs."""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from stagecut.compiler.lowering.arguments import may_vary, with_givens
+from stagecut.compiler.lowering.holders import Cache, Draws
+from stagecut.compiler.lowering.journal import Change, Journal
+from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
+from stagecut.compiler.nodes import Effects, NodeInfo, join_path
+from stagecut.compiler.primitives import keep
+from stagecut.compiler.structure import Given, flatten
+
+if TYPE_CHECKING:
+    from stagecut.compiler.lowering.trace import Trace
+
+#: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
+_OFTEN = 3
+
+
+class Scribe:
+    def __init__(self, trace: "Trace", lessons: Lessons) -> None:
+        self._trace, self.lessons = trace, lessons
+        self.journal = Journal(trace.twin.skeleton.authors)
+        #: The first of the user's functions that each call ran.
+        self._first_source: dict[Line, str] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        twin = self._trace.twin
+        self.script = Script(twin.skeleton.modules, twin.skeleton.authors, twin.device, twin.in_bf16)
+        self.script.functions = self.journal.entered
+        #: The module or function call in progress.
+        self.current: Line | None = None
+
+    def entering(self, frame: types.FrameType) -> None:
+        """A Python function is about to run."""
+        names = self.journal.enter(frame)
+        if names and (line := self.current):
+            if not line.call.names:
+                self._first_source[line] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                for each in line.outward():
+                    self.journal.watch(self.script.modules[each.path])
+            line.call.names |= names
+
+    def role(self, tensor: torch.Tensor, varies: bool = False) -> Role:
+        trace = self._trace
+        tracked = trace.tracked(tensor)
+        if tracked.role is None:
+            role = tracked.role = self._new_role(tensor)
+            role.name = trace.twin.names.get(id(trace.twin.counterparts.get(id(tensor), tensor)))
+            if role.name:
+                role.pure = role.name not in trace.twin.skeleton.parameters
+            elif trace.is_outside(tensor):
+                role.outside, role.pure = tensor, not tensor.requires_grad
+                role.given = Given(tensor) if varies else None
+        return tracked.role
+
+    def _new_role(self, tensor: torch.Tensor) -> Role:
+        return Role(tensor.shape, tensor.dtype, self.script.device.type != "cpu" and tensor.is_cpu)
+
+    def line(
+        self, kind: Any, target: Any, name: str, source: str, layout: Any, inputs: Sequence[torch.Tensor]
+    ) -> Line:
+        trace, lines = self._trace, self.script.lines
+        site = (trace.frame.origin.path, source, name)
+        count, arguments = self.lessons.varying[site], layout
+        if count or name == "add_hook":
+            arguments = with_givens(layout, functools.partial(self._may_vary, kind, target, name, count))
+        fresh = [trace.tracked(each).role is None for each in inputs] if count else []
+        roles = tuple(self.role(each, bool(count)) for each in inputs)
+        known = None if trace.recompute_depth else modes(trace.twin.device)
+        line = Line(kind, target, site, arguments, roles, known, self.current, len(lines), len(lines) + 1)
+        line.varies = arguments is not layout or any(
+            is_new and role.given for is_new, role in zip(fresh, roles, strict=False)
+        )
+        # The arguments of these functions are not compared, so what they compute with must stay as it is.
+        line.pinned = (
+            any(frame.builds_mask or frame.unguarded for frame in trace.frames()) if count else False
+        )
+        if line.varies or site in self.lessons.kept:
+            trace.forbid_reuse()
+        lines.append(line)
+        return line
+
+    def _may_vary(self, kind: str, target: Any, name: str, count: int, value: Any) -> bool:
+        if kind == "torch":
+            return may_vary(name, value)
+        is_leaf = kind == "function" or target in self._trace.whole
+        return may_vary(None, value) and not (is_leaf and isinstance(value, int | str) and count < _OFTEN)
+
+    def answer(self, line: Line, result: Any, pure: bool | None = None) -> list[torch.Tensor]:
+        tensors, line.result = flatten(result)
+        line.results = tuple(self._result_role(each) for each in tensors)
+        if pure is not None:
+            sources = (*(each for role in line.inputs for each in role.varies_with), *[line] * line.varies)
+            for role in line.results:
+                role.pure, role.varies_with = pure, tuple(dict.fromkeys(sources))
+        return tensors
+
+    def _result_role(self, tensor: torch.Tensor) -> Role:
+        tracked = self._trace.tracked(tensor)
+        if tracked.role is None and id(tensor) not in self._trace.twin.names:
+            tracked.role = self._new_role(tensor)
+        return self.role(tensor)
+
+    def pin(self, line: Line) -> None:
+        """Python has seen a value that follows from this call's arguments."""
+        for each in (line, *(each for role in line.inputs for each in role.varies_with)):
+            each.pinned = True
+
+    def keep_results(self, line: Line, tensors: Sequence[torch.Tensor]) -> None:
+        if line.site in self.lessons.kept:
+            self.keep(line, tensors)
+
+    def keep(self, line: Line, tensors: Sequence[torch.Tensor]) -> None:
+        """Has the graph hand these values to the Python objects that hold their stand-ins."""
+        trace = self._trace
+        for tensor in tensors:
+            given = Given(None)
+            line.kept += ((self.role(tensor), given),)
+            name = join_path(trace.frame.origin.path, f"<kept {line.index} {len(line.kept)}>")
+            details = NodeInfo(trace.origin(), (), Effects(state=(name,)), trace.context())
+            trace.emit("call_function", keep, (given, trace.node_for(tensor)), {}, details)
+
+    def enter(self, line: Line) -> None:
+        self.note_changes()
+        line.call, self.current = CallFacts(), line
+
+    def leave(self, line: Line) -> None:
+        line.end, self.current = len(self.script.lines), line.parent
+        line.call.all_names |= line.call.names
+        if line.parent:
+            line.parent.call.all_names |= line.call.all_names
+
+    def note_changes(self) -> None:
+        """Puts what Python has changed since the last look on the account of the call in progress."""
+        # The graph itself assigns buffers.
+        changes = [each for each in self.journal.take() if not self.journal.is_buffer(each)]
+        if not changes or not self.current:
+            return
+        self.current.call.changes += changes
+        self._trace.forbid_reuse()
+        if not self.lessons.opens_draws and any(isinstance(each.holder, Draws) for each in changes):
+            self.lessons.closed_draws = True
+            self._trace.frame.give_up(
+                f"it draws random numbers outside torch ({self.source_of(self.current)})"
+            )
+
+    def changes_state(self, line: Line) -> bool:
+        return any(not isinstance(each.holder, Cache) for each in line.call.changes)
+
+    def source_of(self, line: Line) -> str:
+        return self._first_source.get(line, line.site[1])
+
+
+def holds_fakes(change: Change) -> bool:
+    return change.holds(lambda tensor: isinstance(tensor, FakeTensor))

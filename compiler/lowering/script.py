@@ -1,0 +1,184 @@
+"""What the model's Python asked of torch while it was lowered, and what it was answered.
+
+The Python between blocks does not run as part of the graph. Before a step it is *rehearsed* against this
+script, which shows whether the graph still does what the Python would.
+"""
+
+import types
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from stagecut.compiler.lowering.journal import Authors, Change, Journal
+from stagecut.compiler.structure import Given
+
+#: Where a call is made: the path of the module around it, the line of source, and what is called.
+Site = tuple[str, str, str]
+#: The target of the line for the user's loss function, and of the last line, which holds the result.
+LOSS, RESULT = "loss=", "the result"
+
+
+@dataclass
+class Lessons:
+    """What one lowering or rehearsal found out for all later lowerings."""
+
+    #: Calls whose Python arguments have changed, and how often. Those become inputs of the graph.
+    varying: Counter[Site] = field(default_factory=Counter)
+    #: Calls whose results the Python keeps.
+    kept: set[Site] = field(default_factory=set)
+    #: Modules that must run their own forward, with the reason.
+    whole: dict[str, str] = field(default_factory=dict)
+    #: Modules that share Python state with code around them, so that both must be rehearsed.
+    rehearsed: set[str] = field(default_factory=set)
+    #: Modules whose attributes change, so that they cannot share another's recording.
+    unlike: set[str] = field(default_factory=set)
+    #: Buffers that forward both branches on and writes to, so that no guard can know them.
+    changing: set[str] = field(default_factory=set)
+    #: Whether code that draws from Python's or numpy's generators may be opened.
+    opens_draws: bool = False
+    #: Whether any such code was kept whole.
+    closed_draws: bool = False
+    #: Whether the Python has given other values in two runs from the same state.
+    unpredictable: bool = False
+    #: How often the loss function took another way, though it runs itself.
+    loss_changes: int = 0
+
+    def size(self) -> tuple[int, int]:
+        """Counts what outdates the programs made so far, and what only improves the next one."""
+        outdating = len(self.whole) + len(self.rehearsed) + len(self.changing)
+        return outdating, self.varying.total() + len(self.kept) + len(self.unlike)
+
+
+@dataclass(eq=False, slots=True)
+class Role:
+    """One tensor of the run."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_host: bool
+    #: For a parameter, buffer or tensor attribute, its name.
+    name: str | None = None
+    #: A real tensor that the Python had from elsewhere, and the input that stands for it if it varies.
+    outside: torch.Tensor | None = None
+    given: Given | None = None
+    #: It depends on no weight, batch or draw, so a rehearsal can compute it.
+    pure: bool = False
+    #: The code asked whether it is a fake tensor, and was told so.
+    seems_fake: bool = False
+    #: The calls with varying arguments that it was computed from.
+    varies_with: tuple["Line", ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One call. The lines of a module or function call are those that follow it, up to `end`."""
+
+    kind: Literal["torch", "module", "function"]
+    target: Any
+    site: Site
+    #: The layout of (args, kwargs), with a `Given` for each value that may vary.
+    arguments: Any
+    inputs: tuple[Role, ...]
+    #: Whether gradients and autocast are on, or None where lowering changed that.
+    modes: Any
+    parent: "Line | None"
+    index: int
+    end: int = 0
+    result: Any = None
+    results: tuple[Role, ...] = ()
+    error: Exception | None = None
+    #: Whether any argument is a `Given`. If `pinned`, Python saw a value that follows from it.
+    varies: bool = False
+    pinned: bool = False
+    #: The tensors that the Python keeps. The graph fills the stand-in that each `Given` holds.
+    kept: tuple[tuple[Role, Given], ...] = ()
+    #: Its result was made up.
+    guessed: bool = False
+    call: "CallFacts" = None  # type: ignore[assignment]
+
+    def outward(self) -> Iterator["Line"]:
+        line: Line | None = self
+        while line:
+            yield line
+            line = line.parent
+
+    def holds(self, other: "Line") -> bool:
+        return self.index <= other.index < self.end
+
+    @property
+    def path(self) -> str:
+        return self.target if self.kind == "module" else self.site[0]
+
+
+@dataclass(eq=False)
+class CallFacts:
+    """What is known of the Python inside a module or function call, leaving out the calls that it makes."""
+
+    #: The names that the user's own code used.
+    names: set[str] = field(default_factory=set)
+    #: Those of the calls inside too.
+    all_names: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    changes_arguments: bool = False
+    #: It changes Python state that is more than a log, so that a second run would not do the same.
+    depends_on_state: bool = False
+    #: Names that its tensor hooks use, which run much later.
+    late_names: set[str] = field(default_factory=set)
+    opaque: bool = False
+    #: It may leave something for its caller other than its result.
+    leaks: bool = False
+    #: Its caller got other tensors than it returned.
+    replaced: bool = False
+    #: It left no node in the graph.
+    absent: bool = False
+    #: The alike call whose recording it shares.
+    original: Line | None = None
+    #: Whether it runs its own Python at run time, and whether a rehearsal goes into it.
+    runs_itself: bool = False
+    entered: bool = False
+
+
+@dataclass(eq=False)
+class Script:
+    modules: dict[str, nn.Module]
+    authors: Authors
+    device: torch.device
+    in_bf16: bool
+    lines: list[Line] = field(default_factory=list)
+    batch: tuple[Role, ...] = ()
+    #: Functions of torch that neither take nor return a tensor.
+    plain: set[Any] = field(default_factory=set)
+    #: The user's functions that ran, with their globals.
+    functions: list[tuple[types.CodeType, dict[str, Any]]] = field(default_factory=list)
+    #: The names of the Python state that it was seen to change.
+    written: set[str] = field(default_factory=set)
+    #: The names of the containers that it can reach.
+    containers: set[str] = field(default_factory=set)
+    #: Whether it writes to a numpy array, which each microbatch then needs a copy of.
+    writes_arrays: bool = False
+    with_loss: bool = True
+    #: Modules that it converts to the dtype and device that they have.
+    converted: set[nn.Module] = field(default_factory=set)
+    #: The modules whose calls a rehearsal meets.
+    cued: set[str] = field(default_factory=set)
+
+    def calls(self) -> list[Line]:
+        return [line for line in self.lines if line.call]
+
+    def journal(self, *roots: Any, deep: bool = False) -> Journal:
+        """Watches what the same functions can reach from these objects."""
+        journal = Journal(self.authors)
+        for code, space in self.functions:
+            journal.expect(code, space)
+        for root in roots:
+            journal.watch(root, deep=deep)
+        return journal
+
+
+def modes(device: torch.device) -> tuple[bool, Any]:
+    casting = torch.is_autocast_enabled(device.type)
+    return torch.is_grad_enabled(), casting and torch.get_autocast_dtype(device.type)

@@ -1,0 +1,590 @@
+"""Models as researchers write them. Those in `RIGHT` must train in two stages, and the others in one."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import random
+import types
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from stagecut.passes import Recompute
+from tests.support.plain import WIDTH, Stack, rows
+from tests.support.research import Case, error, net, prediction
+
+RIGHT, ONE_STAGE = [], {}
+
+
+def right(case):
+    RIGHT.append(case)
+    return case
+
+
+def one_stage(cause):
+    """Two stages are refused, with this in the message."""
+    return lambda case: ONE_STAGE.setdefault(case, cause) and case
+
+
+def scaled_by(value, **options):
+    """The value is read before the first block and after the last."""
+    return net(lambda self, x: Stack.run(self, x * value(self)) / (1 + value(self)), **options)
+
+
+# Caches and logs
+
+
+def cached_mask():
+    return functools.lru_cache(lambda width: torch.ones(width, width).tril() / width)
+
+
+@right
+def lru_cache_in_a_block():
+    mask = cached_mask()
+    return Case(net(block=lambda self, x, result: result @ mask(WIDTH)), lowerings=3)
+
+
+@right
+def lru_cache_between_blocks():
+    mask = cached_mask()
+    model = net(lambda self, x: Stack.run(self, x @ mask(WIDTH)) @ mask(WIDTH))
+    return Case(model, state=lambda: mask(WIDTH))
+
+
+@right
+def table_on_the_class():
+    def block(self, x, result):
+        if WIDTH not in self.tables:
+            self.tables[WIDTH] = torch.arange(WIDTH, device=x.device).cos()
+        return result * self.tables[WIDTH]
+
+    model = net(block=block)
+    tables = type(model.blocks[0]).tables = {}
+    return Case(model, state=lambda: tables, lowerings=3)
+
+
+@right
+def cache_with_its_length():
+    def run(self, x):
+        if self.length != len(x):
+            self.length, self.ramp = len(x), torch.linspace(1, 2, len(x))[:, None]
+        return Stack.run(self, x * self.ramp) * self.ramp
+
+    return Case(net(run, length=0, ramp=None), batch=lambda step: rows(5, step), lowerings=4)
+
+
+@right
+def tensor_hook_with_a_tensor():
+    def run(self, x):
+        keep = (x.detach() > 0).float()
+        out = Stack.run(self, x)
+        out.register_hook(lambda gradient: gradient * keep)
+        return out
+
+    return Case(net(run))
+
+
+@right
+def tensor_hook_that_is_removed():
+    def run(self, x):
+        out = Stack.run(self, x)
+        handle = out.register_hook(lambda gradient: gradient * 3)
+        if self.removes:
+            handle.remove()
+        return out
+
+    model = net(run, removes=False)
+    return Case(model, edit=lambda step: setattr(model, "removes", step % 2 == 1), lowerings=1)
+
+
+@right
+def hook_that_logs_numbers():
+    log, model = [], net()
+    model.head.register_forward_hook(lambda module, args, output: log.append(output.mean().item()))
+    return Case(model, state=lambda: log)
+
+
+@right
+def hooks_that_count():
+    counts, model = collections.Counter(), net()
+    for index, block in enumerate(model.blocks):
+        block.register_forward_hook(lambda *_, index=index: counts.update([index]))
+    return Case(model, state=lambda: dict(counts))
+
+
+@right
+def loss_that_logs_numbers():
+    log = []
+
+    def loss(output, microbatch):
+        result = error(output, microbatch)
+        log.append(result.item())
+        return result
+
+    return Case(net(forward=prediction), loss, state=lambda: log, lowerings=1)
+
+
+@right
+def outputs_kept_for_the_user():
+    def run(self, x):
+        out = Stack.run(self, x)
+        self.last = out.detach()
+        self.history.append(out.detach().mean())
+        return out
+
+    model = net(run, history=[])
+    return Case(model, state=lambda: (model.last, model.history))
+
+
+# Values that change between steps
+
+
+def annealed(holder, model, name="temperature"):
+    return Case(model, edit=lambda step: setattr(holder, name, 1.0 + step / 2))
+
+
+@right
+def class_as_config():
+    class Config:
+        temperature = 1.0
+
+    return annealed(Config, scaled_by(lambda self: Config.temperature))
+
+
+@right
+def imported_module():
+    settings = types.ModuleType("settings")
+    exec("temperature = 1.0\ndef current(): return temperature", vars(settings))
+    return annealed(settings, scaled_by(lambda self: settings.current()))
+
+
+@right
+def attribute_of_a_block():
+    model = scaled_by(lambda self: self.blocks[2].temperature)
+    model.blocks[2].temperature = 1.0
+    return annealed(model.blocks[2], model)
+
+
+@right
+def callable_criterion():
+    class Criterion:
+        temperature = 1.0
+
+        def __call__(self, output, target):
+            return F.mse_loss(output / self.temperature, target)
+
+    model = net(forward=lambda self, x, y: self.criterion(prediction(self, x, y), y), criterion=Criterion())
+    return annealed(model.criterion, model)
+
+
+@right
+def dataclass_with_slots():
+    options = dataclasses.make_dataclass("Options", ["temperature"], slots=True)(1.0)
+    return annealed(options, scaled_by(lambda self: options.temperature))
+
+
+@right
+def argument_of_each_block():
+    def run(self, x):
+        for block in self.blocks:
+            x = block(x, self.temperature)
+        return x
+
+    model = net(run, temperature=1.0)
+    layer = type(model.blocks[0])
+    layer.forward = lambda self, x, temperature: super(layer, self).forward(x) / temperature
+    return dataclasses.replace(annealed(model, model), lowerings=3)
+
+
+@right
+def argument_of_a_custom_backward():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, strength):
+            ctx.strength = strength
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -ctx.strength * gradient, None
+
+    model = net(lambda self, x: Stack.run(self, Reverse.apply(x, self.temperature)), temperature=1.0)
+    return annealed(model, model)
+
+
+@right
+def flag_that_switches_a_branch():
+    model = net(lambda self, x: Stack.run(self, x.tanh() if self.squash else x), squash=False)
+    return Case(model, edit=lambda step: setattr(model, "squash", step % 2 == 1))
+
+
+@right
+def threshold_that_a_branch_reads():
+    def forward(self, x, y):
+        return Stack.forward(self, x, y) * (2 if (x.abs() > self.temperature * 1.5).any() else 1)
+
+    model = net(forward=forward, temperature=1.0)
+    return dataclasses.replace(annealed(model, model), lowerings=8)
+
+
+@right
+def weight_penalty_after_a_warm_up():
+    model, schedule = net(forward=prediction), {"factor": 0.0}
+
+    def loss(output, microbatch):
+        penalty = schedule["factor"] * model.head.weight.norm() if schedule["factor"] else 0
+        return error(output, microbatch) + penalty
+
+    return Case(model, loss, lambda step: schedule.update(factor=step / 10), lowerings=3)
+
+
+@right
+def unread_attribute():
+    model = net(step=0)
+    return Case(model, edit=lambda step: setattr(model, "step", step), lowerings=1)
+
+
+@right
+def numpy_array_in_the_batch():
+    def forward(self, x, y, weights, name):
+        return Stack.forward(self, x * torch.as_tensor(weights), y)
+
+    def batch(step):
+        return *rows(seed=step), np.full(WIDTH, 1 + step, np.float32), f"batch {step}"
+
+    return Case(net(forward=forward), batch=batch)
+
+
+# State that forward changes
+
+
+@right
+def buffer_counted_at_the_top():
+    def forward(self, x, y):
+        self.step += 1
+        return Stack.forward(self, x, y) * self.step
+
+    model = net(forward=forward)
+    model.register_buffer("step", torch.zeros(()))
+    return Case(model)
+
+
+def enqueue(self, out):
+    at = int(self.pointer)
+    self.queue[at : at + len(out)] = out.detach()
+    self.pointer[0] = (at + len(out)) % len(self.queue)
+
+
+def with_queue(module):
+    module.register_buffer("queue", torch.zeros(6, WIDTH))
+    module.register_buffer("pointer", torch.zeros(1, dtype=torch.long))
+    return module
+
+
+@one_stage("reads a tensor's value")
+def queue_of_past_outputs():
+    def run(self, x):
+        out = Stack.run(self, x) + self.queue.clone().mean(0)
+        enqueue(self, out)
+        return out
+
+    return Case(with_queue(net(run)))
+
+
+@right
+def queue_in_a_module_of_its_own():
+    class Memory(nn.Module):
+        def forward(self, x):
+            out = x + self.queue.clone().mean(0)
+            enqueue(self, out)
+            return out
+
+    return Case(net(lambda self, x: self.memory(Stack.run(self, x)), memory=with_queue(Memory())))
+
+
+@right
+def counter_in_a_dict():
+    def run(self, x):
+        self.stats["calls"] += 1
+        return Stack.run(self, x / self.stats["calls"]) * min(1.0, self.stats["calls"] / 5)
+
+    model = net(run, stats={"calls": 0})
+    return Case(model, state=lambda: model.stats)
+
+
+@right
+def counter_that_blocks_read():
+    clock = types.SimpleNamespace(now=0)
+
+    def run(self, x):
+        clock.now += 1
+        return Stack.run(self, x)
+
+    return Case(net(run, lambda self, x, result: result * (1 + 1 / clock.now)), state=lambda: clock.now)
+
+
+@right
+def counter_that_blocks_share():
+    calls = [0]
+
+    def block(self, x, result):
+        calls[0] += 1
+        return result * (1 + 1 / calls[0])
+
+    return Case(net(block=block), state=lambda: calls)
+
+
+@right
+def flag_set_around_a_block():
+    mode = {"halved": False}
+
+    @contextlib.contextmanager
+    def halved():
+        mode["halved"] = True
+        yield
+        mode["halved"] = False
+
+    def run(self, x):
+        with halved():
+            x = self.blocks[1](self.blocks[0](x))
+        return self.blocks[3](self.blocks[2](x))
+
+    return Case(net(run, lambda self, x, result: result / 2 if mode["halved"] else result))
+
+
+@right
+def array_that_forward_writes():
+    def run(self, x):
+        self.counts[0] += 1
+        return Stack.run(self, x * torch.from_numpy(self.counts) / 8)
+
+    model = net(run, counts=np.ones(WIDTH, np.float32))
+    return Case(model, state=lambda: model.counts)
+
+
+@right
+def blocks_that_are_steered_after_a_warm_up():
+    def run(self, x):
+        self.calls += 1
+        for block in self.blocks if self.calls > 3 else ():
+            block.gain = 0.5
+        return Stack.run(self, x)
+
+    model = net(run, lambda self, x, result: result * self.gain, calls=0)
+    for block in model.blocks:
+        block.gain = 1.0
+    return Case(model, lowerings=5)
+
+
+@right
+def tensor_in_a_closure():
+    total = torch.zeros(())
+
+    def run(self, x):
+        total.add_(1)
+        return Stack.run(self, x * total.clone())
+
+    return Case(net(run))
+
+
+@one_stage("did not make")
+def list_of_past_outputs():
+    def run(self, x):
+        out = Stack.run(self, x) + sum(self.past[-2:]) / 2
+        self.past.append(out.detach())
+        return out
+
+    model = net(run, past=[])
+    return Case(model, state=lambda: model.past)
+
+
+@one_stage("an earlier forward call kept")
+def list_that_is_read_once_it_is_long():
+    def run(self, x):
+        out = Stack.run(self, x)
+        self.past.append(out.detach())
+        return out + self.past[-4] if len(self.past) > 3 else out
+
+    model = net(run, past=[])
+    return Case(model, state=lambda: model.past, lowerings=4)
+
+
+@right
+def child_that_assigns_a_buffer():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(WIDTH))
+
+        def update(self, x):
+            self.mean = 0.5 * self.mean + 0.5 * x.detach().mean(0)
+
+    def run(self, x):
+        out = Stack.run(self, x)
+        self.average.update(out)
+        return out - self.average.mean
+
+    return Case(net(run, average=Average()))
+
+
+# Randomness
+
+
+def mixup(draw):
+    def forward(self, x, y):
+        share, order = draw(self, len(x))
+        output = prediction(self, share * x + (1 - share) * x[order], y)
+        return share * F.mse_loss(output, y) + (1 - share) * F.mse_loss(output, y[order])
+
+    return forward
+
+
+@right
+def mixup_from_its_own_generator():
+    forward = mixup(lambda self, count: (self.rng.beta(1, 1), torch.from_numpy(self.rng.permutation(count))))
+    model = net(forward=forward, rng=np.random.default_rng(0))
+    return Case(model, state=lambda: model.rng.random(), lowerings=3)
+
+
+@right
+def mixup_from_the_global_generators():
+    forward = mixup(lambda self, count: (random.random(), np.random.permutation(count)))
+    return Case(net(forward=forward), lowerings=3)
+
+
+@one_stage("sets the state of a generator")
+def seeded_inside_fork_rng():
+    def run(self, x):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(7)
+            noise = torch.randn(x.shape)
+        return Stack.run(self, x + noise)
+
+    return Case(net(run))
+
+
+@right
+def new_generator_in_each_call():
+    def run(self, x):
+        return Stack.run(self, x + torch.randn(x.shape, generator=torch.Generator().manual_seed(self.seed)))
+
+    model = net(run, seed=0)
+    return Case(model, edit=lambda step: setattr(model, "seed", step))
+
+
+@right
+def generator_of_a_recomputed_block():
+    model = net(block=lambda self, x, result: result * torch.rand(x.shape, generator=self.generator))
+    for index, block in enumerate(model.blocks):
+        block.generator = torch.Generator().manual_seed(index)
+    return Case(model, passes=[Recompute()])
+
+
+@right
+def counter_of_a_recomputed_block():
+    def block(self, x, result):
+        self.stats["calls"] += 1
+        return result * (1 + 1 / self.stats["calls"])
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.stats = {"calls": 0}
+    return Case(model, passes=[Recompute()], state=lambda: model.blocks[3].stats)
+
+
+@right
+def input_dropout_raised_from_zero():
+    def forward(self, x, y):
+        # Whatever is drawn, the two cancel if both stages see the same draw.
+        dropped = self.dropout(x)
+        hidden = self.embed(x)
+        early = dropped + 0 * hidden
+        return F.mse_loss(self.head(self.run(hidden)) + (early - dropped), y)
+
+    model = net(forward=forward, dropout=nn.Dropout(0.0))
+    return Case(model, edit=lambda step: setattr(model.dropout, "p", step / 8), lowerings=3)
+
+
+# Edits, autograd and values that travel by the side
+
+
+@right
+def another_criterion():
+    model = net(forward=lambda self, x, y: self.criterion(prediction(self, x, y), y), criterion=nn.MSELoss())
+    return Case(model, edit=lambda step: step == 2 and setattr(model, "criterion", nn.L1Loss()))
+
+
+def gradient_penalty(self, x):
+    out = Stack.run(self, x)
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True, allow_unused=True)
+    return out if slope is None else out + slope.square().mean()
+
+
+@one_stage("calls autograd.grad")
+def penalty_from_autograd():
+    return Case(net(gradient_penalty))
+
+
+@right
+def autograd_inside_a_block():
+    def block(self, x, result):
+        return result + torch.autograd.grad(result.square().sum(), x, create_graph=True)[0] / 10
+
+    return Case(net(block=block))
+
+
+@right
+def hook_on_an_earlier_value():
+    def run(self, x):
+        early = self.blocks[1](self.blocks[0](x))
+        out = self.blocks[3](self.blocks[2](early))
+        early.register_hook(lambda gradient: gradient * 3)
+        return out
+
+    return Case(net(run))
+
+
+def leave_aux(self, x, result):
+    self.aux = result.square().mean()
+    return result
+
+
+@right
+def loss_that_sums_aux():
+    model = net(block=leave_aux, forward=prediction)
+    return Case(model, lambda *given: error(*given) + sum(block.aux for block in model.blocks))
+
+
+@one_stage("loss= reads a value that the model leaves behind")
+def loss_that_sums_aux_and_logs():
+    model, log = net(block=leave_aux, forward=prediction), []
+
+    def loss(output, microbatch):
+        total = error(output, microbatch) + sum(block.aux for block in model.blocks)
+        log.append(total.item())
+        return total
+
+    return Case(model, loss, state=lambda: log)
+
+
+@right
+def aux_that_starts_later():
+    def block(self, x, result):
+        self.aux = result.square().mean() if self.wants_aux else None
+        return result
+
+    def forward(self, x, y):
+        return Stack.forward(self, x, y) + sum(each.aux for each in self.blocks if each.aux is not None)
+
+    model = net(block=block, forward=forward)
+
+    def edit(step):
+        for each in model.blocks:
+            each.wants_aux = step > 1
+
+    for each in model.blocks:
+        each.aux, each.wants_aux = None, False
+    return Case(model, edit=edit, lowerings=3)
