@@ -126,7 +126,7 @@ class ModuleRecorder:
             ending = self.calls.end(
                 frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
             )
-            self._complete(ending, changed, routed)
+            self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
             ending.replaced |= frame.guesses > 0
             if key is not None and frame.reusable and (made := self._recording(ending, line)):
