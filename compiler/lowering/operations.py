@@ -77,7 +77,7 @@ class OperationRecorder(TorchFunctionMode):
             line = scribe.line("torch", func, name, source_line(), seen[1], seen[0])
             if is_inner:
                 scribe.script.lines.pop()
-            if any(type(each) is not FakeTensor for each in inputs):
+            if not is_inner and any(type(each) is not FakeTensor for each in inputs):
                 inputs = list(map(trace.safe, inputs))
                 args, kwargs = unflatten(layout, inputs)
             scribe.keep(line, captured)

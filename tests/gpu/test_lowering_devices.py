@@ -1,5 +1,7 @@
 """Lowering sees each tensor on the device that it will be on, and the runtime keeps it there."""
 
+import queue
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -47,13 +49,17 @@ def test_a_gpu_kernel_gets_gpu_tensors(block):
     ("target", "device"), [(None, "cuda"), (sc.Target(zero=1), "cuda"), (sc.Target(device="cpu"), "cpu")]
 )
 def test_compile_lowers_for_the_device_that_will_run(target, device):
-    seen, model = set(), Stack()
-    model.head.register_forward_hook(lambda _, args, result: seen.add(result.device.type))
+    # Lowering takes back what a hook adds to a set, but cannot reach into this queue.
+    queued, model = queue.SimpleQueue(), Stack()
+    model.head.register_forward_hook(lambda _, args, result: queued.put(result.device.type))
+
+    def seen():
+        return {queued.get() for _ in range(queued.qsize())}
+
     program = sc.compile(model, example=rows(), target=target)
-    assert seen == {device} == {program.ir.target.device}
-    seen.clear()
+    assert seen() == {device} == {program.ir.target.device}
     sc.Pipeline(program, device="cpu").train_step(rows())
-    assert seen == {"cpu"}
+    assert seen() == {"cpu"}
 
 
 def test_compile_uses_the_gpu_of_its_rank(monkeypatch):

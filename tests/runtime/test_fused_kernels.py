@@ -34,4 +34,5 @@ def test_rotary_tables_are_made_once_a_step():
     rotary = type(model.model.rotary_emb)
     with mock.patch.object(rotary, "forward", autospec=True, side_effect=rotary.forward) as forward:
         trial.pipe.train_step(batch)
-    assert forward.call_count == 2
+    # The rehearsal calls it too, on tensors without values.
+    assert sum(not call.args[1].is_meta for call in forward.call_args_list) == 2
