@@ -21,6 +21,7 @@ from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.trace import source_line
+from stagecut.compiler.nodes import Effects, NodeInfo, info
 from stagecut.compiler.structure import tensors_in
 
 _CONVERSIONS = tuple(
@@ -38,6 +39,7 @@ class FunctionWatcher:
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,
+            CheckpointFunction.forward.__code__: self._reentrant_checkpoint,
             torch.no_grad.__enter__.__code__: self._no_grad,
             **dict.fromkeys(_CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
@@ -136,6 +138,23 @@ class FunctionWatcher:
 
         self.trace.recompute_depth += 1
         return leave
+
+    def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
+        """Only its results get a gradient, and no value that leaves it by the side."""
+        trace, known = self.trace, len(self.trace.frame.values)
+
+        def detach_the_rest(result: Any) -> None:
+            spared = {id(each) for each in (*tensors_in(result), *tensors_in(frame.f_locals["args"]))}
+            for tracked in trace.frame.values[known:]:
+                tensor, node = tracked.tensor(), tracked.nodes[trace.frame]
+                is_made = node.op not in ("placeholder", "get_attr") and not tracked.unreachable
+                if tensor is not None and tensor.requires_grad and is_made and id(tensor) not in spared:
+                    details = NodeInfo(
+                        trace.origin(), info(node).value, Effects(aliases=(0,)), trace.context()
+                    )
+                    trace.bind(tensor, trace.emit("call_method", "detach", (node,), {}, details))
+
+        return detach_the_rest
 
     def _no_grad(self, frame: FrameType) -> Callable[[Any], None] | None:
         """A reentrant checkpoint turns gradients off only until it recomputes; record them as on."""

@@ -80,3 +80,9 @@ def test_compiled_blocks_cast_the_inputs_of_their_layers_to_bf16():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(sc.StagecutError, match=message):
         CompileBlocks(**options)
+
+
+def test_a_value_that_leaves_a_reentrant_checkpoint_by_the_side_has_no_gradient():
+    model, batch = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0), batch_for("mixtral")
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    Trial(model, counting_passes()[0], batch).step(batch)
