@@ -24,7 +24,7 @@ from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
 from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
-from stagecut.compiler.structure import Branch, Slot, assemble, renumbered
+from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
@@ -195,11 +195,17 @@ class Trace:
 
     def expire(self) -> None:
         """A fake tensor that something still holds must never pass for a result."""
+        sources = {
+            key: info(next(iter(each.nodes.values()))).origin.source
+            for key, each in self._tracked.items()
+            if each.nodes and each.tensor() is not None
+        }
 
         def refuse(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            made = next((sources[id(each)] for each in tensors_in(args) if id(each) in sources), "forward")
             raise LoweringError(
-                f"{func} was given a tensor without values, which the model made while it was lowered and "
-                "a library kept. Clear that library's cache after `compile`, or keep the tensor in a buffer."
+                f"{func} was given a tensor without values. The model made it while it was lowered ({made}), "
+                "and a library kept it. Clear that cache after `compile`, or keep the tensor in a buffer."
             )
 
         vars(self.twin.fake_mode)["dispatch"] = refuse

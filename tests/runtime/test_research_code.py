@@ -1,5 +1,6 @@
 """Python state in a model is followed, or refused with its line. It is never frozen or left fake."""
 
+import queue
 import random
 import re
 import threading
@@ -100,11 +101,9 @@ def test_compile_leaves_no_trace_even_if_it_fails(case, stages):
 
 
 def test_a_fake_tensor_that_a_library_keeps_is_useless():
-    import queue
-
     kept = queue.SimpleQueue()
     compiled(Case(net(lambda self, x: kept.put(x) or Stack.run(self, x))), 2)
-    with pytest.raises(sc.StagecutError, match="without values"):
+    with pytest.raises(sc.StagecutError, match=r"without values.*linear\.py:\d+"):
         kept.get() + 1
 
 
