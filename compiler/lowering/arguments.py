@@ -101,9 +101,9 @@ def is_array(value: Any) -> bool:
 
 
 def leaves(layout: Any) -> list[Any]:
-    return (
-        [each for item in layout.items for each in leaves(item)] if isinstance(layout, Branch) else [layout]
-    )
+    if not isinstance(layout, Branch):
+        return [layout]
+    return [each for item in (*layout.items, *dict(layout.attributes).values()) for each in leaves(item)]
 
 
 def captured_by(hook: Any) -> list[torch.Tensor]:

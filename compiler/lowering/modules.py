@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.lowering.alike import Likeness
+from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.calls import CallRecorder, Ending
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
@@ -128,6 +129,10 @@ class ModuleRecorder:
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
+            line.call.leaks |= bool(module._forward_hooks or module._forward_pre_hooks)
+            # An object that had no tensors is passed as it is, and would still hold these on the next run.
+            if line.call.changes_arguments and not frame.opaque:
+                steered = steered or bool(tensors_in(leaves(layout)))
             ending.replaced |= frame.guesses > 0
             if key is not None and frame.reusable and (made := self._recording(ending, line)):
                 self._recordings[key] = made

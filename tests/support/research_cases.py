@@ -553,6 +553,30 @@ def leave_aux(self, x, result):
 
 
 @right
+def new_object_that_blocks_fill():
+    class Memory:
+        def __init__(self):
+            self.seen, self.places = [], [types.SimpleNamespace(value=0) for _ in range(4)]
+
+    def run(self, x):
+        memory = Memory()
+        for block in self.blocks:
+            x = block(x, memory)
+        return x
+
+    def forward(self, x, memory):
+        place = memory.places[len(memory.seen)]
+        place.value = place.value + super(layer, self).forward(x)
+        memory.seen.append(place.value)
+        return sum(memory.seen) / len(memory.seen)
+
+    model = net(run)
+    layer = type(model.blocks[0])
+    layer.forward = forward
+    return Case(model)
+
+
+@right
 def loss_that_sums_aux():
     model = net(block=leave_aux, forward=prediction)
     return Case(model, lambda *given: error(*given) + sum(block.aux for block in model.blocks))
