@@ -50,7 +50,7 @@ class Compilation:
         self.lessons = Lessons()
         for _ in range(len(passes) + _SPARE_RESTARTS):
             with self.substituted(), torch.inference_mode(False), torch.enable_grad(), unobserved():
-                self._opening_draws_if_refused(functools.partial(self._compile, observer))
+                self._opening_state_if_refused(functools.partial(self._compile, observer))
             if not self._substitutions.pending:
                 break
         else:
@@ -58,15 +58,16 @@ class Compilation:
             raise PassError(f"{name} adds other modules every time it runs. Give them fixed paths.")
         self._substitutions.closed = True
 
-    def _opening_draws_if_refused(self, attempt: Callable[[], Any]) -> Any:
-        """Code that draws may take a new way on each call, so it is left whole unless a cut needs it."""
+    def _opening_state_if_refused(self, attempt: Callable[[], Any]) -> Any:
+        """Code that changes Python state is surest to be right if left whole, so only a cut opens it."""
         try:
             return attempt()
         except StagecutError:
-            if self.lessons.opens_draws or not self.lessons.closed_draws:
+            if self.lessons.opens_state or not self.lessons.closed_state:
                 raise
-        self.lessons.opens_draws = True
+        self.lessons.opens_state = True
         self.lessons.whole.clear()
+        self.lessons.rehearsed.clear()
         return attempt()
 
     def _compile(self, observer: Observer | None) -> None:
@@ -140,7 +141,7 @@ class Compilation:
 
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""
-        return self._opening_draws_if_refused(functools.partial(self._variant, microbatch, with_loss))  # type: ignore[no-any-return]
+        return self._opening_state_if_refused(functools.partial(self._variant, microbatch, with_loss))  # type: ignore[no-any-return]
 
     def _variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         with_grad = torch.is_grad_enabled()

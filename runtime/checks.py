@@ -14,6 +14,7 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.calls import holds_numbers
 from stagecut.compiler.lowering.holders import attributes_of, identical
 from stagecut.compiler.lowering.journal import ASSIGNS, Journal
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.rehearsal import Outcome, Rehearsal
 from stagecut.compiler.lowering.script import LOSS, Line
 from stagecut.compiler.nodes import info
@@ -83,7 +84,7 @@ class Check:
     def _must_enter(self, line: Line, follow_leaks: bool) -> bool:
         call = line.call
         if line.target == LOSS:
-            return self._lessons.loss_changes < _RESTLESS
+            return self._lessons.loss_changes < _RESTLESS and not self._lessons.skips_loss
         if line.kind == "function" or (follow_leaks and call.leaks):
             return True
         if self._may_leave_something(line):
@@ -93,7 +94,7 @@ class Check:
 
     def _may_leave_something(self, line: Line) -> bool:
         """Whether it has code, perhaps in a branch not yet taken, that sets what its callers name."""
-        names = line.call.all_names
+        names = line.call.all_names | (Reach.of(line, self.script).names if line.call.names else set())
         assigned = {name[1:] for name in names if name.startswith(ASSIGNS)}
         if not assigned or line.call.opaque:
             return False

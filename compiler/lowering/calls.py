@@ -185,7 +185,9 @@ class CallRecorder:
         if cue is not None:
             name = LOSS if cue == LOSS else function.__self__.__name__
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
-            scribe.enter(line)
+            scribe.enter(line, function)
+            if cue != LOSS:
+                scribe.script.in_backward.append(function.__self__.backward)
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 

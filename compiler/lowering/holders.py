@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import gc
 import io
 import itertools
 import operator
@@ -15,11 +16,13 @@ import numpy as np
 import torch
 
 ABSENT = object()
-#: A longer container is a log or a data set. Only its length is kept, and what is in it is not followed.
+#: A longer container is a log or a data set, and what is in it is not followed.
 LONG = 4096
+#: Of one longer still, only the length is kept.
+_LONGEST_COPY = 1 << 17
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 CACHE = type(functools.lru_cache(len))
-_LARGEST_ARRAY = 1 << 20
+_LARGEST_ARRAY = 1 << 24
 #: The one key of a holder that changes as a whole.
 _WHOLE = (None,)
 
@@ -202,13 +205,28 @@ class Draws(Holder):
 
 
 class Cache(Holder):
-    """An `lru_cache`, whose entries can be dropped only all together."""
+    """An `lru_cache`. Only the collector shows its table. It copes with entries that vanish from there."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        tables = [each for each in gc.get_referents(value) if type(each) is dict and each is not vars(value)]
+        # Results may be dicts too, and come first.
+        self._table: dict[Any, Any] = tables[-1]
+
+    def results(self) -> list[Any]:
+        held = [*gc.get_referents(self.value), *self._table.values()]
+        return [each for each in held if each is not self._table and each is not vars(self.value)]
 
     def read(self) -> Any:
-        return self.value.cache_info().misses
+        return list(self._table)
+
+    def changed(self, old: Any, new: Any) -> Collection[Any]:
+        return () if identical(old, new) else _WHOLE
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
-        self.value.cache_clear()
+        known = set(map(id, state))
+        for key in [each for each in self._table if id(each) not in known]:
+            del self._table[key]
 
 
 class _Position(Holder):
@@ -233,8 +251,8 @@ class _Position(Holder):
 def holder_of(value: Any) -> Holder | None:
     """For what the value holds other than in attributes."""
     if isinstance(value, dict | list | set | deque):
-        grows = isinstance(value, dict | list) and len(value) > LONG
-        return _Length(value) if grows else _Items(value) if len(value) <= LONG * 16 else None
+        grows = isinstance(value, dict | list) and len(value) > _LONGEST_COPY
+        return _Length(value) if grows else _Items(value) if len(value) <= _LONGEST_COPY else None
     if isinstance(value, types.CellType | contextvars.ContextVar):
         return _Variable(value)
     if isinstance(value, GENERATORS):

@@ -41,6 +41,8 @@ _ANY_CHILD = frozenset(
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 ASSIGNS = "="
+#: Our own objects, and those that other threads work on.
+_NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _SMALL = 256
 _NO_NAMES: frozenset[str] = frozenset()
 
@@ -105,14 +107,15 @@ class Change:
 
 
 class Journal:
-    def __init__(self, authors: Authors) -> None:
-        self._authors = authors
+    def __init__(self, authors: Authors, looks_ahead: bool = False) -> None:
+        """With `looks_ahead`, each helper function that can be reached counts as if it had run."""
+        self._authors, self._looks_ahead = authors, looks_ahead
         #: Each holder's state when it was found, and when `take` last looked.
         self._first: dict[Holder, Any] = {}
         self._last: dict[Holder, Any] = {}
         self._holders: dict[tuple[int, type], Holder] = {}
         self._seen: dict[int, Any] = {}
-        self._named: set[str] = {"forward", "__call__"}
+        self.named: set[str] = {"forward", "__call__"}
         #: Values that are behind a name which no code has used yet.
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         #: Those of them that are attributes of a module, with their names.
@@ -143,8 +146,8 @@ class Journal:
         if is_own:
             names = _names_used(code)
             self.entered.append((code, space))
-            new = names - self._named
-            self._named |= new
+            new = names - self.named
+            self.named |= new
             found = [(each[name], name) for each in self._spaces for name in new if name in each]
             found += [(sys.modules[name], name) for name in new if name in sys.modules]
             for name in new:
@@ -161,6 +164,13 @@ class Journal:
         """Adds a starting point. With `deep`, all attributes are followed, whether code names them or not."""
         self._follow([(value, name)], deep)
 
+    def watch_hooks(self, hooks: dict[int, Any]) -> None:
+        if any(self._is_users_hook(*each) for each in hooks.items()):
+            self._add(holders.SomeAttributes(hooks, self._is_users_hook), dict)
+
+    def watches(self, holder: Holder) -> bool:
+        return any((id(holder.value), role) in self._holders for role in (Holder, dict, type, object))
+
     def knows(self, value: Any) -> bool:
         return id(value) in self._seen
 
@@ -172,16 +182,9 @@ class Journal:
         """The names of the lists, dicts and the like that it watches."""
         return {name for each in self._first if isinstance(each.value, _CONTAINERS) for name in each.names}
 
-    def used_up(self) -> str | None:
-        """The name of an iterator that has given items which it cannot take back."""
-        moved = [each.holder for each in self.changes() if not each.holder.reversible]
-        takers = [names for names in self._names_in.values() if "next" in names]
-        moved += [
-            each
-            for each in self._first
-            if not each.reversible and any(each.names & names for names in takers)
-        ]
-        return min(moved[0].names, default="?") if moved else None
+    def iterators(self) -> set[str]:
+        """The names of those that cannot take an item back."""
+        return {name for each in self._first if not each.reversible for name in each.names}
 
     def take(self) -> list[Change]:
         """What has changed since the last call."""
@@ -196,7 +199,7 @@ class Journal:
         self.restore(self._first)
 
     def snapshot(self) -> dict[Holder, Any]:
-        """Leaves out `lru_cache`s, which can only be emptied."""
+        """Leaves out `lru_cache`s, which cannot be given entries back."""
         return {holder: holder.read() for holder in self._first if not isinstance(holder, holders.Cache)}
 
     def restore(self, snapshot: dict[Holder, Any]) -> None:
@@ -222,7 +225,7 @@ class Journal:
         if issubclass(kind, Holder):
             self._add(value, dict)
             return []
-        if _package(kind.__module__) == "stagecut":
+        if _package(kind.__module__) in _NOT_FOLLOWED:
             return []
         if issubclass(kind, types.ModuleType):
             return self._in_globals(vars(value)) if self._authors.is_own(value.__name__) else []
@@ -238,10 +241,15 @@ class Journal:
         found = [(each, name) for each in _parts(value)]
         if holder := holders.holder_of(value):
             self._add(holder, Holder)
+            if isinstance(holder, holders.Cache) and self._authors.is_own(value.__module__):
+                found += [(each, name) for each in holder.results()]
         if kind is types.FunctionType:
             if not self._authors.is_own(value.__globals__.get("__name__")):
                 return [(holders.cell_value(cell), name) for cell in value.__closure__ or ()]
             code = value.__code__
+            # A module's forward and hooks belong to its own call.
+            if self._looks_ahead and name not in ("forward", "") and code not in self._names_in:
+                self._expect_with_nested(code, value.__globals__)
             found += zip(value.__closure__ or (), code.co_freevars, strict=True)
             defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
             found += [(each, code.co_name) for each in defaults]
@@ -250,11 +258,16 @@ class Journal:
         if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__module__ == "_thread":
             attributes = getattr(value, "__dict__", None)
             if type(attributes) is dict:
-                self._add(holders.Attributes(attributes), dict)
-                found += self._behind_names(attributes, deep)
+                found += self._in_object(kind, attributes, deep)
             if holders.slot_names(kind):
                 found += self._behind_names(self._first[self._add(holders.Slots(value), object)], deep)
         return [*found, (kind, "")]
+
+    def _expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
+        self.expect(code, space)
+        for each in code.co_consts:
+            if isinstance(each, types.CodeType):
+                self._expect_with_nested(each, space)
 
     def _in_module(self, module: nn.Module, deep: bool) -> list[tuple[Any, str]]:
         attributes = vars(module)
@@ -268,22 +281,34 @@ class Journal:
         for name, method in _HOOKS.items():
             hooks = attributes[name]
             self.owners[id(hooks)] = module
+            self.watch_hooks(hooks)
             found += [(hook, "") for hook in hooks.values()]
             found += self._behind_names({method: holders.SomeAttributes(hooks, self._is_users_hook)}, False)
         own = {name: attributes[name] for name in attributes.keys() - _TORCH_KEEPS}
-        found += self._behind_names(own, deep or not self._named.isdisjoint(_BY_ANY_NAME))
+        found += self._behind_names(own, deep or not self.named.isdisjoint(_BY_ANY_NAME), small=True)
         self._unnamed += zip(own.values(), own, strict=True)
         children = attributes["_modules"]
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-        if (is_list and self.entered) or not self._named.isdisjoint(_ANY_CHILD):
+        if (is_list and self.entered) or not self.named.isdisjoint(_ANY_CHILD):
             return found + [(child, "") for child in children.values()]
         self._waiting["_modules"] += children.values()
         return found + self._behind_names(children, False)
 
+    def _in_object(self, kind: type, attributes: dict[str, Any], deep: bool) -> list[tuple[Any, str]]:
+        """Only a library's methods change what no code names. The rest may be another thread's work."""
+        plain = (object, types.SimpleNamespace)
+        if deep or not all(base in plain or self._authors.is_own(base.__module__) for base in kind.__mro__):
+            self._add(holders.Attributes(attributes), dict)
+            return self._behind_names(
+                attributes, deep or kind.__module__.startswith("torch.optim"), small=True
+            )
+        self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
+        return self._behind_names(attributes, False)
+
     def _is_users_attribute(self, name: str, value: Any) -> bool:
         if name in _STAGED:
             return False
-        named = name in self._named or name == "training" or not self._named.isdisjoint(_SET_BY_ANY_NAME)
+        named = name in self.named or name == "training" or not self.named.isdisjoint(_SET_BY_ANY_NAME)
         return named or bool(tensors_in(value))
 
     def _is_users_hook(self, key: int, hook: Any) -> bool:
@@ -292,17 +317,18 @@ class Journal:
     def _in_globals(self, space: dict[str, Any]) -> list[tuple[Any, str]]:
         if (id(space), dict) in self._holders:
             return []
-        self._add(holders.SomeAttributes(space, lambda name, _: name in self._named), dict)
+        self._add(holders.SomeAttributes(space, lambda name, _: name in self.named), dict)
         self._spaces.append(space)
-        return [(space[name], name) for name in self._named & space.keys()]
+        return [(space[name], name) for name in self.named & space.keys()]
 
-    def _behind_names(self, table: Mapping[str, Any], deep: bool) -> list[tuple[Any, str]]:
+    def _behind_names(
+        self, table: Mapping[str, Any], deep: bool, small: bool = False
+    ) -> list[tuple[Any, str]]:
         found = []
         for name, value in table.items():
-            if type(value) in _IMMUTABLE or (name[:2] == "__" and name not in self._named):
+            if type(value) in _IMMUTABLE or (name[:2] == "__" and name not in self.named):
                 continue
-            # A library's method may add to its object's own containers.
-            if deep or name in self._named or (type(value) in _CONTAINERS and len(value) <= _SMALL):
+            if deep or name in self.named or (small and type(value) in _CONTAINERS and len(value) <= _SMALL):
                 found.append((value, name))
             else:
                 self._waiting[name].append(value)

@@ -20,7 +20,7 @@ from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.script import LOSS, RESULT, Lessons, Script
-from stagecut.compiler.lowering.sharing import learn_sharing
+from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
@@ -87,6 +87,13 @@ class Session:
             self.modules: ModuleRecorder = ModuleRecorder(
                 self.calls, setting.objective.conventions, setting.real
             )
+        self.backward_hooks = [
+            hook
+            for module in skeleton.modules.values()
+            for holder in (module, *module.parameters(recurse=False))
+            for hooks in (holder._backward_hooks, getattr(holder, "_backward_pre_hooks", None))
+            for hook in (hooks or {}).values()
+        ]
         #: How the host gets the value of each buffer and tensor attribute.
         self.state_recipes: dict[str, Recipe] = {}
         for name in self.twin.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:
@@ -101,10 +108,14 @@ class Session:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Within it the model is the twin. Afterwards all that its Python has changed is as before."""
-        journal = self.trace.scribe.journal
+        journal, skeleton = self.trace.scribe.journal, self.setting.skeleton
+        # A hook's handle removes it from the model's own table, not the twin's.
+        for module in skeleton.modules.values():
+            for hooks in filter(None, (module._forward_hooks, module._forward_pre_hooks)):
+                journal.watch_hooks(hooks)
         with self.twin.worn():
             try:
-                for cache in self.setting.skeleton.authors.caches:
+                for cache in skeleton.authors.caches:
                     journal.watch(cache)
                 yield
             finally:
@@ -157,21 +168,32 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
     lessons.changing |= {name for name in written if session.state_recipes.get(name) in trace.known}
     lowered.script.containers = journal.containers()
-    if iterator := journal.used_up():
-        raise LoweringError(
-            f"The model takes items from the iterator `{iterator}`. Lowering has taken "
-            "some, and cannot put them back. Keep a number or a list in its place."
-        )
+    lowered.script.in_backward += session.backward_hooks
+    learn_from_backward(lowered.script, lessons)
+    iterators = journal.iterators()
+    takers = [
+        each for each in lowered.script.calls() if "next" in each.call.names and each.call.names & iterators
+    ]
+    takers += [
+        each for each in lowered.script.calls() if not all(one.holder.reversible for one in each.call.changes)
+    ]
     has_changes = any(line.call.changes for line in lowered.script.calls())
-    if lessons.size() != known or not (modules.keeps_values or has_changes):
+    if lessons.size() != known or not (modules.keeps_values or has_changes or takers):
         return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
     modules.restart()
     again = _record(session, microbatch, with_loss)
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
+    sharing = Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons)
+    if taker := next((each for each in takers if each in sharing.differing), None):
+        name = min(taker.call.names & iterators, default="")
+        raise LoweringError(
+            f"The model computes with items of the iterator `{name}` ({taker.call.source}). Lowering has "
+            "taken some, and cannot put them back. Keep a number or a list in its place."
+        )
     if lessons.size() == known:
-        learn_sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons)
+        sharing.learn()
 
 
 def _move_attributes(session: Session) -> bool:

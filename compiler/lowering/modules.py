@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.calls import CallRecorder, Ending
+from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -21,6 +22,7 @@ from stagecut.compiler.lowering.expert_calls import (
     routed_cost,
     with_even_counts,
 )
+from stagecut.compiler.lowering.holders import attributes_of, identical
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
@@ -90,7 +92,7 @@ class ModuleRecorder:
             steered = self._changed_below(path)
             steered = steered or path in scribe.lessons.rehearsed
             line = scribe.line("module", path, path or "the model", origin.source, layout, inputs)
-            scribe.enter(line)
+            scribe.enter(line, module)
             key = None if steered or line.varies else self._key(path, inputs, layout)
             if key in self._recordings:
                 recording = self._recordings[key]
@@ -100,6 +102,7 @@ class ModuleRecorder:
             if self.twin.skeleton.authors.is_own(type(module).__module__):
                 scribe.journal.watch(module)
             before = {**vars(module), **module._buffers}
+            objects = [(each, attributes_of(each)) for each in leaves(layout) if self._is_plain_object(each)]
             routed = routed_call(self.twin.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
             frame.opaque = self._whole.get(path)
@@ -117,6 +120,16 @@ class ModuleRecorder:
             scribe.leave(line)
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             line.call.changes_arguments = layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
+            # The graph would never show its caller a new object that it edits, or numbers that it adds.
+            is_edited = any(
+                not (scribe.journal.knows(each) or identical(old, attributes_of(each)))
+                for each, old in objects
+            )
+            adds_numbers = line.call.changes_arguments and frame.guesses > 0 and bool(line.call.names)
+            adds_numbers = adds_numbers and holds_numbers(flatten((args, kwargs))[1]) > holds_numbers(layout)
+            steered = steered or is_edited or adds_numbers
+            line.call.changes_arguments |= is_edited
+            del objects
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
             if line.call.leaks or self._changed_below(path):
                 frame.reusable = False
@@ -173,6 +186,11 @@ class ModuleRecorder:
             frame.guesses += 1
             return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
         return module._call_impl(*args, **kwargs)
+
+    def _is_plain_object(self, value: Any) -> bool:
+        kind = type(value)
+        is_users = kind is types.SimpleNamespace or self.twin.skeleton.authors.is_own(kind.__module__)
+        return is_users and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
 
     def _changed_below(self, path: str) -> bool:
         modules = self.twin.modules

@@ -63,6 +63,8 @@ class OperationRecorder(TorchFunctionMode):
             func, name, args, kwargs = as_recorded(func, args, kwargs)
             if name == "data_ptr" and not trace.running_for_real:
                 raise LoweringError("it hands a tensor's address to code outside torch")
+            if name == "__repr__" and scribe.lessons.opens_state and not scribe.role(args[0]).pure:
+                trace.frame.give_up(f"it prints a tensor ({source_line()})")
             if name in UNSCRIPTED:
                 return func(*args, **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
@@ -93,8 +95,7 @@ class OperationRecorder(TorchFunctionMode):
     def _captured(self, hook: Any) -> list[torch.Tensor]:
         """The values of this run that a hook will read in the backward pass."""
         trace = self.trace
-        if (code := getattr(hook, "__code__", None)) and trace.scribe.current:
-            trace.scribe.current.call.late_names.update(code.co_names)
+        trace.scribe.script.in_backward.append(hook)
         held = [each for each in captured_by(hook) if isinstance(each, FakeTensor)]
         return [each for each in held if not (role := trace.scribe.role(each)).name and role.outside is None]
 
@@ -113,6 +114,8 @@ class OperationRecorder(TorchFunctionMode):
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
             return setattr(*args) if trace.running_for_real else None
+        if name == "retain_grad":
+            trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
         if func is torch.autograd.grad and not trace.running_for_real:
             result = gradients_in_forward(trace, line.site[1], *args, **kwargs)
             trace.scribe.answer(line, result, pure=False)

@@ -416,6 +416,9 @@ class Rehearsal(TorchFunctionMode):
         outcome, script = self._outcome, self._script
         for change in reversed(self._borrowed):
             change.undo()
+            is_number = isinstance(change.key, str) and type(change.new.get(change.key)) in (int, float)
+            if is_number and change.key not in script.written:
+                self._note(f"the code has begun to change {change.key}", None)
         self._borrowed.clear()
         for change in self._journal.changes():
             if self._journal.is_buffer(change) or not self._watched:

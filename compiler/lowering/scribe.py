@@ -27,8 +27,6 @@ class Scribe:
     def __init__(self, trace: "Trace", lessons: Lessons) -> None:
         self._trace, self.lessons = trace, lessons
         self.journal = Journal(trace.twin.skeleton.authors)
-        #: The first of the user's functions that each call ran.
-        self._first_source: dict[Line, str] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -43,10 +41,11 @@ class Scribe:
         names = self.journal.enter(frame)
         if names and (line := self.current):
             if not line.call.names:
-                self._first_source[line] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                line.call.source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 for each in line.outward():
                     self.journal.watch(self.script.modules[each.path])
             line.call.names |= names
+            line.call.functions[frame.f_code] = frame.f_globals
 
     def role(self, tensor: torch.Tensor, varies: bool = False) -> Role:
         trace = self._trace
@@ -128,9 +127,9 @@ class Scribe:
             details = NodeInfo(trace.origin(), (), Effects(state=(name,)), trace.context())
             trace.emit("call_function", keep, (given, trace.node_for(tensor)), {}, details)
 
-    def enter(self, line: Line) -> None:
+    def enter(self, line: Line, callee: Any) -> None:
         self.note_changes()
-        line.call, self.current = CallFacts(), line
+        line.call, self.current = CallFacts(callee=callee, source=line.site[1]), line
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
@@ -146,17 +145,12 @@ class Scribe:
             return
         self.current.call.changes += changes
         self._trace.forbid_reuse()
-        if not self.lessons.opens_draws and any(isinstance(each.holder, Draws) for each in changes):
-            self.lessons.closed_draws = True
-            self._trace.frame.give_up(
-                f"it draws random numbers outside torch ({self.source_of(self.current)})"
-            )
+        if not self.lessons.opens_state and any(isinstance(each.holder, Draws) for each in changes):
+            self.lessons.closed_state = True
+            self._trace.frame.give_up(f"it draws random numbers outside torch ({self.current.call.source})")
 
     def changes_state(self, line: Line) -> bool:
         return any(not isinstance(each.holder, Cache) for each in line.call.changes)
-
-    def source_of(self, line: Line) -> str:
-        return self._first_source.get(line, line.site[1])
 
 
 def holds_fakes(change: Change) -> bool:

@@ -38,14 +38,16 @@ class Lessons:
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
     changing: set[str] = field(default_factory=set)
-    #: Whether code that draws from Python's or numpy's generators may be opened.
-    opens_draws: bool = False
+    #: Whether code that changes Python state, or draws from such a generator, may be opened.
+    opens_state: bool = False
     #: Whether any such code was kept whole.
-    closed_draws: bool = False
+    closed_state: bool = False
     #: Whether the Python has given other values in two runs from the same state.
     unpredictable: bool = False
     #: How often the loss function took another way, though it runs itself.
     loss_changes: int = 0
+    #: Whether rehearsing it would do what cannot be undone.
+    skips_loss: bool = False
 
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
@@ -126,8 +128,10 @@ class CallFacts:
     changes_arguments: bool = False
     #: It changes Python state that is more than a log, so that a second run would not do the same.
     depends_on_state: bool = False
-    #: Names that its tensor hooks use, which run much later.
-    late_names: set[str] = field(default_factory=set)
+    #: The module or function, the user's code that ran with its globals, and where the first of that begins.
+    callee: Any = None
+    functions: dict[types.CodeType, dict[str, Any]] = field(default_factory=dict)
+    source: str = ""
     opaque: bool = False
     #: It may leave something for its caller other than its result.
     leaks: bool = False
@@ -160,6 +164,8 @@ class Script:
     containers: set[str] = field(default_factory=set)
     #: Whether it writes to a numpy array, which each microbatch then needs a copy of.
     writes_arrays: bool = False
+    #: The hooks and custom functions that will run in the backward pass.
+    in_backward: list[Any] = field(default_factory=list)
     with_loss: bool = True
     #: Modules that it converts to the dtype and device that they have.
     converted: set[nn.Module] = field(default_factory=set)

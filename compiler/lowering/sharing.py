@@ -4,90 +4,143 @@ A call that runs itself does so on one rank, in the middle of a step. Rehearsed 
 before the step. So if one call reads what another writes, both must be rehearsed.
 """
 
+import functools
 from collections import Counter
 from typing import Any
 
 from stagecut.compiler.lowering.arguments import is_array, leaves
-from stagecut.compiler.lowering.holders import Array, Cache, Draws
-from stagecut.compiler.lowering.journal import Change, Journal, is_global_generator
+from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.holders import Array, Cache
+from stagecut.compiler.lowering.journal import ASSIGNS, Change, Journal, is_global_generator
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import LOSS, Lessons, Line, Script
 from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.structure import Given
 
 
-def learn_sharing(
-    first: Script, second: Script, journal: Journal, skeleton: Skeleton, lessons: Lessons
-) -> None:
-    """From two runs in a row. What only the first one changed is a cache, which any rank fills for itself."""
-    again = {(each.holder, each.key) for line in second.calls() for each in line.call.changes}
-    calls, differing = first.calls(), _differing(first, second)
-    for writer in calls:
-        for change in {(each.holder, each.key): each for each in writer.call.changes}.values():
-            first.written |= change.names
-            if isinstance(change.holder, Cache):
-                continue
-            if isinstance(change.holder, Array):
-                _vary_arrays(first, lessons)
-            for line in calls:
-                if line is not writer and writer.holds(line):
-                    if _is_steered(line, change, calls, journal, skeleton):
-                        _rehearse(line, writer, lessons)
-                    if line.call.late_names & change.names:
-                        _too_late(writer, change, lessons)
-            if writer.call.late_names & change.names:
-                _too_late(writer, change, lessons)
-            if not change.is_log or writer in differing:
-                for line in writer.outward():
-                    line.call.depends_on_state = True
-            if (change.holder, change.key) in again and not holds_fakes(change):
-                _learn_readers(writer, change, calls, differing, lessons)
-    first.written |= {name for line in second.calls() for each in line.call.changes for name in each.names}
+class Sharing:
+    """Learns from two runs in a row. What only the first one changed is a cache, which any rank can fill."""
 
+    def __init__(
+        self, first: Script, second: Script, journal: Journal, skeleton: Skeleton, lessons: Lessons
+    ) -> None:
+        self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, lessons
+        self._calls, self.differing = first.calls(), _differing(first, second)
+        later = [each for line in second.calls() for each in line.call.changes]
+        self._again = {(each.holder, each.key) for each in later}
+        first.written |= {name for each in later for name in each.names}
+        self._reach = functools.cache(lambda line: Reach.of(line, first))
+        self._backward = Reach(first, (), first.in_backward)
 
-def _is_steered(line: Line, change: Change, calls: list[Line], journal: Journal, skeleton: Skeleton) -> bool:
-    """Whether a call may read what the code around it changes."""
-    inside = [each for each in calls if line.holds(each)]
-    if line.call.opaque:
-        # It cannot be opened. It only adds to the same log, or a hook that was set on it only listens.
-        writes_too = any(each.holder is change.holder for call in inside for each in call.call.changes)
-        if writes_too or isinstance(change.key, int):
-            return False
-    owner = journal.owners.get(id(change.holder.value))
-    if line.kind == "module" and any(
-        skeleton.modules[each] is owner for each in skeleton.subtree(line.target)
-    ):
-        return True
-    return any(_may_read(each, change) for each in inside)
+    def learn(self) -> None:
+        for writer in self._calls:
+            for change in {(each.holder, each.key): each for each in writer.call.changes}.values():
+                self._script.written |= change.names
+                if not isinstance(change.holder, Cache):
+                    self._learn(writer, change)
 
+    def _learn(self, writer: Line, change: Change) -> None:
+        lessons, name = self._lessons, min(change.names, default="an object")
+        if isinstance(change.holder, Array):
+            _vary_arrays(self._script, lessons)
+        is_state = not change.is_log or writer in self.differing
+        for line in writer.outward() if is_state else ():
+            line.call.depends_on_state = True
+        for line in self._calls:
+            if line is not writer and writer.holds(line) and self._is_steered(line, change):
+                _rehearse(line, writer, lessons)
+        if (change.holder, change.key) not in self._again:
+            return
+        if is_state and writer.target != LOSS and self._backward.sees(change):
+            self._keep_whole(writer, writer, f"it changes {name}, which the backward pass reads")
+        if holds_fakes(change):
+            return
+        if is_state and writer.kind == "module" and not lessons.opens_state:
+            lessons.closed_state = True
+            self._keep_whole(writer, writer, f"it changes {name}")
+        owner = self._journal.owners.get(id(change.holder.value))
+        if change.key == "training" and owner is not None and next(owner.buffers(), None) is not None:
+            self._keep_whole(writer, writer, "it switches the mode of a module with running statistics")
+        if not change.holder.reversible and writer.target == LOSS:
+            lessons.skips_loss = True
+        elif writer.target == LOSS and is_state:
+            lessons.rehearsed.add(LOSS)
+        elif writer.call.changes_arguments and not writer.call.opaque:
+            _rehearse(writer, self._calls[0], lessons)
+        if is_state and writer.kind == "module" and holds_numbers(writer.result) and writer.parent:
+            _rehearse(writer, writer.parent, lessons)
+        for reader in self._calls:
+            if reader is not writer and self._may_read(reader, change):
+                self._pair(writer, reader, change, name)
 
-def _may_read(line: Line, change: Change) -> bool:
-    """A call that writes to another place of the same name means its own."""
-    places = {each.holder for each in line.call.changes if each.names & change.names}
-    return bool(line.call.names & change.names) and (not places or change.holder in places)
-
-
-def _learn_readers(
-    writer: Line, change: Change, calls: list[Line], differing: set[Line], lessons: Lessons
-) -> None:
-    if writer.target == LOSS and not writer.call.opaque and (writer in differing or not change.is_log):
-        lessons.rehearsed.add(LOSS)
-    if writer.call.changes_arguments and not writer.call.opaque:
-        _rehearse(writer, calls[0], lessons)
-    is_global = is_global_generator(change.holder.value)
-    for reader in calls:
-        if writer.holds(reader) or not _may_read(reader, change):
-            continue
-        is_needed = not is_global and (reader in differing or isinstance(change.holder, Draws))
-        if (
-            not is_needed
-            and change.is_log
-            and any(each.holder is change.holder for each in reader.call.changes)
+    def _is_steered(self, line: Line, change: Change) -> bool:
+        """Whether a call may read what the code around it changes."""
+        inside = [each for each in self._calls if line.holds(each)]
+        # One that cannot be opened may add to the same log, and a hook that was set on it may only listen.
+        if line.call.opaque and (
+            isinstance(change.key, int) or any(_writes(each, change) for each in inside)
         ):
-            continue
-        if is_needed or not any(each.call.opaque for line in (writer, reader) for each in line.outward()):
-            _rehearse(writer, reader, lessons)
-            _rehearse(reader, writer, lessons)
+            return False
+        owner, skeleton = self._journal.owners.get(id(change.holder.value)), self._skeleton
+        below = skeleton.subtree(line.target) if line.kind == "module" else ()
+        return any(skeleton.modules[each] is owner for each in below) or any(
+            self._may_read(each, change) for each in inside
+        )
+
+    def _may_read(self, line: Line, change: Change) -> bool:
+        """A call that writes to another place of the same name means its own."""
+        if not line.call.names:
+            return False
+        places = {each.holder for each in line.call.changes if each.names & change.names}
+        if change.holder in places:
+            return True
+        return not places and self._reach(line).sees(change)
+
+    def _pair(self, writer: Line, reader: Line, change: Change, name: str) -> None:
+        apart = [
+            each
+            for line, other in ((writer, reader), (reader, writer))
+            for each in line.outward()
+            if not each.holds(other)
+        ]
+        is_closed = any(each.call.opaque for each in apart)
+        if change.is_log and reader not in self.differing and (is_closed or _writes(reader, change)):
+            return
+        are_blocks = all(
+            each.parent and not each.holds(other) for each, other in ((writer, reader), (reader, writer))
+        )
+        if is_global_generator(change.holder.value) and is_closed and are_blocks:
+            return  # Like dropout, each draws where it runs.
+        if is_closed:
+            self._keep_whole(writer, reader, f"code in it shares {name} with a call that needs real values")
+        else:
+            _rehearse(writer, reader, self._lessons)
+            _rehearse(reader, writer, self._lessons)
+
+    def _keep_whole(self, line: Line, other: Line, reason: str) -> None:
+        """The innermost module around both, or else the model and the loss function."""
+        around = next((each for each in line.outward() if each.holds(other) and each.kind == "module"), None)
+        reason = f"{reason} ({line.call.source})"
+        if around is None:
+            self._lessons.whole.setdefault(LOSS, reason)
+        if not any(each.call.opaque for each in (around or self._calls[0]).outward()):
+            self._lessons.whole.setdefault(around.target if around else "", reason)
+
+
+def learn_from_backward(script: Script, lessons: Lessons) -> None:
+    """What a hook assigns in one microbatch's backward pass, the next one's forward must see."""
+    assigned = Reach(script, (), script.in_backward).assigns() if script.in_backward else set()
+    for line in script.calls():
+        read = {name for name in assigned & line.call.names if ASSIGNS + name not in line.call.names}
+        held = vars(script.modules[line.target]).keys() & read if line.kind == "module" else ()
+        if held and not line.call.opaque:
+            reason = f"it reads {min(held)}, which the backward pass sets ({line.call.source})"
+            lessons.whole.setdefault(line.target, reason)
+
+
+def _writes(line: Line, change: Change) -> bool:
+    return any(each.holder is change.holder for each in line.call.changes)
 
 
 def _rehearse(line: Line, other: Line, lessons: Lessons) -> None:
@@ -95,11 +148,6 @@ def _rehearse(line: Line, other: Line, lessons: Lessons) -> None:
     for each in line.outward():
         if not each.holds(other) and (each.kind == "module" or each.target == LOSS) and each.target:
             lessons.rehearsed.add(each.target)
-
-
-def _too_late(writer: Line, change: Change, lessons: Lessons) -> None:
-    name = min(change.names)
-    lessons.whole.setdefault(writer.path, f"a tensor hook reads {name}, which its next call changes")
 
 
 def _differing(first: Script, second: Script) -> set[Line]:

@@ -5,6 +5,7 @@ import random
 import re
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -124,6 +125,27 @@ def test_draws_of_another_thread_are_not_the_models():
 
     elsewhere = eval("lambda: random.random()", {"random": random, "__name__": "threading"})
     assert "random" not in str(compiled(Case(net(run)), 2).plan)
+
+
+def test_what_another_thread_does_meanwhile_is_not_undone():
+    class Trainer:
+        def __init__(self):
+            self.scale, self.fetched, self.batches = 0.5, 0, []
+
+        def fetch(self):
+            self.fetched += 1
+            self.batches.append(self.fetched)
+
+    def block(self, x, result):
+        scale = trainer.scale
+        pool.submit(trainer.fetch).result()
+        return result * scale
+
+    trainer = Trainer()
+    with ThreadPoolExecutor(1) as pool:
+        compiled(Case(net(block=block)), 2)
+    assert trainer.fetched > 0
+    assert trainer.batches == list(range(1, trainer.fetched + 1))
 
 
 def draws_differently():

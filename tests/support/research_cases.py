@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import random
 import types
 
@@ -428,6 +429,241 @@ def child_that_assigns_a_buffer():
         return out - self.average.mean
 
     return Case(net(run, average=Average()))
+
+
+def counting(run=Stack.run, **options):
+    """`calls` counts the forward calls."""
+
+    def counted(self, x):
+        self.calls += 1
+        return run(self, x)
+
+    return net(counted, calls=0, **options)
+
+
+@one_stage("shares calls with a call that needs real values")
+def counter_that_a_logging_loss_reads():
+    model, log = counting(forward=prediction), []
+
+    def loss(output, microbatch):
+        result = error(output, microbatch)
+        log.append(result.item())
+        return result / model.calls
+
+    return Case(model, loss, state=lambda: log)
+
+
+@one_stage("which the backward pass reads")
+def counter_that_a_custom_backward_reads():
+    class Damp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / model.calls
+
+    model = counting(lambda self, x: Stack.run(self, Damp.apply(x)))
+    return Case(model)
+
+
+@one_stage("which the backward pass reads")
+def counter_that_a_parameter_hook_reads():
+    model = counting()
+    model.head.weight.register_hook(lambda gradient: gradient / model.calls)
+    return Case(model)
+
+
+@one_stage("which the backward pass reads")
+def counter_that_a_tensor_hook_reads_through_a_method():
+    def run(self, x):
+        out = Stack.run(self, x)
+        out.register_hook(lambda gradient: gradient * self.scale())
+        return out
+
+    model = counting(run)
+    type(model).scale = lambda self: 1 / self.calls
+    return Case(model)
+
+
+@right
+def counter_that_a_helper_reads_after_a_warm_up():
+    def damped(output):
+        return output / model.calls
+
+    model = counting(warm=False)
+    model.blocks[1].register_forward_hook(
+        lambda block, args, output: damped(output) if model.warm else output
+    )
+    return Case(model, edit=lambda step: setattr(model, "warm", step > 1), lowerings=4)
+
+
+@right
+def block_that_starts_to_count_later():
+    shared = types.SimpleNamespace(on=False, calls=0)
+
+    def count():
+        shared.calls += 1
+
+    def block(self, x, result):
+        if shared.on:
+            count()
+        return result
+
+    model = net(lambda self, x: Stack.run(self, x) * (1 + shared.calls / 50), block)
+    return Case(model, edit=lambda step: setattr(shared, "on", step > 1), lowerings=5)
+
+
+@right
+def block_that_returns_its_count():
+    def block(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        return result, self.calls
+
+    def run(self, x):
+        for each in self.blocks:
+            x, calls = each(x)
+            x = x / calls
+        return x
+
+    return Case(net(run, block))
+
+
+@one_stage("shares size with a call that needs real values")
+def number_that_a_block_leaves():
+    def block(self, x, result):
+        self.size = result.abs().mean().item()
+        return result
+
+    return Case(net(lambda self, x: Stack.run(self, x) * (1 + self.blocks[0].size), block))
+
+
+@one_stage("shares weight with a call that needs real values")
+def loss_that_feeds_the_next_call():
+    model = net(lambda self, x: Stack.run(self, x) * self.weight, forward=prediction, weight=1.0)
+
+    def loss(output, microbatch):
+        result = error(output, microbatch)
+        model.weight = 1 / (1 + result.item())
+        return result
+
+    return Case(model, loss)
+
+
+@one_stage("which the backward pass sets")
+def gradient_that_feeds_the_next_call():
+    def run(self, x):
+        out = Stack.run(self, x) * self.weight
+        out.register_hook(lambda gradient: setattr(self, "weight", 1 / (1 + gradient.norm().item())))
+        return out
+
+    return Case(net(run, weight=1.0))
+
+
+@one_stage("retains a gradient")
+def retained_gradient():
+    def run(self, x):
+        self.features = Stack.run(self, x)
+        self.features.retain_grad()
+        return self.features
+
+    model = net(run)
+    return Case(model, state=lambda: model.features.grad)
+
+
+@one_stage("switches the mode")
+def batch_norm_that_forward_switches():
+    model = counting(lambda self, x: Stack.run(self, self.norm.train(self.calls % 2 == 0)(x)))
+    model.norm = nn.BatchNorm1d(WIDTH)
+    return Case(model, batch=lambda step: rows(8, step))
+
+
+@right
+def attribute_whose_name_a_leaf_also_uses():
+    def run(self, x):
+        self.shape = tuple(x.shape)
+        return Stack.run(self, x)
+
+    return Case(net(run, lambda self, x, result: result / x.shape[0] if result.norm() > 0 else result))
+
+
+@right
+def new_object_that_blocks_count_in():
+    def run(self, x):
+        context = types.SimpleNamespace(depth=0)
+        for block in self.blocks:
+            x = block(x, context)
+        return x
+
+    def forward(self, x, context):
+        context.depth += 1
+        return super(layer, self).forward(x) / context.depth
+
+    model = net(run)
+    layer = type(model.blocks[0])
+    layer.forward = forward
+    return Case(model)
+
+
+@right
+def objects_in_an_lru_cache():
+    @functools.lru_cache
+    def settings(section):
+        return types.SimpleNamespace(scale=1.0, calls=0)
+
+    def run(self, x):
+        settings("model").calls += 1
+        return Stack.run(self, x) * settings("model").scale * settings("other").scale
+
+    settings("model").scale = 0.5
+    return Case(net(run), state=lambda: settings("model").calls)
+
+
+@right
+def long_list_that_forward_writes():
+    counts = [0] * 5000
+
+    def run(self, x):
+        counts[3] += 1
+        return Stack.run(self, x) * (1 + counts[3] / 10)
+
+    return Case(net(run), state=lambda: counts[3])
+
+
+@right
+def scheduler_that_forward_steps():
+    def run(self, x):
+        self.schedule.step()
+        return Stack.run(self, x) * self.schedule.get_last_lr()[0]
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    return Case(net(run, schedule=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)))
+
+
+@right
+def iterators_that_no_result_depends_on():
+    numbers, data = itertools.count(), (each for each in range(9))
+
+    def loss(output, microbatch):
+        next(numbers)
+        return error(output, microbatch)
+
+    model = net(
+        lambda self, x: Stack.run(self, x.to(next(self.parameters()).dtype)), forward=prediction, data=data
+    )
+    return Case(model, loss)
+
+
+@right
+def hook_that_removes_itself():
+    def once(module, args):
+        module.calls += 1
+        handle.remove()
+
+    model = net()
+    model.head.calls, handle = 0, model.head.register_forward_pre_hook(once)
+    return Case(model, state=lambda: model.head.calls)
 
 
 # Randomness

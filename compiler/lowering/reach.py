@@ -1,0 +1,38 @@
+"""What a call's own Python could get at, also through helpers and branches that have not run yet."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.journal import ASSIGNS, Change, Journal
+from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.structure import Given
+
+
+class Reach:
+    def __init__(self, script: Script, functions: Iterable[Any], roots: Iterable[Any]) -> None:
+        """`functions` are pairs of code and globals."""
+        self._journal = Journal(script.authors, looks_ahead=True)
+        for code, space in functions:
+            self._journal.expect(code, space)
+        for root in roots:
+            self._journal.watch(root, "root")
+
+    @classmethod
+    def of(cls, line: Line, script: Script) -> "Reach":
+        shared = line.call.original
+        lines = [each for each in script.lines[shared.index : shared.end] if each.call] if shared else [line]
+        given = [each.example if isinstance(each, Given) else each for each in leaves(line.arguments)]
+        functions = [function for each in lines for function in each.call.functions.items()]
+        return cls(script, functions, [line.call.callee, *given] if functions else [])
+
+    @property
+    def names(self) -> set[str]:
+        return self._journal.named
+
+    def sees(self, change: Change) -> bool:
+        return bool(change.names & self._journal.named) and self._journal.watches(change.holder)
+
+    def assigns(self) -> set[str]:
+        named = self._journal.named
+        return named if "setattr" in named else {name[1:] for name in named if name.startswith(ASSIGNS)}
