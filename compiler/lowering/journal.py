@@ -41,6 +41,9 @@ _ANY_CHILD = frozenset(
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 ASSIGNS = "="
+#: Among the names of code that may look into a container.
+READS_ITEMS = "[]"
+_LOOKS_UP = {"get", "values", "items", "pop", "popitem", "setdefault", "copy", "most_common"}
 #: Our own objects, and those that other threads work on.
 _NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _SMALL = 256
@@ -349,6 +352,9 @@ def _names_used(code: types.CodeType) -> frozenset[str]:
     stores = [each for each in dis.get_instructions(code) if each.opname in _STORES]
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
+    indexes = (each.opname == "BINARY_SUBSCR" or each.argrepr == "[]" for each in dis.get_instructions(code))
+    if any(indexes) or not _LOOKS_UP.isdisjoint(code.co_names):
+        texts.append(READS_ITEMS)
     return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
 
 

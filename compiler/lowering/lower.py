@@ -87,11 +87,11 @@ class Session:
             self.modules: ModuleRecorder = ModuleRecorder(
                 self.calls, setting.objective.conventions, setting.real
             )
+        hooked: list[Any] = [*skeleton.modules.values(), *skeleton.model.parameters()]
         self.backward_hooks = [
             hook
-            for module in skeleton.modules.values()
-            for holder in (module, *module.parameters(recurse=False))
-            for hooks in (holder._backward_hooks, getattr(holder, "_backward_pre_hooks", None))
+            for each in hooked
+            for hooks in (each._backward_hooks, getattr(each, "_backward_pre_hooks", None))
             for hook in (hooks or {}).values()
         ]
         #: How the host gets the value of each buffer and tensor attribute.
@@ -188,8 +188,9 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     sharing = Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons)
     if taker := next((each for each in takers if each in sharing.differing), None):
         name = min(taker.call.names & iterators, default="")
+        source = taker.call.where({name})
         raise LoweringError(
-            f"The model computes with items of the iterator `{name}` ({taker.call.source}). Lowering has "
+            f"The model computes with items of the iterator `{name}` ({source}). Lowering has "
             "taken some, and cannot put them back. Keep a number or a list in its place."
         )
     if lessons.size() == known:

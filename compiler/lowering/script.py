@@ -4,9 +4,10 @@ The Python between blocks does not run as part of the graph. Before a step it is
 script, which shows whether the graph still does what the Python would.
 """
 
+import dis
 import types
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -144,6 +145,19 @@ class CallFacts:
     #: Whether it runs its own Python at run time, and whether a rehearsal goes into it.
     runs_itself: bool = False
     entered: bool = False
+
+    def where(self, names: Collection[str]) -> str:
+        """The line of the user's code that assigns one of these names, or else uses one."""
+        uses = [
+            (not each.opname.startswith("STORE"), f"{code.co_filename}:{each.positions.lineno}")
+            for code in self.functions
+            for each in dis.get_instructions(code)
+            if each.positions
+            and each.positions.lineno
+            and isinstance(each.argval, str)
+            and each.argval in names
+        ]
+        return min(uses, key=lambda use: use[0])[1] if uses else self.source
 
 
 @dataclass(eq=False)

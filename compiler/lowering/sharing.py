@@ -11,7 +11,7 @@ from typing import Any
 from stagecut.compiler.lowering.arguments import is_array, leaves
 from stagecut.compiler.lowering.calls import holds_numbers
 from stagecut.compiler.lowering.holders import Array, Cache
-from stagecut.compiler.lowering.journal import ASSIGNS, Change, Journal, is_global_generator
+from stagecut.compiler.lowering.journal import ASSIGNS, READS_ITEMS, Change, Journal, is_global_generator
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import LOSS, Lessons, Line, Script
@@ -53,15 +53,17 @@ class Sharing:
         if (change.holder, change.key) not in self._again:
             return
         if is_state and writer.target != LOSS and self._backward.sees(change):
-            self._keep_whole(writer, writer, f"it changes {name}, which the backward pass reads")
+            self._keep_whole(writer, writer, change, f"it changes {name}, which the backward pass reads")
         if holds_fakes(change):
             return
         if is_state and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
-            self._keep_whole(writer, writer, f"it changes {name}")
+            self._keep_whole(writer, writer, change, f"it changes {name}")
         owner = self._journal.owners.get(id(change.holder.value))
         if change.key == "training" and owner is not None and next(owner.buffers(), None) is not None:
-            self._keep_whole(writer, writer, "it switches the mode of a module with running statistics")
+            self._keep_whole(
+                writer, writer, change, "it switches the mode of a module with running statistics"
+            )
         if not change.holder.reversible and writer.target == LOSS:
             lessons.skips_loss = True
         elif writer.target == LOSS and is_state:
@@ -107,21 +109,26 @@ class Sharing:
         is_closed = any(each.call.opaque for each in apart)
         if change.is_log and reader not in self.differing and (is_closed or _writes(reader, change)):
             return
+        if is_closed and reader not in self.differing and _only_overwrites(reader, change):
+            return
         are_blocks = all(
             each.parent and not each.holds(other) for each, other in ((writer, reader), (reader, writer))
         )
         if is_global_generator(change.holder.value) and is_closed and are_blocks:
             return  # Like dropout, each draws where it runs.
         if is_closed:
-            self._keep_whole(writer, reader, f"code in it shares {name} with a call that needs real values")
+            self._keep_whole(
+                writer, reader, change, f"code in it shares {name} with a call that needs real values"
+            )
         else:
             _rehearse(writer, reader, self._lessons)
             _rehearse(reader, writer, self._lessons)
 
-    def _keep_whole(self, line: Line, other: Line, reason: str) -> None:
+    def _keep_whole(self, line: Line, other: Line, change: Change, reason: str) -> None:
         """The innermost module around both, or else the model and the loss function."""
         around = next((each for each in line.outward() if each.holds(other) and each.kind == "module"), None)
-        reason = f"{reason} ({line.call.source})"
+        names = {"train", "eval"} if change.key == "training" else change.names
+        reason = f"{reason} ({line.call.where(names)})"
         if around is None:
             self._lessons.whole.setdefault(LOSS, reason)
         if not any(each.call.opaque for each in (around or self._calls[0]).outward()):
@@ -135,8 +142,17 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
         read = {name for name in assigned & line.call.names if ASSIGNS + name not in line.call.names}
         held = vars(script.modules[line.target]).keys() & read if line.kind == "module" else ()
         if held and not line.call.opaque:
-            reason = f"it reads {min(held)}, which the backward pass sets ({line.call.source})"
+            reason = f"it reads {min(held)}, which the backward pass sets ({line.call.where(held)})"
             lessons.whole.setdefault(line.target, reason)
+
+
+def _only_overwrites(line: Line, change: Change) -> bool:
+    """It fills or clears a dict that it never looks into, or a tensor in the same attribute."""
+    own = [each for each in line.call.changes if (each.holder, each.key) == (change.holder, change.key)]
+    if change.key is not None:
+        return any(map(holds_fakes, own))
+    writes = bool(own) or "clear" in line.call.names
+    return writes and isinstance(change.holder.value, dict) and READS_ITEMS not in line.call.names
 
 
 def _writes(line: Line, change: Change) -> bool:

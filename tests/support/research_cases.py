@@ -580,6 +580,21 @@ def batch_norm_that_forward_switches():
 
 
 @right
+def statistics_that_glue_and_leaves_write():
+    statistics = {}
+
+    def block(self, x, result):
+        statistics[id(self)] = result.norm().item()
+        return result
+
+    def run(self, x):
+        statistics["rows"] = len(x)
+        return Stack.run(self, x)
+
+    return Case(net(run, block))
+
+
+@right
 def attribute_whose_name_a_leaf_also_uses():
     def run(self, x):
         self.shape = tuple(x.shape)
