@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.adapter.conventions import conventions_for
-from stagecut.compiler.debugging import PassPrinter
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.objective import Objective, plain_batch
-from stagecut.compiler.pass_manager import PassLike
+from stagecut.compiler.model.objective import Objective, plain_batch
 from stagecut.compiler.program import Compilation, Program
+from stagecut.compiler.rewrite.debugging import PassPrinter
+from stagecut.compiler.rewrite.pass_manager import PassLike
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
-from stagecut.runtime.mesh import pick_device
-from stagecut.runtime.taken_model import refuse_if_taken
+from stagecut.runtime.job.mesh import pick_device
+from stagecut.runtime.model.taken_model import refuse_if_taken
 
 
 def compile(

@@ -11,24 +11,24 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import ParameterInfo
+from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.target import Target
-from stagecut.runtime.agreement import barrier, gather_objects, on_all_ranks
+from stagecut.runtime.backward.weight_gradients import deferred_weights
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
 from stagecut.runtime.checkpoint.trained import trained_in
-from stagecut.runtime.engine import Engine
-from stagecut.runtime.failures import FailureWatch
-from stagecut.runtime.mesh import Mesh, join_job, pick_device
+from stagecut.runtime.job.agreement import barrier, gather_objects, on_all_ranks
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.job.mesh import Mesh, join_job, pick_device
+from stagecut.runtime.model.shared_memory import SharedMemory
+from stagecut.runtime.model.taken_model import begin_in_train_mode, mark_taken
 from stagecut.runtime.optim.refusals import refuse_adafactor, refuse_lbfgs
-from stagecut.runtime.profile import Profile
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.shared_memory import SharedMemory
 from stagecut.runtime.startup import shared_plan, warn_if_planned_differently
-from stagecut.runtime.steps import Goal
-from stagecut.runtime.taken_model import begin_in_train_mode, mark_taken
-from stagecut.runtime.weight_gradients import deferred_weights
+from stagecut.runtime.step.engine import Engine
+from stagecut.runtime.step.profile import Profile
+from stagecut.runtime.step.steps import Goal
 from stagecut.runtime.weights.original import Original
 from stagecut.runtime.weights.source import ModelSource
 from stagecut.weights import agreed_commit, open_source, save_pretrained, warn_if_unloadable

@@ -14,9 +14,9 @@ from stagecut.adapter.initialise import initialisation
 from stagecut.adapter.weights import open_checkpoint, outermost_pretrained
 from stagecut.adapter.weights_hub import is_hub_name, locate, resolve_commit
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import ParameterInfo, Placement
-from stagecut.runtime.agreement import AgreedError, gather_objects, on_all_ranks
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import ParameterInfo, Placement
+from stagecut.runtime.job.agreement import AgreedError, gather_objects, on_all_ranks
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region, Shard, local_part
 from stagecut.runtime.weights.export import FILE_BYTES, export
 from stagecut.runtime.weights.files import WeightFiles

@@ -17,7 +17,7 @@ from bench.settings import DEVICE, SLOWDOWN, TOY
 from bench.workloads import WORKLOADS, llama
 from stagecut import passes
 from stagecut.runtime.batches import Microbatch, split_batch
-from stagecut.runtime.choice import Choice
+from stagecut.runtime.programs.choice import Choice
 from stagecut.testing import example_batch, run_on_ranks
 from stagecut.testing.benchmark import Contender, Timings, run_in_turns
 

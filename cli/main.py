@@ -88,7 +88,7 @@ def _run(argv: list[str]) -> int:
         overview.print_help()
         return REFUSED
     command = argv[0]
-    module = importlib.import_module(f"stagecut.cli.{command}_command")
+    module = importlib.import_module(f"stagecut.cli.{command}.command")
     parser = _Parser(prog=f"stagecut {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
     return int(module.run(parse_with_config(parser, argv[1:], command, COMMANDS)))

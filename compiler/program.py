@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.blocks import count_calls
+from stagecut.compiler.cost.estimates import schedule_costs
 from stagecut.compiler.errors import PassError, StagecutError
-from stagecut.compiler.estimates import schedule_costs
-from stagecut.compiler.ir import IR
+from stagecut.compiler.graph.nodes import is_under
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.pinned import Pinned
+from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
 from stagecut.compiler.lowering.script import Lessons
-from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.unobserved import unobserved
-from stagecut.compiler.nodes import is_under
-from stagecut.compiler.objective import Objective
-from stagecut.compiler.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
-from stagecut.compiler.pieces import Piece, cut_into_pieces, links_between
-from stagecut.compiler.pinned import Pinned
-from stagecut.compiler.placing import place, units_of
-from stagecut.compiler.plan import Plan, untraceable_modules
-from stagecut.compiler.substitutions import Substitutions
+from stagecut.compiler.model.blocks import count_calls
+from stagecut.compiler.model.objective import Objective
+from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
+from stagecut.compiler.partition.placing import place, units_of
+from stagecut.compiler.plan.plan import Plan, untraceable_modules
+from stagecut.compiler.rewrite.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
 from stagecut.compiler.target import Target
 
 _SPARE_RESTARTS = 8

@@ -3,10 +3,10 @@
 from stagecut.passes.block_grouping import BlockGrouping
 from stagecut.passes.compile_blocks import CompileBlocks
 from stagecut.passes.expert_partition import ExpertPartition
-from stagecut.passes.fused_loss import FusedLoss
+from stagecut.passes.fused_loss.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
-from stagecut.passes.recompute import Recompute
-from stagecut.passes.stage_assignment import StageAssignment
+from stagecut.passes.recompute.recompute import Recompute
+from stagecut.passes.stage_assignment.stage_assignment import StageAssignment
 
 __all__ = [
     "BlockGrouping",

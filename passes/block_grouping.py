@@ -3,9 +3,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.ir import IR
-from stagecut.compiler.pass_manager import Pass
-from stagecut.compiler.selectors import Selector, ancestors, as_selectors
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
+from stagecut.compiler.rewrite.pass_manager import Pass
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.objective import count_rows, plain_batch
-from stagecut.compiler.packing import bounds_in, has_bounds
+from stagecut.compiler.model.objective import count_rows, plain_batch
+from stagecut.compiler.model.packing import bounds_in, has_bounds
 from stagecut.compiler.structure import Branch, flatten, layout_key, tensors_in, unflatten
 from stagecut.compiler.target import MAX_MICROBATCHES
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from stagecut.compiler.cost.work import MEASURED
 from stagecut.compiler.plan_file import JOB_FIELDS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Measuring, Target
-from stagecut.compiler.work import MEASURED
-from stagecut.runtime.agreement import AgreedError, combine, gather_objects, on_all_ranks, together
 from stagecut.runtime.batches import digest
-from stagecut.runtime.fused_kernels import speed_up
-from stagecut.runtime.mesh import new_host_group
-from stagecut.runtime.taken_model import refuse_if_taken
+from stagecut.runtime.job.agreement import AgreedError, combine, gather_objects, on_all_ranks, together
+from stagecut.runtime.job.mesh import new_host_group
+from stagecut.runtime.model.fused_kernels import speed_up
+from stagecut.runtime.model.taken_model import refuse_if_taken
 
 
 def shared_plan(

@@ -10,15 +10,15 @@ collect_ignore = ["gpu"]
 
 #: `make test-slow` runs these files and the downloads, and `make test` the rest.
 SLOW = {
-    "cli/test_train.py",
-    "cli/test_verify.py",
-    "compiler/test_plan_page.py",
+    "cli/train/test_train.py",
+    "cli/verify/test_verify.py",
+    "compiler/plan/test_plan_page.py",
     "passes/test_compile_blocks.py",
     "passes/test_guide.py",
     "passes/test_recompute.py",
     "runtime/test_architectures.py",
-    "runtime/test_checkpoint_failures.py",
-    "runtime/test_failures.py",
+    "runtime/checkpoint/test_failures.py",
+    "runtime/job/test_failures.py",
     "test_docs.py",
     "test_gpu_check.py",
     "test_hosts.py",

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
-from stagecut.runtime import failure_log
+from stagecut.runtime.job import failure_log
 from tests.hosts_job import COMPARED_AT, SAVED_AT, optimizer_for
 from tests.support.oracle import assert_same
 from tests.support.plain import Stack, rows

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.conventions import Conventions
 
 _ASSUMED_LENGTH = 512
 _IGNORED_LABEL = -100

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import PassError, StagecutError
-from stagecut.compiler.interpreter import Interpreter
-from stagecut.compiler.objective import Objective, own_loss, plain_batch
-from stagecut.compiler.pass_manager import PassLike, check_passes
+from stagecut.compiler.execution.interpreter import Interpreter
+from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.program import Compilation, Program
+from stagecut.compiler.rewrite.pass_manager import PassLike, check_passes
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.compiler.target import Target
 from stagecut.compiling import compile

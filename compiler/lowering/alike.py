@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.twin import Twin
-from stagecut.compiler.nodes import move_path
 
 _REGISTRIES = {"_modules", "_parameters", "_buffers", "_compiled_call_impl", "_non_persistent_buffers_set"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

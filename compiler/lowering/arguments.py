@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from stagecut.compiler.lowering.holders import cell_value
-from stagecut.compiler.primitives import add_hook, set_item
+from stagecut.compiler.graph.primitives import add_hook, set_item
+from stagecut.compiler.python_state.holders import cell_value
 from stagecut.compiler.structure import Branch, Given, Slot, flatten
 
 _REWRITTEN: dict[str, Callable[..., Any]] = {

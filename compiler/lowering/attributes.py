@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from stagecut.compiler.lowering.skeleton import Attribute
 from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.model.skeleton import Attribute
 
 _UPLOADS = {"to", "cuda", "type_as", "getitem"}
 

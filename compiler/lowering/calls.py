@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from stagecut.compiler.graph.nodes import (
+    PYTHON_STATE,
+    Call,
+    Cost,
+    NodeInfo,
+    Origin,
+    Tap,
+    info,
+    join_path,
+    set_info,
+)
+from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.observer import storage_id
-from stagecut.compiler.lowering.script import LOSS, Line
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Frame, Trace, source_line
-from stagecut.compiler.nodes import PYTHON_STATE, Call, Cost, NodeInfo, Origin, Tap, info, join_path, set_info
-from stagecut.compiler.primitives import SIDE_INPUTS, tensor_inputs
+from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.structure import Branch, flatten, unflatten
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.graph.nodes import Cost, info, specs
 from stagecut.compiler.lowering.trace import Frame, Trace, real_tensors
-from stagecut.compiler.moe import called_side_by_side, is_row_counts, routed_rows
-from stagecut.compiler.moe_shares import takes_equal_shares
-from stagecut.compiler.nodes import Cost, info, specs
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.moe import called_side_by_side, is_row_counts, routed_rows
+from stagecut.compiler.model.moe_shares import takes_equal_shares
+from stagecut.compiler.model.placement import ExpertLayer
+from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.structure import flatten, unflatten
 
 

@@ -16,12 +16,12 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from stagecut.compiler.conventions import Conventions
 from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.trace import source_line
-from stagecut.compiler.nodes import Effects, NodeInfo, info
+from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.structure import tensors_in
 
 _CONVERSIONS = tuple(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from stagecut.compiler.graph.nodes import specs
 from stagecut.compiler.lowering.trace import Frame, Trace
-from stagecut.compiler.nodes import specs
 from stagecut.compiler.structure import tensors_in
 
 

@@ -14,21 +14,21 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import LoweringError, StagecutError
+from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
-from stagecut.compiler.lowering.script import LOSS, RESULT, Lessons, Script
+from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
-from stagecut.compiler.lowering.skeleton import Skeleton
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.lowering.twin import Twin
-from stagecut.compiler.nodes import Context, NodeInfo, info, set_info, specs
-from stagecut.compiler.objective import Objective, own_loss, why_no_loss
-from stagecut.compiler.packing import bounds_in, lengths_in
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.objective import LOSS, Objective, own_loss, why_no_loss
+from stagecut.compiler.model.packing import bounds_in, lengths_in
+from stagecut.compiler.model.placement import ExpertLayer
+from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
 
 _MAX_REAL_RUN_PARAMETERS = 2**30

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from stagecut.compiler.conventions import Conventions
+from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, moved_info
+from stagecut.compiler.graph.primitives import set_buffer
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers
@@ -22,17 +23,16 @@ from stagecut.compiler.lowering.expert_calls import (
     routed_cost,
     with_even_counts,
 )
-from stagecut.compiler.lowering.holders import attributes_of, identical
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import find_tap, held_elsewhere
 from stagecut.compiler.lowering.trace import Frame, source_line
 from stagecut.compiler.lowering.twin import attribute_ids
-from stagecut.compiler.nodes import Effects, NodeInfo, Origin, join_path, moved_info
-from stagecut.compiler.placement import ExpertLayer
-from stagecut.compiler.precision import cast_arguments
-from stagecut.compiler.primitives import set_buffer
+from stagecut.compiler.model.conventions import Conventions
+from stagecut.compiler.model.placement import ExpertLayer
+from stagecut.compiler.model.precision import cast_arguments
+from stagecut.compiler.python_state.holders import attributes_of, identical
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"

@@ -7,10 +7,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stagecut.compiler.attention_cost import Attention, Kernel, attention_cost, cuda_kernel, from_flash_attn
+from stagecut.compiler.graph.nodes import Cost
+from stagecut.compiler.hardware.attention_cost import (
+    Attention,
+    Kernel,
+    attention_cost,
+    cuda_kernel,
+    from_flash_attn,
+)
+from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
-from stagecut.compiler.machines import MACHINES
-from stagecut.compiler.nodes import Cost
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _NO_TRAFFIC = ("empty", "detach", "_unsafe_view", "lift_fresh")

@@ -14,6 +14,9 @@ from torch._subclasses.fake_tensor import (
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.execution.mirrored import READS
+from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
+from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.observer import storage_id
@@ -21,9 +24,6 @@ from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
-from stagecut.compiler.mirrored import READS
-from stagecut.compiler.nodes import NodeInfo, Origin, TensorSpec, info
-from stagecut.compiler.primitives import add_hook
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.journal import ASSIGNS, Change, Journal
 from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.python_state.journal import ASSIGNS, Change, Journal
 from stagecut.compiler.structure import Given
 
 

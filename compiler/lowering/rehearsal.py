@@ -21,6 +21,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from stagecut.compiler.graph.primitives import add_hook, is_pending, mark_pending
 from stagecut.compiler.lowering.arguments import (
     UNSCRIPTED,
     as_recorded,
@@ -31,16 +32,15 @@ from stagecut.compiler.lowering.arguments import (
     same_value,
     show_conversion,
 )
-from stagecut.compiler.lowering.holders import Cache
-from stagecut.compiler.lowering.journal import Change, Journal
 from stagecut.compiler.lowering.lower import collector_paused
-from stagecut.compiler.lowering.script import LOSS, RESULT, Line, Role, Script, Site, modes
+from stagecut.compiler.lowering.script import RESULT, Line, Role, Script, Site, modes
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import unobserved
-from stagecut.compiler.objective import Objective, own_loss
-from stagecut.compiler.overrides import ForwardOverride, own_forward
-from stagecut.compiler.precision import cast_arguments
-from stagecut.compiler.primitives import add_hook, is_pending, mark_pending
+from stagecut.compiler.model.objective import LOSS, Objective, own_loss
+from stagecut.compiler.model.overrides import ForwardOverride, own_forward
+from stagecut.compiler.model.precision import cast_arguments
+from stagecut.compiler.python_state.holders import Cache
+from stagecut.compiler.python_state.journal import Change, Journal
 from stagecut.compiler.structure import Branch, Given, Slot, flatten, map_tensors, parts_of, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]

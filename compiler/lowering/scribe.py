@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from stagecut.compiler.graph.nodes import Effects, NodeInfo, join_path
+from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import may_vary, with_givens
-from stagecut.compiler.lowering.holders import Cache, Draws
-from stagecut.compiler.lowering.journal import Change, Journal
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
-from stagecut.compiler.nodes import Effects, NodeInfo, join_path
-from stagecut.compiler.primitives import keep
+from stagecut.compiler.python_state.holders import Cache, Draws
+from stagecut.compiler.python_state.journal import Change, Journal
 from stagecut.compiler.structure import Given, flatten
 
 if TYPE_CHECKING:

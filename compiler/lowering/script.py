@@ -14,13 +14,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from stagecut.compiler.lowering.journal import Authors, Change, Journal
+from stagecut.compiler.python_state.journal import Authors, Change, Journal
 from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
 Site = tuple[str, str, str]
 #: The target of the line for the user's loss function, and of the last line, which holds the result.
-LOSS, RESULT = "loss=", "the result"
+RESULT = "the result"
 
 
 @dataclass

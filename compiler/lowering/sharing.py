@@ -10,12 +10,13 @@ from typing import Any
 
 from stagecut.compiler.lowering.arguments import is_array, leaves
 from stagecut.compiler.lowering.calls import holds_numbers
-from stagecut.compiler.lowering.holders import Array, Cache
-from stagecut.compiler.lowering.journal import ASSIGNS, READS_ITEMS, Change, Journal, is_global_generator
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
-from stagecut.compiler.lowering.script import LOSS, Lessons, Line, Script
-from stagecut.compiler.lowering.skeleton import Skeleton
+from stagecut.compiler.lowering.script import Lessons, Line, Script
+from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.python_state.holders import Array, Cache
+from stagecut.compiler.python_state.journal import ASSIGNS, READS_ITEMS, Change, Journal, is_global_generator
 from stagecut.compiler.structure import Given
 
 

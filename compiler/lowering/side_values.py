@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.graph.nodes import Tap
 from stagecut.compiler.lowering.trace import Frame, Trace
-from stagecut.compiler.nodes import Tap
 from stagecut.compiler.structure import Branch, tensors_in
 
 

@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
+from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.recipes import Guard, Recipe
@@ -22,8 +24,6 @@ from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Lessons, Role
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.twin import Twin
-from stagecut.compiler.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
-from stagecut.compiler.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from stagecut.compiler.lowering.skeleton import Skeleton
-from stagecut.compiler.nodes import join_path
-from stagecut.compiler.overrides import own_forward
-from stagecut.compiler.primitives import is_pending
+from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.graph.primitives import is_pending
+from stagecut.compiler.model.overrides import own_forward
+from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.structure import assemble, flatten
 
 _SCALARS = (int, float, str, type(None))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from stagecut.runtime.agreement import AgreedError
 from stagecut.runtime.checkpoint.codec import unpack, unpack_sparse
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
@@ -16,7 +15,8 @@ from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
 from stagecut.runtime.checkpoint.parts import read_parts, read_whole
 from stagecut.runtime.checkpoint.randomness import derive_generators, restore_generators
 from stagecut.runtime.checkpoint.storage import Reader
-from stagecut.runtime.file_steps import gather_results
+from stagecut.runtime.job.agreement import AgreedError
+from stagecut.runtime.job.file_steps import gather_results
 
 
 def load_checkpoint(

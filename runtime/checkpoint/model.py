@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import Placement
+from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.checkpoint.codec import pack_sparse
 from stagecut.runtime.checkpoint.parts import Part
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Shard
 
 _FAULTS_SHOWN = 3

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stagecut.runtime.checkpoint.codec import bytes_of
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh
 
 
 def capture_generators(mesh: Mesh) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from stagecut.runtime.agreement import AgreedError
 from stagecut.runtime.checkpoint.codec import pack
 from stagecut.runtime.checkpoint.folder import commit, new_data_folder, remove_unused
 from stagecut.runtime.checkpoint.model import TrainingState, buffers_to_write, describe_model, weight_parts
@@ -16,7 +15,8 @@ from stagecut.runtime.checkpoint.optimizer import describe_optimizer, merge_opti
 from stagecut.runtime.checkpoint.parts import Part, write_parts
 from stagecut.runtime.checkpoint.randomness import capture_generators
 from stagecut.runtime.checkpoint.storage import Chunk, describe_tensors
-from stagecut.runtime.file_steps import gather_results
+from stagecut.runtime.job.agreement import AgreedError
+from stagecut.runtime.job.file_steps import gather_results
 
 
 def save_checkpoint(

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
-from stagecut.runtime.file_steps import gather_results
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.file_steps import gather_results
+from stagecut.runtime.job.mesh import Mesh
 
 
 def trained_in(folder: str | os.PathLike[str], mesh: Mesh) -> list[str]:

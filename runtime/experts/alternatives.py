@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.model.overrides import ForwardOverride
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
 from stagecut.runtime.experts.collectives import attached, with_gradient
 from stagecut.runtime.experts.rounds import Rounds

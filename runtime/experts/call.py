@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.placement import ExpertLayer
 
 
 class ExpertCall:

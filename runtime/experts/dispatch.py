@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
 from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
 from stagecut.runtime.experts.copies import Copies

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from stagecut.compiler.overrides import ForwardOverride
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.overrides import ForwardOverride
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.alternatives import Alternatives
 from stagecut.runtime.experts.dispatch import TokenExchange
 from stagecut.runtime.experts.grouped import GroupExchange
 from stagecut.runtime.experts.local import LocalExperts
 from stagecut.runtime.experts.rounds import Rounds
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh
 
 
 def distribute_experts(model: nn.Module, layer: ExpertLayer, mesh: Mesh) -> None:

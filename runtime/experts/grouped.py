@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
 from stagecut.runtime.experts.dispatch import mixed_modes
 from stagecut.runtime.experts.grouped_calls import GroupedCall, read_call

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.moe import is_row_counts
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.moe import is_row_counts
+from stagecut.compiler.model.placement import ExpertLayer
 
 
 class GroupedCall(Protocol):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.moe import COUNTS_CHOICES, COUNTS_EXPERTS, whole_numbers
-from stagecut.compiler.overrides import ForwardOverride, own_forward
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.moe import COUNTS_CHOICES, COUNTS_EXPERTS, whole_numbers
+from stagecut.compiler.model.overrides import ForwardOverride, own_forward
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
 
 #: Of a few bf16 operations, as a share of the result's norm.

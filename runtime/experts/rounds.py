@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.overrides import ForwardOverride
+from stagecut.compiler.model.overrides import ForwardOverride
 from stagecut.compiler.structure import tensors_in
 from stagecut.runtime.experts.collectives import ExchangeParcels, Notice, announce, attached, with_gradient
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagecut.compiler.placement import ParameterInfo
+from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.runtime.sharding.shard import Region
 
 #: The elements that a rank handles in one round, unless the largest matrix needs more.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.optim.assignment import Job, Matrix
 from stagecut.runtime.sharding.shard import Region
 

@@ -8,10 +8,10 @@ import torch
 from torch.optim.adamw import adamw
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
-from stagecut.compiler.placement import ParameterInfo
-from stagecut.runtime.agreement import any_rank, gather_objects
-from stagecut.runtime.failures import FailureWatch
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import ParameterInfo
+from stagecut.runtime.job.agreement import any_rank, gather_objects
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.optim.assignment import Holding, Job, Matrix, plan_rounds
 from stagecut.runtime.optim.exchange import transform_whole
 from stagecut.runtime.sharding.shard import Shard, local_part

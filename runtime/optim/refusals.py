@@ -9,8 +9,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Shard
 
 _PART_OF = "_stagecut_part_of"

@@ -1,0 +1,1 @@
+"""The parts of parameters that a rank holds, and the sums of their gradients."""

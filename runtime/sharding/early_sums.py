@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Bucket
 from stagecut.runtime.sharding.collectives import batched
 from stagecut.runtime.sharding.held import Held

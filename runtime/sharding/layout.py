@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Placement as Spread
 from torch.distributed.tensor import Shard as Along
 
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.sharding.split import Split, chunk_lengths
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from stagecut.compiler.placement import ParameterInfo
+from stagecut.compiler.model.placement import ParameterInfo
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
-from stagecut.compiler.placement import Placement
+from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.schedules import Action
-from stagecut.runtime.agreement import any_rank
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.agreement import any_rank
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding import whole
 from stagecut.runtime.sharding.bucket import GatheredBucket, Spec, WholeBucket, group_specs
 from stagecut.runtime.sharding.collectives import sum_in_place

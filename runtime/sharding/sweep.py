@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from stagecut.compiler.placement import Unit
+from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.sharding.bucket import Bucket, GatheredBucket

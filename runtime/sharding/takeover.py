@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.nodes import join_path
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.agreement import any_rank, gather_objects
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.agreement import any_rank, gather_objects
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Room
 from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.held import Held, Site

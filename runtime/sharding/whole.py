@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.agreement import any_rank
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.agreement import any_rank
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.takeover import agreed_buffer

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from stagecut.compiler.placement import Placement
-from stagecut.runtime.agreement import any_rank
-from stagecut.runtime.mesh import Mesh
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.job.agreement import any_rank
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Bucket
 from stagecut.runtime.sharding.collectives import joined
 

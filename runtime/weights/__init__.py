@@ -1,0 +1,1 @@
+"""The first values of a model's weights, and their export."""

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.file_steps import gather_results
-from stagecut.runtime.host_messages import receive, send
-from stagecut.runtime.hypercube import children, parent, subtree
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.file_steps import gather_results
+from stagecut.runtime.job.host_messages import receive, send
+from stagecut.runtime.job.hypercube import children, parent, subtree
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stagecut.compiler.nodes import join_path
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.runtime.weights.skeleton import Skeleton
 from stagecut.runtime.weights.source import Checkpoint
 

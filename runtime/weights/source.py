@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError, printable
-from stagecut.compiler.placement import ParameterInfo
-from stagecut.runtime.agreement import broadcast_from_first, gather_objects
+from stagecut.compiler.model.placement import ParameterInfo
+from stagecut.runtime.job.agreement import broadcast_from_first, gather_objects
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser

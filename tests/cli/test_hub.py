@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 import stagecut as sc
 from stagecut.adapter.weights_hub import locate
 from stagecut.cli.main import main
-from stagecut.cli.train_folder import COMMIT, RunFolder
+from stagecut.cli.train.folder import COMMIT, RunFolder
 from stagecut.cli.training import TrainOptions, train
-from tests.cli.test_data_tokens import cache  # noqa: F401
+from tests.cli.data.test_tokens import cache  # noqa: F401
 from tests.support.language import letter_tokenizer, save_model, save_pairs
 from tests.support.layouts import passes_for
 

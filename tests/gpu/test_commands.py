@@ -12,8 +12,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from stagecut.cli import verify_command
 from stagecut.cli.main import main
+from stagecut.cli.verify import command as verify_command
 from tests import emulated_cuda
 from tests.support.flash import flash_package
 from tests.support.language import (

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 import stagecut as sc
-from stagecut.compiler.placement import ExpertLayer
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts import distribute_experts
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh
 from stagecut.testing import count_step
 from tests.support.layouts import passes_for
 from tests.support.models import WIDTH, batch_for, tiny

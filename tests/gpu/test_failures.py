@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import nn
 
 import stagecut as sc
-from stagecut.runtime.failures import FailureWatch
-from stagecut.runtime.mesh import Mesh, pick_device
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.job.mesh import Mesh, pick_device
 from stagecut.testing import RankFailure
 from stagecut.testing.ranks import gpu_sharing_variables
 from tests import emulated_cuda

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagecut.compiler.mirrored import mirror
+from stagecut.compiler.execution.mirrored import mirror
 from stagecut.testing.syncs import watch_syncs
 from tests.support.flash import same_sequence
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stagecut.testing import count_step
-from tests.runtime.test_unusual_tensors import Spectral, real
+from tests.runtime.step.test_unusual_tensors import Spectral, real
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same, gradients
 from tests.support.plain import rows

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import stagecut as sc
 from stagecut.compiler.schedules import SCHEDULES
 from stagecut.passes import Recompute
+from stagecut.runtime.backward.weight_gradients import PendingProducts
 from stagecut.runtime.sharding import collectives
-from stagecut.runtime.weight_gradients import PendingProducts
 from tests.gpu.comparison import Comparison, pipeline
 from tests.support.layouts import passes_for
 from tests.support.models import DENSE, MOE, batch_for, tiny

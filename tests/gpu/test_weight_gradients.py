@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from stagecut.runtime.weight_gradients import WeightGradients
+from stagecut.runtime.backward.weight_gradients import WeightGradients
 
 
 def stack():

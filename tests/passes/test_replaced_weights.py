@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import stagecut as sc
-from tests.runtime.test_weights import on_meta, scrambled
+from tests.runtime.weights.test_weights import on_meta, scrambled
 from tests.support.layouts import passes_for
 from tests.support.models import WIDTH, batch_for, tiny
 from tests.support.oracle import assert_same, gradients, reference_step

@@ -5,8 +5,8 @@ from unittest import mock
 import psutil
 import torch.distributed as dist
 
-from stagecut.runtime import host_messages
-from stagecut.runtime.mesh import Mesh
+from stagecut.runtime.job import host_messages
+from stagecut.runtime.job.mesh import Mesh
 
 
 def connections():

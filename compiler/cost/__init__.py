@@ -1,0 +1,1 @@
+"""Predicts and measures the time and memory of a layout."""

@@ -1,0 +1,217 @@
+"""Times each distinct group on the device, in a stand-in for the model that has made-up weights."""
+
+import contextlib
+import operator
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagecut.compiler.cost.work import Seconds, is_deferrable
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.interpreter import Interpreter
+from stagecut.compiler.graph.groups import Group
+from stagecut.compiler.graph.nodes import TensorSpec, info
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
+
+#: After a round to warm up, a group runs at least this often, and on until this time is spent.
+_ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
+#: More than a processor's caches hold.
+_CACHE_BYTES = 96 << 20
+
+
+def measure(ir: IR, groups: list[Group]) -> list[Seconds]:
+    if len(ir.target._measuring.seconds) == len(groups):
+        return list(ir.target._measuring.seconds)
+    if ir.setting.device.type != ir.target.device:
+        raise StagecutError(
+            f"balance='measured' times blocks on {ir.target.device}, which this machine does not have. "
+            "Use balance='compute'."
+        )
+    runs: list[list[Group]] = []
+    for group in groups:
+        if not (runs and group.no_cut):
+            runs.append([])
+        runs[-1].append(group)
+    timed: dict[Hashable, Seconds] = {}
+    seconds = []
+    with _random_state_kept(ir.setting.device):
+        bench = _Bench(ir)
+        for run, piece in zip(runs, _as_pieces(ir, runs), strict=True):
+            key = tuple(_signature(node) for group in run for node in group.nodes)
+            try:
+                timed[key] = timed.get(key) or bench.time(piece)
+            except Exception as error:
+                raise StagecutError(
+                    f"balance='measured' could not run {run[0].path} on made-up values "
+                    f"({type(error).__name__}: {error}). Use balance='compute'."
+                ) from error
+            costs = [group.cost.total + 1 for group in run]
+            seconds += [Seconds(*(each * cost / sum(costs) for each in timed[key])) for cost in costs]
+    return seconds
+
+
+def _as_pieces(ir: IR, runs: list[list[Group]]) -> list[Piece]:
+    placed = {node: info(node).piece for node in ir.graph.nodes}
+    piece_stages, ir.piece_stages = ir.piece_stages, (0,) * len(runs)
+    try:
+        for piece, run in enumerate(runs):
+            for node in (node for group in run for node in group.nodes):
+                info(node).piece = piece
+        return cut_into_pieces(ir, ir.with_loss)
+    finally:
+        ir.piece_stages = piece_stages
+        for node, before in placed.items():
+            info(node).piece = before
+
+
+def _signature(node: fx.Node) -> Hashable:
+    details = info(node)
+    what = str(node.target) if node.op in ("call_function", "call_method") else details.origin.module_class
+    return node.op, what, details.value, details.cost, details.context, len(details.wrappers)
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    with (
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(random.setstate, random.getstate())
+        yield
+
+
+class _Bench:
+    def __init__(self, ir: IR) -> None:
+        setting, take_over = ir.setting, ir.target._measuring.speed_up
+        self._ir, self._device = ir, setting.device
+        self._twin = twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: None)
+        self._model = twin.modules[""]
+        #: Every place where the twin holds each of its weightless tensors.
+        self._slots: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+        for module in twin.modules.values():
+            for holder in _holders(module):
+                for name, value in holder.items():
+                    if id(value) in twin.names:
+                        self._slots[id(value)].append((holder, name))
+        # In a step, other groups push a group's weights out of the caches between its actions.
+        is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
+        self._ballast = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
+        self._weight_gradients = take_over(self._model, ir) if take_over else None
+        #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
+        self._left_out = {
+            entry.parameters["weight"]
+            for entry in setting.skeleton.entries.values()
+            if not take_over
+            if is_deferrable(ir, entry.kind, filter(None, [entry.parameters.get("weight")]))
+        }
+
+    def time(self, piece: Piece) -> Seconds:
+        sources = [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)]
+        results = [*(node for nodes in piece.sends.values() for node in nodes), *piece.results]
+        with contextlib.ExitStack() as stack:
+            weights = stack.enter_context(self._filled(piece))
+            if self._weight_gradients:
+                stack.enter_context(self._weight_gradients.enabled())
+            context = self._ir.lowered.context
+            run = Interpreter(piece.nodes, sources, results, self._model, self._device, context)
+            rounds: list[Seconds] = []
+            while len(rounds) <= _ROUNDS or (
+                len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds[1:])) < _SECONDS
+            ):
+                rounds.append(self._round(run, [self._made_up(spec_of(node)) for node in sources], weights))
+        seconds = Seconds(*map(statistics.median, zip(*rounds[1:], strict=True)))
+        costs = [info(node) for node in piece.nodes]
+        left_out = sum(
+            each.cost.weight_grad for each in costs if each.call and self._left_out & {*each.call.parameters}
+        )
+        share = left_out / (sum(each.cost.forward for each in costs) or 1)
+        return seconds._replace(weight_grad=seconds.weight_grad + share * seconds.forward)
+
+    def _round(self, run: Interpreter, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> Seconds:
+        leaves = [each for each in (*inputs, *weights) if each.requires_grad]
+        copies = [each.clone() for each in inputs]
+        start = self._cold_start()
+        roots = [each for each in run(*copies) if isinstance(each, torch.Tensor) and each.requires_grad]
+        forward = self._now() - start
+        gradients = [torch.rand_like(root) for root in roots]
+        start = self._cold_start()
+        with (
+            self._weight_gradients.deferred()
+            if self._weight_gradients
+            else contextlib.nullcontext() as pending
+        ):
+            if roots and leaves:
+                torch.autograd.backward(roots, gradients, inputs=leaves)
+        backward = self._now() - start
+        if not pending:
+            return Seconds(forward, backward, 0.0)
+        start = self._cold_start()
+        pending.run()
+        return Seconds(forward, backward, self._now() - start)
+
+    def _cold_start(self) -> float:
+        self._ballast.sum()
+        return self._now()
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def _filled(self, piece: Piece) -> Iterator[list[torch.Tensor]]:
+        """Gives values to the piece's weights and buffers, and takes them away again."""
+        values = [
+            operator.attrgetter(str(node.target))(self._model)
+            for node in piece.nodes
+            if node.op == "get_attr"
+        ]
+        for node in piece.nodes:
+            if node.op == "call_module":
+                modules = self._twin.modules[str(node.target)].modules()
+                values += [
+                    value for each in modules for holder in _holders(each) for value in holder.values()
+                ]
+        fakes = {id(value): value for value in values if id(value) in self._slots}
+        reals = {key: self._stand_in(fake) for key, fake in fakes.items()}
+        try:
+            self._install(reals)
+            yield list(reals.values())
+        finally:
+            self._install(fakes)
+
+    def _install(self, tensors: dict[int, torch.Tensor]) -> None:
+        for key, tensor in tensors.items():
+            for holder, name in self._slots[key]:
+                holder[name] = tensor
+
+    def _stand_in(self, fake: torch.Tensor) -> torch.Tensor:
+        name, skeleton = self._twin.names[id(fake)], self._ir.setting.skeleton
+        if name not in skeleton.parameters:
+            live: torch.Tensor = operator.attrgetter(name)(skeleton.model)
+            if not live.is_meta:
+                return live.detach().to(fake.device, copy=True)
+        values = self._made_up(TensorSpec(tuple(fake.shape), fake.dtype))
+        if name not in skeleton.parameters:
+            return values.abs_() if values.is_floating_point() else values
+        return torch.nn.Parameter(values, fake.requires_grad and name not in self._left_out)
+
+    def _made_up(self, spec: TensorSpec) -> torch.Tensor:
+        """Whole numbers are 1, which serves as a token, a label and a mask."""
+        device = spec.device_for(self._device)
+        values = spec.from_memory_order(torch.ones(spec.stored_shape, dtype=spec.dtype, device=device))
+        if spec.dtype.is_floating_point:
+            values.uniform_(-0.1, 0.1)
+        return values.detach().requires_grad_(spec.requires_grad)
+
+
+def _holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, vars(module)

@@ -1,0 +1,1 @@
+"""Runs a graph's nodes on real tensors."""

@@ -1,0 +1,95 @@
+"""Runs a call node as the module or function that it names, and collects what leaves by the side."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import Tap, info, specs
+from stagecut.compiler.structure import tensors_in
+
+
+def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[..., Any]:
+    """`items` are the parts of a flat result that someone uses; other side values come back as None."""
+    call, expected = info(node).call, specs(node)
+    assert call is not None
+    # What a subclass's own __call__ does around this was recorded in the caller.
+    callee: Any = (
+        model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
+    )
+    if stand_in := info(node).stand_in:
+        callee = functools.partial(stand_in, model.get_submodule(str(node.target)))
+    callee = wrapped(callee, node)
+    if call.optional or not (call.flat or call.opaque):
+        return callee  # type: ignore[no-any-return]
+    taps = [tap if call.returned + index in items else None for index, tap in enumerate(call.taps)]
+    watched = {tap.path for tap in taps if tap and tap.kind == "output"}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        seen: dict[str, list[Any]] = {path: [] for path in watched}
+        with contextlib.ExitStack() as hooks:
+            for path, outputs in seen.items():
+                hooks.enter_context(model.get_submodule(path).register_forward_hook(_appender(outputs)))
+            result = callee(*args, **kwargs)
+        tensors = tensors_in(result)
+        fits = len(tensors) == call.returned and (
+            not call.opaque
+            or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
+        )
+        if not fits:
+            raise StagecutError(
+                f"{call.path or 'The model'} returned tensors of shapes "
+                f"{[tuple(each.shape) for each in tensors]}, but was compiled for "
+                f"{[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
+                "tensor values: make the module around it a leaf, with LeafFusion(leaves=[...])."
+            )
+        if not call.flat:
+            return result
+        return (*tensors, *(tap and _read(tap, model, seen, (args, kwargs)) for tap in taps))
+
+    return run
+
+
+class _NoWeights(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":
+            for tensor in tensors_in((args, kwargs)):
+                held = self._model.named_parameters() if isinstance(tensor, nn.Parameter) else ()
+                if name := next((name for name, each in held if each is tensor), None):
+                    raise StagecutError(
+                        f"loss= has begun to read {name}, which ZeRO-3 does not gather for it. Compute that "
+                        "term from the start, with a factor of zero, and read no tensor's value in loss=."
+                    )
+        return func(*args, **(kwargs or {}))
+
+
+def without_weights(model: nn.Module, loss: Callable[..., Any], /, *args: Any) -> Any:
+    """A rehearsal cannot see what a loss function does after it has read a value."""
+    with _NoWeights(model):
+        return loss(*args)
+
+
+def wrapped(function: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
+    for wrapper in info(node).wrappers:
+        function = functools.partial(wrapper, function)
+    return function
+
+
+def _appender(outputs: list[Any]) -> Callable[..., None]:
+    return lambda module, args, output: outputs.append(output)
+
+
+def _read(tap: Tap, model: nn.Module, seen: dict[str, list[Any]], arguments: Any) -> Any:
+    if tap.kind == "output":
+        holder = seen[tap.path][tap.key]
+    else:
+        holder = arguments if tap.kind == "argument" else vars(model.get_submodule(tap.path))[tap.key]
+    return tensors_in(holder)[tap.index]

@@ -1,0 +1,94 @@
+"""Runs a call without keeping its activations, so that nobody can tell that it runs twice."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from stagecut.compiler.graph.nodes import NodeInfo
+from stagecut.compiler.structure import GIVEN, flatten, unflatten
+
+_ABSENT = object()
+#: Where a module keeps a buffer or attribute: the table, and the key in it.
+_Site = tuple[dict[str, Any], str]
+
+
+def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module) -> Callable[..., Any]:
+    effects, call = details.effects, details.call
+    assert call is not None
+    sites = [site for name in effects.state if (site := _site(model, name))]
+    has_generator = any(name.startswith("<generator") for name in effects.state)
+    watches = call.line is not None and (has_generator or call.line.call.depends_on_state)
+    modules = list(model.get_submodule(call.path).modules()) if watches else []
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors, layout = flatten((args, kwargs))
+        state, generators = [_copy(table.get(key, _ABSENT)) for table, key in sites], _host_generators()
+        first_call, given = [(args, kwargs)], GIVEN.get()
+        journal = call.script.journal(*modules, args, kwargs) if watches else None
+        python = journal.snapshot() if journal else {}
+
+        def overwritable(inputs: Any) -> list[torch.Tensor]:
+            return [each.clone() if place in effects.writes else each for place, each in enumerate(inputs)]
+
+        def attempt(*kept: torch.Tensor) -> Any:
+            if first_call:
+                args, kwargs = first_call.pop()
+                return function(*args, **kwargs)
+            # The first call may have filled the lists and dicts that it was given.
+            args, kwargs = unflatten(layout, overwritable(kept))
+            with contextlib.ExitStack() as stack:
+                stack.callback(GIVEN.reset, GIVEN.set(given))
+                if journal:
+                    stack.callback(journal.restore, journal.snapshot())
+                    journal.restore(python)
+                stack.enter_context(_as_before(sites, state, generators))
+                return function(*args, **kwargs)
+
+        return checkpoint(attempt, *overwritable(tensors), use_reentrant=False)
+
+    return run
+
+
+@contextlib.contextmanager
+def _as_before(sites: list[_Site], state: list[Any], generators: Any) -> Iterator[None]:
+    """The second run changes copies of the state that the first one saw."""
+    present, present_generators = [table.get(key, _ABSENT) for table, key in sites], _host_generators()
+    _restore(sites, list(map(_copy, state)), generators)
+    try:
+        yield
+    finally:
+        _restore(sites, present, present_generators)
+
+
+def _restore(sites: list[_Site], values: list[Any], generators: Any) -> None:
+    for (table, key), value in zip(sites, values, strict=True):
+        if value is _ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value
+    random.setstate(generators[0])
+    np.random.set_state(generators[1])
+
+
+def _host_generators() -> Any:
+    return random.getstate(), np.random.get_state()
+
+
+def _site(model: nn.Module, name: str) -> _Site | None:
+    path, _, key = name.rpartition(".")
+    module = model.get_submodule(path)
+    if key in module._parameters:
+        return None
+    return (module._buffers if key in module._buffers else vars(module)), key
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    return value

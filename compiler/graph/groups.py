@@ -1,0 +1,124 @@
+"""Groups are what stages are made of, and a cut can fall only between two of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from stagecut.compiler.graph.dataflow import Flow, own_parameters
+from stagecut.compiler.graph.nodes import PYTHON_STATE, Cost, TensorSpec, info
+from stagecut.compiler.graph.primitives import tensor_inputs, unused_inputs
+
+
+@dataclass
+class Group:
+    """A block, or anything else that reads weights, and the glue that follows it."""
+
+    index: int
+    nodes: list[fx.Node] = field(default_factory=list)
+    anchor: fx.Node | None = None
+    #: A module's path, or the name of a parameter that the glue reads.
+    path: str = ""
+    #: Which call of that path it is.
+    occurrence: int = 0
+    parameters: tuple[str, ...] = ()
+    cost: Cost = field(default_factory=Cost)
+    #: Why no piece can begin with it.
+    no_cut: str | None = None
+    pin: int | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.path, self.occurrence
+
+    @property
+    def is_block(self) -> bool:
+        return self.anchor is not None and info(self.anchor).block
+
+    @property
+    def class_name(self) -> str:
+        is_module = self.anchor is not None and self.anchor.op == "call_module"
+        return info(self.anchor).origin.module_class.__name__ if self.anchor and is_module else "Parameter"
+
+    @property
+    def piece(self) -> int:
+        return info(self.anchor or self.nodes[0]).piece or 0
+
+
+def find_groups(graph: fx.Graph) -> list[Group]:
+    groups = [Group(0)]
+    seen: Counter[str] = Counter()
+    for node in graph.nodes:
+        details = info(node)
+        parameters = () if node.op == "output" else own_parameters(node)
+        if details.block or parameters:
+            if groups[-1].anchor:
+                groups.append(Group(len(groups)))
+            group = groups[-1]
+            group.anchor, group.parameters = node, tuple(dict.fromkeys(parameters))
+            group.path = str(node.target) if node.op == "call_module" else parameters[0]
+            group.occurrence = seen[group.path]
+            seen[group.path] += 1
+        groups[-1].nodes.append(node)
+        groups[-1].cost += details.cost
+        if details.pin is not None:
+            groups[-1].pin = details.pin
+    _forbid_cuts(graph, groups)
+    return groups
+
+
+def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
+    flow = Flow(graph)
+    group_of = {node: group.index for group in groups for node in group.nodes}
+    order = {node: position for position, node in enumerate(graph.nodes)}
+
+    def forbid(first: fx.Node, last: fx.Node, reason: str) -> None:
+        for group in groups[group_of[first] + 1 : group_of[last] + 1]:
+            group.no_cut = group.no_cut or reason
+
+    def last_user(node: fx.Node) -> fx.Node:
+        users = [
+            last_user(user) if user in flow.floating else user
+            for user in node.users
+            if user.target is not unused_inputs
+        ]
+        return max(users, key=order.__getitem__, default=node)
+
+    views: dict[Hashable, list[fx.Node]] = defaultdict(list)
+    touching: dict[str, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        details = info(node)
+        if (
+            node not in flow.floating
+            and node.users
+            and (not isinstance(details.value, TensorSpec) or details.value.dynamic)
+        ):
+            forbid(
+                node,
+                last_user(node),
+                f"the shape of {node.name} ({details.origin.source}) depends on its values",
+            )
+        inputs = tensor_inputs(node) if details.effects.writes or details.effects.hooks else []
+        for position in details.effects.writes:
+            for view in views[flow.memory_of(inputs[position])]:
+                if order[last_user(view)] > order[node]:
+                    forbid(
+                        view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place"
+                    )
+        if flow.is_written(node) and node not in flow.floating:
+            views[flow.memory_of(node)].append(node)
+        for position in details.effects.hooks:
+            first = min(inputs[position].users, key=order.__getitem__)
+            forbid(first, node, f"{node.name} ({details.origin.source}) hooks {inputs[position].name}")
+        for name in details.effects.state:
+            if not name.endswith(PYTHON_STATE):
+                touching[name].append(node)
+        for name in details.effects.reads:
+            if name in flow.changed_state:
+                touching[name] += node.users if node.op == "get_attr" else [node]
+    for name, nodes in touching.items():
+        if nodes:
+            first, last = min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__)
+            what = f"one {name[1:].split()[0]}" if name.startswith("<") else name
+            forbid(first, last, f"both sides use {what}, which changes ({info(last).origin.source})")

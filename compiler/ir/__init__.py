@@ -1,0 +1,1 @@
+"""The IR that passes read and edit."""

@@ -1,0 +1,291 @@
+"""The IR that passes edit."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import fx, nn
+
+from stagecut.compiler.errors import StagecutError, near_matches, require_choice
+from stagecut.compiler.graph.groups import Group, find_groups
+from stagecut.compiler.graph.nodes import NodeInfo, TensorSpec, has_info, info
+from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
+from stagecut.compiler.ir import patterns, queries
+from stagecut.compiler.ir.pinned import Pinned
+from stagecut.compiler.ir.printing import format_ir
+from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors, select
+from stagecut.compiler.ir.shape_inference import Inference
+from stagecut.compiler.ir.stand_ins import insert_stand_in
+from stagecut.compiler.ir.substitutions import Substitutions
+from stagecut.compiler.ir.well_formed import verify_structure
+from stagecut.compiler.lowering.lower import Lowered, Setting
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.model.blocks import count_calls, find_blocks
+from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo
+from stagecut.compiler.model.roles import describe_parameters
+from stagecut.compiler.structure import map_tensors
+from stagecut.compiler.target import Target
+
+
+class IR:
+    """One microbatch's way through the model, as a `torch.fx.Graph` without weights.
+
+    A `call_module` node runs the model's own module. `open` replaces it by what it does inside, and
+    `fold` undoes that. A call that returns several tensors has the flat tuple of them as its value.
+    """
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        setting: Setting,
+        target: Target,
+        *,
+        assumed: bool,
+        pinned: Pinned | None = None,
+        with_loss: bool = True,
+        substitutions: Substitutions | None = None,
+    ) -> None:
+        self.graph = fx.Graph()
+        copy_nodes(lowered.graph.nodes, self.graph, {})
+        self.target = target
+        #: Whether the microbatch's shape is a guess, since the user gave no example.
+        self.assumed = assumed
+        self.pinned = pinned
+        #: Whether this run is for the loss alone. If not, it is for the model's output.
+        self.with_loss = with_loss and lowered.no_loss is None
+        self.substitutions = Substitutions() if substitutions is None else substitutions
+        self.inference = Inference(setting, lowered.context)
+        #: The MoE layers, by the path of their experts.
+        self.experts: dict[str, ExpertLayer] = {layer.path: layer for layer in lowered.experts}
+        #: The stage of each piece, and the schedule that runs them.
+        self.piece_stages: tuple[int, ...] = (0,)
+        self.schedule = "1f1b"
+        #: What passes chose, by a name of their own. A rerun finds it in `pinned.decisions`.
+        self.decisions: dict[str, Any] = {}
+        #: Lines for the plan to print.
+        self.notes: list[str] = []
+        self.lowered, self.setting = lowered, setting
+        self._blocks: list[str] | None = None
+        self.open_where(lambda node: node.target == "")
+
+    @property
+    def modules(self) -> Mapping[str, nn.Module]:
+        """The model's modules by path. Passes read them and leave them as they are."""
+        return self.setting.skeleton.modules
+
+    @property
+    def author(self) -> str:
+        """The name of the pass that is running."""
+        return self.inference.author
+
+    def info(self, node: fx.Node) -> NodeInfo:
+        """The node's origin, shapes and dtypes, effects, cost and piece."""
+        if not has_info(node):
+            self.inference.refresh(node.graph, until=node)
+        return info(node)
+
+    def find(self, selector: Any = None, *, role: str | None = None) -> list[fx.Node]:
+        """The calls of a module class or path glob, or of a function such as `torch.tanh`, in order.
+
+        `role` is "block", "embedding", "head", "router", "expert" or "loss".
+        """
+        self._complete()
+        return queries.find(self, selector, role)
+
+    def select(self, selectors: Iterable[Selector]) -> set[str]:
+        """The paths of the modules that match. A selector that matches none is an error."""
+        paths, replaced = set(), self.substitutions.replaced()
+        for selector in (selectors,) if isinstance(selectors, str | type) else selectors:
+            # What matched before a pass replaced it still does.
+            former: list[str] = []
+            with contextlib.suppress(StagecutError):
+                former = select(replaced, selector)
+            with contextlib.suppress(StagecutError) if former else contextlib.nullcontext():
+                paths.update(select(self.modules, selector))
+            paths.update(path for path in former if path in self.modules)
+        return paths
+
+    def parameters(self) -> dict[str, ParameterInfo]:
+        """The model's parameters by name, each with its shape and role."""
+        skeleton, experts = self.setting.skeleton, self.experts.values()
+        return describe_parameters(skeleton, self.lowered.graph, experts, self.repeated_blocks())
+
+    def size_of(self, parameters: Iterable[str]) -> int:
+        return self.setting.skeleton.size_of(set(parameters))
+
+    def repeated_blocks(self) -> list[str]:
+        if self._blocks is None:
+            calls = count_calls(self.lowered.graph)
+            self._blocks = find_blocks(self.setting.skeleton, self.experts, calls)
+        return self._blocks
+
+    def groups(self) -> list[Group]:
+        self._complete()
+        return find_groups(self.graph)
+
+    def why_closed(self, node: fx.Node) -> str | None:
+        """Why the node cannot be opened, or None if it can."""
+        details = self.info(node)
+        if details.wrappers:
+            return "a pass wrapped it"
+        if details.call is None or not (details.call.flat or isinstance(details.value, TensorSpec)):
+            return "it is not a recorded call"
+        if any(layer.caller == node.target and layer.degree > 1 for layer in self.experts.values()):
+            return "its experts are partitioned"
+        if node.target is self.setting.objective.loss and not details.call.as_graph:
+            # Lowering followed its branches on this batch's values, as it was going to run as itself.
+            return details.call.opaque or self.inference.why_opaque(node)
+        return details.call.opaque
+
+    def open(self, node: fx.Node) -> list[fx.Node]:
+        """Replaces a call by the calls and operations inside it, and returns those."""
+        if reason := self.why_closed(node):
+            raise StagecutError(f"{info(node).origin.path or 'The model'} cannot be opened: {reason}.")
+        return open_call(node)
+
+    def open_where(self, wanted: Callable[[fx.Node], bool]) -> None:
+        """Opens module calls, at any depth, for as long as they are wanted and are not leaves."""
+        self._complete()
+        pending = list(self.graph.find_nodes(op="call_module"))[::-1]
+        while pending:
+            node = pending.pop()
+            if (
+                node.op == "call_module"
+                and not info(node).leaf
+                and not self.why_closed(node)
+                and wanted(node)
+            ):
+                pending += open_call(node)[::-1]
+
+    @contextlib.contextmanager
+    def opened(self, selector: Any) -> Iterator[None]:
+        """Opens the matching modules, and those around them, and folds them back afterwards."""
+        self._complete()
+        paths = self.select(as_selectors("selector", selector))
+        wanted = paths | ancestors(paths)
+        already_open = {scope for node in self.graph.nodes for scope in info(node).scopes}
+        pending = list(self.graph.find_nodes(op="call_module"))
+        while pending:
+            node = pending.pop()
+            if node.op == "call_module" and node.target in wanted:
+                if reason := self.why_closed(node):
+                    kind = info(node).origin.module_class.__name__
+                    self.note(f"{self.author} could not look inside {kind}: {reason}.")
+                else:
+                    pending += open_call(node)
+        yield
+        if self.substitutions.pending:
+            return
+        verify_structure(self.graph, self.modules, self.lowered.graph)
+        self.inference.refresh(self.graph)
+        fold_scopes(self.graph.nodes, lambda scope: scope not in already_open)
+
+    def fold(self, paths: Iterable[Any]) -> list[fx.Node]:
+        """Folds each opened call of these modules, or functions, into one node.
+
+        The node runs the module's own forward, unless a pass changed what was inside.
+        """
+        wanted = set(paths)
+        self.inference.refresh(self.graph)
+        return fold_scopes(self.graph.nodes, lambda scope: scope.target in wanted)
+
+    def inside(self, node: fx.Node) -> fx.Graph | None:
+        """A copy of what a call does, to read."""
+        call = self.info(node).call
+        return None if call is None or call.opaque else body_of(call)
+
+    def weightless(self, node: fx.Node) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+        """A copy of the module that the node calls, and its arguments, all on fake tensors: to analyse."""
+        call = self.info(node).call
+        if node.op != "call_module" or call is None or call.as_graph or info(node).stand_in:
+            raise StagecutError(f"node {node.name} does not run a module's own forward.")
+        twin = Twin(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
+        args, kwargs = map_tensors(
+            lambda each: twin.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
+            self.inference.fake_arguments(node),
+        )
+        return twin.modules[str(node.target)], args, kwargs
+
+    def replace_modules(self, selector: Any, make: Callable[[nn.Module], nn.Module]) -> None:
+        """Puts `make(module)` in place of each matching module, at any depth. It is made once.
+
+        The passes then start again on the changed model, and this call does nothing.
+        """
+        paths = self.select(as_selectors("selector", selector))
+        if "" in paths:
+            raise StagecutError("the whole model cannot be replaced. Compile the other model instead.")
+        for path, module in self.modules.items():
+            if path in paths:
+                self.substitutions.request(path, module, functools.partial(make, module))
+
+    def add_module(self, path: str, make: Callable[[], nn.Module]) -> None:
+        """Adds `make()` at `path`, for `graph.call_module(path, ...)`. It is made once."""
+        parent, _, name = path.rpartition(".")
+        if parent not in self.modules:
+            raise StagecutError(f"{parent!r} is no module to add to. {near_matches(parent, self.modules)}")
+        if isinstance(self.modules[parent], nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            raise StagecutError(f"{path} would become a member of a list of modules. Add it elsewhere.")
+        if not name or (hasattr(self.modules[parent], name) and not self.substitutions.is_added(path)):
+            raise StagecutError(f"{path!r} exists already. Use another name, or ir.replace_modules.")
+        self.substitutions.request(path, None, make)
+
+    def replace_pattern(self, pattern: Callable[..., Any], replacement: Callable[..., Any]) -> int:
+        """Calls `replacement` wherever the graph computes `pattern`, and returns how often that is."""
+        self._complete()
+        return patterns.replace_pattern(self.graph, pattern, replacement)
+
+    def replace_node(self, node: fx.Node, path: str, function: Callable[..., Any], *args: Any) -> fx.Node:
+        """Computes the node's tensor as `function(module, *args)`, with the weights at `path` present.
+
+        The function is not traced: it must give the same shape and dtype, and change nothing else.
+        """
+        if path not in self.modules:
+            raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
+        self._complete()
+        return insert_stand_in(node, self.setting.skeleton, path, function, args)
+
+    def wrap(self, node: fx.Node, wrapper: Callable[..., Any]) -> None:
+        """Runs a call as `wrapper(call, *args, **kwargs)`, which returns the same shapes and dtypes."""
+        if not callable(wrapper) or self.info(node).call is None:
+            raise StagecutError(
+                f"node {node.name} cannot be wrapped by {wrapper!r}. Wrap a module's call with a function."
+            )
+        info(node).wrappers += (wrapper,)
+
+    def recompute(self, node: fx.Node) -> None:
+        """Drops a call's activations, and computes them again in the backward pass."""
+        if self.info(node).call is None:
+            raise StagecutError(f"node {node.name} is one operation. Recompute a module's call.")
+        info(node).context = replace(info(node).context, recompute=True)
+
+    def pin(self, node: fx.Node, stage: int) -> None:
+        """Has `StageAssignment` put the node, and so its group, on this stage."""
+        if isinstance(stage, bool) or not isinstance(stage, int) or stage < 0:
+            raise StagecutError(f"stage={stage!r} is not valid. Stages count from 0.")
+        self.info(node).pin = stage
+
+    def set_cost(self, node: fx.Node, **parts: float) -> None:
+        """Sets `forward`, `input_grad` or `weight_grad` in FLOPs, or `saved_bytes`, for one microbatch."""
+        for name, value in parts.items():
+            require_choice("cost", name, vars(self.info(node).cost))
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise StagecutError(f"{name}={value!r} is not valid. Use a number that is not negative.")
+        self.info(node).cost, info(node).cost_given = replace(self.info(node).cost, **parts), True
+
+    def note(self, text: str) -> None:
+        """Adds a line to the plan, once."""
+        if text not in self.notes:
+            self.notes.append(str(text))
+
+    def _complete(self) -> None:
+        if not all(map(has_info, self.graph.nodes)):
+            self.inference.refresh(self.graph)
+
+    def partition_experts(self, path: str, degree: int) -> None:
+        self.experts[path] = replace(self.experts[path], degree=degree)
+
+    def __str__(self) -> str:
+        return format_ir(self.graph, self.experts)

@@ -1,0 +1,251 @@
+"""Fills in what the IR knows about nodes that a pass added or changed, by tracing each of them."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagecut.compiler.graph.dataflow import summarise
+from stagecut.compiler.graph.nodes import (
+    Context,
+    Effects,
+    NodeInfo,
+    Origin,
+    TensorSpec,
+    has_info,
+    info,
+    set_info,
+    specs,
+)
+from stagecut.compiler.graph.primitives import (
+    RuntimeDevice,
+    keep,
+    rebuild,
+    set_buffer,
+    stamp,
+    tensor_inputs,
+    unused_inputs,
+)
+from stagecut.compiler.graph.scopes import body_of
+from stagecut.compiler.ir.well_formed import BrokenNode
+from stagecut.compiler.lowering.lower import Session, Setting
+from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.structure import tensors_in, unflatten
+
+_UNTRACED = (rebuild, unused_inputs, keep, set_buffer)
+
+
+def fake_value(twin: Twin, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(fake_value(twin, spec) for spec in value)
+    stored = twin.fake(value.stored_shape, value.dtype, on_host=value.on_host)
+    return value.from_memory_order(stored).detach().requires_grad_(value.requires_grad)
+
+
+def _dynamic_specs(stamped: Any) -> int:
+    found: list[Any] = []
+    fx.node.map_aggregate(stamped, found.append)
+    return sum(isinstance(each, TensorSpec) and each.dynamic for each in found)
+
+
+class Inference:
+    def __init__(self, setting: Setting, context: Context) -> None:
+        self._setting, self._context = setting, context
+        #: The pass that is running, which new nodes name as their source.
+        self.author = "a pass"
+        #: Results that are not single tensors, which only a pass's own nodes can take apart.
+        self._structures: dict[fx.Node, Any] = {}
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        return Session(self._setting, [])
+
+    def refresh(self, graph: fx.Graph, until: fx.Node | None = None) -> None:
+        seen: set[int] = set()
+        for node in graph.nodes:
+            if not has_info(node):
+                if missing := [each for each in node.all_input_nodes if not has_info(each)]:
+                    raise BrokenNode(node, f"uses {missing[0].name}, which is not defined before it.")
+                set_info(node, self._inherited(node))
+            elif id(info(node)) in seen:  # `node_copy` and `meta.copy()` share it between two nodes.
+                set_info(node, replace(info(node)))
+            seen.add(id(info(node)))
+            if info(node).stamp != stamp(node):
+                if node.op not in ("placeholder", "output") and node.target not in _UNTRACED:
+                    self._update(node)
+                info(node).stamp = stamp(node)
+            if node is until:
+                return
+
+    def why_opaque(self, node: fx.Node) -> str | None:
+        """Traces a call with no values known, so that any branch on them shows."""
+        traced, _ = self._traced(node)
+        return traced.call.opaque if traced and traced.call else None
+
+    def _inherited(self, node: fx.Node) -> NodeInfo:
+        """A new node belongs to the calls that both of its neighbours came from."""
+        following = node.next
+        while following.op != "root" and not has_info(following):
+            following = following.next
+        after = info(following if following.op != "root" else node.prev)
+        before = info(node.prev) if node.prev.op != "root" else after
+        scopes = tuple(scope for scope in before.scopes if scope in after.scopes)
+        holder = scopes[-1].info if scopes else before
+        context = before.context
+        if context != after.context:
+            context = holder.context if scopes else self._context
+        origin = Origin(holder.origin.path, holder.origin.module_class, f"pass {self.author}")
+        return NodeInfo(origin, context=context, scopes=scopes, piece=before.piece)
+
+    def _update(self, node: fx.Node) -> None:
+        details, cost = info(node), info(node).cost
+        if details.stamp and details.stamp[:2] != (node.op, node.target):
+            flat = details.call is not None and details.call.flat
+            details.call = replace(details.call, as_graph=False, taps=(), optional=False) if flat else None  # type: ignore[type-var]
+            details.stand_in, details.weight = None, False
+        call = details.call
+        if call and (details.stand_in or call.optional or (call.opaque and (call.taps or call.as_graph))):
+            self._pass_gradient_on(node)
+        elif call and (call.as_graph or call.taps):
+            self._update_body(node)
+        else:
+            self._update_by_tracing(node)
+        if details.cost_given:
+            details.cost = cost
+
+    def _pass_gradient_on(self, node: fx.Node) -> None:
+        """For a call that cannot be traced by itself. Its shapes are checked when it runs."""
+        details = info(node)
+        read = [each for place, each in enumerate(tensor_inputs(node)) if place not in details.effects.unread]
+        if details.context.grad and any(spec.requires_grad for each in read for spec in specs(each)):
+            trained = tuple(replace(each, requires_grad=each.dtype.is_floating_point) for each in specs(node))
+            details.value = trained if isinstance(details.value, tuple) else trained[0]
+
+    def _update_body(self, node: fx.Node) -> None:
+        details = info(node)
+        assert details.call is not None
+        body, inputs = body_of(details.call), tensor_inputs(node)
+        placeholders = body.find_nodes(op="placeholder")
+        if len(inputs) != len(placeholders):
+            raise BrokenNode(node, f"takes {len(placeholders)} tensors, but is given {len(inputs)}.")
+        for placeholder, source in zip(placeholders, inputs, strict=True):
+            info(placeholder).value = info(source).value
+        self.refresh(body)
+        results = tuple(specs(each)[0] for each in body.output_node().args[0])  # type: ignore[arg-type, union-attr]
+        details.value = results if details.call.flat else results[0]
+        details.call, details.cost = (
+            replace(details.call, body=body, body_path=details.call.path),
+            summarise(body)[1],
+        )
+
+    def _update_by_tracing(self, node: fx.Node) -> None:
+        details, trace, twin = info(node), self._session.trace, self._session.twin
+        traced, result = self._traced(node)
+        # A call that had a fixed shape, with these inputs of unknown size, still has.
+        absorbed = details.call is not None and not any(spec.dynamic for spec in specs(node))
+        known = _dynamic_specs(details.stamp) if absorbed else 0
+        flat = details.call is not None and details.call.flat
+        tensors = tensors_in(result)
+        self._structures.pop(node, None)
+        if isinstance(result, torch.Tensor) and not flat:
+            details.value = trace.spec(result)
+        else:
+            details.value = tuple(map(trace.spec, tensors))
+            if not flat:
+                self._structures[node] = result
+        inputs = tensor_inputs(node)
+        if node.op == "get_attr":
+            node.target = twin.names.get(id(result), node.target)
+            details.weight = node.target in twin.skeleton.parameters
+        elif node.target is operator.getitem and not isinstance(info(inputs[0]).value, TensorSpec):
+            details.effects = Effects(aliases=(0,) if info(inputs[0]).effects.aliases else ())
+        elif traced is not None and traced.call is not None:
+            details.effects, details.cost = traced.effects, traced.cost
+            if any(len(specs(each)) != 1 for each in inputs):
+                # The trace counted tensors and the IR counts nodes, so any input may be the one meant.
+                every = tuple(range(len(inputs)))
+                writes, aliases = (
+                    every if each else () for each in (traced.effects.writes, traced.effects.aliases)
+                )
+                details.effects = replace(traced.effects, writes=writes, aliases=aliases, unread=())
+            if node.op == "call_module":
+                details.origin = replace(traced.origin, source=details.origin.source)
+            elif traced.call.parameters and details.call is None:
+                name = traced.call.parameters[0]
+                raise BrokenNode(
+                    node, f"reads {name} by the side. Pass it in, from graph.get_attr({name!r})."
+                )
+            if node.op == "call_module" or details.call:
+                details.call = replace(traced.call, flat=flat, line=details.call and details.call.line)
+        if sum(spec.dynamic for each in inputs for spec in specs(each)) > known:
+            shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
+            details.value = shaped if isinstance(details.value, tuple) else shaped[0]
+
+    def _traced(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
+        try:
+            with self._session.entered():
+                return self._trace(node)
+        except Exception as error:
+            raise BrokenNode(node, f"cannot run: {type(error).__name__}: {error}") from error
+
+    def _trace(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
+        session, context = self._session, info(node).context
+        twin, trace = session.twin, session.trace
+        if node.op == "get_attr":
+            return None, operator.attrgetter(str(node.target))(twin.modules[""])
+        casting = torch.autocast(twin.device.type, context.autocast, enabled=context.autocast is not None)
+        args, kwargs = self.fake_arguments(node)
+        with torch.set_grad_enabled(context.grad), casting:
+            trace.restart()
+            for tensor in tensors_in((args, kwargs)):
+                trace.add_placeholder(tensor)
+            with session.recording():
+                if node.op == "call_module":
+                    result = twin.modules[str(node.target)]._wrapped_call_impl(*args, **kwargs)
+                else:
+                    is_method = node.op == "call_method"
+                    function: Any = getattr(type(args[0]), str(node.target)) if is_method else node.target
+                    with trace.paused():
+                        finish = session.calls.begin_function(function, args, kwargs)
+                    result = function(*args, **kwargs)
+                    with trace.paused():
+                        finish(result)
+        calls = [info(each) for each in trace.frame.graph.nodes if info(each).call]
+        return (calls[-1] if calls else None), result
+
+    def fake_arguments(self, node: fx.Node) -> Any:
+        made: dict[fx.Node, Any] = {}
+
+        def fake(argument: Any) -> Any:
+            if not isinstance(argument, fx.Node):
+                return (
+                    self._setting.device if isinstance(argument, RuntimeDevice) else unflatten(argument, ())
+                )
+            if argument.target is rebuild:
+                return rebuild(*map(fake, argument.args))
+            if argument not in made:
+                made[argument] = self._fake(argument)
+            return made[argument]
+
+        def plain(value: Any) -> Any:
+            # fx's own lists and dicts refuse the edits that a callee may make.
+            if isinstance(value, dict):
+                return {key: plain(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return (list if isinstance(value, list) else tuple)(map(plain, value))
+            return fx.node.map_aggregate(value, fake)
+
+        return plain(node.args), plain(node.kwargs)
+
+    def _fake(self, node: fx.Node) -> Any:
+        twin, value = self._session.twin, info(node).value
+        if node in self._structures:
+            return self._structures[node]
+        if node.op == "get_attr" and node.target in twin.state:
+            return twin.state[str(node.target)]
+        with twin.fake_mode:
+            tensors = tuple(self._session.trace.fresh(spec, spec.requires_grad) for spec in specs(node))
+        return tensors[0] if isinstance(value, TensorSpec) else tensors

@@ -1,0 +1,1 @@
+"""What the compiler knows about a model without running it."""

@@ -1,0 +1,1 @@
+"""Cuts a finished IR into pieces, and works out where each weight lives."""

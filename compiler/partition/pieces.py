@@ -1,0 +1,109 @@
+"""Cuts an IR into the pieces that stages run, and lists what crosses between them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, read_inputs
+from stagecut.compiler.graph.nodes import TensorSpec, info, specs
+from stagecut.compiler.graph.primitives import rebuild
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.schedules import Link
+
+
+@dataclass
+class Piece:
+    index: int
+    #: What it runs, in order, with its own copy of each floating node.
+    nodes: list[fx.Node] = field(default_factory=list)
+    #: The batch's tensors that it reads, by their position in the batch.
+    batch: dict[int, fx.Node] = field(default_factory=dict)
+    #: Values by the piece that they come from or go to.
+    receives: dict[int, list[fx.Node]] = field(default_factory=dict)
+    sends: dict[int, list[fx.Node]] = field(default_factory=dict)
+    #: The loss or the model's output, in the last piece.
+    results: list[fx.Node] = field(default_factory=list)
+    #: Inputs that it writes to in place, and so must copy first.
+    overwrites: set[fx.Node] = field(default_factory=set)
+    #: What it sends that the next microbatch may write to, and so must be copied.
+    copies: set[fx.Node] = field(default_factory=set)
+    #: Nodes that depend on shapes and buffers alone, such as rotary tables, and so run once a step.
+    invariant: set[fx.Node] = field(default_factory=set)
+
+
+def spec_of(node: fx.Node) -> TensorSpec:
+    return specs(node)[0]
+
+
+def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
+    graph = ir.graph
+    returned: Any = graph.output_node().args[0]
+    loss, outputs = returned
+    pieces = [Piece(index) for index in range(len(ir.piece_stages))]
+    pieces[-1].results = [loss] if with_loss else list(outputs)
+    flow = Flow(graph)
+    pieces[-1].copies.update(filter(flow.may_be_overwritten, pieces[-1].results))
+    floating = flow.floating
+    needed = needed_nodes(graph, pieces[-1].results, floating)
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+    own: list[list[fx.Node]] = [[] for _ in pieces]
+    for node in graph.nodes:
+        if node in needed and node not in floating:
+            own[info(node).piece or 0].append(node)
+    for piece in pieces:
+        pending, used = own[piece.index] + piece.results, set()
+        while pending:
+            node = pending.pop()
+            if node not in used:
+                used.add(node)
+                if node in floating:
+                    # It gets a blank in place of a value of which it reads only the shape.
+                    read = node.all_input_nodes if node.target is rebuild else read_inputs(node)
+                    pending += [each for each in node.all_input_nodes if each in floating or each in read]
+                elif (info(node).piece or 0) == piece.index:
+                    pending += node.all_input_nodes
+        for node in sorted(used, key=order.__getitem__):
+            source = piece.index if node in floating else info(node).piece or 0
+            if source != piece.index:
+                piece.receives.setdefault(source, []).append(node)
+                pieces[source].sends.setdefault(piece.index, []).append(node)
+                if flow.may_be_overwritten(node):
+                    pieces[source].copies.add(node)
+            elif node.op == "placeholder":
+                piece.batch[positions[node]] = node
+            else:
+                piece.nodes.append(node)
+                continue
+            if flow.is_written(node):
+                piece.overwrites.add(node)
+        for node in piece.nodes:
+            varying = [each for each in node.all_input_nodes if each in used and each not in piece.invariant]
+            if _may_run_once(ir, node, flow) and all(_blank_serves(node, each, flow) for each in varying):
+                piece.invariant.add(node)
+    return pieces
+
+
+def _blank_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
+    """Whether `node` reads only the shape of an activation, as a mask builder does of the embeddings."""
+    if source in flow.floating or source in read_inputs(node):
+        return False
+    return all(spec.memory_order is None for spec in specs(source))
+
+
+def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
+    if node not in flow.floating or info(node).wrappers:
+        return False
+    if node.op == "call_module":
+        module = ir.modules[str(node.target)]
+        return not module._forward_hooks and not module._forward_pre_hooks
+    return not is_weight(node) and node.target is not rebuild and str(node.target) not in flow.changed_state
+
+
+def links_between(pieces: list[Piece]) -> tuple[Link, ...]:
+    return tuple(
+        Link(piece.index, target, any(spec_of(node).requires_grad for node in nodes))
+        for piece in pieces
+        for target, nodes in piece.sends.items()
+    )

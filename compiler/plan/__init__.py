@@ -1,0 +1,1 @@
+"""The plan as data, as text and as a page."""

@@ -1,0 +1,238 @@
+"""Draws a plan as HTML that needs no script or network, for a file or a notebook."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib import resources
+from typing import Any, Protocol
+
+from stagecut.compiler.cost.estimates import Prediction
+from stagecut.compiler.errors import printable
+from stagecut.compiler.plan.text import fold_runs, folded_paths, short_bytes, short_count
+
+_MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
+_ACTIONS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
+_SHARDED = {1: "optimizer state", 2: "optimizer state and gradients", 3: "all weights and their state"}
+#: A browser draws this many at once, and more would each be thinner than a pixel.
+_MOST_ACTIONS = 6000
+
+Data = dict[str, Any]
+
+
+class Drawable(Protocol):
+    _prediction: Prediction
+
+    def to_dict(self) -> Data: ...
+    def timeline(self) -> list[list[Data]]: ...
+
+
+class _Markup(str):
+    """Finished HTML. Every other string is escaped on its way into a tag."""
+
+
+def _text(text: str) -> str:
+    return escape("\n".join(map(printable, text.split("\n"))))
+
+
+def _tag(name: str, classes: str, *children: str, **attributes: str) -> _Markup:
+    pairs = {"class": " ".join(f"sc-{each}" for each in classes.split()), **attributes}
+    written = "".join(f' {key}="{_text(value)}"' for key, value in pairs.items() if value)
+    inside = "".join(child if isinstance(child, _Markup) else _text(child) for child in children)
+    return _Markup(f"<{name}{written}>{inside}</{name}>")
+
+
+def _div(classes: str, *children: str, **attributes: str) -> _Markup:
+    return _tag("div", classes, *children, **attributes)
+
+
+def _heading(title: str, remark: str = "") -> _Markup:
+    return _div("heading", title, " ", _tag("span", "soft", remark), role="heading", **{"aria-level": "2"})
+
+
+def render(plan: Drawable) -> str:
+    """One element with its own styles, to put in a page's body."""
+    data = plan.to_dict()
+    style = resources.files("stagecut.compiler.plan").joinpath("html.css").read_text(encoding="utf-8")
+    parts = [
+        *_summary(data),
+        *_timeline(data, plan.timeline(), plan._prediction.simulation.stage_idle_shares),
+        *_memory(data),
+        _heading("Stages", "the shading is each row's share of its stage's compute"),
+        _div("stages", *(_stage(data, stage) for stage in data["stages"])),
+        *_notes(data),
+    ]
+    # tex2jax_ignore and mathjax_ignore keep a notebook from reading a name with dollar signs as a formula.
+    root = "stagecut-plan tex2jax_ignore mathjax_ignore"
+    return f'<div class="{root}"><style>{style}</style>{"".join(parts)}</div>'
+
+
+def _summary(data: Data) -> list[_Markup]:
+    prediction, microbatch = data["prediction"], data["microbatch"]
+    facts = {
+        "parameters": short_count(data["parameters"]),
+        "stages": len(data["stages"]),
+        "processes": data["world_size"],
+        "microbatches": data["microbatches"],
+        "schedule": data["schedule"],
+        "ZeRO level": data["zero"],
+        "precision": data["precision"] or "as built",
+        "predicted step": _duration(prediction["step_seconds"]),
+        "predicted idle": f"{prediction['idle_share']:.1%}",
+    }
+    tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
+    source = "measured on this" if prediction["measured"] else "estimated for a typical"
+    remarks = f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}."
+    remarks += f" Times are {source} {'GPU' if data['device'] == 'cuda' else 'CPU'}."
+    if data["world_size"] == 1 and len(data["stages"]) > 1:
+        remarks += " Figures are for a process per stage; one process runs and holds all stages."
+    cards = (_div("fact", _tag("b", "", str(value)), _div("soft", name)) for name, value in facts.items())
+    return [
+        _div("title", data["model"], role="heading", **{"aria-level": "1"}),
+        _div("facts", *cards),
+        _div("soft", remarks),
+    ]
+
+
+def _stage(data: Data, stage: Data) -> _Markup:
+    ranks = stage["ranks"]
+    size = f"{short_count(stage['parameters'])} parameters, {stage['compute_share']:.1%} of compute"
+    held_by = f" rank{'s' * (len(ranks) > 1)} {_range(ranks[0], ranks[-1])}"
+    parts = [_tag("b", "", f"Stage {stage['index']}"), _tag("span", "soft", held_by), _div("soft", size)]
+    stage_of = {piece: each["index"] for each in data["stages"] for piece in each["pieces"]}
+    for piece in stage["pieces"]:
+        if len(stage["pieces"]) > 1:
+            parts.append(_div("piece", f"Piece {piece}"))
+        runs = fold_runs(group for group in data["groups"] if group["piece"] == piece)
+        parts += [_run(run, stage["compute_share"]) for run in runs]
+        for transfer in data["transfers"]:
+            if transfer["source_piece"] == piece:
+                target = transfer["target_piece"]
+                receiver = f"piece {target}" if target in stage["pieces"] else f"stage {stage_of[target]}"
+                parts += [_sent(each, receiver) for each in transfer["tensors"]]
+    if recomputed := [{"path": path} for path in stage["recomputed"]]:
+        parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
+    layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
+    alike = itertools.groupby(layers, lambda layer: (layer["count"], layer["degree"]))
+    parts += [_experts(list(run), ranks) for _, run in alike]
+    if data["zero"] and len(ranks) > 1:
+        parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
+    return _div("stage", *parts)
+
+
+def _run(run: list[Data], stage_share: float) -> _Markup:
+    share, size = (sum(group[key] for group in run) for key in ("compute_share", "parameters"))
+    kind = run[0]["class"] + (f" x{len(run)}" if len(run) > 1 else "")
+    details = _div("soft", f"{kind}, {short_count(size)}, {share:.1%}")
+    return _div("run", _paths(run), details, style=f"--share:{share / (stage_share or 1):.1%}")
+
+
+def _sent(tensor: Data, receiver: str) -> _Markup:
+    what = f"To {receiver}: {tensor['dtype']}{tensor['shape']}"
+    remark = f"{short_bytes(tensor['bytes'])} from {tensor['from']}" + ", no gradient" * (
+        not tensor["gradient"]
+    )
+    return _div("aside sent", what, _div("soft", remark))
+
+
+def _experts(run: list[Data], ranks: list[int]) -> _Markup:
+    count, degree = run[0]["count"], run[0]["degree"]
+    share = count // degree
+    owners = []
+    for part in range(degree if 1 < degree <= len(ranks) else 0):
+        holders = ranks[part::degree]
+        held = f"{_range(part * share, (part + 1) * share - 1)} on rank{'s' * (len(holders) > 1)}"
+        owners.append(f"{held} {', '.join(map(str, holders))}")
+    return _div(
+        "aside", _paths(run), _div("soft", f"{count} experts: {'; '.join(owners) or 'all on each rank'}")
+    )
+
+
+def _memory(data: Data) -> list[_Markup]:
+    memories = [stage["memory"] for stage in data["stages"]]
+    scale = max(max(each["peak"], sum(each[part] for part in _MEMORY_PARTS)) for each in memories) or 1
+    names = {part: part for part in _MEMORY_PARTS} | {"optimizer": f"{data['optimizer']} state"}
+    rows = []
+    for index, memory in enumerate(memories):
+        sizes = {part: memory[part] for part in _MEMORY_PARTS}
+        if (rest := memory["peak"] - sum(sizes.values())) > 0:
+            sizes["other"], names["other"] = rest, "working buffers"
+        spans, start = [], 0
+        for part, size in sizes.items():
+            label, title = _tag("span", "size", short_bytes(size)), f"{names[part]}: {short_bytes(size)}"
+            spans.append(_span(part, start / scale, size / scale, label, title))
+            start += size
+        rows.append(_row(index, spans, short_bytes(memory["peak"])))
+    return [_heading("Memory per rank", "the predicted peak"), _legend(names), _div("memory", *rows)]
+
+
+def _timeline(data: Data, timeline: list[list[Data]], idle_shares: Sequence[float]) -> list[_Markup]:
+    step = data["prediction"]["step_seconds"] or 1.0
+    starts = sorted(action["start"] for actions in timeline for action in actions)
+    window = starts[_MOST_ACTIONS] or step if len(starts) > _MOST_ACTIONS else step
+    remark = "one step" if window == step else f"the first {_duration(window)} of a step"
+    remark += "; numbers are microbatches, and gaps are idle time"
+    if any(len(stage["pieces"]) > 1 for stage in data["stages"]):
+        remark += "; every other piece of a stage is darker"
+    used = {action["kind"] for actions in timeline for action in actions}
+    names = {kind: name for kind, name in _ACTIONS.items() if kind in used}
+    rows = []
+    for stage, actions, idle in zip(data["stages"], timeline, idle_shares, strict=True):
+        shown = [action for action in actions if action["start"] < window or window == step]
+        spans = [_action(action, stage["pieces"].index(action["piece"]), window) for action in shown]
+        # What a stage exchanges after its last action is in its busy time, but is no action.
+        closing = (1 - idle) * step - sum(action["end"] - action["start"] for action in actions)
+        if closing > step * 1e-6 and window == step:
+            names["other"] = "exchange with replicas and tied copies"
+            title = f"{names['other']}: {_duration(closing)}"
+            spans.append(_span("other", actions[-1]["end"] / step, closing / step, _Markup(), title))
+        rows.append(_row(stage["index"], spans, f"{idle:.0%} idle"))
+    ticks = (_tag("span", "", _duration(window * share) if share else "0") for share in (0, 0.5, 1))
+    axis = _div("row soft", _div("label"), _div("axis", *ticks), _div("total"))
+    heading = _heading(f"Schedule: {data['schedule']}", remark)
+    return [heading, _legend(names), _div("timeline", *rows, axis)]
+
+
+def _action(action: Data, chunk: int, window: float) -> _Markup:
+    kind, seconds = action["kind"], action["end"] - action["start"]
+    title = (
+        f"{_ACTIONS[kind]}, piece {action['piece']}, microbatch {action['microbatch']}: {_duration(seconds)}"
+    )
+    label = _tag("span", "index", str(action["microbatch"]))
+    return _span(kind + " later" * (chunk % 2), action["start"] / window, seconds / window, label, title)
+
+
+def _notes(data: Data) -> list[_Markup]:
+    notes = [
+        f"Tied: {' = '.join(each['names'])}, held by stage {' and '.join(map(str, each['stages']))}."
+        for each in data["tied"]
+    ]
+    notes += [
+        f"{folded_paths(run)} is not traced: {run[0]['reason']}"
+        for run in fold_runs(data["leaves"], ("reason",))
+    ]
+    notes += data["notes"]
+    return [_heading("Notes"), *(_div("aside", note) for note in notes)] if notes else []
+
+
+def _span(classes: str, start: float, width: float, label: _Markup, title: str) -> _Markup:
+    return _div(f"span {classes}", label, style=f"left:{start:.3%};width:{width:.3%}", title=title)
+
+
+def _row(stage: int, spans: Iterable[_Markup], total: str) -> _Markup:
+    return _div("row", _div("label", f"Stage {stage}"), _div("track", *spans), _div("total", total))
+
+
+def _legend(names: dict[str, str]) -> _Markup:
+    return _div("legend", *(_tag("span", "", _tag("i", key), name) for key, name in names.items()))
+
+
+def _paths(rows: list[Data]) -> _Markup:
+    return _tag("span", "path", ", ".join(map(folded_paths, fold_runs(rows, ()))))
+
+
+def _range(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

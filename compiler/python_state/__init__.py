@@ -1,0 +1,1 @@
+"""Finds and undoes what a run of the model's Python changes."""

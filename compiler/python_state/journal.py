@@ -1,0 +1,401 @@
+"""Notes what a run of the model's Python changes, so that it can be undone.
+
+Python reaches an old object only through its arguments, globals and closures, and then by attributes that
+its code names. The journal follows the same ways just before each function first runs, and keeps a shallow
+copy of what it finds. So it never walks a data set that merely hangs on the model.
+"""
+
+import dis
+import functools
+import logging
+import random
+import sys
+import sysconfig
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stagecut.compiler.python_state import holders
+from stagecut.compiler.python_state.holders import Holder
+from stagecut.compiler.structure import tensors_in
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_CONTAINERS = (dict, list, set, deque)
+_TORCH_KEEPS = frozenset(vars(nn.Module()))
+_HOOKS = {"_forward_hooks": "register_forward_hook", "_forward_pre_hooks": "register_forward_pre_hook"}
+#: Attributes of a module that lowering and rehearsals set for themselves.
+_STAGED = ("_compiled_call_impl", "forward", "_apply")
+_SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
+#: Code that names one of these may reach any attribute of a module, or any child.
+_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals"})
+_ANY_CHILD = frozenset(
+    {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", "_modules", "train"}
+)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
+_ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
+ASSIGNS = "="
+#: Among the names of code that may look into a container.
+READS_ITEMS = "[]"
+_LOOKS_UP = {"get", "values", "items", "pop", "popitem", "setdefault", "copy", "most_common"}
+#: Our own objects, and those that other threads work on.
+_NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
+_SMALL = 256
+_NO_NAMES: frozenset[str] = frozenset()
+
+
+class Authors:
+    """Tells the user's own code from libraries, which keep their state to themselves."""
+
+    def __init__(self, classes: Iterable[type], vouched: Iterable[str]) -> None:
+        """The packages of the model's `classes` are the user's, even if installed, unless vouched for."""
+        classes = {base for kind in set(classes) for base in kind.__mro__}
+        self._vouched = set(vouched)
+        self._packages = {_package(kind.__module__) for kind in classes} - {"torch", *self._vouched}
+        self._known: dict[str, bool] = {}
+        spaces: list[Mapping[str, Any]] = [
+            vars(kind) for kind in classes if _package(kind.__module__) in self._vouched
+        ]
+        spaces += [
+            vars(sys.modules[name]) for name in {each["__module__"] for each in spaces} & {*sys.modules}
+        ]
+        #: The caches of the libraries that define the model's classes.
+        self.caches = [each for space in spaces for each in space.values() if type(each) is holders.CACHE]
+
+    def is_own(self, name: Any) -> bool:
+        """Whether the Python module of this name is the user's."""
+        if name not in self._known:
+            file, package = str(getattr(sys.modules.get(name), "__file__", None) or ""), _package(name)
+            installed = "site-packages" in file or "dist-packages" in file
+            standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
+            standard |= package.startswith("namedtuple_")
+            known = standard or package in ("stagecut", "torch", "numpy", *self._vouched)
+            self._known[name] = not known and (not installed or package in self._packages)
+        return self._known[name]
+
+    def is_vouched(self, name: Any) -> bool:
+        return _package(name) in self._vouched
+
+
+@dataclass(frozen=True)
+class Change:
+    holder: Holder
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def names(self) -> set[str]:
+        """Code that names none of these cannot tell that it happened."""
+        return {self.key} if isinstance(self.key, str) else self.holder.names
+
+    @property
+    def is_log(self) -> bool:
+        """Whether it only adds to a list."""
+        if not isinstance(self.holder.value, list):
+            return False
+        return isinstance(self.old, int) or holders.identical(self.old, self.new[: len(self.old)])
+
+    def holds(self, wanted: Callable[[torch.Tensor], bool]) -> bool:
+        return any(map(wanted, tensors_in(self.holder.gained(self.old, self.new, self.key))))
+
+    def undo(self) -> None:
+        self.holder.write(self.old, (self.key,))
+
+
+class Journal:
+    def __init__(self, authors: Authors, looks_ahead: bool = False) -> None:
+        """With `looks_ahead`, each helper function that can be reached counts as if it had run."""
+        self._authors, self._looks_ahead = authors, looks_ahead
+        #: Each holder's state when it was found, and when `take` last looked.
+        self._first: dict[Holder, Any] = {}
+        self._last: dict[Holder, Any] = {}
+        self._holders: dict[tuple[int, type], Holder] = {}
+        self._seen: dict[int, Any] = {}
+        self.named: set[str] = {"forward", "__call__"}
+        #: Values that are behind a name which no code has used yet.
+        self._waiting: dict[str, list[Any]] = defaultdict(list)
+        #: Those of them that are attributes of a module, with their names.
+        self._unnamed: list[tuple[Any, str]] = []
+        self._spaces: list[Mapping[str, Any]] = []
+        self._names_in: dict[types.CodeType, frozenset[str]] = {}
+        #: The user's functions that have run, with their globals.
+        self.entered: list[tuple[types.CodeType, dict[str, Any]]] = []
+        #: The module that a table of attributes, buffers or hooks belongs to, by the table's id.
+        self.owners: dict[int, nn.Module] = {}
+
+    def enter(self, frame: types.FrameType) -> frozenset[str]:
+        """Call it before a function runs. Returns the names that it uses, if it is the user's."""
+        names = self._names_in.get(frame.f_code)
+        if names is None:
+            # What an import does happens once, and must stay.
+            if self._authors.is_own(frame.f_globals.get("__name__")) and _is_importing(frame):
+                return _NO_NAMES
+            names = self.expect(frame.f_code, frame.f_globals)
+        return names
+
+    def expect(self, code: types.CodeType, space: dict[str, Any]) -> frozenset[str]:
+        names = _NO_NAMES
+        is_own = self._authors.is_own(space.get("__name__"))
+        if "random" in code.co_names and (is_own or self._authors.is_vouched(space.get("__name__"))):
+            self._follow([(random.random, "random"), (np.random.rand, "random")])
+            names = frozenset({"random"})
+        if is_own:
+            names = _names_used(code)
+            self.entered.append((code, space))
+            new = names - self.named
+            self.named |= new
+            found = [(each[name], name) for each in self._spaces for name in new if name in each]
+            found += [(sys.modules[name], name) for name in new if name in sys.modules]
+            for name in new:
+                found += [(each, name) for each in self._waiting.pop(name, ())]
+            if not new.isdisjoint(_BY_ANY_NAME):
+                found += self._unnamed
+            if not new.isdisjoint(_ANY_CHILD):
+                found += [(each, "") for each in self._waiting.pop("_modules", ())]
+            self._follow(found + self._in_globals(space))
+        self._names_in[code] = names
+        return names
+
+    def watch(self, value: Any, name: str = "", deep: bool = False) -> None:
+        """Adds a starting point. With `deep`, all attributes are followed, whether code names them or not."""
+        self._follow([(value, name)], deep)
+
+    def watch_hooks(self, hooks: dict[int, Any]) -> None:
+        if any(self._is_users_hook(*each) for each in hooks.items()):
+            self._add(holders.SomeAttributes(hooks, self._is_users_hook), dict)
+
+    def watches(self, holder: Holder) -> bool:
+        return any((id(holder.value), role) in self._holders for role in (Holder, dict, type, object))
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def is_buffer(self, change: Change) -> bool:
+        owner = self.owners.get(id(change.holder.value))
+        return owner is not None and change.holder.value is owner._buffers
+
+    def containers(self) -> set[str]:
+        """The names of the lists, dicts and the like that it watches."""
+        return {name for each in self._first if isinstance(each.value, _CONTAINERS) for name in each.names}
+
+    def iterators(self) -> set[str]:
+        """The names of those that cannot take an item back."""
+        return {name for each in self._first if not each.reversible for name in each.names}
+
+    def take(self) -> list[Change]:
+        """What has changed since the last call."""
+        changes = _differences(self._last)
+        self._last.update((change.holder, change.new) for change in changes)
+        return changes
+
+    def changes(self) -> list[Change]:
+        return _differences(self._first)
+
+    def undo(self) -> None:
+        self.restore(self._first)
+
+    def snapshot(self) -> dict[Holder, Any]:
+        """Leaves out `lru_cache`s, which cannot be given entries back."""
+        return {holder: holder.read() for holder in self._first if not isinstance(holder, holders.Cache)}
+
+    def restore(self, snapshot: dict[Holder, Any]) -> None:
+        for change in _differences(snapshot):
+            change.undo()
+        self._last.update(snapshot)
+
+    def _follow(self, pending: list[tuple[Any, str]], deep: bool = False) -> None:
+        while pending:
+            value, name = pending.pop()
+            kind = type(value)
+            if kind in _IMMUTABLE or issubclass(kind, torch.Tensor | logging.Logger):
+                continue
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                pending += self._open(value, name, deep)
+            if name and (holder := self._holders.get((id(value), Holder))):
+                holder.names.add(name)
+
+    def _open(self, value: Any, name: str, deep: bool) -> list[tuple[Any, str]]:
+        """Starts to watch the value, and returns what can be reached through it."""
+        kind = type(value)
+        if issubclass(kind, Holder):
+            self._add(value, dict)
+            return []
+        if _package(kind.__module__) in _NOT_FOLLOWED:
+            return []
+        if issubclass(kind, types.ModuleType):
+            return self._in_globals(vars(value)) if self._authors.is_own(value.__name__) else []
+        if issubclass(kind, type):
+            found: list[tuple[Any, str]] = []
+            for base in value.__mro__:
+                if self._authors.is_own(base.__module__) and (id(base), type) not in self._holders:
+                    self._add(holders.ClassAttributes(base), type)
+                    found += self._behind_names(vars(base), False)
+            return found
+        if issubclass(kind, nn.Module):
+            return self._in_module(value, deep)
+        found = [(each, name) for each in _parts(value)]
+        if holder := holders.holder_of(value):
+            self._add(holder, Holder)
+            if isinstance(holder, holders.Cache) and self._authors.is_own(value.__module__):
+                found += [(each, name) for each in holder.results()]
+        if kind is types.FunctionType:
+            if not self._authors.is_own(value.__globals__.get("__name__")):
+                return [(holders.cell_value(cell), name) for cell in value.__closure__ or ()]
+            code = value.__code__
+            # A module's forward and hooks belong to its own call.
+            if self._looks_ahead and name not in ("forward", "") and code not in self._names_in:
+                self._expect_with_nested(code, value.__globals__)
+            found += zip(value.__closure__ or (), code.co_freevars, strict=True)
+            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            found += [(each, code.co_name) for each in defaults]
+        elif kind in _CONTAINERS or kind is tuple or isinstance(value, holders.GENERATORS):
+            return found
+        if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__module__ == "_thread":
+            attributes = getattr(value, "__dict__", None)
+            if type(attributes) is dict:
+                found += self._in_object(kind, attributes, deep)
+            if holders.slot_names(kind):
+                found += self._behind_names(self._first[self._add(holders.Slots(value), object)], deep)
+        return [*found, (kind, "")]
+
+    def _expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
+        self.expect(code, space)
+        for each in code.co_consts:
+            if isinstance(each, types.CodeType):
+                self._expect_with_nested(each, space)
+
+    def _in_module(self, module: nn.Module, deep: bool) -> list[tuple[Any, str]]:
+        attributes = vars(module)
+        counts = (lambda name, _: name not in _STAGED) if deep else self._is_users_attribute
+        self._add(holders.SomeAttributes(attributes, counts), dict)
+        self.owners[id(attributes)] = module
+        found: list[tuple[Any, str]] = [(type(module), "")]
+        if buffers := attributes["_buffers"]:
+            self._add(holders.Attributes(buffers), dict)
+            self.owners[id(buffers)] = module
+        for name, method in _HOOKS.items():
+            hooks = attributes[name]
+            self.owners[id(hooks)] = module
+            self.watch_hooks(hooks)
+            found += [(hook, "") for hook in hooks.values()]
+            found += self._behind_names({method: holders.SomeAttributes(hooks, self._is_users_hook)}, False)
+        own = {name: attributes[name] for name in attributes.keys() - _TORCH_KEEPS}
+        found += self._behind_names(own, deep or not self.named.isdisjoint(_BY_ANY_NAME), small=True)
+        self._unnamed += zip(own.values(), own, strict=True)
+        children = attributes["_modules"]
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        if (is_list and self.entered) or not self.named.isdisjoint(_ANY_CHILD):
+            return found + [(child, "") for child in children.values()]
+        self._waiting["_modules"] += children.values()
+        return found + self._behind_names(children, False)
+
+    def _in_object(self, kind: type, attributes: dict[str, Any], deep: bool) -> list[tuple[Any, str]]:
+        """Only a library's methods change what no code names. The rest may be another thread's work."""
+        plain = (object, types.SimpleNamespace)
+        if deep or not all(base in plain or self._authors.is_own(base.__module__) for base in kind.__mro__):
+            self._add(holders.Attributes(attributes), dict)
+            return self._behind_names(
+                attributes, deep or kind.__module__.startswith("torch.optim"), small=True
+            )
+        self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
+        return self._behind_names(attributes, False)
+
+    def _is_users_attribute(self, name: str, value: Any) -> bool:
+        if name in _STAGED:
+            return False
+        named = name in self.named or name == "training" or not self.named.isdisjoint(_SET_BY_ANY_NAME)
+        return named or bool(tensors_in(value))
+
+    def _is_users_hook(self, key: int, hook: Any) -> bool:
+        return self._authors.is_own(getattr(getattr(hook, "func", hook), "__module__", None))
+
+    def _in_globals(self, space: dict[str, Any]) -> list[tuple[Any, str]]:
+        if (id(space), dict) in self._holders:
+            return []
+        self._add(holders.SomeAttributes(space, lambda name, _: name in self.named), dict)
+        self._spaces.append(space)
+        return [(space[name], name) for name in self.named & space.keys()]
+
+    def _behind_names(
+        self, table: Mapping[str, Any], deep: bool, small: bool = False
+    ) -> list[tuple[Any, str]]:
+        found = []
+        for name, value in table.items():
+            if type(value) in _IMMUTABLE or (name[:2] == "__" and name not in self.named):
+                continue
+            if deep or name in self.named or (small and type(value) in _CONTAINERS and len(value) <= _SMALL):
+                found.append((value, name))
+            else:
+                self._waiting[name].append(value)
+        return found
+
+    def _add(self, holder: Holder, role: type) -> Holder:
+        key = (id(holder.value), role)
+        if key not in self._holders:
+            self._holders[key] = holder
+            self._first[holder] = self._last[holder] = holder.read()
+        return self._holders[key]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_used(code: types.CodeType) -> frozenset[str]:
+    """Those that it may assign are also there with `ASSIGNS` before them, which alone stands for any item."""
+    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    stores = [each for each in dis.get_instructions(code) if each.opname in _STORES]
+    assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
+    assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
+    indexes = (each.opname == "BINARY_SUBSCR" or each.argrepr == "[]" for each in dis.get_instructions(code))
+    if any(indexes) or not _LOOKS_UP.isdisjoint(code.co_names):
+        texts.append(READS_ITEMS)
+    return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
+
+
+def is_global_generator(value: Any) -> bool:
+    return value is random.random.__self__ or value is np.random.rand.__self__  # type: ignore[attr-defined]
+
+
+def _differences(states: dict[Holder, Any]) -> list[Change]:
+    changes = []
+    for holder, old in list(states.items()):
+        new = holder.read()
+        if keys := holder.changed(old, new):
+            changes += [Change(holder, key, old, new) for key in keys]
+    return changes
+
+
+def _parts(value: Any) -> Collection[Any]:
+    """What the value holds other than in attributes."""
+    if isinstance(value, dict | list | tuple | deque):
+        return () if len(value) > holders.LONG else value.values() if isinstance(value, dict) else value
+    if isinstance(value, types.CellType):
+        return [holders.cell_value(value)]
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod | holders.CACHE):
+        return [value.__wrapped__]
+    return ()
+
+
+def _package(name: Any) -> str:
+    return str(name).partition(".")[0]
+
+
+def _is_importing(frame: Any) -> bool:
+    """Whether an import, begun by the model's code, is what runs this frame."""
+    while frame and not str(frame.f_globals.get("__name__")).startswith("stagecut."):
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,1 @@
+"""`FusedLoss` and its kernel."""

@@ -1,0 +1,207 @@
+import inspect
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from stagecut.compiler.errors import require_count
+from stagecut.compiler.graph.nodes import Cost, specs
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.patterns import operation_name
+from stagecut.compiler.model.overrides import own_forward
+from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Step
+
+_CASTS = ("to", "float", "double", "bfloat16", "type")
+_RESHAPES = ("view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class _NotExact(Exception):
+    """Why the loss is left as it is."""
+
+
+@dataclass(frozen=True)
+class FusedLoss(Pass):
+    """Computes the head and its cross-entropy in chunks of at most `rows` tokens, without whole logits.
+
+    By default a chunk's logits are no larger than the head's weight. The plan says whether it applied.
+    """
+
+    rows: int | None = None
+    needs: ClassVar = ("leaves",)
+    gives: ClassVar = ("fused loss",)
+    precedes: ClassVar = ("fused loss", "stages")
+
+    def __post_init__(self) -> None:
+        if self.rows is not None:
+            require_count("rows", self.rows)
+
+    def run(self, ir: IR) -> None:
+        if not ir.with_loss:
+            ir.note("FusedLoss did not apply: this microbatch has no loss.")
+            return
+        for call in [node for node in ir.graph.nodes if _holds_cross_entropy(ir, node)]:
+            if reason := ir.why_closed(call):
+                ir.note(f"FusedLoss did not apply: the loss cannot be opened, as {reason}.")
+                return
+            target = call.target
+            losses = [node for node in ir.open(call) if node.target is functional.cross_entropy]
+            if not sum(self._try(ir, loss) for loss in losses):
+                ir.fold([target])
+        for loss in ir.find(functional.cross_entropy):
+            self._try(ir, loss)
+        if not any(note.startswith("FusedLoss") for note in ir.notes):
+            ir.note("FusedLoss did not apply: no cross_entropy is computed outside the blocks and leaves.")
+
+    def _try(self, ir: IR, loss: fx.Node) -> bool:
+        try:
+            self._fuse(ir, loss)
+        except _NotExact as reason:
+            ir.note(f"FusedLoss did not apply: {reason}.")
+            return False
+        return True
+
+    def _fuse(self, ir: IR, loss: fx.Node) -> None:
+        options = _options(loss)
+        chain = [options["input"]]
+        while chain[0].op != "call_module":
+            if (
+                ir.info(chain[0]).call
+                or len(chain[0].all_input_nodes) != 1
+                or ir.info(chain[0]).effects.writes
+            ):
+                raise _NotExact(f"the logits go through {_name(chain[0])}")
+            chain.insert(0, chain[0].all_input_nodes[0])
+        head, hidden = chain[0], chain[0].all_input_nodes[0]
+        _check_head(ir, head)
+        _check_surroundings(ir, chain, loss)
+        on_rows, on_logits = _steps(chain)
+        width, rows = specs(hidden)[0].shape[-1], math.prod(specs(options["target"])[0].shape)
+        chunks = max(1, math.ceil(rows / (self.rows or width)))
+        function = ChunkedLoss(
+            on_rows, on_logits, options["ignore_index"], options["reduction"], specs(loss)[0].dtype, chunks
+        )
+        cost = sum((ir.info(node).cost for node in (*chain, loss)), Cost())
+        pin, path = ir.info(head).pin, str(head.target)
+        fused = ir.replace_node(loss, path, function, hidden, options["target"])
+        for node in reversed(chain):
+            for user in list(node.users):
+                user.args = fx.map_arg(user.args, lambda each: None if each in chain else each)  # type: ignore[assignment]
+            ir.graph.erase_node(node)
+        if pin is not None:
+            ir.pin(fused, pin)
+        if chunks == 1:
+            ir.set_cost(fused, **vars(cost))
+            ir.note(f"FusedLoss: {path} and the loss need only one chunk for {rows} tokens.")
+            return
+        kept = specs(hidden)[0].nbytes + (4 * ir.size_of(_parameters(ir, fused)) if cost.weight_grad else 0)
+        ir.set_cost(fused, forward=cost.total, input_grad=0, weight_grad=0, saved_bytes=kept)
+        ir.note(
+            f"FusedLoss: {path} and the loss run in {chunks} chunks of {math.ceil(rows / chunks)} tokens."
+        )
+
+
+def _parameters(ir: IR, node: fx.Node) -> tuple[str, ...]:
+    call = ir.info(node).call
+    return call.parameters if call else ()
+
+
+def _holds_cross_entropy(ir: IR, node: fx.Node) -> bool:
+    body = None if _parameters(ir, node) or ir.info(node).leaf else ir.inside(node)
+    return body is not None and any(each.target is functional.cross_entropy for each in body.nodes)
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _options(loss: fx.Node) -> dict[str, Any]:
+    bound = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
+    bound.apply_defaults()
+    options = bound.arguments
+    for name, default in (("weight", None), ("size_average", None), ("reduce", None), ("label_smoothing", 0)):
+        if options[name] != default:
+            raise _NotExact(f"the cross-entropy has {name}=")
+    if options["reduction"] not in ("mean", "sum"):
+        raise _NotExact(f"the cross-entropy has reduction={options['reduction']!r}")
+    if specs(options["target"])[0].dtype != torch.long:
+        raise _NotExact("the targets are not class indices")
+    return options
+
+
+def _check_head(ir: IR, head: fx.Node) -> None:
+    module, details = ir.modules[str(head.target)], ir.info(head)
+    plain = type(module).forward is nn.Linear.forward and {"weight", "bias"} <= module._parameters.keys()
+    if not plain or own_forward(module) or details.wrappers or details.stand_in:
+        raise _NotExact(f"the logits come from {head.target} ({type(module).__name__}), not a plain Linear")
+    if any(getattr(module, hooks) for hooks in _HOOKS):
+        raise _NotExact(f"{head.target} has hooks")
+    if specs(head)[0].dtype == torch.float16:
+        raise _NotExact("float16 gradients would underflow before the loss is scaled")
+
+
+def _check_surroundings(ir: IR, chain: list[fx.Node], loss: fx.Node) -> None:
+    members = {*chain, loss}
+    for node in chain:
+        if ir.info(node).context != ir.info(loss).context:
+            raise _NotExact("the head and the loss run with different gradient or autocast settings")
+        if specs(node)[0].dynamic:
+            raise _NotExact("the number of tokens depends on tensor values")
+        for user in node.users.keys() - members:
+            details = ir.info(user)
+            if user.op != "output" and (user.users or details.call or details.effects.writes):
+                raise _NotExact(f"{_name(user)} also reads the logits")
+    node = chain[0].next
+    while node is not loss:
+        changes_activation = ir.info(node).effects.writes and any(each.requires_grad for each in specs(node))
+        if changes_activation or _parameters(ir, node) or ir.info(node).weight:
+            raise _NotExact(f"{_name(node)} runs between the head and the loss")
+        node = node.next
+
+
+def _steps(chain: list[fx.Node]) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+    """What happens to the logits: what can be done to the head's input instead, and what to each chunk."""
+    on_rows: list[Step] = []
+    on_logits: list[Step] = []
+    classes = specs(chain[0])[0].shape[-1]
+    classes_second = len(specs(chain[-1])[0].shape) > 2 and _moves_classes_second(chain[-1])
+    for node in chain[1 : len(chain) - classes_second]:
+        name, spec, source = operation_name(node.target), specs(node)[0], node.all_input_nodes[0]
+        rest = node.args[1:]
+        plain = node.args[:1] == (source,) and not node.kwargs and not str(node.target).startswith("__r")
+        if name in _CASTS and spec.dtype.is_floating_point and "cpu" not in map(str, rest):
+            on_logits.append(operator.methodcaller("to", spec.dtype))
+        elif name in _RESHAPES and spec.shape[-1:] == (classes,) and spec.dtype == specs(source)[0].dtype:
+            on_rows.append(operator.methodcaller("reshape", *spec.shape[:-1], -1))
+        elif name == "getitem" and _keeps_classes(rest[0], len(specs(source)[0].shape)):
+            on_rows.append(operator.itemgetter(rest[0]))
+        elif plain and name in ("mul", "div", "tanh") and all(isinstance(each, int | float) for each in rest):
+            on_logits.append(operator.methodcaller(name, *rest))
+        else:
+            raise _NotExact(f"the logits go through {_name(node)}")
+    if len(specs(chain[-1])[0].shape) != 2 and not classes_second:
+        raise _NotExact("the classes are not the head's outputs")
+    return tuple(on_rows), tuple(on_logits)
+
+
+def _moves_classes_second(node: fx.Node) -> bool:
+    if len(specs(node)[0].shape) != 3 or not all(isinstance(each, int) for each in node.args[1:]):
+        return False
+    dims = [each % 3 for each in node.args[1:]]  # type: ignore[operator]
+    return (operation_name(node.target), dims) in [
+        ("transpose", [1, 2]),
+        ("transpose", [2, 1]),
+        ("permute", [0, 2, 1]),
+    ]
+
+
+def _keeps_classes(index: Any, rank: int) -> bool:
+    items = index if isinstance(index, tuple) else (index,)
+    if not items or not all(type(each) in (int, slice, type(...)) for each in items):
+        return False
+    return items[-1] in (slice(None), ...) or (... not in items and len(items) < rank)

@@ -1,0 +1,1 @@
+"""`Recompute` and its choice of what to keep."""

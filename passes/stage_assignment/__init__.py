@@ -1,0 +1,1 @@
+"""`StageAssignment` and the search for cuts behind it."""

@@ -1,0 +1,199 @@
+"""Chooses among schedules, cuts and recomputed blocks by simulated step time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stagecut.compiler.cost.estimates import SPLIT_BACKWARD, Estimator, Layout, Prediction
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.plan.text import short_bytes
+from stagecut.passes.stage_assignment.balance import Chain, best_starts
+from stagecut.passes.stage_assignment.cut_moves import CutMoves
+
+#: How many actions the search may simulate for each schedule. A count, so that all ranks agree.
+_EFFORT = 10_000
+#: A less simple layout must be faster by this share, and by as much again for twice the activations.
+_CLEAR_GAIN = 0.02
+_LEAST_GAIN = 0.001
+#: A schedule whose first cuts are slower than the best by more than this share is not worth a search.
+_WITHIN_REACH = 0.15
+#: How much heavier the search may make a stage. Where latency rules, it would leave one stage all the work.
+_MOST_IMBALANCE = 0.1
+
+
+class Outcome(NamedTuple):
+    layout: Layout
+    #: Infinite if it does not fit in memory.
+    seconds: float
+    prediction: Prediction
+
+    @property
+    def activations(self) -> int:
+        return max(1, *(each.activations for each in self.prediction.memory))
+
+
+class Planner:
+    def __init__(self, estimator: Estimator, chain: Chain, budget: int | None) -> None:
+        self._estimator, self._chain, self._budget = estimator, chain, budget
+        self._moves = CutMoves(chain, [work.seconds for work in estimator.work])
+        self._predictions: dict[Layout, Prediction] = {}
+        self._spent = 0
+        # A full pipeline repeats itself, so a long step is simulated in part. Memory needs all of it.
+        count, stages = estimator.microbatches, estimator.stages
+        self._simulated = count if budget else min(count, max(2, 16 // stages) * stages + count % stages)
+
+    def choose(self, layouts: Sequence[Layout], movable: bool, for_speed: bool) -> Layout:
+        """The best of `layouts`, which come simplest first, or of others near them if cuts are `movable`.
+
+        Unless it is `for_speed`, a cut moves only where memory is short.
+        """
+        if len(layouts) == 1 and not (self._budget or (movable and for_speed)):
+            return layouts[0]
+        outcomes, best = [self._first_try(layout, movable, for_speed) for layout in layouts], None
+        fastest = min(outcome.seconds for outcome in outcomes)
+        if fastest == math.inf:
+            raise StagecutError(self._no_fit(min(outcomes, key=lambda each: each.prediction.peak), movable))
+        for layout, outcome in zip(layouts, outcomes, strict=True):
+            if outcome.seconds <= fastest * (1 + _WITHIN_REACH):
+                if movable and (for_speed or outcome.layout != layout):
+                    outcome = self._faster(outcome)
+                if best is None or _is_clearly_better(outcome, best):
+                    best = outcome
+        assert best is not None
+        return best.layout
+
+    def _first_try(self, layout: Layout, movable: bool, for_speed: bool) -> Outcome:
+        outcome = self._judge(layout)
+        is_tight = outcome.seconds == math.inf or outcome.layout != layout
+        if not (movable and (for_speed or is_tight)):
+            return outcome
+        seeds = [layout, self._moves.levelled(layout), *([self._leanest(layout)] if is_tight else [])]
+        return min(map(self._judge, seeds), key=lambda each: (each.seconds, each.prediction.peak))
+
+    def _predict(self, layout: Layout) -> Prediction:
+        if layout not in self._predictions:
+            # Fitting a zero-bubble order to the costs takes several simulations.
+            actions = len(layout.starts) * self._simulated * (9 if layout.schedule in SPLIT_BACKWARD else 2)
+            self._spent += actions + len(self._estimator.groups)
+            self._predictions[layout] = self._estimator.predict(layout, self._simulated)
+        return self._predictions[layout]
+
+    def _judge(self, layout: Layout) -> Outcome:
+        if self._budget and self._predict(layout).peak > self._budget:
+            lean = self._lean(layout)
+            if self._predict(lean).peak > self._budget:
+                return Outcome(lean, math.inf, self._predict(lean))
+            fitted = self._fewest_recomputed(layout, self._budget)
+            # A zero-bubble order follows the costs, so one stage's choice can move another's peak.
+            layout = fitted if self._predict(fitted).peak <= self._budget else lean
+        prediction = self._predict(layout)
+        rest = (self._estimator.microbatches - self._simulated) * max(self._moves.totals(layout))
+        return Outcome(layout, prediction.simulation.step_seconds + rest, prediction)
+
+    def _lean(self, layout: Layout) -> Layout:
+        blocks = {index for index, work in enumerate(self._estimator.work) if work.droppable}
+        return layout._replace(recomputed=layout.recomputed | blocks)
+
+    def _fewest_recomputed(self, layout: Layout, budget: int) -> Layout:
+        """Bisects on all stages at once. Blocks that free the most come first, then those held longest."""
+        work = self._estimator.work
+        queues = [
+            sorted(
+                (index for index in members if work[index].droppable and index not in layout.recomputed),
+                key=lambda index: -work[index].droppable,
+            )
+            for members in self._estimator.members(layout)
+        ]
+
+        def taking(counts: list[int]) -> Layout:
+            taken = {index for queue, count in zip(queues, counts, strict=True) for index in queue[:count]}
+            return layout._replace(recomputed=layout.recomputed | taken)
+
+        low, high = [0] * len(queues), [len(queue) for queue in queues]
+        while low != high:
+            middle = [(fewest + most) // 2 for fewest, most in zip(low, high, strict=True)]
+            for stage, memory in enumerate(self._predict(taking(middle)).memory):
+                if memory.peak <= budget:
+                    high[stage] = middle[stage]
+                else:
+                    low[stage] = min(middle[stage] + 1, high[stage])
+        return taking(high)
+
+    def _leanest(self, layout: Layout) -> Layout:
+        """The cuts with the lowest peak that can be found. The budget has no say in them."""
+        estimator, pieces = self._estimator, len(layout.starts)
+        loads = [
+            [
+                unit.held + min(estimator.microbatches, pieces - piece) * (work.saved - work.droppable)
+                for unit, work in zip(estimator.units, estimator.work, strict=True)
+            ]
+            for piece in range(pieces)
+        ]
+        starts = best_starts(self._chain, layout.piece_stages, loads) or layout.starts
+
+        def peaks(each: Layout) -> list[int]:
+            return [memory.peak for memory in self._predict(self._lean(each)).memory]
+
+        best = min(layout, layout._replace(starts=starts), key=lambda each: max(peaks(each)))
+        return self._descend(
+            best,
+            lambda each: peaks(each).index(max(peaks(each))),
+            lambda new, old: sorted(peaks(new), reverse=True) < sorted(peaks(old), reverse=True),
+        )
+
+    def _faster(self, outcome: Outcome) -> Outcome:
+        limit = (1 + _MOST_IMBALANCE) * max(self._moves.totals(outcome.layout))
+
+        def is_faster(new: Layout, old: Layout) -> bool:
+            goal = self._judge(old).seconds * (1 - _LEAST_GAIN)
+            heaviest = max(self._moves.totals(new))
+            could_be = heaviest <= limit and self._estimator.microbatches * heaviest < goal
+            return could_be and self._judge(new).seconds < goal
+
+        def busiest(layout: Layout) -> int:
+            idle = self._judge(layout).prediction.simulation.stage_idle_shares
+            return idle.index(min(idle))
+
+        return self._judge(self._descend(outcome.layout._replace(recomputed=frozenset()), busiest, is_faster))
+
+    def _descend(
+        self, layout: Layout, giver: Callable[[Layout], int], is_better: Callable[[Layout, Layout], bool]
+    ) -> Layout:
+        seen, limit = {layout}, self._spent + _EFFORT
+        while True:
+            for other in self._moves.around(layout, giver(layout)):
+                if self._spent >= limit:
+                    return layout
+                if other not in seen:
+                    seen.add(other)
+                    if is_better(other, layout):
+                        layout = other
+                        break
+            else:
+                return layout
+
+    def _no_fit(self, outcome: Outcome, movable: bool) -> str:
+        estimator, target = self._estimator, self._estimator.ir.target
+        stage, memory = max(enumerate(outcome.prediction.memory), key=lambda pair: pair[1].peak)
+        fixes = ["more stages", "a smaller microbatch"]
+        if estimator.replicas == 1:
+            fixes.append("more processes with zero=3")
+        elif target.zero < 3:
+            fixes.append(f"a higher ZeRO level than zero={target.zero}")
+        if outcome.layout.schedule != "1f1b":
+            fixes.append("schedule='1f1b'")
+        if not movable:
+            fixes.append("cuts that the planner may move (balance='compute', no cuts= or plan=)")
+        parts = ", ".join(
+            f"{name} {short_bytes(size)}" for name, size in memory._asdict().items() if name != "peak"
+        )
+        return (
+            f"memory={short_bytes(self._budget or 0)} is too little. The smallest budget that fits is "
+            f"memory={memory.peak} ({short_bytes(memory.peak)}): recomputing all that it can, stage {stage} "
+            f"holds {parts}. Raise memory=, or use {', '.join(fixes[:-1])} or {fixes[-1]}."
+        )
+
+
+def _is_clearly_better(new: Outcome, old: Outcome) -> bool:
+    growth = max(0.0, math.log2(new.activations / old.activations))
+    return new.seconds < old.seconds * (1 - _CLEAR_GAIN * (1 + growth))

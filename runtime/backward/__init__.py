@@ -1,0 +1,1 @@
+"""The backward pass, split into input gradients and weight gradients."""

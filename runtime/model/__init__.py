@@ -1,0 +1,1 @@
+"""What a Pipeline does to the user's model object."""

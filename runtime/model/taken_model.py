@@ -1,0 +1,97 @@
+"""What a Pipeline does to the user's model object: its mark, its modes, and the calls that it refuses."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.overrides import ForwardOverride
+
+_TAKEN = "_taken_by_pipeline"
+_FIXES = {
+    "forward": "Call pipe(batch) for its output, or pipe.eval_step(batch) for its loss.",
+    "generate": "Call pipe.save_pretrained(folder) on every rank, and load a model from there for it.",
+    "save_pretrained": "Call pipe.save_pretrained(folder) on every rank.",
+}
+
+
+def refuse_if_taken(model: nn.Module) -> None:
+    if any(_TAKEN in vars(module) for module in model.modules()):
+        raise StagecutError(
+            "A Pipeline has taken this model over and may have freed weights that other ranks hold. "
+            "Use that Pipeline, or build the model again."
+        )
+
+
+def mark_taken(model: nn.Module) -> None:
+    vars(model)[_TAKEN] = True
+
+
+def begin_in_train_mode(model: nn.Module) -> None:
+    """Spares what is in eval mode on purpose: a frozen part or a single layer, in a module in train mode.
+
+    A part that trains may only be as `from_pretrained` left it.
+    """
+    spared = [
+        (each, each.training)
+        for parent in model.modules()
+        if parent.training
+        for part in parent.children()
+        if not part.training and not (part._modules and any(each.requires_grad for each in part.parameters()))
+        for each in part.modules()
+    ]
+    model.train()
+    for module, training in spared:
+        module.training = training
+
+
+class DirectCalls:
+    """Refuses the model's methods that need all of its weights, on a rank that lacks some."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._in_step = False
+        if _is_whole(model):
+            return
+        ForwardOverride(model, self._forward)
+        for module in model.modules():
+            for name in ("generate", "save_pretrained"):
+                if (method := getattr(type(module), name, None)) and not _is_whole(module):
+                    # Bound, so that lowering binds it to its own copy of the module.
+                    vars(module)[name] = types.MethodType(self._guarded(method, name), module)
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Goes around a step, which brings each weight to where it is used."""
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
+
+    def _forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._refuse("forward")
+        return inner(*args, **kwargs)
+
+    def _guarded(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self._refuse(name)
+            return method(*args, **kwargs)
+
+        return guarded
+
+    def _refuse(self, name: str) -> None:
+        if not self._in_step:
+            raise StagecutError(
+                f"The model's own {name} needs all of its weights, but a Pipeline has taken it over and this "
+                f"rank holds only a part of them. {_FIXES[name]}"
+            )
+
+
+def _is_whole(module: nn.Module) -> bool:
+    return not any(each.is_meta or isinstance(each, DTensor) for each in module.parameters())

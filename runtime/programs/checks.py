@@ -1,0 +1,166 @@
+"""Checks, before a step, that a program still does what the model's Python would do."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from stagecut.compiler.execution.interpreter import runs_as_graph
+from stagecut.compiler.graph.dataflow import Flow
+from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.rehearsal import Outcome, Rehearsal
+from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.partition.pieces import Piece
+from stagecut.compiler.python_state.holders import attributes_of, identical
+from stagecut.compiler.python_state.journal import ASSIGNS, Journal
+from stagecut.compiler.structure import Given
+from stagecut.runtime.batches import Microbatch, checksum, digest
+
+#: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
+_RESTLESS = 3
+
+
+class Check:
+    """Decides which calls of one program a rehearsal goes into, and runs rehearsals."""
+
+    def __init__(self, ir: IR, pieces: list[Piece]) -> None:
+        self.script, self._objective, self._lessons = (
+            ir.lowered.script,
+            ir.setting.objective,
+            ir.setting.lessons,
+        )
+        self._skeleton = ir.setting.skeleton
+        self._by_itself = {line for piece in pieces for line in _run_by_themselves(piece.nodes)}
+        # A value that every piece computes for itself is one only while it draws and changes nothing.
+        self._floating = {call.line for node in Flow(ir.graph).floating if (call := info(node).call)}
+        self._losses = [line for line in self.script.calls() if line.target == LOSS]
+        self._computes = False
+        #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
+        self._fallback: tuple[Journal, Any] | None = None
+        self.direct(follow_leaks=False)
+
+    def direct(self, follow_leaks: bool) -> None:
+        """With `follow_leaks`, also into blocks that leave values for their callers by the side."""
+        script, calls = self.script, self.script.calls()
+        borrowed: set[Line] = set()
+        around: set[Line] = set()
+        while True:
+            opened: set[Line | None] = {None}
+            shared = []
+            for line in calls:
+                call = line.call
+                call.runs_itself = line in self._by_itself
+                is_open = line.parent in opened and (not call.runs_itself or line in self._floating)
+                is_open = (is_open and not call.opaque) or line in borrowed
+                is_met = line.parent is None or line.parent.call.entered
+                call.entered = is_met and (is_open or line in around or self._must_enter(line, follow_leaks))
+                if call.entered and call.original:
+                    call.entered = False
+                    shared.append(line)
+                elif is_open or call.absent:
+                    opened.add(line)
+            originals = {line.call.original for line in shared} - borrowed
+            if not originals:
+                break
+            borrowed.update(filter(None, originals))
+            around = {each for line in borrowed for each in line.outward()}
+        met = [line for line in calls if line.parent is None or line.parent.call.entered]
+        entered = [line for line in met if line.call.entered]
+        script.cued = {line.target for line in met if line.kind == "module"}
+        self.watched = any(
+            line.call.names or (line.kind == "function" and not line.call.absent) for line in entered
+        )
+        self._lines = [line for line in script.lines if line.parent is None or line.parent.call.entered]
+        # What one call's recording stands for is right while the others' attributes stay as they are.
+        paths = {each for line in shared for each in self._skeleton.subtree(line.target)}
+        self._alike = {path: attributes_of(script.modules[path]) for path in paths}
+
+    def _must_enter(self, line: Line, follow_leaks: bool) -> bool:
+        call = line.call
+        if line.target == LOSS:
+            return self._lessons.loss_changes < _RESTLESS and not self._lessons.skips_loss
+        if line.kind == "function" or (follow_leaks and call.leaks):
+            return True
+        if self._may_leave_something(line):
+            return True
+        is_pure = any(role.pure for role in line.results)
+        return not call.opaque and (line.varies or is_pure or holds_numbers(line.result))
+
+    def _may_leave_something(self, line: Line) -> bool:
+        """Whether it has code, perhaps in a branch not yet taken, that sets what its callers name."""
+        names = line.call.all_names | (Reach.of(line, self.script).names if line.call.names else set())
+        assigned = {name[1:] for name in names if name.startswith(ASSIGNS)}
+        if not assigned or line.call.opaque:
+            return False
+        if ASSIGNS in names:
+            assigned |= names & self.script.containers
+        readers = [*list(line.outward())[1:], *self._losses]
+        return any(not assigned.isdisjoint(each.call.names) for each in readers)
+
+    def run(self, microbatch: Microbatch) -> Outcome:
+        if self._fallback:
+            journal, signature = self._fallback
+            same = signature == microbatch.exact_signature and not journal.changes()
+            return Outcome(Journal(self.script.authors), None if same else "an attribute or argument changed")
+        modules = self.script.modules
+        if unlike := {
+            path for path, old in self._alike.items() if not identical(old, attributes_of(modules[path]))
+        }:
+            self._lessons.unlike |= unlike
+            return Outcome(Journal(self.script.authors), f"an attribute of {min(unlike)} changed")
+        outcome = Rehearsal(self.script, self.watched, self._computes).run(self._objective, microbatch.value)
+        if outcome.caches and not outcome.problem:
+            self._computes = True
+            outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
+        return outcome
+
+    def fall_back(self, microbatch: Microbatch) -> None:
+        modules = [self.script.modules[line.path] for line in self.script.calls() if line.call.entered]
+        self._fallback = self.script.journal(*modules, deep=True), microbatch.exact_signature
+
+    def shape_digest(self) -> int:
+        """Equal on ranks whose own Python takes the same way. A cache may be full on one and not another."""
+        lines = self._lines if self.watched else []
+        own = [
+            line for line in lines if not any(each.call and each.call.runs_itself for each in line.outward())
+        ]
+        return digest([line.site[2] for line in own if any(not role.pure for role in line.results)])
+
+    def value_digest(self, outcome: Outcome) -> int:
+        """Equal on ranks whose Python has drawn the same numbers."""
+        values: list[Any] = []
+        for line in self._lines:
+            if not (line.parent and line.parent.call.runs_itself):
+                found = leaves(line.arguments)
+                values += [
+                    outcome.given.get(each, each.example) if isinstance(each, Given) else each
+                    for each in found
+                ]
+                outside = [role for role in line.inputs if role.outside is not None]
+                values += [outcome.given.get(role.given, role.outside) for role in outside]
+        return digest([_plain(each) for each in values])
+
+
+def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:
+    present = set(nodes)
+    for node in present:
+        if call := info(node).call:
+            if runs_as_graph(node, present):
+                yield from _run_by_themselves(call.body.nodes)
+            elif call.line and not info(node).stand_in:
+                yield call.line
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return checksum(value) if value.is_cpu else None
+    if isinstance(value, np.ndarray | np.number):
+        return value.tobytes()
+    return value if isinstance(value, int | float) else None

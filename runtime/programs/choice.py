@@ -1,0 +1,186 @@
+"""Chooses the program for each microbatch of a step, and lowers the model where none is right."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.lowering.recipes import guards_hold
+from stagecut.compiler.lowering.rehearsal import Outcome
+from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.python_state.holders import Draws
+from stagecut.runtime.batches import Microbatch, digest
+from stagecut.runtime.programs.variants import Variant, Variants
+
+#: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
+_MAX_ATTEMPTS = 16
+_Checked = tuple[Variant, Outcome]
+
+
+class _Outdated(Exception):
+    """What has been learned makes the programs wrong that earlier microbatches were given."""
+
+
+class Choice:
+    """Rehearses the microbatches in order. If the step is then refused, what that changed is undone."""
+
+    def __init__(self, variants: Variants, with_loss: bool) -> None:
+        self._variants, self._with_loss, self._lessons = variants, with_loss, variants.lessons
+        self._mode: Hashable = None
+        self._done: list[Outcome] = []
+        #: Rehearsals that would go the same way again, by key and by the microbatch's Python values.
+        self._steady: dict[Hashable, list[_Checked]] = {}
+        #: Why a new program did not fit, why the step was lowered, and how the closest old program failed.
+        self._problem: str | None = None
+        self._cause: str | None = None
+        self._failed: Outcome | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if error:
+            self._undo()
+        else:
+            self._variants.recurrence.note_step(self._cause)
+
+    def known(self, microbatches: list[Microbatch]) -> list[Variant] | None:
+        """Without lowering."""
+        self._mode = self._variants.mode()
+        found = []
+        for each in microbatches:
+            if (checked := self._find(each)) is None:
+                return None
+            found.append(checked)
+        return self._bound(found)
+
+    def built(self, microbatches: list[Microbatch]) -> list[Variant]:
+        """Starts over, and lowers where it has to."""
+        while True:
+            self._undo()
+            try:
+                return self._bound([self._find(each) or self._lower(each) for each in microbatches])
+            except _Outdated:
+                self._steady.clear()
+
+    def _undo(self) -> None:
+        while self._done:
+            self._done.pop().journal.undo()
+
+    def _find(self, microbatch: Microbatch) -> _Checked | None:
+        key = self._variants.key(microbatch, self._with_loss, self._mode)
+        for variant, outcome in self._steady.get((key, microbatch.exact_signature), ()):
+            if guards_hold(variant.guards, microbatch.tensors):
+                return variant, outcome
+        branches = self._variants.branches(key)
+        failed = []
+        for variant in branches:
+            if guards_hold(variant.guards, microbatch.tensors):
+                outcome = variant.check.run(microbatch)
+                if not outcome.problem:
+                    branches.insert(0, branches.pop(branches.index(variant)))
+                    return self._accept(microbatch, key, variant, outcome)
+                failed.append(outcome)
+        # The closest program is the one that new inputs alone would mend.
+        self._failed = next((each for each in failed if not each.where), failed[0] if failed else None)
+        return None
+
+    def _accept(self, microbatch: Microbatch, key: Hashable, variant: Variant, outcome: Outcome) -> _Checked:
+        if microbatch.is_filler and outcome.changes:
+            outcome.journal.undo()
+        elif outcome.changes:
+            self._done.append(outcome)
+            self._steady.clear()
+        elif not (outcome.hands_over or (outcome.given and self._lessons.unpredictable)):
+            self._steady.setdefault((key, microbatch.exact_signature), []).append((variant, outcome))
+        return variant, outcome
+
+    def _lower(self, microbatch: Microbatch) -> _Checked:
+        variants, lessons = self._variants, self._lessons
+        outdating = lessons.size()[0]
+        if self._failed:
+            self._learn(self._failed)
+        self._cause = self._cause or self._why_lowered(microbatch)
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                variant = variants.build(microbatch.value, self._with_loss)
+            finally:
+                if is_outdated := lessons.size()[0] != outdating:
+                    variants.forget()
+            if is_outdated and self._done:
+                raise _Outdated
+            outdating = lessons.size()[0]
+            if outcome := self._first_rehearsal(variant, microbatch):
+                key = variants.key(microbatch, self._with_loss, self._mode)
+                # A library may have put its hooks on the model in that rehearsal.
+                for each in {key, variants.key(microbatch, self._with_loss, variants.mode())}:
+                    variants.branches(each).insert(0, variant)
+                return self._accept(microbatch, key, variant, outcome)
+        raise LoweringError(
+            f"The model's Python does something new on every call: {self._problem}. Move that code into a "
+            "small module of its own, and keep it whole with LeafFusion(leaves=[...])."
+        )
+
+    def _why_lowered(self, microbatch: Microbatch) -> str:
+        if self._failed and self._failed.problem:
+            return self._failed.problem
+        if self._variants.branches(self._variants.key(microbatch, self._with_loss, self._mode)):
+            return "the code between blocks reads a tensor's value, which changes"
+        if self._variants.has_seen(microbatch):
+            return "hooks, modes or frozen weights have changed"
+        return f"{microbatch} (a new shape)"
+
+    def _first_rehearsal(self, variant: Variant, microbatch: Microbatch) -> Outcome | None:
+        """From the state that lowering saw. None means that lowering would now do better."""
+        check, lessons = variant.check, self._lessons
+        outcome = check.run(microbatch)
+        if outcome.where:
+            check.direct(follow_leaks=True)
+            outcome = check.run(microbatch)
+        if not outcome.problem:
+            return outcome
+        self._problem = outcome.problem
+        lessons.unpredictable |= bool(outcome.varying)
+        if not outcome.where:
+            self._learn(outcome)
+            return None
+        if any(line.target == LOSS and line.call.runs_itself for line in outcome.where.outward()):
+            lessons.loss_changes += 1
+            return None
+        opened = [line for line in check.script.calls() if line.call.entered and not line.call.runs_itself]
+        if any(line.call.changes or line.varies for line in opened) or outcome.where.call.names:
+            reason = f"its Python does not do the same twice: {outcome.problem}"
+            owner = next((line for line in outcome.where.outward() if line in opened), outcome.where)
+            lessons.whole.setdefault(owner.path, reason)
+            return None
+        check.fall_back(microbatch)
+        return check.run(microbatch)
+
+    def _learn(self, outcome: Outcome) -> None:
+        self._lessons.varying.update(outcome.varying)
+        self._lessons.kept |= outcome.kept
+        if outcome.where and outcome.where.target == LOSS and outcome.where.call.runs_itself:
+            self._lessons.loss_changes += 1
+
+    def _bound(self, found: list[_Checked]) -> list[Variant]:
+        """Each program with the values that its microbatch's Python gave."""
+        bound: dict[int, Variant] = {}
+        for variant, outcome in found:
+            if id(outcome) in bound:
+                continue
+            given = dict(outcome.given)
+            if self._done:
+                given |= {name: each for name, each in outcome.state.items() if name not in variant.state}
+            drew = self._lessons.unpredictable or any(
+                isinstance(each.holder, Draws) for each in outcome.changes
+            )
+            if drew and self._variants.has_peers:
+                variant = replace(
+                    variant, digest=digest((variant.digest, variant.check.value_digest(outcome)))
+                )
+            if given:
+                interpreters = {index: each.given(given) for index, each in variant.interpreters.items()}
+                variant = replace(variant, interpreters=interpreters)
+            bound[id(outcome)] = variant
+        return [bound[id(outcome)] for _, outcome in found]

@@ -1,0 +1,60 @@
+"""Notices modules and parameters that are replaced, added or removed between steps."""
+
+from typing import Any
+
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.model.skeleton import Skeleton
+
+
+class Edits:
+    """Follows edits of modules without parameters. Others are refused, since weights cannot move."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._skeleton = skeleton
+        self._accept()
+
+    def _accept(self) -> None:
+        self._skeleton.follow_weightless()
+        self._modules = list(self._skeleton.modules.values())
+        self._ids = self._identities()
+        # It also keeps the objects alive, so that their ids mean them.
+        self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
+
+    def _identities(self) -> list[Any]:
+        found: list[Any] = []
+        for module in self._modules:
+            state = module.__dict__
+            found += (type(module), *state["_modules"], *map(id, state["_modules"].values()))
+            found += map(id, state["_parameters"].values())
+        return found
+
+    def follow(self) -> bool:
+        """Says whether the model has changed."""
+        if self._identities() == self._ids:
+            return False
+        for path, before in self._before.items():
+            now = _members(self._skeleton.modules[path])
+            for name in before | now:
+                old, new = before.get(name), now.get(name)
+                if old is not new and (_has_weights(old) or _has_weights(new)):
+                    verb = "added" if old is None else "removed" if new is None else "replaced"
+                    raise StagecutError(
+                        f"{join_path(path, name)} was {verb} after the Pipeline took the model over, and "
+                        "weights cannot move now. Undo that, or make the edit before `compile`. To go on "
+                        "from here, load pipe.full_state_dict() into a new model, edit that, and compile it."
+                    )
+        self._accept()
+        return True
+
+
+def _members(module: nn.Module) -> dict[str, Any]:
+    return {**module._modules, **module._parameters}
+
+
+def _has_weights(member: Any) -> bool:
+    if isinstance(member, nn.Module):
+        return next(member.parameters(), None) is not None
+    return member is not None

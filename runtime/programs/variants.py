@@ -1,0 +1,119 @@
+"""Keeps the programs for the shapes and modes that have been seen."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from stagecut.compiler.execution.interpreter import Interpreter, Weights
+from stagecut.compiler.graph.dataflow import Flow
+from stagecut.compiler.graph.nodes import Context, TensorSpec, info
+from stagecut.compiler.lowering.recipes import Guard
+from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import Link
+from stagecut.runtime.batches import Microbatch, digest
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.programs.checks import Check
+from stagecut.runtime.programs.edits import Edits
+from stagecut.runtime.programs.recurrence import Recurrence
+
+_MAX_SIGNATURES = 256
+_MAX_BRANCHES = 32
+
+
+@dataclass(eq=False)
+class Variant:
+    pieces: list[Piece]
+    #: For this rank's pieces. Each takes the batch's tensors, then what it receives; it returns
+    #: what it sends, then its results.
+    interpreters: dict[int, Interpreter]
+    links: tuple[Link, ...]
+    #: What crosses between two pieces, by their numbers and whether it is the gradients.
+    crossing: dict[tuple[int, int, bool], list[TensorSpec]]
+    guards: tuple[Guard, ...]
+    targets: Targets | None
+    output_layout: Any
+    #: Buffers and attributes that a forward pass changes.
+    state: tuple[str, ...]
+    #: Equal on ranks that agree on what crosses between them.
+    digest: int
+    check: Check
+
+
+class Variants:
+    def __init__(self, compilation: Compilation, mesh: Mesh, weights: Weights) -> None:
+        self._compilation, self._mesh, self._weights = compilation, mesh, weights
+        self._cache: dict[Any, list[Variant]] = {}
+        self._edits = Edits(compilation.skeleton)
+        self.lessons = compilation.lessons
+        self.recurrence = Recurrence()
+        self.has_peers = mesh.pipeline_group is not None
+
+    def mode(self) -> Hashable:
+        """What decides how the blocks were lowered, and so what no rehearsal sees."""
+        if self._edits.follow():
+            self.forget()
+        modules = self._compilation.skeleton.modules.values()
+        return (
+            Context.current(self._mesh.device.type),
+            tuple([(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in modules]),
+        )
+
+    def key(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Hashable:
+        return mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature
+
+    def branches(self, key: Hashable) -> list[Variant]:
+        """The programs for one key, latest first. They differ in the way that the Python took."""
+        branches = self._cache[key] = self._cache.pop(key, [])
+        if len(self._cache) > _MAX_SIGNATURES:
+            del self._cache[next(iter(self._cache))]
+        del branches[_MAX_BRANCHES:]
+        return branches
+
+    def has_seen(self, microbatch: Microbatch) -> bool:
+        return any(key[-1] == microbatch.signature and found for key, found in self._cache.items())
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+    def build(self, microbatch: Any, with_loss: bool) -> Variant:
+        ir, pieces = self._compilation.variant(microbatch, with_loss)
+        interpreters = {
+            piece.index: Interpreter(
+                piece.nodes,
+                [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)],
+                [*(node for nodes in piece.sends.values() for node in nodes), *piece.results],
+                self._compilation.model,
+                self._mesh.device,
+                ir.lowered.context,
+                (self._weights, piece.index),
+                piece.invariant,
+                piece.copies,
+            )
+            for piece in pieces
+            if ir.piece_stages[piece.index] in self._mesh.local_stages
+        }
+        sends = [(piece.index, target, nodes) for piece in pieces for target, nodes in piece.sends.items()]
+        crossing = {
+            (source, target, backward): [
+                spec for spec in map(spec_of, nodes) if spec.requires_grad or not backward
+            ]
+            for source, target, nodes in sends
+            for backward in (False, True)
+        }
+        origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
+        modes = [module.training for module in self._compilation.skeleton.modules.values()]
+        lowered, check = ir.lowered, Check(ir, pieces)
+        return Variant(
+            pieces,
+            interpreters,
+            links_between(pieces),
+            crossing,
+            lowered.guards,
+            lowered.targets,
+            lowered.output_layout,
+            Flow(ir.graph).changed_state,
+            digest((crossing, origins, modes, check.shape_digest())),
+            check,
+        )

@@ -1,0 +1,228 @@
+"""Runs steps: the ranks agree on the work, execute the schedule, and share the result."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.model.precision import cast_on_entry
+from stagecut.compiler.partition.pieces import spec_of
+from stagecut.compiler.partition.placing import units_of
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import (
+    Action,
+    Exchange,
+    Link,
+    Schedule,
+    build_schedule,
+    forward_only,
+    parse_schedule,
+    serial_order,
+    simulate,
+    with_transfers,
+)
+from stagecut.compiler.structure import unflatten
+from stagecut.runtime.batches import digest
+from stagecut.runtime.experts import distribute_experts
+from stagecut.runtime.job.agreement import barrier, gather_objects
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.model.fused_kernels import speed_up
+from stagecut.runtime.model.shared_memory import SharedMemory
+from stagecut.runtime.model.taken_model import DirectCalls
+from stagecut.runtime.programs.variants import Variant
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.executor import Execution
+from stagecut.runtime.step.profile import Profile
+from stagecut.runtime.step.steps import Goal, Job, StepPlanner
+from stagecut.runtime.step.stopwatch import Mark, Phase, Stopwatch
+from stagecut.runtime.step.transport import Transport
+
+
+class Engine:
+    def __init__(
+        self,
+        compilation: Compilation,
+        mesh: Mesh,
+        store: ParameterStore,
+        watch: FailureWatch,
+        shared: SharedMemory,
+    ) -> None:
+        self._model, self._mesh, self._store, self._watch = compilation.model, mesh, store, watch
+        self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
+        self._last_rank = mesh.rank_of(self._piece_stages[-1])
+        for layer in compilation.placement.experts:
+            if (
+                layer.degree > 1
+                and not mesh.alone
+                and mesh.stage in compilation.placement.holders[layer.parameters[0]]
+            ):
+                distribute_experts(self._model, layer, mesh)
+        self.weight_gradients = speed_up(self._model, compilation.ir)
+        if compilation.target.precision == "bf16":
+            cast_on_entry(self._model)
+        self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
+        self.planner = StepPlanner(compilation, mesh, store)
+        self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
+        self._frozen: frozenset[str] | None = None
+        self._is_as_planned = functools.lru_cache(maxsize=64)(
+            functools.partial(_is_as_planned, compilation.placement)
+        )
+        doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())
+        self._loss_dtype = torch.float64 if doubles else torch.float32
+
+    def profile(self, batch: Any) -> Profile:
+        mesh, compilation = self._mesh, self._compilation
+        barrier(mesh.host_group)
+        stopwatch = Stopwatch(mesh.device)
+        loss = self.loss(batch, Goal.TRAIN_STEP, stopwatch=stopwatch)
+        laps = gather_objects(stopwatch.laps(), mesh.host_group)
+        count = len({lap.action.microbatch for each in laps for lap in each if lap.action})
+        prediction = simulate(_schedule(compilation, max(1, count)), compilation.costs, compilation.links)
+        return Profile(laps, self._piece_stages, prediction, compilation.costs, loss)
+
+    def loss(
+        self, batch: Any, goal: Goal, scale: float = 1.0, stopwatch: Stopwatch | None = None
+    ) -> torch.Tensor:
+        jobs, results = self._run(batch, goal, scale, stopwatch.mark if stopwatch else _untimed)
+        total = torch.zeros((), dtype=self._loss_dtype, device=self._mesh.device)
+        for index, (loss,) in sorted(results.items()):
+            if jobs[index].share:
+                total.add_(loss.reshape(()), alpha=jobs[index].share)
+        if self._mesh.data_group and self._mesh.rank == self._last_rank:
+            dist.all_reduce(total, group=self._mesh.data_group)
+        if self._mesh.pipeline_group:
+            dist.broadcast(total, self._last_rank, group=self._mesh.pipeline_group)
+        return total
+
+    def outputs(self, batch: Any) -> list[Any]:
+        jobs, results = self._run(batch, Goal.FORWARD, 1.0, _untimed)
+        return [
+            self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share
+        ]
+
+    def _run(
+        self, batch: Any, goal: Goal, scale: float, mark: Mark
+    ) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
+        train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._direct_calls.allowed())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(train))
+            if not train:
+                stack.enter_context(self._evaluating())
+            jobs = self.planner.prepare(batch, goal, scale)
+            if self._compilation.skeleton.frozen != self._frozen:
+                self._shared_memory.refuse_if_trained()
+                self._frozen = self._compilation.skeleton.frozen
+            store.add_masters()
+            if train and not mesh.alone:
+                stack.enter_context(self._own_randomness())
+            transport = Transport(mesh, self._watch, self._piece_stages, jobs)
+            execution = Execution(
+                self._model,
+                mesh.device,
+                store,
+                self.weight_gradients,
+                self._watch,
+                transport,
+                jobs,
+                goal,
+                scale,
+                mark,
+            )
+            try:
+                store.begin_step(train, all(self._is_as_planned(job.variant) for job in jobs))
+                with self.weight_gradients.enabled():
+                    execution.run(self._steps(len(jobs), _all_links(jobs), train) if jobs else ())
+                self._watch.note("the end of the step")
+                mark(Phase.REDUCE, None)
+                store.end_step(train)
+                mark(Phase.IDLE, None)
+            except BaseException:
+                store.abort_step()
+                raise
+        return jobs, execution.results
+
+    def _shared_output(self, job: Job, tensors: list[torch.Tensor]) -> Any:
+        group, device = self._mesh.pipeline_group, self._mesh.device
+        specs = [spec_of(node) for node in job.variant.pieces[-1].results]
+        if group:
+            shapes = [spec.shape for spec in specs]
+            if any(spec.dynamic for spec in specs):
+                shapes = [tuple(each.shape) for each in tensors] or shapes
+                dist.broadcast_object_list(shapes, self._last_rank, group=group, device=device)
+            blanks = (
+                torch.empty(shape, dtype=spec.dtype, device=device)
+                for shape, spec in zip(shapes, specs, strict=True)
+            )
+            tensors = [
+                each.to(device).resolve_conj().resolve_neg().contiguous() for each in tensors or blanks
+            ]
+            for tensor in tensors:
+                dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
+        return unflatten(job.variant.output_layout, tensors)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    @contextlib.contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Each rank draws its own dropout, while the caller's generators advance alike on all ranks."""
+        device = self._mesh.device
+        seed = digest((int(torch.randint(2**62, (), device="cpu")), self._mesh.rank))
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            yield
+
+
+def _is_as_planned(placement: Placement, variant: Variant) -> bool:
+    planned = {unit.name: set(unit.parameters) for unit in placement.units}
+    units = units_of(variant.pieces).values()
+    return all(planned.get(unit.name, set()).issuperset(unit.parameters) for unit in units)
+
+
+def _all_links(jobs: list[Job]) -> tuple[Link, ...]:
+    differentiable: dict[tuple[int, int], bool] = {}
+    for links in {job.variant.links for job in jobs}:
+        for source, target, trains in links:
+            differentiable[source, target] = trains or differentiable.get((source, target), False)
+    return tuple(Link(*ends, trains) for ends, trains in sorted(differentiable.items()))
+
+
+def _steps_for(
+    compilation: Compilation, mesh: Mesh, count: int, links: tuple[Link, ...], train: bool
+) -> tuple[Action | Exchange, ...]:
+    schedule = (
+        _schedule(compilation, count) if train else forward_only(compilation.placement.piece_stages, count)
+    )
+    return (
+        serial_order(schedule)
+        if mesh.alone
+        else with_transfers(schedule, links, compilation.costs)[mesh.stage]
+    )
+
+
+def _schedule(compilation: Compilation, count: int) -> Schedule:
+    if isinstance(compilation.target.schedule, str):
+        return build_schedule(
+            compilation.ir.schedule, compilation.placement.piece_stages, count, compilation.costs
+        )
+    return parse_schedule(compilation.target.schedule)
+
+
+def _untimed(phase: Phase, action: Action | None) -> None:
+    pass

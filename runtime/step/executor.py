@@ -1,0 +1,202 @@
+"""Carries out a list of actions and exchanges. Every schedule runs through this one loop."""
+
+import contextlib
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.interpreter import Interpreter
+from stagecut.compiler.execution.mirrored import mirror
+from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.partition.pieces import spec_of
+from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
+from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.steps import Goal, Job
+from stagecut.runtime.step.stopwatch import Mark, Phase
+from stagecut.runtime.step.transport import Transport
+
+
+@dataclass
+class _InFlight:
+    """What a piece's backward needs from its forward: the differentiable values, by the other piece."""
+
+    received: dict[int, list[torch.Tensor]]
+    sent: dict[int, list[torch.Tensor]]
+    loss: torch.Tensor | None
+
+
+@dataclass
+class Execution:
+    model: nn.Module
+    device: torch.device
+    store: ParameterStore
+    weight_gradients: WeightGradients
+    watch: FailureWatch
+    transport: Transport
+    jobs: Sequence[Job]
+    goal: Goal
+    scale: float
+    mark: Mark
+
+    def __post_init__(self) -> None:
+        #: The last piece's results by microbatch, on the rank that has it.
+        self.results: dict[int, list[torch.Tensor]] = {}
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._pending: dict[tuple[int, int], PendingProducts] = {}
+        #: Each piece's invariant values, for the shape that it saw last.
+        self._prepared: dict[int, tuple[Interpreter, list[Any]]] = {}
+        self._finished: Counter[int] = Counter()
+
+    def run(self, steps: Sequence[Action | Exchange]) -> None:
+        using_weights = (each for each in steps if isinstance(each, Action) and each.kind != Kind.WEIGHT_GRAD)
+        following = itertools.islice(using_weights, 1, None)
+        backwards = (each for each in steps if isinstance(each, Action) and each.kind is Kind.BACKWARD)
+        last_backward = {each.piece: each.microbatch for each in backwards}
+        for step in steps:
+            if isinstance(step, Exchange):
+                self.mark(Phase.TRANSFER, None)
+                self.transport.post(step)
+                continue
+            self.mark(Phase.IDLE, None)
+            self.transport.settle()
+            if step.kind is Kind.WEIGHT_GRAD:
+                self._weight_gradients(step)
+                continue
+            self.store.expect(next(following, None))
+            if step.kind is Kind.FORWARD:
+                self.store.begin_forward(last_backward.get(step.piece) == step.microbatch)
+                self._forward(step)
+            else:
+                self._backward(step)
+        self.mark(Phase.IDLE, None)
+        self.transport.settle(keep=0)
+
+    def _forward(self, action: Action) -> None:
+        job = self.jobs[action.microbatch]
+        piece = job.variant.pieces[action.piece]
+        inputs = []
+        for position, node in piece.batch.items():
+            given = job.tensors[position]
+            moved = _moved(given, spec_of(node).device_for(self.device), node in piece.overwrites)
+            inputs.append(mirror(moved, given) if info(node).mirrored else moved)
+        # Before the wait for inputs, which hides it.
+        run = job.variant.interpreters[piece.index]
+        if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
+            self._prepared[piece.index] = run, run.prepare()
+        flight = _InFlight({}, {}, None)
+        for source, nodes in piece.receives.items():
+            values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)
+            for node, value in zip(nodes, values, strict=True):
+                assert value is not None
+                if spec_of(node).requires_grad:
+                    flight.received.setdefault(source, []).append(value.requires_grad_())
+                inputs.append(value.clone() if node in piece.overwrites else value)
+        self._begin(action)
+        with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
+            outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
+        for target, nodes in piece.sends.items():
+            sent = [_as_compiled(next(outputs), node) for node in nodes]
+            self.transport.put(
+                Transfer(piece.index, target, action.microbatch, False), [each.detach() for each in sent]
+            )
+            if trained := [
+                each for each, node in zip(sent, nodes, strict=True) if spec_of(node).requires_grad
+            ]:
+                flight.sent[target] = trained
+        if results := list(outputs):
+            self.results[action.microbatch] = [result.detach() for result in results]
+            flight.loss = results[0]
+        if self.goal is Goal.TRAIN_STEP:
+            self._in_flight[action.piece, action.microbatch] = flight
+
+    def _backward(self, action: Action) -> None:
+        key = (action.piece, action.microbatch)
+        flight = self._in_flight.pop(key)
+        seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        if flight.loss is not None:
+            seeds.append(
+                (flight.loss, torch.full_like(flight.loss, self.scale * self.jobs[action.microbatch].share))
+            )
+        for target, sent in flight.sent.items():
+            gradients = self.transport.take(Transfer(action.piece, target, action.microbatch, True), action)
+            seeds += zip(sent, gradients, strict=True)
+        seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
+        self._begin(action)
+        split = action.kind is Kind.INPUT_GRAD
+        with contextlib.ExitStack() as stack:
+            last = not split and self._finish(action.piece)
+            stack.enter_context(self.store.backward(action.piece, last, split))
+            if torch.is_autocast_enabled(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if split:
+                self._pending[key] = stack.enter_context(self.weight_gradients.deferred(self.store.can_defer))
+            if seeds:
+                torch.autograd.backward([root for root, _ in seeds], [gradient for _, gradient in seeds])  # type: ignore[misc]
+        for source, received in flight.received.items():
+            transfer = Transfer(source, action.piece, action.microbatch, True)
+            self.transport.put(transfer, [value.grad for value in received])
+
+    def _weight_gradients(self, action: Action) -> None:
+        pending = self._pending.pop((action.piece, action.microbatch))
+        self._begin(action)
+        self.store.weight_gradients(action.piece, self._finish(action.piece), pending.run)
+        pending.run()
+
+    def _begin(self, action: Action) -> None:
+        self.watch.note(action)
+        self.mark(Phase.FORWARD if action.kind is Kind.FORWARD else Phase.BACKWARD, action)
+
+    def _finish(self, piece: int) -> bool:
+        """Counts a microbatch's gradients as complete, and says whether it was the piece's last."""
+        self._finished[piece] += 1
+        return self._finished[piece] == len(self.jobs)
+
+    @contextlib.contextmanager
+    def _buffers_kept(self, job: Job) -> Iterator[None]:
+        """A filler must not move running statistics."""
+        held = [
+            operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)
+        ]
+        saved = [
+            (each.data, each.data.clone())
+            for each in held
+            if isinstance(each, torch.Tensor) and not each.requires_grad
+        ]
+        yield
+        for buffer, before in saved:
+            buffer.copy_(before)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device, copy=copy).contiguous()
+    # From pageable memory the copy may block the host, and the caller may refill a pinned batch too soon.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
+
+
+def _exists(model: nn.Module, name: str) -> bool:
+    path, _, attribute = name.rpartition(".")
+    return attribute in model.get_submodule(path)._buffers
+
+
+def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
+    """The receiver made room for the compiled shape, and sends back only the gradients it expects to."""
+    spec = spec_of(node)
+    if value.shape != spec.shape or value.dtype != spec.dtype or value.requires_grad > spec.requires_grad:
+        raise StagecutError(
+            f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with "
+            f"requires_grad={spec.requires_grad}, but is {value.dtype} {list(value.shape)} with "
+            f"requires_grad={value.requires_grad}. It depends on something that lowering cannot see: "
+            "cut elsewhere, or make the module around it a leaf."
+        )
+    return value

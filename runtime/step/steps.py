@@ -1,0 +1,202 @@
+"""Turns a batch into the work of one step, on which all ranks agree."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.objective import plain_batch
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.schedules import Link, parse_schedule
+from stagecut.compiler.structure import map_tensors
+from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, digest, split_batch
+from stagecut.runtime.job.agreement import AgreedError, combine, together
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.programs.choice import Choice
+from stagecut.runtime.programs.variants import Variant, Variants
+from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
+
+_DIFFERENT_PROGRAMS = (
+    "compiled different programs for this batch. Set modes, hooks and attributes of the model "
+    "alike on every rank, and seed the generators that forward draws from alike on the ranks of a pipeline."
+)
+_Work = dict[Microbatch, Variant]
+
+
+class Goal(enum.IntEnum):
+    TRAIN_STEP = 0
+    EVAL_STEP = 1
+    FORWARD = 2
+
+
+@dataclass
+class Job:
+    """One microbatch."""
+
+    variant: Variant
+    tensors: list[torch.Tensor]
+    #: Its share of the step's loss. A filler has none: it only keeps this replica in step with the others.
+    share: float
+
+
+class _Tally(NamedTuple):
+    """What a rank tells the others of its microbatches that have targets."""
+
+    size: int
+    weight: float
+    program: int
+    item_counts: Stated
+
+
+class StepPlanner:
+    def __init__(self, compilation: Compilation, mesh: Mesh, store: ParameterStore) -> None:
+        self._compilation, self._mesh, self._store = compilation, mesh, store
+        self._variants = Variants(compilation, mesh, store)
+        target = compilation.target
+        self._fixed_count = (
+            0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches
+        )
+        self.microbatches = target.microbatches or self._fixed_count or mesh.stages
+        self._frozen_here: frozenset[str] | None = None
+        self._connected: set[tuple[Link, ...]] = set()
+
+    def prepare(self, batch: Any, goal: Goal, scale: float) -> list[Job]:
+        with Choice(self._variants, with_loss=goal is not Goal.FORWARD) as choice:
+            return self._prepare(batch, goal, scale, choice)
+
+    def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[Job]:
+        mesh = self._mesh
+        frozen = frozenset(
+            name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad
+        )
+
+        def split() -> tuple[tuple[list[Microbatch], _Work | None], tuple[Any, ...]]:
+            microbatches = self._microbatches(batch, goal)
+            known = choice.known(microbatches)
+            identity = digest((batch_digest(batch), scale)) if mesh.pipeline_group else 0
+            work, tally = (None, None) if known is None else weigh(microbatches, known)
+            return (microbatches, work), (identity, frozen != self._frozen_here, tally)
+
+        def weigh(microbatches: list[Microbatch], variants: list[Variant]) -> tuple[_Work, _Tally]:
+            work = self._with_targets(microbatches, variants, goal)
+            stated = stated_in(_by_item_count(batch, work))
+            return work, _Tally(
+                len(work), sum(each.weight for each in work), _digest_of(work.values()), stated
+            )
+
+        found, table = together(split, mesh.host_group)
+        microbatches, work = found
+        identities, changes, tallies = zip(*table, strict=True)
+        self._require_same(
+            identities,
+            "were given different batches or scales. The ranks of one pipeline must pass the same: shard "
+            "the data by pipe.data_rank of pipe.data_size, not by rank, and shuffle it with one seed.",
+        )
+        if any(changes):
+            self._agree_on_frozen(frozen)
+        if work is None or None in tallies or any(changes):
+            work, counted = together(lambda: weigh(microbatches, choice.built(microbatches)), mesh.host_group)
+            tallies = tuple(counted)
+        sizes, weights, programs, item_counts = zip(*tallies, strict=True)
+        self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
+        total = sum(weights[: mesh.replicas])
+        recounted = share_out(_by_item_count(batch, work), item_counts, total)
+        fillers = self._fillers(list(work), sizes, goal)
+        everything, variants = [*work, *fillers], list(work.values())
+        variants += variants[-1:] * len(fillers)
+        if recounted or not all(sizes):
+            # A guard may read the count, and a filler may be another replica's microbatch.
+            variants, digests = together(
+                lambda: (built := choice.built(everything), _digest_of(built)), mesh.host_group
+            )
+            self._require_same(digests, _DIFFERENT_PROGRAMS)
+        self._connect(variants)
+        return [
+            Job(variant, microbatch.tensors, microbatch.weight / total)
+            for variant, microbatch in zip(variants, everything, strict=True)
+        ]
+
+    def _microbatches(self, batch: Any, goal: Goal) -> list[Microbatch]:
+        objective, model = self._compilation.objective, self._compilation.model
+        if goal is Goal.FORWARD:
+            whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
+            return [Microbatch(each, 1.0) for each in whole]
+        return [
+            with_count_as_input(each, objective.by_name(model, each), weight)
+            for each in split_batch(batch, self.microbatches)
+            if (weight := objective.known_weight(model, each)) != 0
+        ]
+
+    def _with_targets(self, microbatches: list[Microbatch], variants: list[Variant], goal: Goal) -> _Work:
+        """Counts the targets where only lowering could tell how, and leaves out microbatches with none."""
+        objective, model = self._compilation.objective, self._compilation.model
+        work = dict(zip(microbatches, variants, strict=True))
+        for each, variant in work.items():
+            if not each.is_weighed:
+                seen = variant.targets
+                each.weight = (
+                    seen.count(each.tensors) if seen else objective.default_weight(model, each.value)
+                )
+        work = {each: variant for each, variant in work.items() if each.weight}
+        if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(work):
+            raise StagecutError(
+                f"The step has {len(work)} microbatches, but your schedule orders "
+                f"{self._fixed_count}. Pass that many, or extend the schedule."
+            )
+        return work
+
+    def _connect(self, variants: list[Variant]) -> None:
+        """Connects this host to those of the stages that it will exchange values with."""
+        if new := {variant.links for variant in variants} - self._connected:
+            mesh, stages = self._mesh, self._compilation.placement.piece_stages
+            pairs = [{stages[link.source], stages[link.target]} for links in new for link in links]
+            mesh.connect_hosts(mesh.rank_of(stage) for pair in pairs if mesh.stage in pair for stage in pair)
+            self._connected |= new
+
+    def _require_same(self, values: Sequence[object], complaint: str) -> None:
+        for rank, value in enumerate(values):
+            first = rank % self._mesh.replicas
+            if value != values[first]:
+                raise AgreedError(f"Ranks {first} and {rank} {complaint}")
+
+    def _agree_on_frozen(self, frozen: frozenset[str]) -> None:
+        everywhere, trained = combine(
+            (frozen, frozenset(self._store.shards) - frozen),
+            lambda ours, theirs: (ours[0] | theirs[0], ours[1] | theirs[1]),
+            self._mesh.host_group,
+        )
+        if disputed := sorted(everywhere & trained):
+            raise AgreedError(
+                f"{disputed[0]} is frozen on some of the ranks that hold it and not on others. "
+                "Set requires_grad alike on all of them."
+            )
+        self._compilation.skeleton.frozen, self._frozen_here = everywhere, frozen
+
+    def _fillers(self, real: list[Microbatch], counts: Sequence[int], goal: Goal) -> list[Microbatch]:
+        """Copies of a real microbatch. One without targets would not do: zero times its NaN is NaN."""
+        lockstep = self._store.lockstep or self._mesh.expert_degree > 1
+        wanted = max(counts) if lockstep else len(real)
+        if wanted and goal is Goal.TRAIN_STEP:
+            wanted = max(wanted, self._fixed_count)
+        sample = real[-1].value if real else None
+        if lockstep and wanted and not all(counts):
+            lent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), sample)
+            offer = (self._mesh.rank if real else self._mesh.world_size, lent)
+            _, first = combine(offer, partial(min, key=itemgetter(0)), self._mesh.host_group)
+            sample = sample if real else first
+        return [Microbatch(sample, 0.0) for _ in range(wanted - len(real))]
+
+
+def _by_item_count(batch: Any, work: _Work) -> list[list[Microbatch]]:
+    """The microbatches that came with one `num_items_in_batch`."""
+    return [[each] for each in work] if isinstance(batch, Microbatches) or not work else [list(work)]
+
+
+def _digest_of(variants: Iterable[Variant]) -> int:
+    return digest([variant.digest for variant in variants])
