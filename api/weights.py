@@ -20,8 +20,8 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region, Shard, local_part
 from stagecut.runtime.weights.export import FILE_BYTES, export
 from stagecut.runtime.weights.files import WeightFiles
+from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.original import Original, follow_moves
-from stagecut.runtime.weights.skeleton import Skeleton
 from stagecut.runtime.weights.source import Checkpoint, ModelSource, listing
 
 
@@ -103,14 +103,14 @@ def save_pretrained(
 ) -> None:
     """Collective: rank 0 gathers and writes one file at a time, and a failure is raised on every rank."""
     aliases: dict[str, Sequence[str]] = {name: info.aliases for name, info in placement.parameters.items()}
-    blanks = {
+    metas = {
         name: torch.empty(info.shape, dtype=info.dtype, device="meta")
         for name, info in placement.parameters.items()
     }
     parts = {
         name: (shard.region, local_part(shard.parameter)) for name, shard in shards.items() if shard.primary
     }
-    slots = Skeleton(model).slots
+    slots = MetaModel(model).slots
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if slots[name].persistent:
             if buffer.layout != torch.strided:
@@ -118,11 +118,11 @@ def save_pretrained(
                     f"{name} is a sparse buffer, which safetensors cannot hold. Register it with "
                     "persistent=False, or use pipe.save."
                 )
-            aliases[name], blanks[name] = (
+            aliases[name], metas[name] = (
                 (name,),
                 torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),
             )
             if mesh.rank == mesh.rank_of(placement.buffer_stages.get(name, 0), 0):
                 parts[name] = Region.whole(tuple(buffer.shape)), buffer.detach()
-    layout = partial(folder_format, model, blanks, aliases)
-    export(blanks, parts, layout, mesh, Path(folder).expanduser(), file_bytes)
+    layout = partial(folder_format, model, metas, aliases)
+    export(metas, parts, layout, mesh, Path(folder).expanduser(), file_bytes)

@@ -93,7 +93,7 @@ def compilable_calls(ir: IR, calls: list[fx.Node]) -> Iterator[fx.Node]:
     def is_plain(node: fx.Node) -> bool:
         details = ir.info(node)
         call = details.call
-        return not (call is None or call.experts or call.taps or call.as_graph or details.stand_in)
+        return not (call is None or call.experts or call.side_outputs or call.as_graph or details.stand_in)
 
     whole = [node for node in calls if is_plain(node)]
     paths = {str(node.target) for node in calls if not is_plain(node)}

@@ -187,7 +187,7 @@ def test_a_stalled_rank_ends_the_job_after_the_timeout(ranks, where, statuses):
 
 
 def write_to_a_silent_store():
-    log, entry = failure_log.FailureLog(dist.group.WORLD), failure_log.Entry("cause", 0, "stalled")
+    log, entry = failure_log.FailureLog(dist.group.WORLD), failure_log.Report("cause", 0, "stalled")
     over = threading.Event()
     log._store = mock.Mock(get=lambda key: over.wait())
     with mock.patch.object(failure_log, "_STORE_SECONDS", 1):

@@ -122,9 +122,9 @@ class TransformersConventions(Conventions):
         if has_mask:
             full["attention_mask"] = torch.ones_like(microbatch["attention_mask"])
 
-        def matters(key: str, position: int, blank: int) -> bool:
+        def matters(key: str, position: int, filler: int) -> bool:
             changed = full[key].clone()
-            changed[:, position] = blank
+            changed[:, position] = filler
             return count({**full, key: changed}) != count(full)
 
         ignored = microbatch.get("ignore_index", _IGNORED_LABEL)

@@ -14,7 +14,7 @@ from torch import nn
 from stagecut.adapter.weights import convert_keys, is_instance, is_pretrained
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.export import WEIGHT_FILES, Format, Tensors
-from stagecut.runtime.weights.skeleton import Skeleton
+from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.stored import Stored
 
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -22,23 +22,23 @@ _ADAPTER_FILE = "adapter_model.safetensors"
 _STALE = re.compile(rf"{WEIGHT_FILES.pattern}|adapter_model\.safetensors|adapter_config\.json")
 
 
-def folder_format(model: nn.Module, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
-    """`blanks` has a meta tensor for each parameter and persistent buffer, a tied one once."""
+def folder_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+    """`metas` has a meta tensor for each parameter and persistent buffer, a tied one once."""
     if is_instance(model, "peft.peft_model", "PeftModel") or vars(model).get("_hf_peft_config_loaded"):
-        return _adapter_format(model, blanks, aliases)
+        return _adapter_format(model, metas, aliases)
     if is_pretrained(model):
-        return _pretrained_format(model, blanks, aliases)
-    return Format([[name] for name in blanks])
+        return _pretrained_format(model, metas, aliases)
+    return Format([[name] for name in metas])
 
 
-def _pretrained_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+def _pretrained_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
     from transformers.core_model_loading import revert_weight_conversion
 
     # `from_pretrained` ties only the weights that the model declares; any other copy has to be in the file.
     followers = model.all_tied_weights_keys
     skipped = model._keys_to_ignore_on_save or ()
     saved_as = {}
-    for name in blanks:
+    for name in metas:
         paths = [path for path in aliases[name] if path not in followers] or [name]
         if paths := [path for path in paths if path not in skipped]:
             saved_as[name] = paths
@@ -50,19 +50,19 @@ def _pretrained_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequen
             for number, path in enumerate(saved_as[name])
         }
 
-    skeleton = Skeleton(model)
-    for name, blank in blanks.items():
+    skeleton = MetaModel(model)
+    for name, meta in metas.items():
         for path in aliases[name]:
             if path in skeleton.slots:
-                skeleton.slots[path].put(blank)
+                skeleton.slots[path].put(meta)
 
     def published_names(tensors: Tensors) -> Tensors:
         return revert_weight_conversion(skeleton.root, own_names(tensors))
 
     describe = partial(
-        _describe, model, next((each.dtype for each in blanks.values() if each.is_floating_point()), None)
+        _describe, model, next((each.dtype for each in metas.values() if each.is_floating_point()), None)
     )
-    wanted = {name: blanks[name] for name in saved_as}
+    wanted = {name: metas[name] for name in saved_as}
     groups = _conversion_groups(skeleton.root, own_names(wanted), published_names(wanted), saved_as)
     if groups is None:
         return Format([[name] for name in saved_as], own_names, describe, stale=_STALE)
@@ -98,7 +98,7 @@ def _describe(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def _adapter_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+def _adapter_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
     from peft import get_peft_model_state_dict
 
     if len(model.peft_config) != 1:
@@ -109,7 +109,7 @@ def _adapter_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[
     prefix = "base_model.model." if is_pretrained(model) else ""
 
     def select(tensors: Tensors) -> Tensors:
-        state = {path: tensor for name, tensor in {**blanks, **tensors}.items() for path in aliases[name]}
+        state = {path: tensor for name, tensor in {**metas, **tensors}.items() for path in aliases[name]}
         return get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
 
     def encode(tensors: Tensors) -> Tensors:
@@ -120,6 +120,6 @@ def _adapter_format(model: Any, blanks: Tensors, aliases: Mapping[str, Sequence[
         saved.inference_mode = True
         saved.save_pretrained(folder)
 
-    chosen = {id(blank) for blank in select({}).values()}
-    names = [name for name, blank in blanks.items() if id(blank) in chosen]
+    chosen = {id(meta) for meta in select({}).values()}
+    names = [name for name, meta in metas.items() if id(meta) in chosen]
     return Format([names], encode, describe, _ADAPTER_FILE, re.compile(re.escape(_ADAPTER_FILE)))

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from stagecut.adapter.weights import is_instance, is_pretrained
-from stagecut.runtime.weights.skeleton import Skeleton, join
+from stagecut.runtime.weights.meta_model import MetaModel, join
 from stagecut.runtime.weights.source import Initialisation
-from stagecut.runtime.weights.steps import Step, accepts, method_step, reset_steps
+from stagecut.runtime.weights.steps import InitStep, accepts, method_step, reset_steps
 
 
-def initialisation(skeleton: Skeleton) -> Initialisation:
+def initialisation(skeleton: MetaModel) -> Initialisation:
     """torch's defaults, then the model's own initialiser over them, then peft's additions."""
     modules: list[tuple[str, Any]] = list(skeleton.root.named_modules())
     for _, module in modules:
@@ -30,14 +30,14 @@ def initialisation(skeleton: Skeleton) -> Initialisation:
     )
 
 
-def _model_steps(module: Any, path: str, owner: Any) -> Iterator[Step]:
+def _model_steps(module: Any, path: str, owner: Any) -> Iterator[InitStep]:
     """Children first, each by the nearest `_init_weights(module)` above it, as transformers does."""
     if hasattr(type(module), "_init_weights") and accepts(module._init_weights, module):
         owner = module
     for name, child in module.named_children():
         yield from _model_steps(child, join(path, name), owner)
     if owner is not None:
-        yield Step(f"_init_weights({path})", module, partial(owner._init_weights, module))
+        yield InitStep(f"_init_weights({path})", module, partial(owner._init_weights, module))
     if owner is not module:
         yield from method_step(path, module, ("init_weights", "_init_weights"))
 
@@ -55,17 +55,17 @@ def _adapters(module: nn.Module) -> list[nn.Module]:
     )
 
 
-def _peft_steps(modules: list[tuple[str, Any]]) -> Iterator[Step]:
+def _peft_steps(modules: list[tuple[str, Any]]) -> Iterator[InitStep]:
     configs = {
         name: each for _, module in modules for name, each in vars(module).get("peft_config", {}).items()
     }
     for path, module in modules:
         if is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
-            yield Step(f"{path}.modules_to_save", module, partial(_copy_original, module))
+            yield InitStep(f"{path}.modules_to_save", module, partial(_copy_original, module))
         elif _is_tuner(module) and hasattr(module, "reset_lora_parameters"):
             for name, config in configs.items():
                 reset = partial(_reset_lora, module, name, config.init_lora_weights)
-                yield Step(f"{path}.reset_lora_parameters({name})", module, reset)
+                yield InitStep(f"{path}.reset_lora_parameters({name})", module, reset)
 
 
 def _copy_original(wrapper: Any) -> None:

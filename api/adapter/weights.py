@@ -12,7 +12,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.files import WeightFiles, read_json
-from stagecut.runtime.weights.skeleton import Skeleton, join
+from stagecut.runtime.weights.meta_model import MetaModel, join
 from stagecut.runtime.weights.source import Checkpoint
 from stagecut.runtime.weights.stored import Stored, convert
 
@@ -57,7 +57,7 @@ def open_checkpoint(model: nn.Module, files: WeightFiles) -> Checkpoint:
         return Checkpoint(files, files.tensors)
 
     # Conversions look at the model's shapes when they run, by which time the model has been split.
-    skeleton = Skeleton(model)
+    skeleton = MetaModel(model)
     [(path, inner)] = outermost_pretrained(skeleton.root)
     prefix = join(path, "")
     own_names = {

@@ -24,7 +24,7 @@ from stagecut.cli.train.model import load_trainee
 from stagecut.cli.train.optimizer import build_optimizer, learning_rate
 from stagecut.cli.train.options import TrainOptions
 from stagecut.cli.train.progress import Reporter, StepRecord
-from stagecut.cli.train.setup import Work, describe_run, load_work, start_pipeline
+from stagecut.cli.train.setup import Prepared, describe_run, load_work, start_pipeline
 from stagecut.cli.train.signals import StopRequest
 
 
@@ -82,7 +82,7 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
     return result
 
 
-def _summary(options: TrainOptions, work: Work, notes: list[str]) -> str:
+def _summary(options: TrainOptions, work: Prepared, notes: list[str]) -> str:
     lines = notes + [f"data: {note}" for note in work.training.notes]
     if work.evaluation is not None:
         lines += [
@@ -98,7 +98,7 @@ class _Loop:
     def __init__(
         self,
         options: TrainOptions,
-        work: Work,
+        work: Prepared,
         pipe: Pipeline,
         folder: RunFolder,
         run: Run,

@@ -26,7 +26,7 @@ _ADJUSTABLE = ("warmup", "decay", "clip", "revision", "attention")
 
 
 @dataclass(frozen=True)
-class Work:
+class Prepared:
     training: Corpus
     evaluation: Corpus | None
     collator: Collator
@@ -35,7 +35,7 @@ class Work:
     steps: int
 
 
-def load_work(options: TrainOptions, trainee: Trainee, show_progress: bool) -> Work:
+def load_work(options: TrainOptions, trainee: Trainee, show_progress: bool) -> Prepared:
     reading, encoder = options.reading(), trainee.encoder
     evaluation = None
     with _datasets_progress(show_progress):
@@ -60,7 +60,7 @@ def load_work(options: TrainOptions, trainee: Trainee, show_progress: bool) -> W
         raise sc.StagecutError(
             f"--trace-step {options.trace_step} is past the run's {steps} steps. Lower it."
         )
-    return Work(training, evaluation, Collator(encoder, options.pad_multiple), rows, steps)
+    return Prepared(training, evaluation, Collator(encoder, options.pad_multiple), rows, steps)
 
 
 def _names(given: Any) -> list[str]:
@@ -81,7 +81,7 @@ def _datasets_progress(shown: bool) -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def describe_run(options: TrainOptions, layout: Layout, trainee: Trainee, work: Work) -> Run:
+def describe_run(options: TrainOptions, layout: Layout, trainee: Trainee, work: Prepared) -> Run:
     fixed = {
         MODEL: trainee.name,
         COMMIT: trainee.commit,
@@ -105,7 +105,7 @@ def start_pipeline(
     options: TrainOptions,
     layout: Layout,
     trainee: Trainee,
-    work: Work,
+    work: Prepared,
     device: torch.device,
     planned: Path | None,
 ) -> sc.Pipeline:

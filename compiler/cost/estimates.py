@@ -31,7 +31,7 @@ from stagecut.compiler.schedules import (
 SPLIT_BACKWARD = ("zb1p", "zbv", "dualpipev")
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
     schedule: str
     piece_stages: tuple[int, ...]
     #: The first group of each piece.
@@ -122,7 +122,7 @@ class Estimator:
     def _reduce(self, unit: Footprint) -> float:
         return self._ring(unit.reduced) * (self._level >= 2)
 
-    def _is_split(self, layout: Layout) -> bool:
+    def _is_split(self, layout: Partition) -> bool:
         if self._order:
             kinds = {action.kind for order in self._order.orders for action in order}
             return self.defers and Kind.WEIGHT_GRAD in kinds
@@ -131,7 +131,7 @@ class Estimator:
     def _ring(self, nbytes: float) -> float:
         return nbytes * (1 - 1 / self.replicas) / self._machine.network_bytes
 
-    def predict(self, layout: Layout, microbatches: int | None = None) -> Prediction:
+    def predict(self, layout: Partition, microbatches: int | None = None) -> Prediction:
         costs, links = self.costs(layout)
         count = microbatches or self.microbatches
         schedule = self._order or build_schedule(layout.schedule, layout.piece_stages, count, costs)
@@ -147,18 +147,18 @@ class Estimator:
             )
         return Prediction(simulation, memory)
 
-    def members(self, layout: Layout) -> list[list[int]]:
+    def members(self, layout: Partition) -> list[list[int]]:
         """The groups of each stage."""
         members: list[list[int]] = [[] for _ in range(self.stages)]
         for stage, span in zip(layout.piece_stages, layout.spans(len(self.groups)), strict=True):
             members[stage] += span
         return members
 
-    def _work_in(self, layout: Layout) -> list[Work]:
+    def _work_in(self, layout: Partition) -> list[Work]:
         work = self._split_work if self._is_split(layout) else self.work
         return [each.recomputed() if at in layout.recomputed else each for at, each in enumerate(work)]
 
-    def costs(self, layout: Layout) -> tuple[Costs, list[Link]]:
+    def costs(self, layout: Partition) -> tuple[Costs, list[Link]]:
         machine, piece_of = self._machine, layout.pieces(len(self.groups))
         crossing: dict[tuple[int, int], list[_Value]] = defaultdict(list)
         for value in self._values:
@@ -190,7 +190,7 @@ class Estimator:
             )
         return Costs(pieces, transfers, self._end_seconds(layout, piece_of)), links
 
-    def _end_seconds(self, layout: Layout, piece_of: list[int]) -> tuple[float, ...]:
+    def _end_seconds(self, layout: Partition, piece_of: list[int]) -> tuple[float, ...]:
         """What a stage waits for once in a step: sums over replicas and tied copies, and new weights."""
         members, work = self.members(layout), self._work_in(layout)
         held, seconds = [[each] for each in self._own], [0.0] * self.stages
@@ -216,10 +216,10 @@ class Estimator:
         return tuple(seconds)
 
 
-def layout_of(ir: IR, groups: list[Group]) -> Layout:
+def layout_of(ir: IR, groups: list[Group]) -> Partition:
     pieces = [group.piece for group in groups]
     starts = tuple(bisect.bisect_left(pieces, piece) for piece in range(len(ir.piece_stages)))
-    return Layout(ir.schedule, ir.piece_stages, starts)
+    return Partition(ir.schedule, ir.piece_stages, starts)
 
 
 def schedule_costs(ir: IR, pieces: list[Piece]) -> Costs:
@@ -240,18 +240,18 @@ def _readers(ir: IR, groups: list[Group]) -> dict[str, list[int]]:
 
 
 def _values_between(ir: IR, groups: list[Group]) -> Iterator[_Value]:
-    floating = Flow(ir.graph).floating
+    rematerialised = Flow(ir.graph).rematerialised
     group_of = {node: group.index for group in groups for node in group.nodes}
 
     def readers(node: fx.Node) -> Iterator[int]:
         for user in node.users:
             if user.target is rebuild:
                 yield from readers(user)
-            elif user not in floating and user.op != "output":
+            elif user not in rematerialised and user.op != "output":
                 yield group_of[user]
 
     for node, source in group_of.items():
-        if node not in floating and (later := frozenset(readers(node)) - {source}):
+        if node not in rematerialised and (later := frozenset(readers(node)) - {source}):
             tensors = specs(node)
             nbytes = sum(spec.nbytes for spec in tensors)
             yield _Value(source, later, nbytes, any(spec.requires_grad for spec in tensors))

@@ -18,7 +18,7 @@ from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import TensorSpec, info
 from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
 
 #: After a round to warm up, a group runs at least this often, and on until this time is spent.
@@ -92,18 +92,20 @@ class _Bench:
     def __init__(self, ir: IR) -> None:
         setting, take_over = ir.setting, ir.target._measuring.speed_up
         self._ir, self._device = ir, setting.device
-        self._twin = twin = Twin(setting.skeleton, setting.device, setting.dtypes, lambda: None)
-        self._model = twin.modules[""]
-        #: Every place where the twin holds each of its weightless tensors.
+        self._fake_model = fake_model = FakeModel(
+            setting.skeleton, setting.device, setting.dtypes, lambda: None
+        )
+        self._model = fake_model.modules[""]
+        #: Every place where the fake model holds each of its weightless tensors.
         self._slots: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
-        for module in twin.modules.values():
+        for module in fake_model.modules.values():
             for holder in _holders(module):
                 for name, value in holder.items():
-                    if id(value) in twin.names:
+                    if id(value) in fake_model.names:
                         self._slots[id(value)].append((holder, name))
         # In a step, other groups push a group's weights out of the caches between its actions.
         is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
-        self._ballast = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
+        self._cache_flush = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
         self._weight_gradients = take_over(self._model, ir) if take_over else None
         #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
         self._left_out = {
@@ -158,7 +160,7 @@ class _Bench:
         return Seconds(forward, backward, self._now() - start)
 
     def _cold_start(self) -> float:
-        self._ballast.sum()
+        self._cache_flush.sum()
         return self._now()
 
     def _now(self) -> float:
@@ -176,7 +178,7 @@ class _Bench:
         ]
         for node in piece.nodes:
             if node.op == "call_module":
-                modules = self._twin.modules[str(node.target)].modules()
+                modules = self._fake_model.modules[str(node.target)].modules()
                 values += [
                     value for each in modules for holder in _holders(each) for value in holder.values()
                 ]
@@ -194,7 +196,7 @@ class _Bench:
                 holder[name] = tensor
 
     def _stand_in(self, fake: torch.Tensor) -> torch.Tensor:
-        name, skeleton = self._twin.names[id(fake)], self._ir.setting.skeleton
+        name, skeleton = self._fake_model.names[id(fake)], self._ir.setting.skeleton
         if name not in skeleton.parameters:
             live: torch.Tensor = operator.attrgetter(name)(skeleton.model)
             if not live.is_meta:

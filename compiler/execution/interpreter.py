@@ -159,7 +159,7 @@ class Interpreter:
         results: Any = body.output_node().args[0]
         items = used_items(node, self._present)
         outputs = [result if item in items else None for item, result in enumerate(results)]
-        needed = needed_nodes(body, filter(None, outputs), Flow(body).floating)
+        needed = needed_nodes(body, filter(None, outputs), Flow(body).rematerialised)
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         outer = info(node).context
         context = Context(outer.grad, outer.autocast, recompute or self._context.recompute)
@@ -174,9 +174,11 @@ def runs_as_graph(node: fx.Node, present: set[fx.Node], exported: Collection[fx.
     call = info(node).call
     if call is None or call.opaque:
         return False
-    items = used_items(node, present) if call.taps else ()
-    untapped = any(item >= call.returned and call.taps[item - call.returned] is None for item in items)
-    return call.as_graph or untapped or (call.optional and (node in exported or not _only_passed_on(node)))
+    items = used_items(node, present) if call.side_outputs else ()
+    unreachable = any(
+        item >= call.returned and call.side_outputs[item - call.returned] is None for item in items
+    )
+    return call.as_graph or unreachable or (call.optional and (node in exported or not _only_passed_on(node)))
 
 
 def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) -> _Fetch:
@@ -225,7 +227,7 @@ def _only_passed_on(mask: fx.Node) -> bool:
         call = info(user).call
         if user.target is rebuild or (call is None and not user.users and user.op != "output"):
             accepted = _only_passed_on(user)
-        elif call and (call.as_graph or None in call.taps) and not call.opaque:
+        elif call and (call.as_graph or None in call.side_outputs) and not call.opaque:
             pairs = zip(tensor_inputs(user), call.body.find_nodes(op="placeholder"), strict=True)
             accepted = all(_only_passed_on(inner) for outer, inner in pairs if outer is mask)
         else:

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.nodes import Tap, info, specs
+from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.structure import tensors_in
 
 
@@ -26,8 +26,13 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
     callee = wrapped(callee, node)
     if call.optional or not (call.flat or call.opaque):
         return callee  # type: ignore[no-any-return]
-    taps = [tap if call.returned + index in items else None for index, tap in enumerate(call.taps)]
-    watched = {tap.path for tap in taps if tap and tap.kind == "output"}
+    side_outputs = [
+        side_output if call.returned + index in items else None
+        for index, side_output in enumerate(call.side_outputs)
+    ]
+    watched = {
+        side_output.path for side_output in side_outputs if side_output and side_output.kind == "output"
+    }
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
@@ -49,7 +54,13 @@ def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[...,
             )
         if not call.flat:
             return result
-        return (*tensors, *(tap and _read(tap, model, seen, (args, kwargs)) for tap in taps))
+        return (
+            *tensors,
+            *(
+                side_output and _read(side_output, model, seen, (args, kwargs))
+                for side_output in side_outputs
+            ),
+        )
 
     return run
 
@@ -87,9 +98,13 @@ def _appender(outputs: list[Any]) -> Callable[..., None]:
     return lambda module, args, output: outputs.append(output)
 
 
-def _read(tap: Tap, model: nn.Module, seen: dict[str, list[Any]], arguments: Any) -> Any:
-    if tap.kind == "output":
-        holder = seen[tap.path][tap.key]
+def _read(side_output: SideOutput, model: nn.Module, seen: dict[str, list[Any]], arguments: Any) -> Any:
+    if side_output.kind == "output":
+        holder = seen[side_output.path][side_output.key]
     else:
-        holder = arguments if tap.kind == "argument" else vars(model.get_submodule(tap.path))[tap.key]
-    return tensors_in(holder)[tap.index]
+        holder = (
+            arguments
+            if side_output.kind == "argument"
+            else vars(model.get_submodule(side_output.path))[side_output.key]
+        )
+    return tensors_in(holder)[side_output.index]

@@ -57,22 +57,22 @@ class Flow:
         return self.memory_of(node) in self._written
 
     @functools.cached_property
-    def floating(self) -> set[fx.Node]:
+    def rematerialised(self) -> set[fx.Node]:
         """Nodes that run in every piece that needs them: the batch, weights, masks, positions and so on."""
         budget = _CHEAP_SHARE * sum(info(node).cost.forward for node in self._graph.nodes)
-        floating: set[fx.Node] = set()
+        rematerialised: set[fx.Node] = set()
         cheap: set[fx.Node] = set()
         for node in self._graph.nodes:
             if node.op == "get_attr" or node.target in (rebuild, unused_inputs):
-                floating.add(node)
+                rematerialised.add(node)
                 if not is_weight(node) and node.target not in self.changed_state:
                     cheap.add(node)
             elif not (self.is_written(node) or self.reads_changed_state(node)) and _is_cheap(
                 node, cheap, budget
             ):
-                floating.add(node)
+                rematerialised.add(node)
                 cheap.add(node)
-        return floating
+        return rematerialised
 
 
 def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
@@ -109,12 +109,12 @@ def own_parameters(node: fx.Node) -> tuple[str, ...]:
     return (*(call.parameters if call else ()), *(str(each.target) for each in passed if is_weight(each)))
 
 
-def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], floating: set[fx.Node]) -> set[fx.Node]:
+def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], rematerialised: set[fx.Node]) -> set[fx.Node]:
     """What must run to get the results. Modules run even if their results go unused, as in the model."""
     needed = set(results)
     for node in reversed(graph.nodes):
         effects = info(node).effects
-        if effects.writes or effects.state or (node.op == "call_module" and node not in floating):
+        if effects.writes or effects.state or (node.op == "call_module" and node not in rematerialised):
             needed.add(node)
         if node in needed:
             needed.update(node.all_input_nodes)

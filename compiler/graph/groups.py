@@ -79,7 +79,7 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
 
     def last_user(node: fx.Node) -> fx.Node:
         users = [
-            last_user(user) if user in flow.floating else user
+            last_user(user) if user in flow.rematerialised else user
             for user in node.users
             if user.target is not unused_inputs
         ]
@@ -90,7 +90,7 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
     for node in graph.nodes:
         details = info(node)
         if (
-            node not in flow.floating
+            node not in flow.rematerialised
             and node.users
             and (not isinstance(details.value, TensorSpec) or details.value.dynamic)
         ):
@@ -106,7 +106,7 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
                     forbid(
                         view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place"
                     )
-        if flow.is_written(node) and node not in flow.floating:
+        if flow.is_written(node) and node not in flow.rematerialised:
             views[flow.memory_of(node)].append(node)
         for position in details.effects.hooks:
             first = min(inputs[position].users, key=order.__getitem__)

@@ -122,7 +122,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Tap:
+class SideOutput:
     """Where to find a tensor that leaves a call without being returned."""
 
     kind: Literal["output", "attribute", "argument"]
@@ -147,7 +147,7 @@ class Call:
     body_path: str
     returned: int
     #: One for each tensor that leaves by the side; None if only running `body` can produce it.
-    taps: tuple[Tap | None, ...] = ()
+    side_outputs: tuple[SideOutput | None, ...] = ()
     #: The node's value is the tuple that `body` returns, not what the callee returns.
     flat: bool = False
     parameters: tuple[str, ...] = ()

@@ -284,7 +284,7 @@ def _extract(members: list[fx.Node], exported: list[fx.Node], details: NodeInfo)
         body=body,
         body_path=details.call.path,
         returned=len(exported),
-        taps=(),
+        side_outputs=(),
         flat=flat,
         as_graph=True,
         parameters=tuple(dict.fromkeys(details.call.parameters + parameters)),

@@ -21,8 +21,8 @@ from stagecut.compiler.ir.shape_inference import Inference
 from stagecut.compiler.ir.stand_ins import insert_stand_in
 from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.ir.well_formed import verify_structure
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Lowered, Setting
-from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.model.blocks import count_calls, find_blocks
 from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo
 from stagecut.compiler.model.roles import describe_parameters
@@ -202,12 +202,12 @@ class IR:
         call = self.info(node).call
         if node.op != "call_module" or call is None or call.as_graph or info(node).stand_in:
             raise StagecutError(f"node {node.name} does not run a module's own forward.")
-        twin = Twin(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
+        fake_model = FakeModel(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
         args, kwargs = map_tensors(
-            lambda each: twin.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
+            lambda each: fake_model.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
             self.inference.fake_arguments(node),
         )
-        return twin.modules[str(node.target)], args, kwargs
+        return fake_model.modules[str(node.target)], args, kwargs
 
     def replace_modules(self, selector: Any, make: Callable[[nn.Module], nn.Module]) -> None:
         """Puts `make(module)` in place of each matching module, at any depth. It is made once.

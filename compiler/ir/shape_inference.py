@@ -31,17 +31,17 @@ from stagecut.compiler.graph.primitives import (
 )
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.ir.well_formed import BrokenNode
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
-from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.structure import tensors_in, unflatten
 
 _UNTRACED = (rebuild, unused_inputs, keep, set_buffer)
 
 
-def fake_value(twin: Twin, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
+def fake_value(fake_model: FakeModel, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
     if isinstance(value, tuple):
-        return tuple(fake_value(twin, spec) for spec in value)
-    stored = twin.fake(value.stored_shape, value.dtype, on_host=value.on_host)
+        return tuple(fake_value(fake_model, spec) for spec in value)
+    stored = fake_model.fake(value.stored_shape, value.dtype, on_host=value.on_host)
     return value.from_memory_order(stored).detach().requires_grad_(value.requires_grad)
 
 
@@ -104,12 +104,16 @@ class Inference:
         details, cost = info(node), info(node).cost
         if details.stamp and details.stamp[:2] != (node.op, node.target):
             flat = details.call is not None and details.call.flat
-            details.call = replace(details.call, as_graph=False, taps=(), optional=False) if flat else None  # type: ignore[type-var]
+            details.call = (
+                replace(details.call, as_graph=False, side_outputs=(), optional=False) if flat else None
+            )  # type: ignore[type-var]
             details.stand_in, details.weight = None, False
         call = details.call
-        if call and (details.stand_in or call.optional or (call.opaque and (call.taps or call.as_graph))):
+        if call and (
+            details.stand_in or call.optional or (call.opaque and (call.side_outputs or call.as_graph))
+        ):
             self._pass_gradient_on(node)
-        elif call and (call.as_graph or call.taps):
+        elif call and (call.as_graph or call.side_outputs):
             self._update_body(node)
         else:
             self._update_by_tracing(node)
@@ -142,7 +146,7 @@ class Inference:
         )
 
     def _update_by_tracing(self, node: fx.Node) -> None:
-        details, trace, twin = info(node), self._session.trace, self._session.twin
+        details, trace, fake_model = info(node), self._session.trace, self._session.fake_model
         traced, result = self._traced(node)
         # A call that had a fixed shape, with these inputs of unknown size, still has.
         absorbed = details.call is not None and not any(spec.dynamic for spec in specs(node))
@@ -158,8 +162,8 @@ class Inference:
                 self._structures[node] = result
         inputs = tensor_inputs(node)
         if node.op == "get_attr":
-            node.target = twin.names.get(id(result), node.target)
-            details.weight = node.target in twin.skeleton.parameters
+            node.target = fake_model.names.get(id(result), node.target)
+            details.weight = node.target in fake_model.skeleton.parameters
         elif node.target is operator.getitem and not isinstance(info(inputs[0]).value, TensorSpec):
             details.effects = Effects(aliases=(0,) if info(inputs[0]).effects.aliases else ())
         elif traced is not None and traced.call is not None:
@@ -193,10 +197,12 @@ class Inference:
 
     def _trace(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
         session, context = self._session, info(node).context
-        twin, trace = session.twin, session.trace
+        fake_model, trace = session.fake_model, session.trace
         if node.op == "get_attr":
-            return None, operator.attrgetter(str(node.target))(twin.modules[""])
-        casting = torch.autocast(twin.device.type, context.autocast, enabled=context.autocast is not None)
+            return None, operator.attrgetter(str(node.target))(fake_model.modules[""])
+        casting = torch.autocast(
+            fake_model.device.type, context.autocast, enabled=context.autocast is not None
+        )
         args, kwargs = self.fake_arguments(node)
         with torch.set_grad_enabled(context.grad), casting:
             trace.restart()
@@ -204,7 +210,7 @@ class Inference:
                 trace.add_placeholder(tensor)
             with session.recording():
                 if node.op == "call_module":
-                    result = twin.modules[str(node.target)]._wrapped_call_impl(*args, **kwargs)
+                    result = fake_model.modules[str(node.target)]._wrapped_call_impl(*args, **kwargs)
                 else:
                     is_method = node.op == "call_method"
                     function: Any = getattr(type(args[0]), str(node.target)) if is_method else node.target
@@ -241,11 +247,11 @@ class Inference:
         return plain(node.args), plain(node.kwargs)
 
     def _fake(self, node: fx.Node) -> Any:
-        twin, value = self._session.twin, info(node).value
+        fake_model, value = self._session.fake_model, info(node).value
         if node in self._structures:
             return self._structures[node]
-        if node.op == "get_attr" and node.target in twin.state:
-            return twin.state[str(node.target)]
-        with twin.fake_mode:
+        if node.op == "get_attr" and node.target in fake_model.state:
+            return fake_model.state[str(node.target)]
+        with fake_model.fake_mode:
             tensors = tuple(self._session.trace.fresh(spec, spec.requires_grad) for spec in specs(node))
         return tensors[0] if isinstance(value, TensorSpec) else tensors

@@ -8,29 +8,29 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import move_path
-from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.lowering.fake_model import FakeModel
 
 _REGISTRIES = {"_modules", "_parameters", "_buffers", "_compiled_call_impl", "_non_persistent_buffers_set"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Likeness:
-    def __init__(self, twin: Twin) -> None:
-        self._twin = twin
-        self._paths = {id(module): path for path, module in twin.modules.items()}
+    def __init__(self, fake_model: FakeModel) -> None:
+        self._fake_model = fake_model
+        self._paths = {id(module): path for path, module in fake_model.modules.items()}
         self._own_keys: dict[str, int] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def key(self, path: str) -> Hashable | None:
         """Equal for modules that behave alike; None if hooks may have effects outside the call."""
-        twin, parts = self._twin, []
-        for each in twin.skeleton.subtree(path):
-            state = vars(twin.modules[each])
+        fake_model, parts = self._fake_model, []
+        for each in fake_model.skeleton.subtree(path):
+            state = vars(fake_model.modules[each])
             if any(state[hooks] for hooks in _HOOKS):
                 return None
             parts.append((move_path(each, path, "@"), self._own_key(each)))
         return tuple(parts), tuple(
-            move_path(name, path, "@") for name in twin.skeleton.parameters_under(path)
+            move_path(name, path, "@") for name in fake_model.skeleton.parameters_under(path)
         )
 
     def forget(self, path: str) -> None:
@@ -38,7 +38,7 @@ class Likeness:
 
     def _own_key(self, path: str) -> int:
         if path not in self._own_keys:
-            module = self._twin.modules[path]
+            module = self._fake_model.modules[path]
             state = vars(module)
             settings = [item for item in state.items() if item[0] not in _REGISTRIES and _is_set(item[1])]
             items = [*settings, *state["_parameters"].items(), *state["_buffers"].items()]
@@ -53,8 +53,8 @@ class Likeness:
     def _value(self, value: Any, path: str) -> Any:
         if isinstance(value, int | float | str | None):
             return type(value), value
-        if isinstance(value, torch.Tensor) and id(value) in self._twin.names:
-            tied_outside = not self._twin.names[id(value)].startswith(path + ".")
+        if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
+            tied_outside = not self._fake_model.names[id(value)].startswith(path + ".")
             return value.shape, value.dtype, value.device, value.requires_grad, tied_outside and id(value)
         if isinstance(value, list | tuple):
             return tuple(self._value(item, path) for item in value)

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from stagecut.compiler.lowering.twin import Twin
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.model.skeleton import Attribute
 
 _UPLOADS = {"to", "cuda", "type_as", "getitem"}
 
 
 class AttributeUses:
-    def __init__(self, twin: Twin) -> None:
+    def __init__(self, fake_model: FakeModel) -> None:
         #: For a tensor on the host, the attributes that it was computed from.
         self._sources = WeakTensorKeyDictionary()
-        for name in twin.on_host.keys() & twin.state.keys():
-            self._sources[twin.state[name]] = {twin.on_host[name]}
+        for name in fake_model.on_host.keys() & fake_model.state.keys():
+            self._sources[fake_model.state[name]] = {fake_model.on_host[name]}
         self._failed: set[Attribute] = set()
         self._uploaded: set[Attribute] = set()
         self._used_on_host: set[Attribute] = set()

@@ -13,7 +13,7 @@ from stagecut.compiler.graph.nodes import (
     Cost,
     NodeInfo,
     Origin,
-    Tap,
+    SideOutput,
     info,
     join_path,
     set_info,
@@ -52,23 +52,26 @@ class CallRecorder:
         return trace.frame
 
     def end(
-        self, frame: Frame, result: Any, find_tap: Callable[[torch.Tensor], Tap | None] | None = None
+        self,
+        frame: Frame,
+        result: Any,
+        find_side_output: Callable[[torch.Tensor], SideOutput | None] | None = None,
     ) -> Ending:
-        """Closes the frame's graph. Without `find_tap` it is a function, whose result cannot be replaced."""
+        """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays."""
         trace = self.trace
         results, layout = flatten(result)
         # A custom backward makes its results itself, so they may be new to the trace.
-        nodes = [trace.node_for(tensor) for tensor in results] if find_tap or not frame.opaque else []
-        extras = survivors(frame, results, trace.twin.names) if find_tap else []
+        nodes = [trace.node_for(tensor) for tensor in results] if find_side_output or not frame.opaque else []
+        extras = survivors(frame, results, trace.fake_model.names) if find_side_output else []
         nodes += [trace.tracked(tensor).nodes[frame] for tensor in extras]
-        taps = tuple(map(find_tap, extras)) if find_tap else ()
-        for tensor, tap in zip(extras, taps, strict=True):
+        side_outputs = tuple(map(find_side_output, extras)) if find_side_output else ()
+        for tensor, side_output in zip(extras, side_outputs, strict=True):
             tracked = trace.tracked(tensor)
-            if tap is None and frame.opaque:
+            if side_output is None and frame.opaque:
                 tracked.unreachable = (
                     f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
                 )
-            elif tap:
+            elif side_output:
                 tracked.unreachable = None
         set_info(frame.graph.output(tuple(nodes)), NodeInfo(frame.origin))
 
@@ -87,7 +90,7 @@ class CallRecorder:
             ),
         )
         given = result
-        if find_tap:
+        if find_side_output:
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
             if any(new is not old for new, old in zip(replaced, results, strict=True)):
                 results, result = replaced, unflatten(layout, replaced)
@@ -96,7 +99,7 @@ class CallRecorder:
                 trace.tracked(tensor).dynamic = ()
                 # torch's recurrent layers always hand a packed sequence's sizes back.
                 if tensor.is_floating_point() or not issubclass(frame.origin.module_class, nn.RNNBase):
-                    trace.set_recipe(tensor, None)
+                    trace.set_expression(tensor, None)
                 if (role := trace.tracked(tensor).role) and not role.name and role.outside is None:
                     role.pure = role.pure and not frame.guesses and any(tensor is each for each in extras)
 
@@ -107,7 +110,7 @@ class CallRecorder:
             frame.graph,
             frame.origin.path,
             len(results),
-            taps,
+            side_outputs,
             flat=bool(extras) or not isinstance(result, torch.Tensor),
             parameters=tuple(dict.fromkeys(read + [name for each in calls for name in each.parameters])),
             experts=tuple(dict.fromkeys(path for each in calls for path in each.experts)),
@@ -117,7 +120,7 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        if find_tap and frame.guesses and holds_numbers(layout):
+        if find_side_output and frame.guesses and holds_numbers(layout):
             trace.frame.give_up(
                 f"{frame.origin.path} returns Python numbers that may depend on tensor values"
             )
@@ -135,14 +138,14 @@ class CallRecorder:
         trace = self.trace
         if frame.guesses and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
             # The branch that was guessed may have skipped the part that trains.
-            names = trace.twin.skeleton.parameters_under(frame.origin.path)
-            sources = [*frame.inputs, *(trace.twin.state[name] for name in names)]
+            names = trace.fake_model.skeleton.parameters_under(frame.origin.path)
+            sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]
             return trace.fresh(tensor, any(source.requires_grad for source in sources))
         places = [place for place, each in enumerate(frame.inputs + frame.side_inputs) if each is tensor]
-        if (places and places[0] not in writes) or id(tensor) in trace.twin.names:
+        if (places and places[0] not in writes) or id(tensor) in trace.fake_model.names:
             # Whether a module hands back its own input may differ at run time.
             alias = tensor.view_as(tensor)
-            trace.set_recipe(alias, trace.recipe(tensor))
+            trace.set_expression(alias, trace.expression(tensor))
             trace.attributes.stands_for(alias, tensor)
             trace.tracked(alias).dynamic = trace.tracked(tensor).dynamic
             return alias

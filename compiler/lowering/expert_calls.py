@@ -25,7 +25,7 @@ def routed_call(
 
 
 def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Cost:
-    weights = [trace.twin.state[name] for name in layer.parameters]
+    weights = [trace.fake_model.state[name] for name in layer.parameters]
     tokens = frame.inputs[0]
     per_expert = sum(weight.numel() for weight in weights) / layer.count
     flops = trace.observer.machine.product(
@@ -40,7 +40,7 @@ def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Co
 
 def with_even_counts(trace: Trace, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """For a run on made-up values: a tensor of each expert's rows must add up to the rows that there are."""
-    for layer in trace.twin.skeleton.expert_candidates.get(frame.origin.path, ()):
+    for layer in trace.fake_model.skeleton.expert_candidates.get(frame.origin.path, ()):
         if layer.kind == "grouped" and len(frame.inputs) == 2 and is_row_counts(layer, frame.inputs[1]):
             rows, counts = frame.inputs
             with trace.paused(), real_tensors():
@@ -51,13 +51,13 @@ def with_even_counts(trace: Trace, frame: Frame, args: Any, kwargs: Any) -> tupl
 
 def confirm_grouped(trace: Trace, frame: Frame, arguments: Sequence[Any]) -> ExpertLayer | None:
     """The layer, if this finished call gave it rows that are each for one expert."""
-    skeleton, rows = trace.twin.skeleton, arguments[0] if arguments else None
+    skeleton, rows = trace.fake_model.skeleton, arguments[0] if arguments else None
     for layer in (
         skeleton.expert_candidates.get(frame.origin.path, ()) if isinstance(rows, torch.Tensor) else ()
     ):
         if layer.kind == "embedded":
             # Indices that are known without the weights were not chosen by a router.
-            fits = len(arguments) == 1 and trace.recipe(frame.inputs[0]) is None
+            fits = len(arguments) == 1 and trace.expression(frame.inputs[0]) is None
         elif layer.kind != "grouped":
             fits = False
         elif len(arguments) == 2:
@@ -71,14 +71,14 @@ def confirm_grouped(trace: Trace, frame: Frame, arguments: Sequence[Any]) -> Exp
 
 
 def confirm_looped(trace: Trace, frame: Frame, cost: Cost) -> tuple[ExpertLayer | None, Cost]:
-    for layer in trace.twin.skeleton.expert_candidates.get(frame.origin.path, ()):
+    for layer in trace.fake_model.skeleton.expert_candidates.get(frame.origin.path, ()):
         if layer.kind != "looped" or not frame.inputs:
             continue
         members = [node for node in frame.graph.find_nodes(op="call_module") if node.target in layer.members]
         # Code that writes results back over its tokens looks like a stack, so the name may decide.
         named = "expert" in layer.path.rpartition(".")[2].lower()
         is_told = named and not all(tensor.is_floating_point() for tensor in frame.inputs)
-        if not (trace.twin.skeleton.routers[layer.path] or is_told):
+        if not (trace.fake_model.skeleton.routers[layer.path] or is_told):
             continue
         if not (members or frame.opaque) or not (named or called_side_by_side(layer, frame.graph)):
             continue

@@ -1,7 +1,7 @@
 """Sees calls of plain functions that must be recorded whole, without patching them.
 
 Python's profile hook is the one way to see a function's arguments and result from outside. It
-belongs to this thread, and is set only while the twin runs.
+belongs to this thread, and is set only while the fake model runs.
 """
 
 import contextlib
@@ -100,7 +100,7 @@ class FunctionWatcher:
         for name, value in list(values.items()):
             if not isinstance(value, torch.Tensor):
                 continue
-            if builder.builds_mask and self.trace.recipe(value):
+            if builder.builds_mask and self.trace.expression(value):
                 # As in a debugger, Python writes this back to the frame when the hook returns.
                 values[name] = None
             else:
@@ -114,9 +114,9 @@ class FunctionWatcher:
         return finish
 
     def _conversion(self, frame: FrameType) -> Callable[[Any], None] | None:
-        """`child.to(dtype)` nearly always changes nothing, but torch would swap the twin's tensors."""
+        """`child.to(dtype)` nearly always changes nothing, but torch would swap the fake model's tensors."""
         module, trace = frame.f_locals["self"], self.trace
-        if trace.running_for_real or not any(module is each for each in trace.twin.modules.values()):
+        if trace.running_for_real or not any(module is each for each in trace.fake_model.modules.values()):
             return None
 
         def require_no_change(convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -124,7 +124,7 @@ class FunctionWatcher:
                 for tensor in (*module.parameters(), *module.buffers()):
                     new = convert(tensor)
                     if (new.dtype, new.device) != (tensor.dtype, tensor.device):
-                        name = trace.twin.names.get(id(tensor), "a buffer")
+                        name = trace.fake_model.names.get(id(tensor), "a buffer")
                         raise LoweringError(f"it converts {name} to {new.dtype} on {new.device}")
             trace.scribe.script.converted.add(module)
             return show_conversion(module, convert)

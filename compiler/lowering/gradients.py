@@ -53,7 +53,7 @@ def _comes_from_outside(trace: Trace, ends: Sequence[torch.Tensor], starts: Sequ
 
 
 def _belongs_to(trace: Trace, tensor: torch.Tensor, frame: Frame) -> bool:
-    if name := trace.twin.names.get(id(tensor)):
-        return name in trace.twin.skeleton.parameters_under(frame.origin.path)
+    if name := trace.fake_model.names.get(id(tensor)):
+        return name in trace.fake_model.skeleton.parameters_under(frame.origin.path)
     node = trace.tracked(tensor).nodes.get(frame)
     return node is not None and node.op != "placeholder"

@@ -1,4 +1,4 @@
-"""Lowering: runs the twin on one microbatch and returns what it did as a graph."""
+"""Lowering: runs the fake model on one microbatch and returns what it did as a graph."""
 
 import contextlib
 import functools
@@ -16,15 +16,15 @@ from torch import fx, nn
 from stagecut.compiler.errors import LoweringError, StagecutError
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.expressions import Expression, Guard, answer
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
-from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
-from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.model.objective import LOSS, Objective, own_loss, why_no_loss
 from stagecut.compiler.model.packing import bounds_in, lengths_in
 from stagecut.compiler.model.placement import ExpertLayer
@@ -70,20 +70,20 @@ class Lowered:
 
 
 class Session:
-    """A twin, and the recorders that watch it."""
+    """A fake model, and the recorders that watch it."""
 
     def __init__(self, setting: Setting, batch: list[torch.Tensor]) -> None:
         self.setting, skeleton = setting, setting.skeleton
-        self.twin = Twin(
+        self.fake_model = FakeModel(
             skeleton,
             setting.device,
             setting.dtypes,
             lambda: self.trace.forbid_reuse(),
             lambda *assignment: self.modules.buffer_set(*assignment),
         )
-        self.trace: Trace = Trace(self.twin, batch, setting.priced_for, setting.whole, setting.lessons)
+        self.trace: Trace = Trace(self.fake_model, batch, setting.priced_for, setting.whole, setting.lessons)
         self.calls = CallRecorder(self.trace)
-        with self.twin.worn():
+        with self.fake_model.worn():
             self.modules: ModuleRecorder = ModuleRecorder(
                 self.calls, setting.objective.conventions, setting.real
             )
@@ -95,25 +95,25 @@ class Session:
             for hook in (hooks or {}).values()
         ]
         #: How the host gets the value of each buffer and tensor attribute.
-        self.state_recipes: dict[str, Recipe] = {}
-        for name in self.twin.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:
+        self.state_expressions: dict[str, Expression] = {}
+        for name in self.fake_model.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:
             path, _, attribute = name.rpartition(".")
             attributes = vars(skeleton.modules[path])
             if not _live_tensor(attributes, attribute).is_meta:
-                self.state_recipes[name] = Recipe.of(
+                self.state_expressions[name] = Expression.of(
                     functools.partial(_host_value, attributes, attribute), varies=True
                 )
-                self.trace.set_recipe(self.twin.state[name], self.state_recipes[name])
+                self.trace.set_expression(self.fake_model.state[name], self.state_expressions[name])
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Within it the model is the twin. Afterwards all that its Python has changed is as before."""
+        """Within it the model is the fake model. Afterwards all that its Python has changed is as before."""
         journal, skeleton = self.trace.scribe.journal, self.setting.skeleton
-        # A hook's handle removes it from the model's own table, not the twin's.
+        # A hook's handle removes it from the model's own table, not the fake model's.
         for module in skeleton.modules.values():
             for hooks in filter(None, (module._forward_hooks, module._forward_pre_hooks)):
                 journal.watch_hooks(hooks)
-        with self.twin.worn():
+        with self.fake_model.worn():
             try:
                 for cache in skeleton.authors.caches:
                     journal.watch(cache)
@@ -131,7 +131,7 @@ class Session:
             _kernel_failures_unlogged(),
             _uncompiled(),
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
-            self.twin.fake_mode,
+            self.fake_model.fake_mode,
             trace.observer,
             OperationRecorder(trace),
             watcher.watching(),
@@ -166,7 +166,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     trace, modules, lessons = session.trace, session.modules, session.setting.lessons
     known, journal = lessons.size(), trace.scribe.journal
     written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
-    lessons.changing |= {name for name in written if session.state_recipes.get(name) in trace.known}
+    lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)
@@ -210,10 +210,10 @@ def _show_loss(session: Session, microbatch: Any, lacks_loss: bool) -> None:
     setting = session.setting
     conventions = setting.objective.conventions
     if session.trace.targets:
-        recipe, ignored = session.trace.targets[0].labels, session.trace.targets[0].ignored
+        expression, ignored = session.trace.targets[0].labels, session.trace.targets[0].ignored
         conventions.study_loss(
             setting.objective.by_name(setting.skeleton.model, microbatch),
-            lambda batch: int((recipe.evaluate(tensors_in(batch), {}) != ignored).sum()),
+            lambda batch: int((expression.evaluate(tensors_in(batch), {}) != ignored).sum()),
         )
     elif lacks_loss and (example := conventions.example_for_loss(setting.skeleton.model)):
         with contextlib.suppress(LoweringError):
@@ -228,11 +228,11 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     bounds, lengths = bounds_in(microbatch), lengths_in(microbatch)
     fakes = []
     for index, (tensor, name) in enumerate(zip(tensors, _input_names(microbatch), strict=True)):
-        fakes.append(fake := session.twin.fake(tensor.shape, tensor.dtype, on_host=index in lengths))
-        recipe = None if tensor.is_meta else Recipe(None, index=index, uses_batch=True)
-        trace.set_recipe(fake, recipe)
+        fakes.append(fake := session.fake_model.fake(tensor.shape, tensor.dtype, on_host=index in lengths))
+        expression = None if tensor.is_meta else Expression(None, index=index, uses_batch=True)
+        trace.set_expression(fake, expression)
         if index in bounds:
-            trace.tracked(fake).dynamic = (Guard(recipe, answer(tensor)) if recipe else None,)
+            trace.tracked(fake).dynamic = (Guard(expression, answer(tensor)) if expression else None,)
         trace.add_placeholder(fake, name)
     scribe, fake_batch = trace.scribe, unflatten(layout, fakes)
     scribe.script.batch, scribe.script.with_loss = tuple(map(scribe.role, fakes)), with_loss
@@ -242,7 +242,7 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)
     no_loss = objective.missing_loss_keys(microbatch)
     with session.recording():
-        output = session.twin.modules[""](*args, **kwargs)
+        output = session.fake_model.modules[""](*args, **kwargs)
         loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
         if objective.loss is not None and with_loss and not no_loss:
             loss, targets = _record_loss(session, output, fake_batch)

@@ -23,12 +23,12 @@ from stagecut.compiler.lowering.expert_calls import (
     routed_cost,
     with_even_counts,
 )
+from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
-from stagecut.compiler.lowering.side_values import find_tap, held_elsewhere
+from stagecut.compiler.lowering.side_values import find_side_output, held_elsewhere
 from stagecut.compiler.lowering.trace import Frame, source_line
-from stagecut.compiler.lowering.twin import attribute_ids
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.precision import cast_arguments
@@ -55,9 +55,9 @@ class ModuleRecorder:
         real: Mapping[type, str],
     ) -> None:
         """`real` has the classes that need real tensors, with reasons."""
-        self.calls, self.trace, self.twin = calls, calls.trace, calls.trace.twin
+        self.calls, self.trace, self.fake_model = calls, calls.trace, calls.trace.fake_model
         self._conventions, self._whole, self._real = conventions, self.trace.whole, real
-        self._likeness = Likeness(self.twin)
+        self._likeness = Likeness(self.fake_model)
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
         #: The buffers that the graph assigns.
@@ -68,7 +68,7 @@ class ModuleRecorder:
         self.failure: tuple[BaseException, Frame] | None = None
         #: Whether a module kept a value that a later forward call might read.
         self.keeps_values = False
-        for path, module in self.twin.modules.items():
+        for path, module in self.fake_model.modules.items():
             vars(module)["_compiled_call_impl"] = functools.partial(self._call, path)
         self.restart()
 
@@ -76,13 +76,13 @@ class ModuleRecorder:
         self._recordings.clear()
         for full in self._assigned:
             path, _, name = full.rpartition(".")
-            dict.__setitem__(self.twin.modules[path]._buffers, name, self.twin.state[full])
+            dict.__setitem__(self.fake_model.modules[path]._buffers, name, self.fake_model.state[full])
         #: The modules that could not be recorded, with the reason.
         self.opaque: dict[str, str] = {}
-        self._attributes = {path: attribute_ids(module) for path, module in self.twin.modules.items()}
+        self._attributes = {path: attribute_ids(module) for path, module in self.fake_model.modules.items()}
 
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        trace, scribe, module = self.trace, self.trace.scribe, self.twin.modules[path]
+        trace, scribe, module = self.trace, self.trace.scribe, self.fake_model.modules[path]
         with trace.paused():
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
@@ -99,11 +99,11 @@ class ModuleRecorder:
                 line.call.original, line.call.names = recording.line, recording.line.call.all_names
                 scribe.leave(line)
                 return self._finish(number, layout, self._reuse(recording, origin, inputs), line)
-            if self.twin.skeleton.authors.is_own(type(module).__module__):
+            if self.fake_model.skeleton.authors.is_own(type(module).__module__):
                 scribe.journal.watch(module)
             before = {**vars(module), **module._buffers}
             objects = [(each, attributes_of(each)) for each in leaves(layout) if self._is_plain_object(each)]
-            routed = routed_call(self.twin.skeleton, path, inputs)
+            routed = routed_call(self.fake_model.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
             frame.opaque = self._whole.get(path)
         try:
@@ -133,12 +133,14 @@ class ModuleRecorder:
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
             if line.call.leaks or self._changed_below(path):
                 frame.reusable = False
-            for each in self.twin.skeleton.subtree(path) if not frame.reusable else ():
-                self._attributes[each] = attribute_ids(self.twin.modules[each])
+            for each in self.fake_model.skeleton.subtree(path) if not frame.reusable else ():
+                self._attributes[each] = attribute_ids(self.fake_model.modules[each])
                 self._likeness.forget(each)
             del before
             ending = self.calls.end(
-                frame, result, lambda tensor: find_tap(trace, tensor, (args, kwargs), self._called, number)
+                frame,
+                result,
+                lambda tensor: find_side_output(trace, tensor, (args, kwargs), self._called, number),
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
@@ -157,7 +159,7 @@ class ModuleRecorder:
         if trace.running_for_real or trace.scribe.current is None:
             return
         with trace.paused():
-            old = self.twin.state.get(full)
+            old = self.fake_model.state.get(full)
             trace.scribe.script.written.add(name)
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
                 trace.frame.give_up(f"it changes the buffer {full} ({source_line()})")
@@ -178,9 +180,9 @@ class ModuleRecorder:
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
                     result = trace.fresh(frame.inputs[0], trains and frame.context.grad)
                 return result
-        if self.twin.in_bf16 and frame.origin.path:
+        if self.fake_model.in_bf16 and frame.origin.path:
             args, kwargs = cast_arguments(module, args, kwargs)
-        kind = self.twin.skeleton.entries[frame.origin.path].kind
+        kind = self.fake_model.skeleton.entries[frame.origin.path].kind
         if kind in self._real and not trace.running_for_real:
             frame.give_up(self._real[kind])
             frame.guesses += 1
@@ -189,14 +191,14 @@ class ModuleRecorder:
 
     def _is_plain_object(self, value: Any) -> bool:
         kind = type(value)
-        is_users = kind is types.SimpleNamespace or self.twin.skeleton.authors.is_own(kind.__module__)
+        is_users = kind is types.SimpleNamespace or self.fake_model.skeleton.authors.is_own(kind.__module__)
         return is_users and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
 
     def _changed_below(self, path: str) -> bool:
-        modules = self.twin.modules
+        modules = self.fake_model.modules
         return any(
             attribute_ids(modules[each]) != self._attributes[each]
-            for each in self.twin.skeleton.subtree(path)
+            for each in self.fake_model.skeleton.subtree(path)
         )
 
     def _note_changes(
@@ -211,13 +213,13 @@ class ModuleRecorder:
             ):
                 continue
             changed.append(join_path(frame.origin.path, name))
-            recipes = [self.trace.recipe(tensor) for tensor in tensors_in(value)]
+            expressions = [self.trace.expression(tensor) for tensor in tensors_in(value)]
             if watched:
                 continue
-            if name in module._buffers or (old is not None and not recipes):
+            if name in module._buffers or (old is not None and not expressions):
                 frame.give_up(f"its forward changes self.{name}")
             elif type(value) in (int, float) or any(
-                recipe is None or recipe.uses_batch for recipe in recipes
+                expression is None or expression.uses_batch for expression in expressions
             ):
                 self.keeps_values = True
         return changed
@@ -225,7 +227,7 @@ class ModuleRecorder:
     def _complete(
         self, ending: Ending, changed: list[str], routed: tuple[ExpertLayer, int] | None, arguments: list[Any]
     ) -> None:
-        details, skeleton = ending.details, self.twin.skeleton
+        details, skeleton = ending.details, self.fake_model.skeleton
         call = details.call
         assert call is not None
         layer: ExpertLayer | None
@@ -261,7 +263,7 @@ class ModuleRecorder:
             return None
         lessons = trace.scribe.lessons
         if (lessons.unlike or lessons.rehearsed) and not (lessons.unlike | lessons.rehearsed).isdisjoint(
-            self.twin.skeleton.subtree(path)
+            self.fake_model.skeleton.subtree(path)
         ):
             return None
         identities = list(map(id, inputs))
@@ -271,7 +273,7 @@ class ModuleRecorder:
                 each.stride(),
                 each.device,
                 identities.index(id(each)),
-                trace.recipe(each) is None,
+                trace.expression(each) is None,
             )
             for each in inputs
         )
@@ -280,7 +282,7 @@ class ModuleRecorder:
     def _recording(self, ending: Ending, line: Line) -> Recording | None:
         frame, details = ending.frame, ending.details
         assert details.call is not None
-        if details.call.taps or frame.side_inputs or details.effects.writes:
+        if details.call.side_outputs or frame.side_inputs or details.effects.writes:
             return None
         results, layout = flatten(ending.result)
         storages = list(map(storage_id, frame.inputs))
@@ -288,7 +290,7 @@ class ModuleRecorder:
         for tensor in results:
             place = storages.index(storage_id(tensor)) if storage_id(tensor) in storages else None
             reshaped = place is not None and frame.inputs[place].shape != tensor.shape
-            if reshaped or self.trace.recipe(tensor) or self.trace.tracked(tensor).dynamic:
+            if reshaped or self.trace.expression(tensor) or self.trace.tracked(tensor).dynamic:
                 return None
             aliases.append(place)
         return Recording(replace(details), layout, tuple(aliases), line)

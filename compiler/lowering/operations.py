@@ -18,9 +18,9 @@ from stagecut.compiler.execution.mirrored import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
+from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.observer import storage_id
-from stagecut.compiler.lowering.recipes import Guard, Recipe, answer
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
@@ -39,7 +39,7 @@ _SHAPED_BY_FIRST = (
 )
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
 #: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
-_SAME_IN_A_BLANK = {
+_SAME_IN_A_DUMMY = {
     "shape", "size", "numel", "nelement", "__len__", "dim", "ndim", "ndimension", "dtype", "element_size",
     "is_floating_point", "is_complex", "device", "get_device", "is_cuda", "is_cpu", "is_meta", "layout",
     "is_nested", "is_sparse", "__hash__",
@@ -54,7 +54,7 @@ class OperationRecorder(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
-        #: Recipes cannot hold random values, but a uniform draw is known never to be negative.
+        #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
         self._uniform: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -121,10 +121,10 @@ class OperationRecorder(TorchFunctionMode):
             trace.scribe.answer(line, result, pure=False)
             return result
         if name == "tolist" and (real := line.inputs[0].outside) is not None:
-            trace.set_recipe(inputs[0], Recipe.of(real.cpu, varies=True))
+            trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
-        recipes = [trace.recipe(tensor) for tensor in inputs]
+        expressions = [trace.expression(tensor) for tensor in inputs]
         if func in CLASS_LOSSES:
             self._note_targets(line, func, args, kwargs, inputs)
         if func in READS and inputs and (read := trace.tracked(inputs[0]).nodes.get(trace.frame)):
@@ -132,7 +132,7 @@ class OperationRecorder(TorchFunctionMode):
         unread = _unread(func, name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
-                recipes[position] = recipes[position] or _blank(inputs[position], 0)
+                expressions[position] = expressions[position] or _dummy(inputs[position], 0)
         dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
         trace.observer.take()
         try:
@@ -141,17 +141,17 @@ class OperationRecorder(TorchFunctionMode):
             trace.attributes.note_failure(inputs, error)
             if trace.running_for_real:
                 raise
-            result, unknown = self._run_without_values(on_host, layout, inputs, recipes, error)
+            result, unknown = self._run_without_values(on_host, layout, inputs, expressions, error)
             # The guard on a packed sequence's sizes fixes these shapes.
             dynamic += () if name in _PACKED and all(unknown) else unknown
-            if name in _PACKING and recipes[1]:
+            if name in _PACKING and expressions[1]:
                 result = (
                     result[0],
-                    self._known_sizes(Recipe(func, layout, (_blank(inputs[0], 0), recipes[1]), 1)),
+                    self._known_sizes(Expression(func, layout, (_dummy(inputs[0], 0), expressions[1]), 1)),
                 )
             line.guessed = not tensors_in(result)
             if line.guessed or any(unknown):
-                trace.scribe.pin(line)
+                trace.scribe.specialise(line)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if name in _CHANGES_AUTOGRAD:
@@ -159,13 +159,13 @@ class OperationRecorder(TorchFunctionMode):
         if func is add_hook:
             observed.written.add(~storage_id(inputs[0]))
         results = tensors_in(result)
-        if name not in _SAME_IN_A_BLANK:
+        if name not in _SAME_IN_A_DUMMY:
             trace.attributes.note_call(name, inputs, results, bool(observed.written))
         if not results and not observed.written:
-            if name not in _SAME_IN_A_BLANK:
+            if name not in _SAME_IN_A_DUMMY:
                 trace.note_inspected(inputs)
                 if name != "requires_grad":
-                    trace.scribe.pin(line)
+                    trace.scribe.specialise(line)
             trace.scribe.answer(line, result)
             return result
 
@@ -193,11 +193,11 @@ class OperationRecorder(TorchFunctionMode):
         for index, tensor in enumerate(results):
             if not any(tensor is each for each in inputs):
                 trace.tracked(tensor).dynamic = dynamic if tensor.ndim else ()
-            if name in _PACKING and index == 1 and recipes[1]:
+            if name in _PACKING and index == 1 and expressions[1]:
                 continue
             known = not observed.random and not effects.state and name != "add_hook"
-            trace.set_recipe(
-                tensor, _recipe(on_host, layout, recipes, index, effects.writes) if known else None
+            trace.set_expression(
+                tensor, _expression(on_host, layout, expressions, index, effects.writes) if known else None
             )
         self._note_layer_drop(name, args, result)
 
@@ -254,21 +254,21 @@ class OperationRecorder(TorchFunctionMode):
         func: Any,
         layout: Any,
         inputs: list[torch.Tensor],
-        recipes: list[Recipe | None],
+        expressions: list[Expression | None],
         error: Exception,
     ) -> tuple[Any, tuple[Guard | None, ...]]:
-        """Runs one call that fake tensors cannot: on real values where known, on blanks otherwise."""
+        """Runs one call that fake tensors cannot: on real values where known, on dummies otherwise."""
         trace = self.trace
         parts = [
-            recipe or _blank(tensor, tensor.dtype == torch.bool)
-            for tensor, recipe in zip(inputs, recipes, strict=True)
+            expression or _dummy(tensor, tensor.dtype == torch.bool)
+            for tensor, expression in zip(inputs, expressions, strict=True)
         ]
-        recipe = Recipe(func, layout, tuple(parts))
-        real = trace.evaluate(recipe)
-        guard = Guard(recipe, answer(real))
+        expression = Expression(func, layout, tuple(parts))
+        real = trace.evaluate(expression)
+        guard = Guard(expression, answer(real))
         results, result_layout = flatten(real)
         if not results:
-            if all(recipes):
+            if all(expressions):
                 trace.add_guard(guard)
                 return real, ()
             trace.frame.give_up(f"it reads a tensor's value ({source_line()})")
@@ -283,9 +283,9 @@ class OperationRecorder(TorchFunctionMode):
         if not isinstance(error, DynamicOutputShapeException | DataDependentOutputException):
             return result, ()
         selectors = [
-            known for tensor, known in zip(inputs, recipes, strict=True) if not tensor.is_floating_point()
+            known for tensor, known in zip(inputs, expressions, strict=True) if not tensor.is_floating_point()
         ]
-        return result, (guard if all(selectors or recipes) else None,)
+        return result, (guard if all(selectors or expressions) else None,)
 
     def _note_targets(
         self, line: Line, loss: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]
@@ -298,22 +298,22 @@ class OperationRecorder(TorchFunctionMode):
             if role.outside is not None
         }
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
-        if found := targets_of(loss, args, kwargs, trace.recipe, len(trace.guards)):
+        if found := targets_of(loss, args, kwargs, trace.expression, len(trace.guards)):
             trace.targets.append(found)
-            line.pinned |= bool(real)
+            line.specialised |= bool(real)
             for role in line.inputs[1:]:
                 for each in role.varies_with:
-                    each.pinned = True
+                    each.specialised = True
 
-    def _known_sizes(self, recipe: Recipe) -> torch.Tensor:
+    def _known_sizes(self, expression: Expression) -> torch.Tensor:
         """A packed sequence's sizes follow from its lengths alone, and torch keeps them on the host."""
-        trace, recipe.uses_batch = self.trace, recipe.parts[1].uses_batch
-        real = trace.evaluate(recipe)
+        trace, expression.uses_batch = self.trace, expression.parts[1].uses_batch
+        real = trace.evaluate(expression)
         trace.add_guard(
-            Guard(Recipe(torch.Tensor.tolist, flatten(((real,), {}))[1], (recipe,)), real.tolist())
+            Guard(Expression(torch.Tensor.tolist, flatten(((real,), {}))[1], (expression,)), real.tolist())
         )
         sizes = trace.fresh(trace.spec(real), False)
-        trace.set_recipe(sizes, recipe)
+        trace.set_expression(sizes, expression)
         return sizes
 
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
@@ -322,7 +322,7 @@ class OperationRecorder(TorchFunctionMode):
             self._uniform.add(self.trace.tracked(result))
         elif name in ("lt", "__lt__") and self.trace.tracked(args[0]) in self._uniform:
             never = isinstance(args[-1], int | float) and args[-1] <= 0
-            self.trace.set_recipe(result, _blank(result, False) if never else None)
+            self.trace.set_expression(result, _dummy(result, False) if never else None)
 
 
 def _no_hook(gradient: torch.Tensor) -> None:
@@ -339,7 +339,7 @@ def _is_custom(func: Any) -> bool:
 
 
 def _for_host_values(func: Any, inputs: list[torch.Tensor]) -> Any:
-    """What a recipe calls in place of `func`, since its values are all on the host."""
+    """What an expression calls in place of `func`, since its values are all on the host."""
     if func is torch.Tensor.cuda:
         return lambda tensor, *args, **kwargs: tensor
     if not _is_custom(func) or all(each.is_cpu for each in inputs):
@@ -364,15 +364,15 @@ def _unread(func: Any, name: str, count: int) -> tuple[int, ...]:
     return (1,) if name in _TAKES_SHAPE_FROM_SECOND and count == 2 else ()
 
 
-def _blank(like: torch.Tensor, fill: int) -> Recipe:
+def _dummy(like: torch.Tensor, fill: int) -> Expression:
     shape, dtype = tuple(like.shape), like.dtype
-    return Recipe.of(lambda: torch.full((), fill, dtype=dtype).expand(shape))
+    return Expression.of(lambda: torch.full((), fill, dtype=dtype).expand(shape))
 
 
-def _recipe(
-    func: Any, layout: Any, parts: list[Recipe | None], index: int, writes: tuple[int, ...]
-) -> Recipe | None:
+def _expression(
+    func: Any, layout: Any, parts: list[Expression | None], index: int, writes: tuple[int, ...]
+) -> Expression | None:
     known = tuple(filter(None, parts))
     if len(known) < len(parts):
         return None
-    return Recipe(func, layout, known, index, writes, any(part.uses_batch for part in known))
+    return Expression(func, layout, known, index, writes, any(part.uses_batch for part in known))

@@ -21,8 +21,8 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         return real
 
     def values_for(fake: torch.Tensor, device: torch.device) -> torch.Tensor:
-        if recipe := trace.recipe(fake):
-            return trace.evaluate(recipe).to(device, copy=True)  # type: ignore[no-any-return]
+        if expression := trace.expression(fake):
+            return trace.evaluate(expression).to(device, copy=True)  # type: ignore[no-any-return]
         if not fake.is_floating_point():
             trace.frame.made_up_indices = True
             return torch.full(fake.shape, fake.dtype == torch.bool, dtype=fake.dtype, device=device)

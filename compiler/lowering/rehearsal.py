@@ -184,7 +184,7 @@ class Rehearsal(TorchFunctionMode):
         if line.guessed and self._current and self._current.target == LOSS:
             raise _Guessed
         if self._computes and line.results and all(role.pure for role in line.results):
-            args, kwargs = map_tensors(self._blank, (args, kwargs))
+            args, kwargs = map_tensors(self._dummy, (args, kwargs))
             self._cast.update(zip(line.results, flatten(func(*args, **kwargs))[0], strict=True))
         return self._answer(line)
 
@@ -311,7 +311,7 @@ class Rehearsal(TorchFunctionMode):
     def _fake_mode(self) -> FakeTensorMode:
         return FakeTensorMode()
 
-    def _blank(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _dummy(self, tensor: torch.Tensor) -> torch.Tensor:
         """A pure result depends on no more of a stand-in than its shape and dtype."""
         if type(tensor) is torch.Tensor and not tensor.is_meta:
             return tensor
@@ -329,7 +329,7 @@ class Rehearsal(TorchFunctionMode):
                 self._meet(line, role, value)
         elif kind is Branch:
             self._compare_parts(line, expected, value)
-        elif kind is Given and not line.pinned and _fits(expected.example, value, line):
+        elif kind is Given and not line.specialised and _fits(expected.example, value, line):
             self._give(expected, value)
         elif not same_value(expected.example if kind is Given else expected, value):
             self._differ(line, expected, value)
@@ -380,7 +380,7 @@ class Rehearsal(TorchFunctionMode):
                 old.device,
                 old.requires_grad,
             )
-            if role.given and not line.pinned:
+            if role.given and not line.specialised:
                 self._give(role.given, value)
             elif fits and value is not old:
                 self._vary(line, f"{line.site[2]} is given a new tensor ({line.site[1]})", role.given is None)
@@ -398,7 +398,7 @@ class Rehearsal(TorchFunctionMode):
 
     def _vary(self, line: Line, problem: str, mendable: bool) -> None:
         """Goes on, to find all that must become inputs of the graph."""
-        if line.pinned or not mendable:
+        if line.specialised or not mendable:
             self._stop(problem)
         self._outcome.varying.add(line.site)
         self._note(problem, None)

@@ -1,4 +1,4 @@
-"""Writes the script while the twin runs."""
+"""Writes the script while the fake model runs."""
 
 import functools
 import types
@@ -26,12 +26,14 @@ _OFTEN = 3
 class Scribe:
     def __init__(self, trace: "Trace", lessons: Lessons) -> None:
         self._trace, self.lessons = trace, lessons
-        self.journal = Journal(trace.twin.skeleton.authors)
+        self.journal = Journal(trace.fake_model.skeleton.authors)
         self.restart()
 
     def restart(self) -> None:
-        twin = self._trace.twin
-        self.script = Script(twin.skeleton.modules, twin.skeleton.authors, twin.device, twin.in_bf16)
+        fake_model = self._trace.fake_model
+        self.script = Script(
+            fake_model.skeleton.modules, fake_model.skeleton.authors, fake_model.device, fake_model.in_bf16
+        )
         self.script.functions = self.journal.entered
         #: The module or function call in progress.
         self.current: Line | None = None
@@ -52,9 +54,9 @@ class Scribe:
         tracked = trace.tracked(tensor)
         if tracked.role is None:
             role = tracked.role = self._new_role(tensor)
-            role.name = trace.twin.names.get(id(trace.twin.counterparts.get(id(tensor), tensor)))
+            role.name = trace.fake_model.names.get(id(trace.fake_model.counterparts.get(id(tensor), tensor)))
             if role.name:
-                role.pure = role.name not in trace.twin.skeleton.parameters
+                role.pure = role.name not in trace.fake_model.skeleton.parameters
             elif trace.is_outside(tensor):
                 role.outside, role.pure = tensor, not tensor.requires_grad
                 role.given = Given(tensor) if varies else None
@@ -73,13 +75,13 @@ class Scribe:
             arguments = with_givens(layout, functools.partial(self._may_vary, kind, target, name, count))
         fresh = [trace.tracked(each).role is None for each in inputs] if count else []
         roles = tuple(self.role(each, bool(count)) for each in inputs)
-        known = None if trace.recompute_depth else modes(trace.twin.device)
+        known = None if trace.recompute_depth else modes(trace.fake_model.device)
         line = Line(kind, target, site, arguments, roles, known, self.current, len(lines), len(lines) + 1)
         line.varies = arguments is not layout or any(
             is_new and role.given for is_new, role in zip(fresh, roles, strict=False)
         )
         # The arguments of these functions are not compared, so what they compute with must stay as it is.
-        line.pinned = (
+        line.specialised = (
             any(frame.builds_mask or frame.unguarded for frame in trace.frames()) if count else False
         )
         if line.varies or site in self.lessons.kept:
@@ -104,14 +106,14 @@ class Scribe:
 
     def _result_role(self, tensor: torch.Tensor) -> Role:
         tracked = self._trace.tracked(tensor)
-        if tracked.role is None and id(tensor) not in self._trace.twin.names:
+        if tracked.role is None and id(tensor) not in self._trace.fake_model.names:
             tracked.role = self._new_role(tensor)
         return self.role(tensor)
 
-    def pin(self, line: Line) -> None:
+    def specialise(self, line: Line) -> None:
         """Python has seen a value that follows from this call's arguments."""
         for each in (line, *(each for role in line.inputs for each in role.varies_with)):
-            each.pinned = True
+            each.specialised = True
 
     def keep_results(self, line: Line, tensors: Sequence[torch.Tensor]) -> None:
         if line.site in self.lessons.kept:

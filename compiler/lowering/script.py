@@ -94,9 +94,9 @@ class Line:
     result: Any = None
     results: tuple[Role, ...] = ()
     error: Exception | None = None
-    #: Whether any argument is a `Given`. If `pinned`, Python saw a value that follows from it.
+    #: Whether any argument is a `Given`. If `specialised`, Python saw a value that follows from it.
     varies: bool = False
-    pinned: bool = False
+    specialised: bool = False
     #: The tensors that the Python keeps. The graph fills the stand-in that each `Given` holds.
     kept: tuple[tuple[Role, Given], ...] = ()
     #: Its result was made up.

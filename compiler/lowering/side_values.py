@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.graph.nodes import Tap
+from stagecut.compiler.graph.nodes import SideOutput
 from stagecut.compiler.lowering.trace import Frame, Trace
 from stagecut.compiler.structure import Branch, tensors_in
 
@@ -50,18 +50,18 @@ def held_elsewhere(result: Any, inputs: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def find_tap(
+def find_side_output(
     trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence[str], first: int
-) -> Tap | None:
+) -> SideOutput | None:
     """How to get the tensor when the module runs its own forward. `calls[first]` is that call."""
     for number, index in trace.tracked(tensor).returned_by:
         if number > first:
-            return Tap("output", index, calls[number], calls[first + 1 : number].count(calls[number]))
+            return SideOutput("output", index, calls[number], calls[first + 1 : number].count(calls[number]))
     for index, held in enumerate(tensors_in(arguments)):
         if held is tensor:
-            return Tap("argument", index)
-    for path in trace.twin.skeleton.subtree(calls[first]):
-        for name, value in vars(trace.twin.modules[path]).items():
+            return SideOutput("argument", index)
+    for path in trace.fake_model.skeleton.subtree(calls[first]):
+        for name, value in vars(trace.fake_model.modules[path]).items():
             if isinstance(value, torch.Tensor | list | tuple | dict) and name not in (
                 "_modules",
                 "_parameters",
@@ -70,7 +70,7 @@ def find_tap(
                 for index, held in enumerate(held_there):
                     if held is tensor:
                         # Counted from the end, since a list may grow with every call.
-                        return Tap("attribute", index - len(held_there), path, name)
+                        return SideOutput("attribute", index - len(held_there), path, name)
     return None
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from stagecut.compiler.lowering.recipes import Recipe
+from stagecut.compiler.lowering.expressions import Expression
 
 CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
 
 @dataclass(frozen=True)
 class Targets:
-    labels: Recipe
+    labels: Expression
     ignored: int
-    class_weights: Recipe | None
+    class_weights: Expression | None
     is_mean: bool
     #: How many of the trace's guards came before it. `labels` may hold only under those.
     guards: int
@@ -32,17 +32,17 @@ class Targets:
 
 
 def targets_of(
-    loss: Any, args: Any, kwargs: Any, recipe_of: Callable[[torch.Tensor], Recipe | None], guards: int
+    loss: Any, args: Any, kwargs: Any, expression_of: Callable[[torch.Tensor], Expression | None], guards: int
 ) -> Targets | None:
     """For a call of one of `CLASS_LOSSES`, if its labels are class indices that follow from the batch."""
     bound = inspect.signature(loss).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
-    labels, weights = recipe_of(given["target"]), given["weight"]
+    labels, weights = expression_of(given["target"]), given["weight"]
     if labels is None or not labels.uses_batch or given["target"].is_floating_point():
         return None
-    class_weights = None if weights is None else recipe_of(weights)
+    class_weights = None if weights is None else expression_of(weights)
     if weights is not None and not isinstance(weights, FakeTensor):
-        class_weights = Recipe.of(weights.cpu)
+        class_weights = Expression.of(weights.cpu)
     is_mean = given["reduction"] == "mean" and False not in (given["size_average"], given["reduce"])
     return Targets(labels, given["ignore_index"], class_weights, is_mean, guards)

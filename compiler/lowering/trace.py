@@ -1,4 +1,4 @@
-"""The state of one run of the twin: a graph for each call in progress, and the node of each tensor."""
+"""The state of one run of the fake model: a graph for each call in progress, and the node of each tensor."""
 
 import contextlib
 import operator
@@ -18,12 +18,12 @@ from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
 from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
 from stagecut.compiler.lowering.attributes import AttributeUses
+from stagecut.compiler.lowering.expressions import Expression, Guard
+from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
-from stagecut.compiler.lowering.recipes import Guard, Recipe
 from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Lessons, Role
 from stagecut.compiler.lowering.targets import Targets
-from stagecut.compiler.lowering.twin import Twin
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -72,8 +72,8 @@ class Frame:
 class Tracked:
     tensor: "weakref.ref[torch.Tensor]"
     nodes: dict[Frame, fx.Node] = field(default_factory=dict)
-    #: A recipe, and the tensor's version for which it holds.
-    recipe: tuple[Recipe, int] | None = None
+    #: An expression, and the tensor's version for which it holds.
+    expression: tuple[Expression, int] | None = None
     #: For a shape that depends on values: the guards that would fix it, with None where none can.
     dynamic: tuple[Guard | None, ...] = ()
     #: The calls that returned it: (number in the trace, position in the result).
@@ -86,22 +86,22 @@ class Tracked:
 class Trace:
     def __init__(
         self,
-        twin: Twin,
+        fake_model: FakeModel,
         batch: Sequence[torch.Tensor],
         priced_for: str,
         whole: Mapping[str, str],
         lessons: Lessons,
     ) -> None:
-        self.twin, self.batch = twin, batch
+        self.fake_model, self.batch = fake_model, batch
         #: The modules that must stay opaque, with the reason.
         self.whole = {**lessons.whole, **whole}
-        self.state_storages = {storage_id(tensor): name for name, tensor in twin.state.items()}
-        weights = {key for key, name in self.state_storages.items() if name in twin.skeleton.parameters}
+        self.state_storages = {storage_id(tensor): name for name, tensor in fake_model.state.items()}
+        weights = {key for key, name in self.state_storages.items() if name in fake_model.skeleton.parameters}
         self.observer = KernelObserver(weights, priced_for)
-        self.attributes = AttributeUses(twin)
+        self.attributes = AttributeUses(fake_model)
         self.recompute_depth = 0
         self.running_for_real = False
-        self.known: dict[Recipe, Any] = {}
+        self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}
         self.scribe = Scribe(self, lessons)
         self.restart()
@@ -110,13 +110,15 @@ class Trace:
         self.scribe.restart()
         #: The storages of the buffers and other lasting tensors that this run has written to.
         self.written_state: set[int] = set()
-        self.frame = Frame(Origin("", type(self.twin.skeleton.model), "the batch"), None, self.context())
+        self.frame = Frame(
+            Origin("", type(self.fake_model.skeleton.model), "the batch"), None, self.context()
+        )
         self.guards: list[Guard] = []
         #: Of each cross-entropy that takes them from the batch.
         self.targets: list[Targets] = []
 
     def context(self) -> Context:
-        return Context.current(self.twin.device.type, self.recompute_depth > 0)
+        return Context.current(self.fake_model.device.type, self.recompute_depth > 0)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -151,13 +153,13 @@ class Trace:
     def add_guard(self, guard: Guard) -> None:
         if self.unguarded:
             return
-        if guard not in self.guards and guard.recipe.may_change:
+        if guard not in self.guards and guard.expression.may_change:
             self.guards.append(guard)
         self.forbid_reuse()
 
-    def evaluate(self, recipe: Recipe) -> Any:
+    def evaluate(self, expression: Expression) -> Any:
         with real_tensors():
-            return recipe.evaluate(self.batch, self.known)
+            return expression.evaluate(self.batch, self.known)
 
     def tracked(self, tensor: torch.Tensor) -> Tracked:
         found = self._tracked.get(id(tensor))
@@ -175,23 +177,23 @@ class Trace:
 
     def safe(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake in place of a real tensor, since torch would write to the real one."""
-        twin = self.twin
+        fake_model = self.fake_model
         if self.running_for_real or type(tensor) is FakeTensor:
             return tensor
-        if id(tensor) not in twin.counterparts:
+        if id(tensor) not in fake_model.counterparts:
             if not self.is_outside(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
                 return tensor
             with real_tensors():
                 if is_pending(tensor):
                     reason = f"it reads a tensor that an earlier forward call kept ({source_line()})"
                     self.scribe.lessons.whole.setdefault("", reason)
-                    fake = twin.fake(tensor.shape, tensor.dtype)
+                    fake = fake_model.fake(tensor.shape, tensor.dtype)
                 else:
-                    fake = twin.fake_mode.from_tensor(tensor, static_shapes=True)
+                    fake = fake_model.fake_mode.from_tensor(tensor, static_shapes=True)
             self.tracked(fake).role = self.scribe.role(tensor)
             self.state_storages.setdefault(storage_id(fake), f"<tensor {id(tensor)}>")
-            twin.counterparts[id(tensor)] = fake
-        return twin.counterparts[id(tensor)]  # type: ignore[no-any-return]
+            fake_model.counterparts[id(tensor)] = fake
+        return fake_model.counterparts[id(tensor)]  # type: ignore[no-any-return]
 
     def expire(self) -> None:
         """A fake tensor that something still holds must never pass for a result."""
@@ -208,14 +210,14 @@ class Trace:
                 "and a library kept it. Clear that cache after `compile`, or keep the tensor in a buffer."
             )
 
-        vars(self.twin.fake_mode)["dispatch"] = refuse
+        vars(self.fake_model.fake_mode)["dispatch"] = refuse
 
-    def recipe(self, tensor: torch.Tensor) -> Recipe | None:
-        held = self.tracked(tensor).recipe
+    def expression(self, tensor: torch.Tensor) -> Expression | None:
+        held = self.tracked(tensor).expression
         return held[0] if held and held[1] == tensor._version else None
 
-    def set_recipe(self, tensor: torch.Tensor, recipe: Recipe | None) -> None:
-        self.tracked(tensor).recipe = (recipe, tensor._version) if recipe else None
+    def set_expression(self, tensor: torch.Tensor, expression: Expression | None) -> None:
+        self.tracked(tensor).expression = (expression, tensor._version) if expression else None
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         dynamic = bool(self.tracked(tensor).dynamic)
@@ -223,7 +225,7 @@ class Trace:
         if tensor.layout == torch.strided and not tensor.is_contiguous():
             strides = tensor.stride()
             order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or sys.maxsize)))
-        on_host = self.twin.device.type != "cpu" and tensor.is_cpu
+        on_host = self.fake_model.device.type != "cpu" and tensor.is_cpu
         return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order, on_host)
 
     def origin(self) -> Origin:
@@ -265,12 +267,12 @@ class Trace:
             if tracked.unreachable:
                 frame.give_up(tracked.unreachable)
             return tracked.nodes[frame]
-        if any(outer in tracked.nodes for outer in self.frames()) and id(tensor) not in self.twin.names:
+        if any(outer in tracked.nodes for outer in self.frames()) and id(tensor) not in self.fake_model.names:
             frame.side_inputs.append(tensor)
             return self.add_placeholder(tensor)
         details = NodeInfo(self.origin(), self.spec(tensor), context=frame.context)
-        if name := self.twin.names.get(id(tensor)):
-            details.weight = name in self.twin.skeleton.parameters
+        if name := self.fake_model.names.get(id(tensor)):
+            details.weight = name in self.fake_model.skeleton.parameters
             details.effects = Effects(reads=() if details.weight else (name,))
             node = self.emit("get_attr", name, (), {}, details)
         else:
@@ -295,7 +297,7 @@ class Trace:
         """The fx form of a flattened value."""
         if isinstance(layout, Slot):
             return self.node_for(tensors[layout.index])
-        if isinstance(layout, torch.device) and layout.type == self.twin.device.type:
+        if isinstance(layout, torch.device) and layout.type == self.fake_model.device.type:
             return RuntimeDevice()
         if not isinstance(layout, Branch):
             return layout
@@ -309,7 +311,7 @@ class Trace:
         """A fake result with the shape, dtype and device of `like`."""
         spec = like if isinstance(like, TensorSpec) else self.spec(like)
         with real_tensors():
-            tensor = self.twin.fake(spec.stored_shape, spec.dtype, on_host=spec.on_host)
+            tensor = self.fake_model.fake(spec.stored_shape, spec.dtype, on_host=spec.on_host)
         tensor = spec.from_memory_order(tensor)
         # A leaf that requires grad would refuse in-place writes, which a real result allows.
         if requires_grad and (tensor.is_floating_point() or tensor.is_complex()):

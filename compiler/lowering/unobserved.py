@@ -11,7 +11,7 @@ _TOOLS = ("torch.utils.", "torch.distributed._tools.", "torch.distributed.tensor
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """They would count the twin's work, and their hooks on every module would become part of the graph."""
+    """They would count the fake model's work, and their hooks would become part of the graph."""
     hidden = [
         (hooks, key, hook)
         for hooks in (module._global_forward_pre_hooks, module._global_forward_hooks)

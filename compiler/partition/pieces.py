@@ -15,7 +15,7 @@ from stagecut.compiler.schedules import Link
 @dataclass
 class Piece:
     index: int
-    #: What it runs, in order, with its own copy of each floating node.
+    #: What it runs, in order, with its own copy of each rematerialised node.
     nodes: list[fx.Node] = field(default_factory=list)
     #: The batch's tensors that it reads, by their position in the batch.
     batch: dict[int, fx.Node] = field(default_factory=dict)
@@ -44,13 +44,13 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     pieces[-1].results = [loss] if with_loss else list(outputs)
     flow = Flow(graph)
     pieces[-1].copies.update(filter(flow.may_be_overwritten, pieces[-1].results))
-    floating = flow.floating
-    needed = needed_nodes(graph, pieces[-1].results, floating)
+    rematerialised = flow.rematerialised
+    needed = needed_nodes(graph, pieces[-1].results, rematerialised)
     order = {node: position for position, node in enumerate(graph.nodes)}
     positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
     own: list[list[fx.Node]] = [[] for _ in pieces]
     for node in graph.nodes:
-        if node in needed and node not in floating:
+        if node in needed and node not in rematerialised:
             own[info(node).piece or 0].append(node)
     for piece in pieces:
         pending, used = own[piece.index] + piece.results, set()
@@ -58,14 +58,16 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             node = pending.pop()
             if node not in used:
                 used.add(node)
-                if node in floating:
-                    # It gets a blank in place of a value of which it reads only the shape.
+                if node in rematerialised:
+                    # It gets a dummy in place of a value of which it reads only the shape.
                     read = node.all_input_nodes if node.target is rebuild else read_inputs(node)
-                    pending += [each for each in node.all_input_nodes if each in floating or each in read]
+                    pending += [
+                        each for each in node.all_input_nodes if each in rematerialised or each in read
+                    ]
                 elif (info(node).piece or 0) == piece.index:
                     pending += node.all_input_nodes
         for node in sorted(used, key=order.__getitem__):
-            source = piece.index if node in floating else info(node).piece or 0
+            source = piece.index if node in rematerialised else info(node).piece or 0
             if source != piece.index:
                 piece.receives.setdefault(source, []).append(node)
                 pieces[source].sends.setdefault(piece.index, []).append(node)
@@ -80,20 +82,20 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
                 piece.overwrites.add(node)
         for node in piece.nodes:
             varying = [each for each in node.all_input_nodes if each in used and each not in piece.invariant]
-            if _may_run_once(ir, node, flow) and all(_blank_serves(node, each, flow) for each in varying):
+            if _may_run_once(ir, node, flow) and all(_dummy_serves(node, each, flow) for each in varying):
                 piece.invariant.add(node)
     return pieces
 
 
-def _blank_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
+def _dummy_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
     """Whether `node` reads only the shape of an activation, as a mask builder does of the embeddings."""
-    if source in flow.floating or source in read_inputs(node):
+    if source in flow.rematerialised or source in read_inputs(node):
         return False
     return all(spec.memory_order is None for spec in specs(source))
 
 
 def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
-    if node not in flow.floating or info(node).wrappers:
+    if node not in flow.rematerialised or info(node).wrappers:
         return False
     if node.op == "call_module":
         module = ir.modules[str(node.target)]

@@ -15,7 +15,7 @@ from stagecut.compiler.graph.primitives import SIDE_INPUTS
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.selectors import Selector, as_selectors
 from stagecut.compiler.ir.shape_inference import fake_value
-from stagecut.compiler.lowering.twin import Twin, attribute_ids
+from stagecut.compiler.lowering.fake_model import FakeModel, attribute_ids
 from stagecut.compiler.rewrite.pass_manager import Pass, pass_name
 
 _LITERALS = (fx.Node, int, float, str, type(None), type(...), torch.dtype)
@@ -41,34 +41,38 @@ class FxPass(Pass):
 
     def run(self, ir: IR) -> None:
         with ir.opened(self.inside):
-            twin = Twin(ir.setting.skeleton, ir.setting.device, ir.setting.dtypes, lambda: None)
-            module, constants = _export(ir.graph, twin)
+            fake_model = FakeModel(ir.setting.skeleton, ir.setting.device, ir.setting.dtypes, lambda: None)
+            module, constants = _export(ir.graph, fake_model)
             called = {str(node.target) for node in ir.graph.find_nodes(op="call_module")}
-            before = _state_of(twin, called)
+            before = _state_of(fake_model, called)
             result = self.function(module)
             result = module if result is None else getattr(result, "graph_module", result)
             if not isinstance(result, fx.GraphModule):
                 raise StagecutError(
                     f"it returned a {type(result).__name__}, not a GraphModule or PassResult."
                 )
-            if changed := [name for name, now in _state_of(twin, called).items() if before[name] != now]:
+            if changed := [
+                name for name, now in _state_of(fake_model, called).items() if before[name] != now
+            ]:
                 raise StagecutError(
                     f"it edits {changed[0]} in place, but sees only a copy. Use ir.replace_modules."
                 )
-            _adopt_modules(ir, result, twin)
+            _adopt_modules(ir, result, fake_model)
             if not ir.substitutions.pending:
                 ir.graph = _imported(result, ir.graph, constants)
 
 
-def _state_of(twin: Twin, called: set[str]) -> dict[str, Any]:
+def _state_of(fake_model: FakeModel, called: set[str]) -> dict[str, Any]:
     def state(module: nn.Module) -> Any:
         weights = [(id(each), each._version) for each in module.parameters(recurse=False)]
         return attribute_ids(module), list(map(id, module.children())), weights
 
-    return {path: state(twin.modules[path]) for each in called for path in twin.skeleton.subtree(each)}
+    return {
+        path: state(fake_model.modules[path]) for each in called for path in fake_model.skeleton.subtree(each)
+    }
 
 
-def _export(source: fx.Graph, twin: Twin) -> tuple[fx.GraphModule, dict[str, Any]]:
+def _export(source: fx.Graph, fake_model: FakeModel) -> tuple[fx.GraphModule, dict[str, Any]]:
     """fx writes a graph out as Python source, so constants that have no literal become attributes."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     constants: dict[str, Any] = {}
@@ -86,20 +90,20 @@ def _export(source: fx.Graph, twin: Twin) -> tuple[fx.GraphModule, dict[str, Any
         args, kwargs = fx.node.map_aggregate((node.args, named), argument)
         target = node.name if node.op == "placeholder" else node.target
         copies[node] = set_info(graph.create_node(node.op, target, args, kwargs, node.name), info(node))
-        copies[node].meta["val"] = fake_value(twin, info(node).value)
+        copies[node].meta["val"] = fake_value(fake_model, info(node).value)
         # Of all metadata, `fx.Transformer` carries only a few keys over to the nodes that it makes.
         copies[node].meta["custom"] = {_NAME_KEY: node.name}
-    vars(twin.modules[""]).update(constants)
-    return fx.GraphModule(twin.modules[""], graph), constants
+    vars(fake_model.modules[""]).update(constants)
+    return fx.GraphModule(fake_model.modules[""], graph), constants
 
 
-def _adopt_modules(ir: IR, result: fx.GraphModule, twin: Twin) -> None:
+def _adopt_modules(ir: IR, result: fx.GraphModule, fake_model: FakeModel) -> None:
     """Asks for the modules that the pass made. If any is new, the passes will start again."""
     for node in result.graph.find_nodes(op="call_module"):
         path, module = str(node.target), result.get_submodule(str(node.target))
         state = [*module.parameters(), *module.buffers()]
         weightless = any(isinstance(each, FakeTensor) for each in state)
-        original = twin.modules.get(path)
+        original = fake_model.modules.get(path)
         # A pass may work on a deep copy of the whole GraphModule.
         if original is not None and repr(module) == repr(original) and (weightless or not state):
             continue

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from stagecut.compiler.cost.estimates import Layout
+from stagecut.compiler.cost.estimates import Partition
 from stagecut.passes.stage_assignment.balance import Chain
 
 #: With more pieces than this, work moves only away from the slowest stage.
@@ -28,7 +28,7 @@ class CutMoves:
 
         self._moved = {step: [moved(start, step) for start in range(size)] for step in (-1, 1)}
 
-    def totals(self, layout: Layout) -> list[float]:
+    def totals(self, layout: Partition) -> list[float]:
         """The load of each stage."""
         totals = [0.0] * (max(layout.piece_stages) + 1)
         for stage, start, end in zip(
@@ -37,13 +37,13 @@ class CutMoves:
             totals[stage] += self._before[end] - self._before[start]
         return totals
 
-    def unevenness(self, layout: Layout) -> list[float]:
+    def unevenness(self, layout: Partition) -> list[float]:
         # Rounded, so that sums of the same loads in another order compare as equal.
         scale = self._before[-1] or 1.0
         return sorted((round(total / scale, 9) for total in self.totals(layout)), reverse=True)
 
-    def around(self, layout: Layout, giver: int | None = None) -> Iterator[Layout]:
-        """Layouts in which one piece hands a group on towards another, the most even ones first."""
+    def around(self, layout: Partition, giver: int | None = None) -> Iterator[Partition]:
+        """Partitions in which one piece hands a group on towards another, the most even ones first."""
         starts, totals = layout.starts, self.totals(layout)
         giver = totals.index(max(totals)) if giver is None else giver
         found = {}
@@ -56,7 +56,7 @@ class CutMoves:
         ranked = sorted(found, key=lambda each: (self.unevenness(each), found[each]))
         return (each for each in ranked if self._chain.allows(each.starts, each.piece_stages))
 
-    def levelled(self, layout: Layout) -> Layout:
+    def levelled(self, layout: Partition) -> Partition:
         """Moves work between pieces until the stages' totals get no more even."""
         for _ in layout.starts:
             best = next(self.around(layout), layout)

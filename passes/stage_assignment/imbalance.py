@@ -1,6 +1,6 @@
 """Says what stopped a better cut, by lifting each constraint in turn and cutting again."""
 
-from stagecut.compiler.cost.estimates import Estimator, Layout
+from stagecut.compiler.cost.estimates import Estimator, Partition
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
@@ -13,7 +13,7 @@ _FAR_MORE = 1.3
 _CLEARLY_LESS = 0.9
 
 
-def why_uneven(estimator: Estimator, chain: Chain, layout: Layout, chooser: str) -> str | None:
+def why_uneven(estimator: Estimator, chain: Chain, layout: Partition, chooser: str) -> str | None:
     """A note for the plan, if the slowest stage has far more than its share. `chooser` placed the cuts."""
     groups, total = estimator.groups, sum(work.seconds for work in estimator.work)
     shares = [work.seconds / (total or 1.0) for work in estimator.work]

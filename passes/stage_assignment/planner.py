@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagecut.compiler.cost.estimates import SPLIT_BACKWARD, Estimator, Layout, Prediction
+from stagecut.compiler.cost.estimates import SPLIT_BACKWARD, Estimator, Partition, Prediction
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.plan.text import short_bytes
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
@@ -21,8 +21,8 @@ _WITHIN_REACH = 0.15
 _MOST_IMBALANCE = 0.1
 
 
-class Outcome(NamedTuple):
-    layout: Layout
+class Candidate(NamedTuple):
+    layout: Partition
     #: Infinite if it does not fit in memory.
     seconds: float
     prediction: Prediction
@@ -36,13 +36,13 @@ class Planner:
     def __init__(self, estimator: Estimator, chain: Chain, budget: int | None) -> None:
         self._estimator, self._chain, self._budget = estimator, chain, budget
         self._moves = CutMoves(chain, [work.seconds for work in estimator.work])
-        self._predictions: dict[Layout, Prediction] = {}
+        self._predictions: dict[Partition, Prediction] = {}
         self._spent = 0
         # A full pipeline repeats itself, so a long step is simulated in part. Memory needs all of it.
         count, stages = estimator.microbatches, estimator.stages
         self._simulated = count if budget else min(count, max(2, 16 // stages) * stages + count % stages)
 
-    def choose(self, layouts: Sequence[Layout], movable: bool, for_speed: bool) -> Layout:
+    def choose(self, layouts: Sequence[Partition], movable: bool, for_speed: bool) -> Partition:
         """The best of `layouts`, which come simplest first, or of others near them if cuts are `movable`.
 
         Unless it is `for_speed`, a cut moves only where memory is short.
@@ -62,7 +62,7 @@ class Planner:
         assert best is not None
         return best.layout
 
-    def _first_try(self, layout: Layout, movable: bool, for_speed: bool) -> Outcome:
+    def _first_try(self, layout: Partition, movable: bool, for_speed: bool) -> Candidate:
         outcome = self._judge(layout)
         is_tight = outcome.seconds == math.inf or outcome.layout != layout
         if not (movable and (for_speed or is_tight)):
@@ -70,7 +70,7 @@ class Planner:
         seeds = [layout, self._moves.levelled(layout), *([self._leanest(layout)] if is_tight else [])]
         return min(map(self._judge, seeds), key=lambda each: (each.seconds, each.prediction.peak))
 
-    def _predict(self, layout: Layout) -> Prediction:
+    def _predict(self, layout: Partition) -> Prediction:
         if layout not in self._predictions:
             # Fitting a zero-bubble order to the costs takes several simulations.
             actions = len(layout.starts) * self._simulated * (9 if layout.schedule in SPLIT_BACKWARD else 2)
@@ -78,23 +78,23 @@ class Planner:
             self._predictions[layout] = self._estimator.predict(layout, self._simulated)
         return self._predictions[layout]
 
-    def _judge(self, layout: Layout) -> Outcome:
+    def _judge(self, layout: Partition) -> Candidate:
         if self._budget and self._predict(layout).peak > self._budget:
             lean = self._lean(layout)
             if self._predict(lean).peak > self._budget:
-                return Outcome(lean, math.inf, self._predict(lean))
+                return Candidate(lean, math.inf, self._predict(lean))
             fitted = self._fewest_recomputed(layout, self._budget)
             # A zero-bubble order follows the costs, so one stage's choice can move another's peak.
             layout = fitted if self._predict(fitted).peak <= self._budget else lean
         prediction = self._predict(layout)
         rest = (self._estimator.microbatches - self._simulated) * max(self._moves.totals(layout))
-        return Outcome(layout, prediction.simulation.step_seconds + rest, prediction)
+        return Candidate(layout, prediction.simulation.step_seconds + rest, prediction)
 
-    def _lean(self, layout: Layout) -> Layout:
+    def _lean(self, layout: Partition) -> Partition:
         blocks = {index for index, work in enumerate(self._estimator.work) if work.droppable}
         return layout._replace(recomputed=layout.recomputed | blocks)
 
-    def _fewest_recomputed(self, layout: Layout, budget: int) -> Layout:
+    def _fewest_recomputed(self, layout: Partition, budget: int) -> Partition:
         """Bisects on all stages at once. Blocks that free the most come first, then those held longest."""
         work = self._estimator.work
         queues = [
@@ -105,7 +105,7 @@ class Planner:
             for members in self._estimator.members(layout)
         ]
 
-        def taking(counts: list[int]) -> Layout:
+        def taking(counts: list[int]) -> Partition:
             taken = {index for queue, count in zip(queues, counts, strict=True) for index in queue[:count]}
             return layout._replace(recomputed=layout.recomputed | taken)
 
@@ -119,7 +119,7 @@ class Planner:
                     low[stage] = min(middle[stage] + 1, high[stage])
         return taking(high)
 
-    def _leanest(self, layout: Layout) -> Layout:
+    def _leanest(self, layout: Partition) -> Partition:
         """The cuts with the lowest peak that can be found. The budget has no say in them."""
         estimator, pieces = self._estimator, len(layout.starts)
         loads = [
@@ -131,7 +131,7 @@ class Planner:
         ]
         starts = best_starts(self._chain, layout.piece_stages, loads) or layout.starts
 
-        def peaks(each: Layout) -> list[int]:
+        def peaks(each: Partition) -> list[int]:
             return [memory.peak for memory in self._predict(self._lean(each)).memory]
 
         best = min(layout, layout._replace(starts=starts), key=lambda each: max(peaks(each)))
@@ -141,24 +141,27 @@ class Planner:
             lambda new, old: sorted(peaks(new), reverse=True) < sorted(peaks(old), reverse=True),
         )
 
-    def _faster(self, outcome: Outcome) -> Outcome:
+    def _faster(self, outcome: Candidate) -> Candidate:
         limit = (1 + _MOST_IMBALANCE) * max(self._moves.totals(outcome.layout))
 
-        def is_faster(new: Layout, old: Layout) -> bool:
+        def is_faster(new: Partition, old: Partition) -> bool:
             goal = self._judge(old).seconds * (1 - _LEAST_GAIN)
             heaviest = max(self._moves.totals(new))
             could_be = heaviest <= limit and self._estimator.microbatches * heaviest < goal
             return could_be and self._judge(new).seconds < goal
 
-        def busiest(layout: Layout) -> int:
+        def busiest(layout: Partition) -> int:
             idle = self._judge(layout).prediction.simulation.stage_idle_shares
             return idle.index(min(idle))
 
         return self._judge(self._descend(outcome.layout._replace(recomputed=frozenset()), busiest, is_faster))
 
     def _descend(
-        self, layout: Layout, giver: Callable[[Layout], int], is_better: Callable[[Layout, Layout], bool]
-    ) -> Layout:
+        self,
+        layout: Partition,
+        giver: Callable[[Partition], int],
+        is_better: Callable[[Partition, Partition], bool],
+    ) -> Partition:
         seen, limit = {layout}, self._spent + _EFFORT
         while True:
             for other in self._moves.around(layout, giver(layout)):
@@ -172,7 +175,7 @@ class Planner:
             else:
                 return layout
 
-    def _no_fit(self, outcome: Outcome, movable: bool) -> str:
+    def _no_fit(self, outcome: Candidate, movable: bool) -> str:
         estimator, target = self._estimator, self._estimator.ir.target
         stage, memory = max(enumerate(outcome.prediction.memory), key=lambda pair: pair[1].peak)
         fixes = ["more stages", "a smaller microbatch"]
@@ -194,6 +197,6 @@ class Planner:
         )
 
 
-def _is_clearly_better(new: Outcome, old: Outcome) -> bool:
+def _is_clearly_better(new: Candidate, old: Candidate) -> bool:
     growth = max(0.0, math.log2(new.activations / old.activations))
     return new.seconds < old.seconds * (1 - _CLEAR_GAIN * (1 + growth))

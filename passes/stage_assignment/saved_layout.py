@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from stagecut.compiler.cost.estimates import Layout
+from stagecut.compiler.cost.estimates import Partition
 from stagecut.compiler.cost.work import can_recompute, is_recomputed
 from stagecut.compiler.errors import StagecutError, near_matches
 from stagecut.compiler.graph.groups import Group
@@ -14,13 +14,13 @@ from stagecut.compiler.plan_file import JOB_FIELDS, PLACING_FIELDS, SavedPlan
 from stagecut.compiler.schedules import parse_schedule, schedules_for
 
 
-def saved_layout(ir: IR, groups: list[Group], saved: SavedPlan) -> Layout:
+def saved_layout(ir: IR, groups: list[Group], saved: SavedPlan) -> Partition:
     """Every edit is either in the result or refused."""
     _check_model(ir, groups, saved)
     piece_stages = _piece_stages(saved)
     _check_job(ir, saved, max(piece_stages) + 1)
     starts = _starts(groups, saved, piece_stages)
-    layout = Layout(_schedule(ir, saved, piece_stages), piece_stages, starts, _recomputed(groups, saved))
+    layout = Partition(_schedule(ir, saved, piece_stages), piece_stages, starts, _recomputed(groups, saved))
     for group, piece in zip(groups, layout.pieces(len(groups)), strict=True):
         if group.no_cut and group.index in starts[1:]:
             raise StagecutError(f"no piece can begin at {group.path}: {group.no_cut}. Choose another cut.")

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from stagecut.compiler.cost.estimates import Estimator, Layout
+from stagecut.compiler.cost.estimates import Estimator, Partition
 from stagecut.compiler.cost.measuring import measure
 from stagecut.compiler.cost.memory import parse_bytes
 from stagecut.compiler.cost.work import MEASURED, OPTIONS, RECOMPUTED, can_recompute
@@ -84,7 +84,7 @@ class StageAssignment(Pass):
                 details = ir.info(group.anchor)
                 details.context = replace(details.context, recompute=True)
 
-    def _plan(self, ir: IR, groups: list[Group]) -> Layout:
+    def _plan(self, ir: IR, groups: list[Group]) -> Partition:
         if self.memory is not None and ir.assumed:
             raise StagecutError(
                 f"memory={self.memory!r} needs the real size of a microbatch. Pass example= to compile."
@@ -114,7 +114,7 @@ class StageAssignment(Pass):
             return f"balance={self.balance!r}"
         return "the simulated step time" if self.memory is None else f"memory={self.memory!r}"
 
-    def _search(self, planner: Planner, estimator: Estimator, chain: Chain, chunks: int | None) -> Layout:
+    def _search(self, planner: Planner, estimator: Estimator, chain: Chain, chunks: int | None) -> Partition:
         ir, stages = estimator.ir, estimator.stages
         by_time = self.balance in ("compute", "measured")
         is_open = ir.target.schedule == "auto" and ir.target.world_size > 1 and stages > 1 and by_time
@@ -125,7 +125,7 @@ class StageAssignment(Pass):
             layouts = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])]
         return planner.choose(layouts, movable=self.cuts is None and by_time, for_speed=is_open or has_chunks)
 
-    def _saved(self, ir: IR, groups: list[Group], saved: SavedPlan) -> Layout | None:
+    def _saved(self, ir: IR, groups: list[Group], saved: SavedPlan) -> Partition | None:
         """The layout of `plan=`, or None if it is a checkpoint's and does not suit this job."""
         try:
             if not saved.fields:
@@ -184,7 +184,7 @@ class StageAssignment(Pass):
                 )
         return stages
 
-    def _first_cuts(self, estimator: Estimator, chain: Chain, shapes: list[_Shape]) -> list[Layout]:
+    def _first_cuts(self, estimator: Estimator, chain: Chain, shapes: list[_Shape]) -> list[Partition]:
         """Each shape that the pins allow, with the user's cuts or with its heaviest piece lightest."""
         ir, groups = estimator.ir, estimator.groups
         named = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
@@ -195,7 +195,7 @@ class StageAssignment(Pass):
             if len(piece_stages) <= len(groups):
                 starts = named or best_starts(chain, piece_stages, [loads] * len(piece_stages), repeats)
                 if starts and chain.allows(starts, piece_stages):
-                    layouts.append(Layout(schedule, piece_stages, starts))
+                    layouts.append(Partition(schedule, piece_stages, starts))
         if not layouts:
             raise StagecutError(why_no_cuts(ir, groups, len(shapes[0][1])))
         return layouts

@@ -29,15 +29,15 @@ def with_gradient(link: Tensor, needed: bool) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class RowCounts:
     """How many rows go to each rank and come from each."""
 
     group: dist.ProcessGroup
     sent: list[int]
     received: list[int]
 
-    def reversed(self) -> "Traffic":
-        return Traffic(self.group, self.received, self.sent)
+    def reversed(self) -> "RowCounts":
+        return RowCounts(self.group, self.received, self.sent)
 
     def move(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         leaving = [tensor.contiguous() for tensor in tensors]
@@ -56,7 +56,7 @@ class ExchangeRows(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, traffic: Traffic, trained: Sequence[bool], link: Tensor, *tensors: Tensor
+        ctx: Any, traffic: RowCounts, trained: Sequence[bool], link: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.traffic, ctx.trained = traffic, trained
         ctx.save_for_backward(link)
@@ -90,24 +90,29 @@ class Notice:
 
 
 def announce(
-    parcels: Sequence[Tensor | None],
+    payloads: Sequence[Tensor | None],
     group: dist.ProcessGroup,
     device: torch.device,
     subject: int = 0,
     needs_backward: bool = False,
 ) -> list[Notice]:
-    """Tells each rank about its parcel, and returns what each rank has for this one."""
-    needs_backward |= any(parcel is not None and parcel.requires_grad for parcel in parcels)
+    """Tells each rank about its payload, and returns what each rank has for this one."""
+    needs_backward |= any(payload is not None and payload.requires_grad for payload in payloads)
     rows = []
-    for parcel in parcels:
+    for payload in payloads:
         row = [subject, int(needs_backward), 0, -1, 0]
-        if parcel is not None:
-            if parcel.dim() > _MOST_DIMENSIONS:
+        if payload is not None:
+            if payload.dim() > _MOST_DIMENSIONS:
                 raise StagecutError(
-                    f"An expert's input or output has {parcel.dim()} dimensions. "
+                    f"An expert's input or output has {payload.dim()} dimensions. "
                     f"Use at most {_MOST_DIMENSIONS}."
                 )
-            row[2:] = [int(parcel.requires_grad), _DTYPES.index(parcel.dtype), parcel.dim(), *parcel.shape]
+            row[2:] = [
+                int(payload.requires_grad),
+                _DTYPES.index(payload.dtype),
+                payload.dim(),
+                *payload.shape,
+            ]
         rows.append(row + [0] * (5 + _MOST_DIMENSIONS - len(row)))
     told = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
     heard = torch.empty_like(told)
@@ -119,21 +124,21 @@ def announce(
 
 
 def _deliver(
-    parcels: Sequence[Tensor | None], notices: list[Notice], group: dist.ProcessGroup, device: torch.device
+    payloads: Sequence[Tensor | None], notices: list[Notice], group: dist.ProcessGroup, device: torch.device
 ) -> list[Tensor | None]:
     nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    pieces = [nothing if parcel is None else _bytes_of(parcel) for parcel in parcels]
-    traffic = Traffic(group, [len(piece) for piece in pieces], [notice.size for notice in notices])
+    pieces = [nothing if payload is None else _bytes_of(payload) for payload in payloads]
+    traffic = RowCounts(group, [len(piece) for piece in pieces], [notice.size for notice in notices])
     (arrived,) = traffic.move([torch.cat(pieces)])
     delivered: list[Tensor | None] = []
     for notice, piece in zip(notices, arrived.split(traffic.received), strict=True):
         # Each gets memory of its own: it may be unaligned here, and an expert may write into it.
-        parcel = (
+        payload = (
             None if notice.dtype is None else torch.empty(notice.shape, dtype=notice.dtype, device=device)
         )
-        if parcel is not None:
-            _bytes_of(parcel).copy_(piece)
-        delivered.append(parcel)
+        if payload is not None:
+            _bytes_of(payload).copy_(piece)
+        delivered.append(payload)
     return delivered
 
 
@@ -142,17 +147,17 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-class ExchangeParcels(torch.autograd.Function):
+class ExchangePayloads(torch.autograd.Function):
     """Delivers one announced tensor, or None, to each rank. A gradient that is None stays None."""
 
     @staticmethod
     def forward(
-        ctx: Any, group: dist.ProcessGroup, notices: list[Notice], link: Tensor, *parcels: Tensor | None
+        ctx: Any, group: dist.ProcessGroup, notices: list[Notice], link: Tensor, *payloads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         ctx.group = group
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(link)
-        arrived = _deliver(parcels, notices, group, link.device)
+        arrived = _deliver(payloads, notices, group, link.device)
         pairs = zip(arrived, notices, strict=True)
         ctx.mark_non_differentiable(*(each for each, told in pairs if each is not None and not told.trained))
         return torch.empty_like(link), *arrived

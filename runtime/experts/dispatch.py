@@ -11,7 +11,7 @@ from torch import Tensor
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
-from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
+from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
 from stagecut.runtime.experts.copies import Copies
 from stagecut.runtime.experts.local import LocalExperts
 from stagecut.runtime.experts.rounds import Rounds
@@ -21,7 +21,7 @@ from stagecut.runtime.experts.rounds import Rounds
 class Route:
     """Where one call's tokens go. A token travels to a rank once, however many experts it chose there."""
 
-    traffic: Traffic
+    traffic: RowCounts
     #: The rows that leave, by destination, as copies of the tokens.
     leaving: Copies
     #: How many choices of the arriving rows fall on this rank's experts.
@@ -83,7 +83,7 @@ class TokenExchange:
         if trained and not_recording:
             raise mixed_modes(layer, not_recording)
         leaving = Copies(torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous(), len(choices))
-        traffic = Traffic(group, sent, received)
+        traffic = RowCounts(group, sent, received)
         return Route(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
 
     def dispatch(self, call: ExpertCall, route: Route) -> tuple[Tensor, ...]:

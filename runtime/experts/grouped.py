@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.runtime.experts.collectives import ExchangeRows, Traffic, with_gradient
+from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
 from stagecut.runtime.experts.dispatch import mixed_modes
 from stagecut.runtime.experts.grouped_calls import GroupedCall, read_call
 from stagecut.runtime.experts.local import LocalExperts
@@ -54,7 +54,7 @@ class GroupExchange:
         )
         return call.shaped_like(returned, output)
 
-    def _route(self, call: GroupedCall) -> tuple[Traffic, Tensor, list[int], bool, bool]:
+    def _route(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], bool, bool]:
         """The traffic; how many rows arrive for each expert, by sender and in all; and whether any rank
         needs a gradient for its rows, or for any part of the layer."""
         layer, group, share = self.layer, self.rounds.group, len(self.local.held)
@@ -85,4 +85,4 @@ class GroupExchange:
         if trained and not_recording:
             raise mixed_modes(layer, not_recording)
         sent, received = on_host[..., :share].sum(dim=2).tolist()
-        return Traffic(group, sent, received), heard[:, :share], counts, bool(rows_trained), trained
+        return RowCounts(group, sent, received), heard[:, :share], counts, bool(rows_trained), trained

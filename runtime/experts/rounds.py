@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.overrides import ForwardOverride
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.experts.collectives import ExchangeParcels, Notice, announce, attached, with_gradient
+from stagecut.runtime.experts.collectives import ExchangePayloads, Notice, announce, attached, with_gradient
 
 _NOBODY = -1
 
@@ -112,9 +112,9 @@ class Rounds:
                 return None
             return self.combine(self.experts(self.dispatch(requests, notices), notices))
 
-    def dispatch(self, parcels: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
+    def dispatch(self, payloads: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
         visit = self._visits[-1]
-        visit.link, *arrived = ExchangeParcels.apply(self.group, notices, visit.link, *parcels)
+        visit.link, *arrived = ExchangePayloads.apply(self.group, notices, visit.link, *payloads)
         return arrived
 
     def experts(self, requests: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
@@ -127,10 +127,10 @@ class Rounds:
         return self.dispatch(results, self._announce(results))
 
     def _announce(
-        self, parcels: Sequence[Tensor | None], subject: int = _NOBODY, needs_backward: bool = False
+        self, payloads: Sequence[Tensor | None], subject: int = _NOBODY, needs_backward: bool = False
     ) -> list[Notice]:
         visit = self._visits[-1]
-        notices = announce(parcels, self.group, self._device, subject, needs_backward)
+        notices = announce(payloads, self.group, self._device, subject, needs_backward)
         needed = visit.recording and any(notice.needs_backward for notice in notices)
         visit.link = with_gradient(visit.link, needed)
         return notices

@@ -18,7 +18,7 @@ _STORE_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Entry:
+class Report:
     """`cause`: why the job is over. `left`: a rank has closed. `status`: a rank's answer to a roll call."""
 
     kind: Literal["cause", "left", "status"]
@@ -37,7 +37,7 @@ class FailureLog:
     """Entries in the order in which they reached the store. If the store is lost, this rank's own go on."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[Report] = []
         self.lost = False
         # A connection of its own, since a blocked call holds the one that it is on.
         self._store: Any = group.get_group_store().clone()  # type: ignore[attr-defined]
@@ -55,18 +55,18 @@ class FailureLog:
         self._key = combine(key, max, group)
         self._store.set_timeout(timedelta(seconds=_STORE_SECONDS))
 
-    def sync(self, entry: Entry | None = None) -> None:
+    def sync(self, entry: Report | None = None) -> None:
         """Adds the entry, if any, and reads what the others have added."""
         self.lost |= self._path is not None and not os.path.exists(self._path)
         if not self.lost and (content := self._ask_store(entry)) is not None:
             lines = content.splitlines()[1:]
-            self.entries += [Entry(**json.loads(line)) for line in lines[len(self.entries) :]]
+            self.entries += [Report(**json.loads(line)) for line in lines[len(self.entries) :]]
             return
         self.lost = True
         if entry is not None:
             self.entries.append(entry)
 
-    def _ask_store(self, entry: Entry | None) -> bytes | None:
+    def _ask_store(self, entry: Report | None) -> bytes | None:
         """On a thread of its own: a call to a store whose host has vanished outlasts the store's timeout."""
         store, answers = self._store, []
 
@@ -87,7 +87,7 @@ class FailureLog:
                 thread.join(1)
         return answers[0] if answers else None
 
-    def of_kind(self, kind: str) -> list[Entry]:
+    def of_kind(self, kind: str) -> list[Report]:
         return [entry for entry in self.entries if entry.kind == kind]
 
     def heard_from(self) -> set[int]:

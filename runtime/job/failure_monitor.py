@@ -16,7 +16,7 @@ import torch.distributed as dist
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.schedules import Action, Kind, Transfer
 from stagecut.runtime.job.failure_caller import Caller
-from stagecut.runtime.job.failure_log import Entry, FailureLog
+from stagecut.runtime.job.failure_log import FailureLog, Report
 from stagecut.runtime.job.host_messages import hang_up, is_cut_off
 from stagecut.runtime.job.mesh import Mesh
 
@@ -128,7 +128,7 @@ class Monitor:
             )
             if error is not None:
                 text = describe(error)
-            self._log.sync(Entry("left", self._mesh.rank, text, self.calls))
+            self._log.sync(Report("left", self._mesh.rank, text, self.calls))
             # The others need a moment to read this if the store ends here, or a launcher will end them.
             uncaught = self.cause is None and error is not None and error is getattr(sys, "last_value", None)
             if uncaught or (self._log.ends_with_first_rank and self._mesh.rank == 0):
@@ -164,7 +164,7 @@ class Monitor:
         elif self._mesh.rank not in log.heard_from() and self.caller.is_leaving():
             text = "called destroy_process_group, perhaps after an error, while the others went on."
             with self._lock:
-                log.sync(Entry("left", self._mesh.rank, text, self.calls))
+                log.sync(Report("left", self._mesh.rank, text, self.calls))
 
     def _read(self) -> None:
         log = self._log
@@ -195,7 +195,7 @@ class Monitor:
         else:
             text = f"is at {_in_words(action)}"
         cut_off = self._cut_off()
-        self._log.sync(Entry("status", self._mesh.rank, text, self.calls, peer, timed_out, cut_off))
+        self._log.sync(Report("status", self._mesh.rank, text, self.calls, peer, timed_out, cut_off))
 
     def _await_answers(self, until_cause: bool = False) -> None:
         log, deadline = self._log, time.monotonic() + _ANSWER_SECONDS
@@ -249,7 +249,7 @@ class Monitor:
         if self.cause is not None:
             return
         if not self._log.of_kind("cause"):
-            self._log.sync(Entry("cause", self._mesh.rank, cause))
+            self._log.sync(Report("cause", self._mesh.rank, cause))
         self._answer()
         self.cause = self._log.of_kind("cause")[0].text
         if threading.current_thread() is self._threads[0] and self._is_waiting():

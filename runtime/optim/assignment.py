@@ -38,7 +38,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class MatrixTask:
     matrix: Matrix
     owner: int
     #: Each rank's region of the matrix. All of them get their part of the result.
@@ -49,7 +49,7 @@ class Job:
 
 def plan_rounds(
     parameters: Iterable[ParameterInfo], holdings: Mapping[str, Sequence[Holding]]
-) -> list[list[Job]]:
+) -> list[list[MatrixTask]]:
     """One job for each matrix, in rounds that bound the memory of every rank."""
     matrices = [each for info in parameters for each in _matrices(info, holdings[info.name])]
     matrices.sort(key=lambda each: -_cost(each[0]))
@@ -59,7 +59,7 @@ def plan_rounds(
         owner = min(held, key=lambda holding: work[holding.rank])
         work[owner.rank] += _cost(matrix)
         holders = {holding.rank: holding.region for holding in held}
-        jobs.append(Job(matrix, owner.rank, holders, _sources(matrix, owner, held)))
+        jobs.append(MatrixTask(matrix, owner.rank, holders, _sources(matrix, owner, held)))
     return _into_rounds(jobs)
 
 
@@ -88,10 +88,10 @@ def _sources(matrix: Matrix, owner: Holding, held: Sequence[Holding]) -> tuple[i
     return tuple(owner.rank if each.region == owner.region else each.rank for each in held if each.primary)
 
 
-def _into_rounds(jobs: Sequence[Job]) -> list[list[Job]]:
+def _into_rounds(jobs: Sequence[MatrixTask]) -> list[list[MatrixTask]]:
     largest = max((math.prod(job.matrix.shape) for job in jobs), default=0)
     budget = max(ROUND_ELEMENTS, _LARGEST_PER_ROUND * largest)
-    rounds: defaultdict[int, list[Job]] = defaultdict(list)
+    rounds: defaultdict[int, list[MatrixTask]] = defaultdict(list)
     latest: Counter[int] = Counter()
     used: Counter[tuple[int, int]] = Counter()
     for job in jobs:

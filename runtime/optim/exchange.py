@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.optim.assignment import Job, Matrix
+from stagecut.runtime.optim.assignment import Matrix, MatrixTask
 from stagecut.runtime.sharding.shard import Region
 
 _Piece = tuple[Matrix, Region]
 
 
 def transform_whole(
-    jobs: Sequence[Job],
+    jobs: Sequence[MatrixTask],
     part_of: Callable[[Matrix], torch.Tensor],
     transform: Callable[[torch.Tensor], torch.Tensor],
     dtype: torch.dtype,

@@ -12,7 +12,7 @@ from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.runtime.job.agreement import any_rank, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.optim.assignment import Holding, Job, Matrix, plan_rounds
+from stagecut.runtime.optim.assignment import Holding, Matrix, MatrixTask, plan_rounds
 from stagecut.runtime.optim.exchange import transform_whole
 from stagecut.runtime.sharding.shard import Shard, local_part
 
@@ -90,7 +90,7 @@ class Muon(torch.optim.Optimizer):
                 raise StagecutError(f"Muon cannot update {info.name}, which is complex. Use AdamW.")
         with self._watch.guard():
             self._holdings, trained = _survey(self._shards, self._mesh)
-        self._planned: tuple[list[bool], list[list[Job]]] = ([], [])
+        self._planned: tuple[list[bool], list[list[MatrixTask]]] = ([], [])
         self.rules: dict[str, list[str]] = {"muon": [], "adamw": [], "frozen": []}
         for name, info in infos.items():
             rule = "muon" if _group_of(info) == _MATRICES else "adamw"
@@ -209,7 +209,7 @@ class Muon(torch.optim.Optimizer):
         else:
             local_part(state["momentum_buffer"]).lerp_(local_part(parameter.grad), 1 - momentum)
 
-    def _rounds(self, active: list[bool]) -> list[list[Job]]:
+    def _rounds(self, active: list[bool]) -> list[list[MatrixTask]]:
         if self._planned[0] != active:
             infos = [info for info, has_gradient in zip(self._matrices, active, strict=True) if has_gradient]
             rounds = plan_rounds(infos, self._holdings)

@@ -39,7 +39,9 @@ class Check:
         self._skeleton = ir.setting.skeleton
         self._by_itself = {line for piece in pieces for line in _run_by_themselves(piece.nodes)}
         # A value that every piece computes for itself is one only while it draws and changes nothing.
-        self._floating = {call.line for node in Flow(ir.graph).floating if (call := info(node).call)}
+        self._rematerialised = {
+            call.line for node in Flow(ir.graph).rematerialised if (call := info(node).call)
+        }
         self._losses = [line for line in self.script.calls() if line.target == LOSS]
         self._computes = False
         #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
@@ -57,7 +59,7 @@ class Check:
             for line in calls:
                 call = line.call
                 call.runs_itself = line in self._by_itself
-                is_open = line.parent in opened and (not call.runs_itself or line in self._floating)
+                is_open = line.parent in opened and (not call.runs_itself or line in self._rematerialised)
                 is_open = (is_open and not call.opaque) or line in borrowed
                 is_met = line.parent is None or line.parent.call.entered
                 call.entered = is_met and (is_open or line in around or self._must_enter(line, follow_leaks))

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Self
 
 from stagecut.compiler.errors import LoweringError
-from stagecut.compiler.lowering.recipes import guards_hold
+from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.rehearsal import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.holders import Draws

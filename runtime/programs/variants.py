@@ -7,7 +7,7 @@ from typing import Any
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import Context, TensorSpec, info
-from stagecut.compiler.lowering.recipes import Guard
+from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
 from stagecut.compiler.program import Compilation

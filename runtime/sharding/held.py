@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.sharding.layout import Layout
+from stagecut.runtime.sharding.layout import LocalLayout
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.split import Split
 
@@ -19,7 +19,7 @@ Site = tuple[dict, str]
 @dataclass(eq=False)
 class Held:
     shard: Shard
-    layout: Layout
+    layout: LocalLayout
     #: What the modules hold during a step. Its gradient always has the public parameter's dtype.
     working: nn.Parameter
     sites: list[Site]

@@ -17,7 +17,7 @@ from stagecut.runtime.sharding.split import Split, chunk_lengths
 
 
 @dataclass(frozen=True)
-class Layout:
+class LocalLayout:
     shape: tuple[int, ...]
     #: What the modules compute with: the whole parameter, or this rank's experts.
     working: Region
@@ -57,7 +57,7 @@ def _narrow(region: Region, dim: int, start: int, length: int) -> Region:
     return Region(tuple(offsets), tuple(sizes))
 
 
-class Layouts:
+class LocalLayouts:
     """Makes the groups that sharding needs, so all ranks build it at the same point.
 
     All public parameters share one DeviceMesh, (expert replica, expert rank), since foreach optimizers
@@ -76,7 +76,7 @@ class Layouts:
         needed = self._shards or bool(self._local_experts)
         self._device_mesh = self._make_device_mesh() if needed else None
         #: Only the parameters that this rank holds.
-        self.held: dict[str, Layout] = {}
+        self.held: dict[str, LocalLayout] = {}
         for name in placement.parameters:
             if (layout := self._lay_out(name)) is not None:
                 self.held[name] = layout
@@ -133,7 +133,7 @@ class Layouts:
         ranks = self._mesh.grid[list(stages)]
         return self._group(ranks.flatten(1).T if is_split else ranks.flatten(0, 1).T)
 
-    def _lay_out(self, name: str) -> Layout | None:
+    def _lay_out(self, name: str) -> LocalLayout | None:
         mesh, shape = self._mesh, self._placement.parameters[name].shape
         stages, experts = self._placement.holders[name], self._local_experts.get(name)
         is_expert = experts is not None or name in self._owners
@@ -158,6 +158,6 @@ class Layouts:
             split = Split(group, working.sizes, dim, lengths)
             region = _narrow(working, dim, sum(lengths[: group.rank()]), lengths[group.rank()])
         primary = copies is None or copies.rank() == 0
-        return Layout(
+        return LocalLayout(
             shape, working, region, split, primary, copies, self._device_mesh, tuple(spreads.values())
         )

@@ -18,7 +18,7 @@ from stagecut.runtime.sharding.collectives import sum_in_place
 from stagecut.runtime.sharding.early_sums import EarlySums
 from stagecut.runtime.sharding.frozen_writes import FrozenWrites
 from stagecut.runtime.sharding.held import Held, cast_masters
-from stagecut.runtime.sharding.layout import Layouts
+from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sweep import AddProducts, Sweep
 from stagecut.runtime.sharding.takeover import Takeover
@@ -54,7 +54,7 @@ class ParameterStore:
         self.gathers = level == 3
 
         takeover = Takeover(model, placement, mesh, source, precision, keep_fp32)
-        layouts = Layouts(placement, mesh, level)
+        layouts = LocalLayouts(placement, mesh, level)
         specs = {
             name: Spec(layout.split, *takeover.dtypes(name), name in takeover.trained, name in deferred)
             for name, layout in layouts.held.items()

@@ -16,7 +16,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Room
 from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.held import Held, Site
-from stagecut.runtime.sharding.layout import Layouts
+from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 
 #: Gives the memory of a split parameter.
@@ -127,7 +127,7 @@ class Takeover:
         return torch.float32 if name in self.trained else computed, computed
 
     @torch.no_grad()
-    def parameters(self, layouts: Layouts, allocate: Allocator) -> dict[str, Held]:
+    def parameters(self, layouts: LocalLayouts, allocate: Allocator) -> dict[str, Held]:
         """This rank's parameters, in the model's order."""
         placement = self._placement
         first_names = {alias: name for name, info in placement.parameters.items() for alias in info.aliases}
@@ -139,7 +139,7 @@ class Takeover:
                 held[name] = taken
         return {name: held[name] for name in model_order if name in held}
 
-    def _take(self, name: str, layouts: Layouts, allocate: Allocator) -> Held | None:
+    def _take(self, name: str, layouts: LocalLayouts, allocate: Allocator) -> Held | None:
         info, layout = self._placement.parameters[name], layouts.held.get(name)
         sites = [_site(self._model, alias) for alias in info.aliases]
         original = sites[0][0][sites[0][1]]
@@ -178,7 +178,7 @@ class Takeover:
         held.install(public)
         return held
 
-    def _agreed_values(self, name: str, original: nn.Parameter, layouts: Layouts) -> torch.Tensor | None:
+    def _agreed_values(self, name: str, original: nn.Parameter, layouts: LocalLayouts) -> torch.Tensor | None:
         """The whole value that replica 0 of the first holder has, on every rank of the holding stages."""
         mesh, stages = self._mesh, self._placement.holders[name]
         group = layouts.stage_group(stages)

@@ -38,7 +38,7 @@ from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.executor import Execution
 from stagecut.runtime.step.profile import Profile
-from stagecut.runtime.step.steps import Goal, Job, StepPlanner
+from stagecut.runtime.step.steps import Goal, MicrobatchRun, StepPlanner
 from stagecut.runtime.step.stopwatch import Mark, Phase, Stopwatch
 from stagecut.runtime.step.transport import Transport
 
@@ -107,7 +107,7 @@ class Engine:
 
     def _run(
         self, batch: Any, goal: Goal, scale: float, mark: Mark
-    ) -> tuple[list[Job], dict[int, list[torch.Tensor]]]:
+    ) -> tuple[list[MicrobatchRun], dict[int, list[torch.Tensor]]]:
         train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._direct_calls.allowed())
@@ -148,7 +148,7 @@ class Engine:
                 raise
         return jobs, execution.results
 
-    def _shared_output(self, job: Job, tensors: list[torch.Tensor]) -> Any:
+    def _shared_output(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> Any:
         group, device = self._mesh.pipeline_group, self._mesh.device
         specs = [spec_of(node) for node in job.variant.pieces[-1].results]
         if group:
@@ -156,12 +156,12 @@ class Engine:
             if any(spec.dynamic for spec in specs):
                 shapes = [tuple(each.shape) for each in tensors] or shapes
                 dist.broadcast_object_list(shapes, self._last_rank, group=group, device=device)
-            blanks = (
+            empties = (
                 torch.empty(shape, dtype=spec.dtype, device=device)
                 for shape, spec in zip(shapes, specs, strict=True)
             )
             tensors = [
-                each.to(device).resolve_conj().resolve_neg().contiguous() for each in tensors or blanks
+                each.to(device).resolve_conj().resolve_neg().contiguous() for each in tensors or empties
             ]
             for tensor in tensors:
                 dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
@@ -195,7 +195,7 @@ def _is_as_planned(placement: Placement, variant: Variant) -> bool:
     return all(planned.get(unit.name, set()).issuperset(unit.parameters) for unit in units)
 
 
-def _all_links(jobs: list[Job]) -> tuple[Link, ...]:
+def _all_links(jobs: list[MicrobatchRun]) -> tuple[Link, ...]:
     differentiable: dict[tuple[int, int], bool] = {}
     for links in {job.variant.links for job in jobs}:
         for source, target, trains in links:

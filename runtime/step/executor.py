@@ -20,7 +20,7 @@ from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.step.steps import Goal, Job
+from stagecut.runtime.step.steps import Goal, MicrobatchRun
 from stagecut.runtime.step.stopwatch import Mark, Phase
 from stagecut.runtime.step.transport import Transport
 
@@ -42,7 +42,7 @@ class Execution:
     weight_gradients: WeightGradients
     watch: FailureWatch
     transport: Transport
-    jobs: Sequence[Job]
+    jobs: Sequence[MicrobatchRun]
     goal: Goal
     scale: float
     mark: Mark
@@ -161,7 +161,7 @@ class Execution:
         return self._finished[piece] == len(self.jobs)
 
     @contextlib.contextmanager
-    def _buffers_kept(self, job: Job) -> Iterator[None]:
+    def _buffers_kept(self, job: MicrobatchRun) -> Iterator[None]:
         """A filler must not move running statistics."""
         held = [
             operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)

@@ -36,7 +36,7 @@ class Goal(enum.IntEnum):
 
 
 @dataclass
-class Job:
+class MicrobatchRun:
     """One microbatch."""
 
     variant: Variant
@@ -66,11 +66,11 @@ class StepPlanner:
         self._frozen_here: frozenset[str] | None = None
         self._connected: set[tuple[Link, ...]] = set()
 
-    def prepare(self, batch: Any, goal: Goal, scale: float) -> list[Job]:
+    def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
         with Choice(self._variants, with_loss=goal is not Goal.FORWARD) as choice:
             return self._prepare(batch, goal, scale, choice)
 
-    def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[Job]:
+    def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
         mesh = self._mesh
         frozen = frozenset(
             name for name, shard in self._store.shards.items() if not shard.parameter.requires_grad
@@ -118,7 +118,7 @@ class StepPlanner:
             self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)
         return [
-            Job(variant, microbatch.tensors, microbatch.weight / total)
+            MicrobatchRun(variant, microbatch.tensors, microbatch.weight / total)
             for variant, microbatch in zip(variants, everything, strict=True)
         ]
 

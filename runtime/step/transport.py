@@ -12,7 +12,7 @@ from stagecut.compiler.graph.nodes import TensorSpec
 from stagecut.compiler.schedules import Exchange, Transfer
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.step.steps import Job
+from stagecut.runtime.step.steps import MicrobatchRun
 
 #: Sends that may be in flight before the oldest is waited for and its memory freed.
 _SEND_WINDOW = 4
@@ -35,7 +35,7 @@ class Transport:
     """The transfers of one step. Those between two pieces of this rank are only handed over."""
 
     def __init__(
-        self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[Job]
+        self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[MicrobatchRun]
     ) -> None:
         self._mesh, self._watch, self._jobs = mesh, watch, jobs
         self._ranks = [mesh.rank_of(stage) for stage in piece_stages]

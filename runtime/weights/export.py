@@ -46,17 +46,17 @@ class Format:
 
 
 def export(
-    blanks: Tensors, parts: Parts, layout: Callable[[], Format], mesh: Mesh, folder: Path, file_bytes: int
+    metas: Tensors, parts: Parts, layout: Callable[[], Format], mesh: Mesh, folder: Path, file_bytes: int
 ) -> None:
-    """Collective. `blanks` has each tensor's whole shape and dtype. Only rank 0 touches the folder."""
+    """Collective. `metas` has each tensor's whole shape and dtype. Only rank 0 touches the folder."""
     everywhere = partial(gather_results, mesh, f"Saving to {folder} failed.")
     regions = everywhere(lambda: {name: region for name, (region, _) in parts.items() if region.numel})
     writer = _Writer(folder, layout) if mesh.rank == 0 else None
     try:
-        files = everywhere(lambda: writer and writer.begin(blanks, regions, file_bytes))[0] or []
+        files = everywhere(lambda: writer and writer.begin(metas, regions, file_bytes))[0] or []
         for number, names in enumerate(files, 1):
             gathering = _Gathering(mesh)
-            everywhere(partial(gathering.prepare, {name: blanks[name] for name in names}, parts, regions))
+            everywhere(partial(gathering.prepare, {name: metas[name] for name in names}, parts, regions))
             gathering.exchange()
             everywhere(partial(writer.write, gathering.whole, number, len(files)) if writer else lambda: None)
         everywhere(writer.publish if writer else lambda: None)
@@ -78,12 +78,12 @@ class _Gathering:
         self._pieces: list[tuple[int, torch.Tensor]] = []
         self._places: list[torch.Tensor] = []
 
-    def prepare(self, blanks: Tensors, parts: Parts, regions: Regions) -> None:
+    def prepare(self, metas: Tensors, parts: Parts, regions: Regions) -> None:
         rank, size = self._mesh.rank, self._mesh.world_size
         senders = {owner: child for child in children(rank, size) for owner in subtree(child, size)}
-        for name, blank in blanks.items():
+        for name, meta in metas.items():
             if rank == 0:
-                self.whole[name] = torch.empty_like(blank, device="cpu")
+                self.whole[name] = torch.empty_like(meta, device="cpu")
             for owner in (owner for owner in subtree(rank, size) if name in regions[owner]):
                 region = regions[owner][name]
                 if owner == 0:
@@ -93,9 +93,9 @@ class _Gathering:
                     self._places.append(self.whole[name][region.slices])
                     data = self._places[-1].contiguous()
                 elif owner == rank:
-                    data = parts[name][1].to("cpu", blank.dtype).contiguous()
+                    data = parts[name][1].to("cpu", meta.dtype).contiguous()
                 else:
-                    data = torch.empty(region.sizes, dtype=blank.dtype, device="cpu")
+                    data = torch.empty(region.sizes, dtype=meta.dtype, device="cpu")
                 self._pieces.append((senders.get(owner, rank), data))
 
     def exchange(self) -> None:
@@ -126,14 +126,14 @@ class _Writer:
         self._homes: dict[str, str] = {}
         self._bytes = 0
 
-    def begin(self, blanks: Tensors, regions: Regions, file_bytes: int) -> list[list[str]]:
+    def begin(self, metas: Tensors, regions: Regions, file_bytes: int) -> list[list[str]]:
         """Returns the names that go in each file."""
         self._format = self._layout()
-        files = _pack(self._format.groups, blanks, file_bytes)
+        files = _pack(self._format.groups, metas, file_bytes)
         for name in (name for names in files for name in names):
             held = sum(each[name].numel for each in regions if name in each)
-            if held != blanks[name].numel():
-                raise StagecutError(f"The ranks hold {held} of the {blanks[name].numel()} values of {name}.")
+            if held != metas[name].numel():
+                raise StagecutError(f"The ranks hold {held} of the {metas[name].numel()} values of {name}.")
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(parents=True)
         self._format.describe(self.staging)
@@ -162,11 +162,11 @@ class _Writer:
             file.replace(self._folder / file.name)
 
 
-def _pack(groups: Sequence[Sequence[str]], blanks: Mapping[str, torch.Tensor], limit: int) -> list[list[str]]:
+def _pack(groups: Sequence[Sequence[str]], metas: Mapping[str, torch.Tensor], limit: int) -> list[list[str]]:
     files: list[list[str]] = [[]]
     used = 0
     for group in groups:
-        size = sum(blanks[name].nbytes for name in group)
+        size = sum(metas[name].nbytes for name in group)
         if files[-1] and used + size > limit:
             files.append([])
             used = 0

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.weights.provenance import Origin, Provenance, seed_generator, stand_in, storage_of
-from stagecut.runtime.weights.skeleton import Skeleton, Slot
-from stagecut.runtime.weights.steps import Step, constructor_steps
+from stagecut.runtime.weights.meta_model import MetaModel, TensorSite
+from stagecut.runtime.weights.provenance import Lineage, Provenance, seed_generator, stand_in, storage_of
+from stagecut.runtime.weights.steps import InitStep, constructor_steps
 
 UNWRITTEN_FIX = (
     "Set each in a `reset_parameters(self)` method of its module, or build that module off the meta device."
@@ -26,16 +26,20 @@ class Initialiser:
     """
 
     def __init__(
-        self, skeleton: Skeleton, steps: Iterable[Step], wanted: Mapping[str, Sequence[Slot]], seed: int
+        self,
+        skeleton: MetaModel,
+        steps: Iterable[InitStep],
+        wanted: Mapping[str, Sequence[TensorSite]],
+        seed: int,
     ) -> None:
         self._skeleton, self._steps, self._seed = skeleton, list(steps), seed
         slots = {slot.name: slot for slot in skeleton.slots.values()}
         self._sizes = {name: math.prod(slot.shape) for name, slot in slots.items()}
-        self._blanks = {name: stand_in(slot.shape, slot.dtype) for name, slot in slots.items()}
-        self._stand_ins = {storage_of(blank): name for name, blank in self._blanks.items()}
+        self._metas = {name: stand_in(slot.shape, slot.dtype) for name, slot in slots.items()}
+        self._stand_ins = {storage_of(meta): name for name, meta in self._metas.items()}
         for name, slot in slots.items():
-            slot.put(self._blanks[name])
-        self._recipes: dict[str, tuple[Slot, Origin]] = {}
+            slot.put(self._metas[name])
+        self._derivations: dict[str, tuple[TensorSite, Lineage]] = {}
         #: The wanted tensors that cannot be computed, each with a failed step's error if there was one.
         self.unwritten: dict[str, str] = {}
 
@@ -46,7 +50,7 @@ class Initialiser:
 
     def value(self, name: str) -> torch.Tensor:
         """The whole tensor, on the CPU. Nothing is kept, so it depends on no earlier call."""
-        slot, origin = self._recipes[name]
+        slot, origin = self._derivations[name]
         real = {each: _unset(self._skeleton.slots[each]) for each in origin.tensors}
         _, failures = self._run(sorted(origin.steps), real)
         for index, error in failures.items():
@@ -56,12 +60,12 @@ class Initialiser:
             raise StagecutError(f"The model's initialiser leaves part of {name} unset. {UNWRITTEN_FIX}")
         return value
 
-    def _plan(self, wanted: Mapping[str, Sequence[Slot]]) -> None:
+    def _plan(self, wanted: Mapping[str, Sequence[TensorSite]]) -> None:
         scope = {slot.name for slots in wanted.values() for slot in slots}
         reach = [{slot.name for slot in self._skeleton.under(step.module)} for step in self._steps]
         while True:
             record, failures = self._run([index for index, names in enumerate(reach) if names & scope], {})
-            origins = {name: record.origin(self._blanks[name]) for name in scope}
+            origins = {name: record.origin(self._metas[name]) for name in scope}
             needed = {name for origin in origins.values() for name in origin.tensors}
             if needed <= scope:
                 break
@@ -73,8 +77,8 @@ class Initialiser:
                 # A step that failed may have been about to write anything below it.
                 failed = [index for index in failures if slot.name in reach[index]]
                 inputs = origins[slot.name].tensors
-                if not failed and all(record.is_written(self._blanks[each]) for each in inputs):
-                    self._recipes[name] = slot, origins[slot.name]
+                if not failed and all(record.is_written(self._metas[each]) for each in inputs):
+                    self._derivations[name] = slot, origins[slot.name]
                     self.unwritten.pop(name, None)
                     break
                 errors = (f"{self._steps[index].label} raised {failures[index]}" for index in failed)
@@ -103,20 +107,20 @@ class Initialiser:
                         failures[index] = f"{type(error).__name__}: {error}"
         finally:
             for name in real:
-                self._skeleton.slots[name].put(self._blanks[name])
+                self._skeleton.slots[name].put(self._metas[name])
         return record, failures
 
-    def _undo_assignments(self, step: Step, real: Mapping[str, torch.Tensor]) -> None:
+    def _undo_assignments(self, step: InitStep, real: Mapping[str, torch.Tensor]) -> None:
         """Turns `self.weight = ...` and `self.weight.data = ...` into writes to the tensor that was there."""
         for slot in self._skeleton.under(step.module):
-            expected, found = real.get(slot.name, self._blanks[slot.name]), slot.get()
+            expected, found = real.get(slot.name, self._metas[slot.name]), slot.get()
             if found is None or storage_of(found) != storage_of(expected):
                 if found is not None:
                     expected.copy_(found)
                 slot.put(expected)
 
 
-def _unset(slot: Slot) -> torch.Tensor:
+def _unset(slot: TensorSite) -> torch.Tensor:
     return torch.full(
         slot.shape, math.nan if slot.dtype.is_floating_point else 0, dtype=slot.dtype, device="cpu"
     )

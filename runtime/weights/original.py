@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
-from stagecut.runtime.weights.skeleton import Skeleton
+from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.source import Checkpoint
 
 
@@ -21,7 +21,7 @@ class Move(NamedTuple):
 class Original:
     def __init__(self, model: nn.Module) -> None:
         #: A copy without weights.
-        self.model = Skeleton(model).root
+        self.model = MetaModel(model).root
         self._tensors = _saved_tensors(model)
 
     def moves(self, changed: nn.Module) -> list[Move]:

@@ -16,14 +16,14 @@ _OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
 
 
 @dataclass(frozen=True)
-class Origin:
+class Lineage:
     """The steps that make a value, and the tensors that they read or write on the way."""
 
     steps: frozenset[int] = frozenset()
     tensors: frozenset[str] = frozenset()
 
-    def __or__(self, other: "Origin") -> "Origin":
-        return Origin(self.steps | other.steps, self.tensors | other.tensors)
+    def __or__(self, other: "Lineage") -> "Lineage":
+        return Lineage(self.steps | other.steps, self.tensors | other.tensors)
 
 
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -46,18 +46,18 @@ class Provenance(TorchDispatchMode):
         super().__init__()
         self._sizes, self._stand_ins = sizes, stand_ins
         self._real = {storage_of(tensor): name for name, tensor in real.items()}
-        self._origins: dict[StorageWeakRef, Origin] = {}
+        self._origins: dict[StorageWeakRef, Lineage] = {}
         self._covered: Counter[StorageWeakRef] = Counter()
-        self._step, self._label = Origin(), ""
+        self._step, self._label = Lineage(), ""
         self._draws: Counter[frozenset[str]] = Counter()
 
     def begin(self, step: int, label: str) -> None:
-        self._step, self._label = Origin(steps=frozenset({step})), label
+        self._step, self._label = Lineage(steps=frozenset({step})), label
         self._draws.clear()
 
-    def origin(self, tensor: torch.Tensor) -> Origin:
+    def origin(self, tensor: torch.Tensor) -> Lineage:
         storage = storage_of(tensor)
-        return self._origins.get(storage) or self._blank(storage)
+        return self._origins.get(storage) or self._unwritten(storage)
 
     def is_written(self, tensor: torch.Tensor) -> bool:
         """Whether steps have set as many elements as it has. Scaling, or one zeroed row, is not enough."""
@@ -66,9 +66,9 @@ class Provenance(TorchDispatchMode):
     def _name(self, storage: StorageWeakRef) -> str | None:
         return self._real.get(storage) or self._stand_ins.get(storage)
 
-    def _blank(self, storage: StorageWeakRef) -> Origin:
+    def _unwritten(self, storage: StorageWeakRef) -> Lineage:
         name = self._name(storage)
-        return Origin() if name is None else Origin(tensors=frozenset({name}))
+        return Lineage() if name is None else Lineage(tensors=frozenset({name}))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,7 +78,7 @@ class Provenance(TorchDispatchMode):
         origin = self._step
         for tensor in inputs:
             unread = overwrites and any(tensor is each for each in written)
-            origin |= self._blank(storage_of(tensor)) if unread else self.origin(tensor)
+            origin |= self._unwritten(storage_of(tensor)) if unread else self.origin(tensor)
 
         if written and all(storage_of(tensor) in self._stand_ins for tensor in written):
             result = written[0] if len(written) == 1 else tuple(written)

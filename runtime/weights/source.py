@@ -14,8 +14,8 @@ from stagecut.runtime.job.agreement import broadcast_from_first, gather_objects
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
-from stagecut.runtime.weights.skeleton import Skeleton, Slot, join
-from stagecut.runtime.weights.steps import Step
+from stagecut.runtime.weights.meta_model import MetaModel, TensorSite, join
+from stagecut.runtime.weights.steps import InitStep
 from stagecut.runtime.weights.stored import Stored
 
 _COMPARED_ROWS = 16
@@ -43,7 +43,7 @@ class Checkpoint:
 class Initialisation:
     """How a skeleton's model initialises itself."""
 
-    steps: Sequence[Step]
+    steps: Sequence[InitStep]
     #: Slots that take another's weight when the model ties them.
     followers: Collection[str] = ()
 
@@ -56,11 +56,11 @@ class ModelSource:
         model: nn.Module,
         parameters: Mapping[str, ParameterInfo],
         checkpoint: Checkpoint | None,
-        initialisation: Callable[[Skeleton], Initialisation],
+        initialisation: Callable[[MetaModel], Initialisation],
         seed: int | None,
     ) -> None:
         _refuse_loose_tensors(model)
-        skeleton = Skeleton(model)
+        skeleton = MetaModel(model)
         tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
         buffers = dict(model.named_buffers(remove_duplicate=False))
         tensors.update(buffers)
@@ -74,7 +74,7 @@ class ModelSource:
         self._slots = {name: (skeleton.slots[name].shape, skeleton.slots[name].dtype) for name in aliases}
         self._stored: dict[str, Stored] = {}
         self._kept: dict[str, torch.Tensor] = {}
-        wanted: dict[str, list[Slot]] = {}
+        wanted: dict[str, list[TensorSite]] = {}
         problems: dict[str, list[str]] = {}
         absent: list[str] = []
         for name, paths in aliases.items():
@@ -195,7 +195,7 @@ def _copies(checkpoint: Checkpoint | None, paths: Sequence[str]) -> list[Stored]
     return [checkpoint.tensors[path] for path in paths if path in checkpoint.tensors] if checkpoint else []
 
 
-def _misfits(slot: Slot, copies: Sequence[Stored]) -> Iterable[tuple[str, str]]:
+def _misfits(slot: TensorSite, copies: Sequence[Stored]) -> Iterable[tuple[str, str]]:
     first = copies[0]
     if slot.is_parameter and slot.dtype.is_floating_point and not first.dtype.is_floating_point:
         yield _QUANTISED, f"stored as {first.keys[0]}"
@@ -209,9 +209,9 @@ def _misfits(slot: Slot, copies: Sequence[Stored]) -> Iterable[tuple[str, str]]:
 
 
 def _initialiser(
-    skeleton: Skeleton,
-    initialisation: Callable[[Skeleton], Initialisation],
-    wanted: Mapping[str, Sequence[Slot]],
+    skeleton: MetaModel,
+    initialisation: Callable[[MetaModel], Initialisation],
+    wanted: Mapping[str, Sequence[TensorSite]],
     seed: int,
 ) -> Initialiser:
     plan = initialisation(skeleton)

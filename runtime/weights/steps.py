@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from stagecut.runtime.weights.skeleton import Skeleton, Slot, inside_out
+from stagecut.runtime.weights.meta_model import MetaModel, TensorSite, inside_out
 
 # A constructor builds all that its module contains: allow one block, or this many elements.
 _SMALL_MODULE = 1 << 24
@@ -17,7 +17,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True)
-class Step:
+class InitStep:
     """Code that writes tensors in one of a skeleton's modules, or below it."""
 
     #: Unique, and seeds the step's random numbers.
@@ -26,15 +26,15 @@ class Step:
     run: Callable[[], object]
 
 
-def method_step(path: str, module: nn.Module, names: Sequence[str]) -> Iterator[Step]:
+def method_step(path: str, module: nn.Module, names: Sequence[str]) -> Iterator[InitStep]:
     """The first of these methods that the module's class has and that needs no arguments."""
     for name in names:
         if hasattr(type(module), name) and accepts(getattr(module, name)):
-            yield Step(f"{path}.{name}()".lstrip("."), module, getattr(module, name))
+            yield InitStep(f"{path}.{name}()".lstrip("."), module, getattr(module, name))
             return
 
 
-def reset_steps(root: nn.Module) -> Iterator[Step]:
+def reset_steps(root: nn.Module) -> Iterator[InitStep]:
     """What torch's own layers call from their constructors."""
     for path, module in inside_out(root):
         yield from method_step(path, module, ("reset_parameters", "_reset_parameters"))
@@ -48,7 +48,7 @@ def accepts(function: Any, *args: object) -> bool:
     return True
 
 
-def constructor_steps(skeleton: Skeleton, slots: Sequence[Slot]) -> list[Step]:
+def constructor_steps(skeleton: MetaModel, slots: Sequence[TensorSite]) -> list[InitStep]:
     """For each slot, runs the nearest constructor above it whose arguments can all be found again."""
 
     def size(module: nn.Module) -> int:
@@ -56,7 +56,7 @@ def constructor_steps(skeleton: Skeleton, slots: Sequence[Slot]) -> list[Step]:
 
     lists = [each for each in skeleton.root.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     limit = max([_SMALL_MODULE, *(size(block) for blocks in lists for block in blocks.children())])
-    taken: dict[str, dict[str, Slot]] = {}
+    taken: dict[str, dict[str, TensorSite]] = {}
     arguments: dict[str, dict[str, Any] | None] = {}
     for slot in slots:
         parts = slot.name.split(".")
@@ -73,7 +73,7 @@ def constructor_steps(skeleton: Skeleton, slots: Sequence[Slot]) -> list[Step]:
     for path, wanted in taken.items():
         module = skeleton.root.get_submodule(path)
         rebuild = partial(_rebuild, module, arguments[path] or {}, wanted)
-        steps.append(Step(f"{path}.__init__()".lstrip("."), module, rebuild))
+        steps.append(InitStep(f"{path}.__init__()".lstrip("."), module, rebuild))
     return steps
 
 
@@ -96,7 +96,7 @@ def _arguments(module: nn.Module) -> dict[str, Any] | None:
     return found
 
 
-def _rebuild(module: nn.Module, arguments: dict[str, Any], wanted: dict[str, Slot]) -> None:
+def _rebuild(module: nn.Module, arguments: dict[str, Any], wanted: dict[str, TensorSite]) -> None:
     rebuilt = type(module)(**copy.deepcopy(arguments))
     for name, kept in arguments.items():
         if isinstance(kept, _PLAIN) and vars(rebuilt).get(name) != kept:

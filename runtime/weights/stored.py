@@ -40,12 +40,12 @@ def convert(conversion: Conversion, inputs: Mapping[str, Stored]) -> dict[str, S
     A result that is only stacked, joined, split or transposed reads just the bytes under a region.
     Any other runs the function on its whole inputs each time that it is read.
     """
-    blanks = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in inputs.items()}
+    metas = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in inputs.items()}
     tracer = _Tracer()
-    for key, blank in blanks.items():
-        tracer.remember(blank, inputs[key].read)
+    for key, meta in metas.items():
+        tracer.remember(meta, inputs[key].read)
     with tracer:
-        results = conversion(dict(blanks))
+        results = conversion(dict(metas))
 
     def computed(name: str) -> Reader:
         def read(region: Region, out: torch.Tensor) -> None:

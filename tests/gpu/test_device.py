@@ -29,9 +29,9 @@ def test_tensors_on_two_devices_do_not_mix():
 
 def test_a_deep_copy_has_memory_of_its_own():
     x = torch.ones(4, device="cuda")[1:]
-    twin = copy.deepcopy(x)
+    copied = copy.deepcopy(x)
     x.zero_()
-    assert (twin.device, twin.tolist()) == (x.device, [1, 1, 1])
+    assert (copied.device, copied.tolist()) == (x.device, [1, 1, 1])
 
 
 def test_the_backward_runs_on_another_thread():

@@ -5,7 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import stagecut as sc
-from stagecut.compiler.cost.estimates import Estimator, Layout
+from stagecut.compiler.cost.estimates import Estimator, Partition
 from stagecut.compiler.graph.nodes import Cost
 from stagecut.compiler.hardware.attention_cost import Attention, cuda_kernel
 from stagecut.compiler.hardware.machines import MACHINES
@@ -172,7 +172,7 @@ def estimator(length, **target):
 
 
 def first_stage(estimator, schedule):
-    costs, _ = estimator.costs(Layout(schedule, (0, 1), (0, 3)))
+    costs, _ = estimator.costs(Partition(schedule, (0, 1), (0, 3)))
     return costs.pieces[0], costs.end_seconds[0]
 
 

@@ -1,4 +1,4 @@
-"""A call that reads only an input's shape gets a blank for it. These read more than a graph shows."""
+"""A call that reads only an input's shape gets a dummy for it. These read more than a graph shows."""
 
 import pytest
 import torch

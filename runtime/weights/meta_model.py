@@ -8,7 +8,7 @@ from torch import nn
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class TensorSite:
     """One module's place for a parameter or buffer. A tied weight fills several."""
 
     #: Every path to it: a module can be registered twice.
@@ -34,20 +34,20 @@ class Slot:
             self.module._buffers[self.attribute] = tensor.detach()
 
 
-class Skeleton:
+class MetaModel:
     """The model's modules and settings, with a meta tensor of its own in every slot."""
 
     def __init__(self, model: nn.Module) -> None:
         self.root = _copy_modules(model, {})
         #: By every path, in the model's order.
-        self.slots: dict[str, Slot] = {}
-        found: dict[tuple[int, str], Slot] = {}
+        self.slots: dict[str, TensorSite] = {}
+        found: dict[tuple[int, str], TensorSite] = {}
         for path, module in self.root.named_modules(remove_duplicate=False):
             for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
                 if tensor is None:
                     continue
                 if (id(module), attribute) not in found:
-                    found[id(module), attribute] = Slot(
+                    found[id(module), attribute] = TensorSite(
                         [],
                         module,
                         attribute,
@@ -58,12 +58,12 @@ class Skeleton:
                     )
                 slot = self.slots[join(path, attribute)] = found[id(module), attribute]
                 slot.names.append(join(path, attribute))
-        self._own: dict[int, list[Slot]] = {}
+        self._own: dict[int, list[TensorSite]] = {}
         for slot in found.values():
             slot.put(torch.empty(slot.shape, dtype=slot.dtype, device="meta"))
             self._own.setdefault(id(slot.module), []).append(slot)
 
-    def under(self, module: nn.Module) -> list[Slot]:
+    def under(self, module: nn.Module) -> list[TensorSite]:
         """The slots of one of the skeleton's modules and of all that it contains."""
         return [slot for each in module.modules() for slot in self._own.get(id(each), ())]
 
@@ -82,12 +82,12 @@ def inside_out(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modu
 def _copy_modules(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
     # Not deepcopy: settings may be large or uncopyable, and tied slots must come apart.
     if id(module) not in copies:
-        twin = copies[id(module)] = object.__new__(type(module))
+        copied = copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
-            vars(twin)[name] = value.copy() if type(value) in (dict, list, set) else value
+            vars(copied)[name] = value.copy() if type(value) in (dict, list, set) else value
         for name in ("_parameters", "_buffers"):
-            vars(twin)[name] = dict(vars(module)[name])
-        twin._modules = {
+            vars(copied)[name] = dict(vars(module)[name])
+        copied._modules = {
             name: None if child is None else _copy_modules(child, copies)
             for name, child in module._modules.items()
         }

@@ -17,13 +17,13 @@ from stagecut.compiler.structure import Branch, flatten, map_tensors, tensors_in
 
 
 @dataclass(eq=False)
-class Recipe:
+class Expression:
     """`function` of the tensors that `parts` give, or with no function, the batch's tensor `index`."""
 
     function: Callable[..., Any] | None
     #: The layout of (args, kwargs).
     layout: Any = None
-    parts: tuple["Recipe", ...] = ()
+    parts: tuple["Expression", ...] = ()
     #: Which of the resulting tensors; None for the whole result.
     index: int | None = None
     writes: tuple[int, ...] = ()
@@ -41,18 +41,18 @@ class Recipe:
         return _on_host(self.layout)
 
     @classmethod
-    def of(cls, function: Callable[[], torch.Tensor], varies: bool = False) -> "Recipe":
+    def of(cls, function: Callable[[], torch.Tensor], varies: bool = False) -> "Expression":
         return cls(function, flatten(((), {}))[1], may_change=varies)
 
-    def evaluate(self, batch: Sequence[torch.Tensor], known: dict["Recipe", Any]) -> Any:
+    def evaluate(self, batch: Sequence[torch.Tensor], known: dict["Expression", Any]) -> Any:
         pending = [self]
         while pending:
-            recipe = pending[-1]
-            missing = [part for part in recipe.parts if part not in known]
+            expression = pending[-1]
+            missing = [part for part in expression.parts if part not in known]
             if missing:
                 pending += missing
             elif pending.pop() not in known:
-                known[recipe] = recipe._compute(batch, [known[part] for part in recipe.parts])
+                known[expression] = expression._compute(batch, [known[part] for part in expression.parts])
         return known[self]
 
     def _compute(self, batch: Sequence[torch.Tensor], parts: list[torch.Tensor]) -> Any:
@@ -88,10 +88,10 @@ def answer(result: Any) -> Any:
 
 @dataclass(eq=False)
 class Guard:
-    recipe: Recipe
+    expression: Expression
     expected: Any
 
 
 def guards_hold(guards: Sequence[Guard], batch: Sequence[torch.Tensor]) -> bool:
-    known: dict[Recipe, Any] = {}
-    return all(answer(guard.recipe.evaluate(batch, known)) == guard.expected for guard in guards)
+    known: dict[Expression, Any] = {}
+    return all(answer(guard.expression.evaluate(batch, known)) == guard.expected for guard in guards)

@@ -44,7 +44,7 @@ class _BuffersAndIndices(dict[str, Any]):
         return self.indices[name]
 
 
-class Twin:
+class FakeModel:
     """With `on_buffer_set`, its modules are the model's own objects, which take its attributes while `worn`.
 
     Then a closure or a hook that holds one of the model's modules sees what the forward pass sees.
@@ -66,7 +66,7 @@ class Twin:
         self.state: dict[str, torch.Tensor] = {}
         self.names: dict[int, str] = {}
         self.on_host = {} if device.type == "cpu" else skeleton.host_attributes()
-        #: The twin's counterpart of each of the model's own modules and tensors, by id.
+        #: The fake model's counterpart of each of the model's own modules and tensors, by id.
         self.counterparts: dict[int, Any] = {}
         self.modules = {
             path: entry.live if on_buffer_set else object.__new__(entry.kind)
