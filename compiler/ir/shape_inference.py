@@ -103,10 +103,10 @@ class Inference:
     def _update(self, node: fx.Node) -> None:
         details, cost = info(node), info(node).cost
         if details.stamp and details.stamp[:2] != (node.op, node.target):
-            flat = details.call is not None and details.call.flat
-            details.call = (
-                replace(details.call, as_graph=False, side_outputs=(), optional=False) if flat else None
-            )  # type: ignore[type-var]
+            if details.call and details.call.flat:
+                details.call = replace(details.call, as_graph=False, side_outputs=(), optional=False)
+            else:
+                details.call = None
             details.stand_in, details.weight = None, False
         call = details.call
         if call and (

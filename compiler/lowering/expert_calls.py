@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from stagecut.compiler.graph.nodes import Cost, info, specs
-from stagecut.compiler.lowering.trace import Frame, Trace, real_tensors
+from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.trace import Trace, real_tensors
 from stagecut.compiler.model.moe import called_side_by_side, is_row_counts, routed_rows
 from stagecut.compiler.model.moe_shares import takes_equal_shares
 from stagecut.compiler.model.placement import ExpertLayer

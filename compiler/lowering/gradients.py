@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from stagecut.compiler.graph.nodes import specs
-from stagecut.compiler.lowering.trace import Frame, Trace
+from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.structure import tensors_in
 
 

@@ -24,11 +24,12 @@ from stagecut.compiler.lowering.expert_calls import (
     with_even_counts,
 )
 from stagecut.compiler.lowering.fake_model import attribute_ids
+from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import find_side_output, held_elsewhere
-from stagecut.compiler.lowering.trace import Frame, source_line
+from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.precision import cast_arguments

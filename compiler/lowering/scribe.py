@@ -2,29 +2,47 @@
 
 import functools
 import types
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
+from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
-from stagecut.compiler.graph.nodes import Effects, NodeInfo, join_path
+from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import may_vary, with_givens
+from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.python_state.holders import Cache, Draws
 from stagecut.compiler.python_state.journal import Change, Journal
 from stagecut.compiler.structure import Given, flatten
 
-if TYPE_CHECKING:
-    from stagecut.compiler.lowering.trace import Trace
-
 #: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
 _OFTEN = 3
 
 
+class Tracing(Protocol):
+    """The part of a trace that its scribe uses."""
+
+    fake_model: FakeModel
+    frame: Frame
+    whole: dict[str, str]
+    recompute_depth: int
+
+    def frames(self) -> Iterator[Frame]: ...
+    def forbid_reuse(self) -> None: ...
+    def tracked(self, tensor: torch.Tensor) -> Tracked: ...
+    def is_outside(self, tensor: torch.Tensor) -> bool: ...
+    def origin(self) -> Origin: ...
+    def context(self) -> Context: ...
+    def node_for(self, tensor: torch.Tensor) -> fx.Node: ...
+    def emit(self, op: str, target: Any, args: Any, kwargs: Any, details: NodeInfo) -> fx.Node: ...
+
+
 class Scribe:
-    def __init__(self, trace: "Trace", lessons: Lessons) -> None:
+    def __init__(self, trace: Tracing, lessons: Lessons) -> None:
         self._trace, self.lessons = trace, lessons
         self.journal = Journal(trace.fake_model.skeleton.authors)
         self.restart()

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import SideOutput
-from stagecut.compiler.lowering.trace import Frame, Trace
+from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.structure import Branch, tensors_in
 
 

@@ -6,7 +6,6 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,67 +19,16 @@ from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, i
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.scribe import Scribe
-from stagecut.compiler.lowering.script import Lessons, Role
+from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
 _PLUMBING = (os.path.dirname(__file__), os.path.join(_TORCH_LAYERS, "module.py"))
-
-
-@dataclass(eq=False)
-class Frame:
-    """A module or function call that is being recorded."""
-
-    origin: Origin
-    parent: "Frame | None"
-    context: Context
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    inputs: list[torch.Tensor] = field(default_factory=list)
-    side_inputs: list[torch.Tensor] = field(default_factory=list)
-    values: list["Tracked"] = field(default_factory=list)
-    #: Storages that it wrote to, and the complements of those that it put a hook on.
-    written: set[int] = field(default_factory=set)
-    opaque: str | None = None
-    #: How often a tensor's value was made up so that the code could go on.
-    guesses: int = 0
-    #: Nodes of which Python code learned more than the shape, which leaves no node of its own.
-    inspected: set[fx.Node] = field(default_factory=set)
-    #: Whether an alike call may share this recording.
-    reusable: bool = True
-    builds_mask: bool = False
-    #: A mask builder that saw no values took the way that is always right. The real one may return None.
-    may_differ: bool = False
-    #: It runs as itself and its results' shapes are fixed, so what it reads needs no guard.
-    unguarded: bool = False
-    #: It ran for real on whole numbers that were made up.
-    made_up_indices: bool = False
-    last_placeholder: fx.Node | None = None
-
-    def give_up(self, reason: str) -> None:
-        self.opaque = self.opaque or reason
-
-    def release(self) -> None:
-        """Lets go of its tensors, which would otherwise seem to leave the caller by the side."""
-        self.inputs, self.side_inputs = [], []
-
-
-@dataclass(eq=False)
-class Tracked:
-    tensor: "weakref.ref[torch.Tensor]"
-    nodes: dict[Frame, fx.Node] = field(default_factory=dict)
-    #: An expression, and the tensor's version for which it holds.
-    expression: tuple[Expression, int] | None = None
-    #: For a shape that depends on values: the guards that would fix it, with None where none can.
-    dynamic: tuple[Guard | None, ...] = ()
-    #: The calls that returned it: (number in the trace, position in the result).
-    returned_by: list[tuple[int, int]] = field(default_factory=list)
-    #: Why it cannot be had outside the call that made it.
-    unreachable: str | None = None
-    role: Role | None = None
 
 
 class Trace:

@@ -1,0 +1,63 @@
+"""What a trace knows about each call in progress, and about each tensor."""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from stagecut.compiler.graph.nodes import Context, Origin
+from stagecut.compiler.lowering.expressions import Expression, Guard
+from stagecut.compiler.lowering.script import Role
+
+
+@dataclass(eq=False)
+class Frame:
+    """A module or function call that is being recorded."""
+
+    origin: Origin
+    parent: "Frame | None"
+    context: Context
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    side_inputs: list[torch.Tensor] = field(default_factory=list)
+    values: list["Tracked"] = field(default_factory=list)
+    #: Storages that it wrote to, and the complements of those that it put a hook on.
+    written: set[int] = field(default_factory=set)
+    opaque: str | None = None
+    #: How often a tensor's value was made up so that the code could go on.
+    guesses: int = 0
+    #: Nodes of which Python code learned more than the shape, which leaves no node of its own.
+    inspected: set[fx.Node] = field(default_factory=set)
+    #: Whether an alike call may share this recording.
+    reusable: bool = True
+    builds_mask: bool = False
+    #: A mask builder that saw no values took the way that is always right. The real one may return None.
+    may_differ: bool = False
+    #: It runs as itself and its results' shapes are fixed, so what it reads needs no guard.
+    unguarded: bool = False
+    #: It ran for real on whole numbers that were made up.
+    made_up_indices: bool = False
+    last_placeholder: fx.Node | None = None
+
+    def give_up(self, reason: str) -> None:
+        self.opaque = self.opaque or reason
+
+    def release(self) -> None:
+        """Lets go of its tensors, which would otherwise seem to leave the caller by the side."""
+        self.inputs, self.side_inputs = [], []
+
+
+@dataclass(eq=False)
+class Tracked:
+    tensor: "weakref.ref[torch.Tensor]"
+    nodes: dict[Frame, fx.Node] = field(default_factory=dict)
+    #: An expression, and the tensor's version for which it holds.
+    expression: tuple[Expression, int] | None = None
+    #: For a shape that depends on values: the guards that would fix it, with None where none can.
+    dynamic: tuple[Guard | None, ...] = ()
+    #: The calls that returned it: (number in the trace, position in the result).
+    returned_by: list[tuple[int, int]] = field(default_factory=list)
+    #: Why it cannot be had outside the call that made it.
+    unreachable: str | None = None
+    role: Role | None = None
