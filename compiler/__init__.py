@@ -1,0 +1,40 @@
+"""The pass API: all that a pass may import, besides `stagecut.compiler.schedules`. See docs/pass-api.md."""
+
+from stagecut.compiler.cost.estimates import Estimator, Prediction
+from stagecut.compiler.cost.measuring import measure_groups
+from stagecut.compiler.errors import StagecutError, near_matches, require_choice, require_count
+from stagecut.compiler.graph.groups import Group
+from stagecut.compiler.graph.nodes import Cost, is_under, specs
+from stagecut.compiler.ir.cutting import Partition
+from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.patterns import operation_name
+from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
+from stagecut.compiler.plan.saved import saved_partition
+from stagecut.compiler.plan.text import short_bytes
+from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.compiler.structure import flatten, unflatten
+
+__all__ = [
+    "IR",
+    "Cost",
+    "Estimator",
+    "Group",
+    "Partition",
+    "Pass",
+    "Prediction",
+    "Selector",
+    "StagecutError",
+    "ancestors",
+    "as_selectors",
+    "flatten",
+    "is_under",
+    "measure_groups",
+    "near_matches",
+    "operation_name",
+    "require_choice",
+    "require_count",
+    "saved_partition",
+    "short_bytes",
+    "specs",
+    "unflatten",
+]

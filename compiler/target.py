@@ -8,7 +8,6 @@ from stagecut.compiler.errors import require_choice, require_count
 from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.schedules import SCHEDULES
 
-MAX_STAGES = 1024
 MAX_MICROBATCHES = 4096
 
 

@@ -2,10 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
-from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.compiler import IR, Pass, Selector, StagecutError, ancestors, as_selectors
 
 
 @dataclass(frozen=True)

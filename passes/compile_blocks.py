@@ -8,12 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.errors import StagecutError, near_matches
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.selectors import Selector, as_selectors
+from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
 from stagecut.compiler.model.overrides import ForwardOverride, overrides_of, own_forward
 from stagecut.compiler.model.precision import casting_forward
-from stagecut.compiler.rewrite.pass_manager import Pass
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
 _MAX_COMPILATIONS = 64

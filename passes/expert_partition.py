@@ -5,11 +5,9 @@ from typing import ClassVar
 
 from torch import fx
 
-from stagecut.compiler.errors import StagecutError, require_count
+from stagecut.compiler import IR, Pass, StagecutError, require_count
 from stagecut.compiler.graph.dataflow import is_weight, read_inputs
 from stagecut.compiler.graph.nodes import move_path
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.rewrite.pass_manager import Pass
 
 
 @dataclass(frozen=True)

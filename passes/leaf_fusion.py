@@ -4,9 +4,7 @@ from typing import ClassVar
 
 from torch import fx
 
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
-from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.compiler import IR, Pass, Selector, ancestors, as_selectors
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Predicts the step time and the memory of any way to cut an IR."""
 
 import bisect
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,9 +14,11 @@ from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import specs
 from stagecut.compiler.graph.primitives import rebuild
 from stagecut.compiler.hardware.machines import MACHINES
+from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.schedules import (
+    SPLIT_BACKWARD,
     Costs,
     Kind,
     Link,
@@ -27,24 +28,6 @@ from stagecut.compiler.schedules import (
     parse_schedule,
     simulate,
 )
-
-SPLIT_BACKWARD = ("zb1p", "zbv", "dualpipev")
-
-
-class Partition(NamedTuple):
-    schedule: str
-    piece_stages: tuple[int, ...]
-    #: The first group of each piece.
-    starts: tuple[int, ...]
-    #: Groups to recompute, besides those that the IR already does.
-    recomputed: frozenset[int] = frozenset()
-
-    def spans(self, groups: int) -> list[range]:
-        return [range(*ends) for ends in itertools.pairwise((*self.starts, groups))]
-
-    def pieces(self, groups: int) -> list[int]:
-        """The piece of each group."""
-        return [piece for piece, span in enumerate(self.spans(groups)) for _ in span]
 
 
 class Prediction(NamedTuple):

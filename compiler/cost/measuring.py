@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler.cost.work import Seconds, is_deferrable
+from stagecut.compiler.cost.work import MEASURED, Seconds, is_deferrable
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.groups import Group
@@ -27,7 +27,12 @@ _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
 _CACHE_BYTES = 96 << 20
 
 
-def measure(ir: IR, groups: list[Group]) -> list[Seconds]:
+def measure_groups(ir: IR) -> None:
+    """Times the groups. From then on an `Estimator` and the plan use those times."""
+    ir.decisions[MEASURED] = _measure(ir, ir.groups())
+
+
+def _measure(ir: IR, groups: list[Group]) -> list[Seconds]:
     if len(ir.target._measuring.seconds) == len(groups):
         return list(ir.target._measuring.seconds)
     if ir.setting.device.type != ir.target.device:

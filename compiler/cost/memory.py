@@ -1,19 +1,11 @@
 """The memory that a rank needs for its parameters and all that goes with them."""
 
 import math
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from stagecut.compiler.cost.work import expert_degrees
-from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.ir.ir import IR
-
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{ending}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for ending, base in (("b", 1000), ("ib", 1024))
-}
 
 
 class Memory(NamedTuple):
@@ -85,17 +77,3 @@ def stage_memory(ir: IR, level: int, whole: Footprint, units: list[Footprint], a
     held = [round(each) for each in (parameters, gradients, whole.optimizer)]
     peak = sum(held) + max(activations, round(scratch) if whole.optimizer else 0)
     return Memory._make([*held, activations, peak])
-
-
-def parse_bytes(option: str, value: object) -> int:
-    amount = 0.0
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        amount = value
-    elif isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", value.lower())):
-        amount = float(match[1]) * _UNITS.get(match[2], 0)
-    if not 1 <= amount < math.inf:
-        raise StagecutError(
-            f"{option}={value!r} is not valid. Give a number of bytes, or a size such as '24GiB', '80GB' "
-            "or '512MiB'."
-        )
-    return int(amount)

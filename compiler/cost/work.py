@@ -7,9 +7,10 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import PYTHON_STATE, info, specs
+from stagecut.compiler.graph.nodes import info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.hardware.machines import MACHINES
+from stagecut.compiler.ir.cutting import RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 
 #: The runtime leaves the gradient of a smaller weight to autograd, which cannot put it off: below this, a
@@ -17,10 +18,6 @@ from stagecut.compiler.ir.ir import IR
 MIN_DEFERRED_ELEMENTS = 1 << 17
 #: The entry of `IR.decisions` that has a `Seconds` for each group, if they were measured.
 MEASURED = "measured seconds"
-#: The entry that has the keys of the groups that StageAssignment recomputes.
-RECOMPUTED = "recomputed groups"
-#: The entry that has its `balance` and `memory`, if it ran.
-OPTIONS = "planning options"
 
 
 class Seconds(NamedTuple):
@@ -78,19 +75,6 @@ def is_deferrable(ir: IR, kind: type, parameters: Iterable[str]) -> bool:
     )
 
 
-def can_recompute(group: Group) -> bool:
-    """A second run of a block must not move a buffer again, or find its input overwritten."""
-    if group.anchor is None or not group.is_block:
-        return False
-    details = info(group.anchor)
-    state = [name for name in details.effects.state if not name.endswith(PYTHON_STATE)]
-    return details.context.grad and not (state or details.effects.writes)
-
-
-def is_recomputed(group: Group) -> bool:
-    return group.anchor is not None and info(group.anchor).context.recompute
-
-
 def work_of(ir: IR, groups: list[Group]) -> list[Work]:
     machine, survey = MACHINES[ir.target.device], _Survey(ir)
     skeleton, measured = ir.setting.skeleton, ir.decisions.get(MEASURED)
@@ -114,10 +98,10 @@ def work_of(ir: IR, groups: list[Group]) -> list[Work]:
         )
         if measured:
             seconds = measured[group.index]
-            if is_recomputed(group) and group.key in ir.decisions.get(RECOMPUTED, ()):
+            if group.is_recomputed and group.key in ir.decisions.get(RECOMPUTED, ()):
                 seconds = seconds._replace(input_grad=seconds.input_grad + seconds.forward)
         transient = 2 * inside.largest_result + min(max(trained, default=0), by_autograd * sum(trained))
-        can_drop = group.anchor and can_recompute(group) and not is_recomputed(group)
+        can_drop = group.anchor and group.can_recompute and not group.is_recomputed
         droppable = _droppable(group.anchor) - inside.dropped_bytes if group.anchor and can_drop else 0
         work.append(
             Work(

@@ -37,6 +37,19 @@ class Group:
         return self.anchor is not None and info(self.anchor).block
 
     @property
+    def can_recompute(self) -> bool:
+        """A second run of a block must not move a buffer again, or find its input overwritten."""
+        if self.anchor is None or not self.is_block:
+            return False
+        details = info(self.anchor)
+        state = [name for name in details.effects.state if not name.endswith(PYTHON_STATE)]
+        return details.context.grad and not (state or details.effects.writes)
+
+    @property
+    def is_recomputed(self) -> bool:
+        return self.anchor is not None and info(self.anchor).context.recompute
+
+    @property
     def class_name(self) -> str:
         is_module = self.anchor is not None and self.anchor.op == "call_module"
         return info(self.anchor).origin.module_class.__name__ if self.anchor and is_module else "Parameter"

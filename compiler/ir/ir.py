@@ -13,7 +13,8 @@ from stagecut.compiler.errors import StagecutError, near_matches, require_choice
 from stagecut.compiler.graph.groups import Group, find_groups
 from stagecut.compiler.graph.nodes import NodeInfo, TensorSpec, has_info, info
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
-from stagecut.compiler.ir import patterns, queries
+from stagecut.compiler.hardware.machines import MACHINES, Machine
+from stagecut.compiler.ir import cutting, patterns, queries
 from stagecut.compiler.ir.pinned import Pinned
 from stagecut.compiler.ir.printing import format_ir
 from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors, select
@@ -75,6 +76,11 @@ class IR:
     def modules(self) -> Mapping[str, nn.Module]:
         """The model's modules by path. Passes read them and leave them as they are."""
         return self.setting.skeleton.modules
+
+    @property
+    def machine(self) -> Machine:
+        """The rates that costs are estimated for."""
+        return MACHINES[self.target.device]
 
     @property
     def author(self) -> str:
@@ -266,6 +272,14 @@ class IR:
         if isinstance(stage, bool) or not isinstance(stage, int) or stage < 0:
             raise StagecutError(f"stage={stage!r} is not valid. Stages count from 0.")
         self.info(node).pin = stage
+
+    def cut(self, partition: cutting.Partition, **options: Any) -> None:
+        """Gives each group its piece, and each piece its stage. Checkpoints record the `options`."""
+        cutting.cut(self, partition, options)
+
+    def cut_as_pinned(self) -> None:
+        """Cuts where the run that placed the weights did."""
+        cutting.cut_as_pinned(self)
 
     def set_cost(self, node: fx.Node, **parts: float) -> None:
         """Sets `forward`, `input_grad` or `weight_grad` in FLOPs, or `saved_bytes`, for one microbatch."""

@@ -3,25 +3,20 @@
 import copy
 from typing import Any
 
-from stagecut.compiler.cost.estimates import SPLIT_BACKWARD, Estimator, Prediction, layout_of
-from stagecut.compiler.cost.work import (
-    MEASURED,
-    MIN_DEFERRED_ELEMENTS,
-    OPTIONS,
-    RECOMPUTED,
-    is_recomputed,
-)
+from stagecut.compiler.cost.estimates import Estimator, Prediction, layout_of
+from stagecut.compiler.cost.work import MEASURED, MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, move_path, specs
 from stagecut.compiler.graph.primitives import unused_inputs
+from stagecut.compiler.ir.cutting import OPTIONS, RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.printing import format_graph
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import Piece, spec_of
 from stagecut.compiler.plan.text import format_plan
 from stagecut.compiler.plan_file import JOB_FIELDS, PLAN_VERSION, checksums
-from stagecut.compiler.schedules import parse_schedule
+from stagecut.compiler.schedules import SPLIT_BACKWARD, parse_schedule
 
 
 class Plan:
@@ -138,7 +133,7 @@ def _describe(
                 "compute_share": sum(shares[group.index] for group in own),
                 "ranks": [*range(stage * replicas, (stage + 1) * replicas)] if target.world_size > 1 else [0],
                 "memory": prediction.memory[stage]._asdict(),
-                "recomputed": [group.path for group in own if is_recomputed(group)],
+                "recomputed": [group.path for group in own if group.is_recomputed],
             }
         )
     inputs = ir.graph.find_nodes(op="placeholder")

@@ -3,6 +3,7 @@
 from stagecut.compiler.schedules.actions import Action, Exchange, Kind, Link, Schedule, Transfer
 from stagecut.compiler.schedules.catalog import (
     SCHEDULES,
+    SPLIT_BACKWARD,
     build_schedule,
     chunks_for,
     forward_only,
@@ -18,6 +19,7 @@ from stagecut.compiler.schedules.transfers import with_transfers
 
 __all__ = [
     "SCHEDULES",
+    "SPLIT_BACKWARD",
     "Action",
     "Costs",
     "Exchange",

@@ -22,6 +22,8 @@ _ORDERS = {
     "dualpipev": zero_bubble.dualpipev,
 }
 SCHEDULES = tuple(_SHAPES)
+#: Those that compute weight gradients in actions of their own.
+SPLIT_BACKWARD = ("zb1p", "zbv", "dualpipev")
 
 
 def chunks_for(name: str) -> int:

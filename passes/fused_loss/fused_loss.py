@@ -8,12 +8,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from stagecut.compiler.errors import require_count
-from stagecut.compiler.graph.nodes import Cost, specs
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.patterns import operation_name
+from stagecut.compiler import IR, Cost, Pass, operation_name, require_count, specs
 from stagecut.compiler.model.overrides import own_forward
-from stagecut.compiler.rewrite.pass_manager import Pass
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Step
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.structure import flatten, tensors_in, unflatten
+from stagecut.compiler import flatten, unflatten
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -38,9 +38,9 @@ def estimate(module: nn.Module, args: Any, kwargs: Any) -> tuple[int, int]:
 
     def run(*values: torch.Tensor) -> Any:
         args, kwargs = unflatten(layout, values[len(state) :])
-        return tensors_in(
+        return flatten(
             torch.func.functional_call(module, dict(zip(state, values, strict=False)), args, kwargs)
-        )
+        )[0]
 
     def measure(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         forward, backward = partition(joint, inputs, **options)
@@ -59,5 +59,5 @@ def estimate(module: nn.Module, args: Any, kwargs: Any) -> tuple[int, int]:
 
 
 def _storages(nodes: Any) -> dict[int, int]:
-    storages = [each.untyped_storage() for node in nodes for each in tensors_in(node.meta.get("val"))]
+    storages = [each.untyped_storage() for node in nodes for each in flatten(node.meta.get("val"))[0]]
     return {each._cdata: each.nbytes() for each in storages}

@@ -4,11 +4,7 @@ from typing import ClassVar
 
 from torch import fx
 
-from stagecut.compiler.errors import require_choice
-from stagecut.compiler.hardware.machines import MACHINES
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.selectors import Selector, as_selectors
-from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.compiler import IR, Pass, Selector, as_selectors, require_choice
 from stagecut.passes.compile_blocks import Compiled, chosen_calls, compilable_calls
 from stagecut.passes.recompute import min_cut
 
@@ -64,5 +60,5 @@ def _update_cost(ir: IR, node: fx.Node, estimates: dict[int, tuple[int, int] | N
                 f"Recompute could not estimate what {kind} keeps ({type(error).__name__}), and counts all."
             )
     if sizes := estimates[key]:
-        extra = MACHINES[ir.target.device].elementwise(sizes[1])
+        extra = ir.machine.elementwise(sizes[1])
         ir.set_cost(node, saved_bytes=sizes[0], input_grad=cost.input_grad + extra)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from stagecut.compiler.cost.estimates import Partition
+from stagecut.compiler import Partition
 from stagecut.passes.stage_assignment.balance import Chain
 
 #: With more pieces than this, work moves only away from the slowest stage.

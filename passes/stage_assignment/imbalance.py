@@ -1,9 +1,6 @@
 """Says what stopped a better cut, by lifting each constraint in turn and cutting again."""
 
-from stagecut.compiler.cost.estimates import Estimator, Partition
-from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import is_under
-from stagecut.compiler.ir.ir import IR
+from stagecut.compiler import IR, Estimator, Group, Partition, is_under
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
 from stagecut.passes.stage_assignment.cut_moves import CutMoves
 

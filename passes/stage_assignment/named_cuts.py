@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-from stagecut.compiler.errors import StagecutError, near_matches
-from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import is_under
-from stagecut.compiler.ir.ir import IR
+from stagecut.compiler import IR, Group, StagecutError, is_under, near_matches
 
 
 def named_starts(ir: IR, groups: list[Group], cuts: Sequence[str]) -> list[int]:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagecut.compiler.cost.estimates import SPLIT_BACKWARD, Estimator, Partition, Prediction
-from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.plan.text import short_bytes
+from stagecut.compiler import Estimator, Partition, Prediction, StagecutError, short_bytes
+from stagecut.compiler.schedules import SPLIT_BACKWARD
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
 from stagecut.passes.stage_assignment.cut_moves import CutMoves
 

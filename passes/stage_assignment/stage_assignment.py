@@ -1,31 +1,33 @@
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
-from stagecut.compiler.cost.estimates import Estimator, Partition
-from stagecut.compiler.cost.measuring import measure
-from stagecut.compiler.cost.memory import parse_bytes
-from stagecut.compiler.cost.work import MEASURED, OPTIONS, RECOMPUTED, can_recompute
-from stagecut.compiler.errors import StagecutError, require_choice, require_count
-from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.pinned import Pinned
-from stagecut.compiler.plan_file import SavedPlan
-from stagecut.compiler.rewrite.pass_manager import Pass
+from stagecut.compiler import (
+    IR,
+    Estimator,
+    Group,
+    Partition,
+    Pass,
+    StagecutError,
+    measure_groups,
+    require_choice,
+    require_count,
+    saved_partition,
+)
 from stagecut.compiler.schedules import chunks_for, parse_schedule, piece_stages_for
-from stagecut.compiler.target import MAX_STAGES
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
+from stagecut.passes.stage_assignment.budget import parse_bytes
 from stagecut.passes.stage_assignment.cut_moves import CutMoves
 from stagecut.passes.stage_assignment.imbalance import why_uneven
 from stagecut.passes.stage_assignment.named_cuts import named_starts, why_no_cuts
 from stagecut.passes.stage_assignment.planner import Planner
-from stagecut.passes.stage_assignment.saved_layout import saved_layout
 
 #: A schedule's name and the stage of each piece.
 _Shape = tuple[str, tuple[int, ...]]
 #: GPipe keeps the activations of a whole step, so `auto` tries it only if they are this small.
 _TRIVIAL_BYTES = 16 << 20
+_MAX_STAGES = 1024
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class StageAssignment(Pass):
     def __post_init__(self) -> None:
         for option in ("stages", "chunks"):
             if getattr(self, option) is not None:
-                require_count(option, getattr(self, option), MAX_STAGES)
+                require_count(option, getattr(self, option), _MAX_STAGES)
         require_choice("balance", self.balance, ("compute", "measured", "parameters", "blocks"))
         if self.cuts is not None:
             cuts = (self.cuts,) if isinstance(self.cuts, str | int) else tuple(self.cuts)
@@ -67,33 +69,23 @@ class StageAssignment(Pass):
     def run(self, ir: IR) -> None:
         for node in ir.graph.find_nodes(op="call_module"):
             ir.info(node).block |= node.target in (self.cuts or ())
-        groups = ir.groups()
         if ir.pinned:
-            pieces = _as_pinned(ir, groups, ir.pinned)
+            ir.cut_as_pinned()
         else:
-            layout = self._plan(ir, groups)
-            ir.schedule, ir.piece_stages = layout.schedule, layout.piece_stages
-            ir.decisions[RECOMPUTED] = frozenset(groups[index].key for index in layout.recomputed)
-            pieces = layout.pieces(len(groups))
-        if max(ir.piece_stages) == 0:
-            _drop_pins(ir)
-        for group, piece in zip(groups, pieces, strict=True):
-            for node in group.nodes:
-                ir.info(node).piece = piece
-            if group.anchor and group.key in ir.decisions[RECOMPUTED] and can_recompute(group):
-                details = ir.info(group.anchor)
-                details.context = replace(details.context, recompute=True)
+            ir.cut(self._plan(ir, ir.groups()), **self._options())
+
+    def _options(self) -> dict[str, object]:
+        return {"balance": self.balance, "memory": self._budget()}
 
     def _plan(self, ir: IR, groups: list[Group]) -> Partition:
         if self.memory is not None and ir.assumed:
             raise StagecutError(
                 f"memory={self.memory!r} needs the real size of a microbatch. Pass example= to compile."
             )
-        ir.decisions[OPTIONS] = {"balance": self.balance, "memory": self._budget()}
-        saved = self._saved(ir, groups, ir.target.plan) if ir.target.plan else None
+        saved = self._saved(ir, groups) if ir.target.plan else None
         stages, chunks = (max(saved.piece_stages) + 1, None) if saved else self._counts(ir)
         if self.balance == "measured":
-            ir.decisions[MEASURED] = measure(ir, groups)
+            measure_groups(ir)
         estimator = Estimator(ir, groups, stages)
         pins = [group.pin if stages > 1 else None for group in groups]
         chain = Chain([group.no_cut is None for group in groups], pins)
@@ -125,12 +117,13 @@ class StageAssignment(Pass):
             layouts = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])]
         return planner.choose(layouts, movable=self.cuts is None and by_time, for_speed=is_open or has_chunks)
 
-    def _saved(self, ir: IR, groups: list[Group], saved: SavedPlan) -> Partition | None:
+    def _saved(self, ir: IR, groups: list[Group]) -> Partition | None:
         """The layout of `plan=`, or None if it is a checkpoint's and does not suit this job."""
+        saved = ir.target.plan
         try:
             if not saved.fields:
                 raise StagecutError("it records no plan.")
-            layout = saved_layout(ir, groups, saved)
+            layout = saved_partition(ir, groups, saved)
             stages = max(layout.piece_stages) + 1
             found = {"stages": stages, "chunks": len(layout.starts) // stages, "cuts": layout.starts}
             cuts = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
@@ -140,7 +133,7 @@ class StageAssignment(Pass):
                     raise StagecutError(
                         f"it has {option}={has}, and the pass {option}={getattr(self, option)}."
                     )
-            if saved.is_checkpoint and saved.fields.get("options") != ir.decisions[OPTIONS]:
+            if saved.is_checkpoint and saved.fields.get("options") != self._options():
                 raise StagecutError(f"it was made with {saved.fields.get('options')}.")
         except StagecutError as error:
             if not saved.is_checkpoint:
@@ -208,23 +201,6 @@ class StageAssignment(Pass):
             has_blocks = any(group.is_block for group in groups)
             return [float(group.is_block or not has_blocks) for group in groups]
         return [work.seconds for work in estimator.work]
-
-
-def _drop_pins(ir: IR) -> None:
-    """A script with placement rules still runs on one process."""
-    for node in ir.graph.nodes:
-        if ir.info(node).pin:
-            ir.info(node).pin = None
-            ir.note("There is one stage, so pins to other stages have no effect.")
-
-
-def _as_pinned(ir: IR, groups: list[Group], pinned: Pinned) -> list[int]:
-    ir.piece_stages, ir.schedule = pinned.piece_stages, pinned.schedule
-    ir.decisions[RECOMPUTED] = pinned.decisions[RECOMPUTED]
-    pieces = [0]
-    for group in groups:
-        pieces.append(pinned.pieces.get(group.key, pieces[-1]))
-    return pieces[1:]
 
 
 def _asked_shape(ir: IR, stages: int, chunks: int | None) -> _Shape:

@@ -5,7 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import stagecut as sc
-from stagecut.compiler.cost.estimates import Estimator, Partition
+from stagecut.compiler import Estimator, Partition
 from stagecut.compiler.graph.nodes import Cost
 from stagecut.compiler.hardware.attention_cost import Attention, cuda_kernel
 from stagecut.compiler.hardware.machines import MACHINES

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import stagecut as sc
+from stagecut.compiler import Estimator, Partition
 from stagecut.compiler.cost import measuring
-from stagecut.compiler.cost.estimates import Estimator, Partition
-from stagecut.compiler.cost.memory import parse_bytes
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes.stage_assignment.budget import parse_bytes
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 

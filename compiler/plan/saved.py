@@ -1,20 +1,19 @@
-"""Turns a plan file, or a checkpoint's choices, into a layout of this IR's groups."""
+"""Turns a plan file, or a checkpoint's choices, into a partition of this IR's groups."""
 
 import bisect
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from stagecut.compiler.cost.estimates import Partition
-from stagecut.compiler.cost.work import can_recompute, is_recomputed
 from stagecut.compiler.errors import StagecutError, near_matches
 from stagecut.compiler.graph.groups import Group
+from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.plan_file import JOB_FIELDS, PLACING_FIELDS, SavedPlan
 from stagecut.compiler.schedules import parse_schedule, schedules_for
 
 
-def saved_layout(ir: IR, groups: list[Group], saved: SavedPlan) -> Partition:
+def saved_partition(ir: IR, groups: list[Group], saved: SavedPlan) -> Partition:
     """Every edit is either in the result or refused."""
     _check_model(ir, groups, saved)
     piece_stages = _piece_stages(saved)
@@ -172,16 +171,16 @@ def _stages_by_modules(
 
 def _recomputed(groups: list[Group], saved: SavedPlan) -> frozenset[int]:
     paths = [path for paths in saved.fields.get("stages.recomputed", ()) for path in paths]
-    blocks = [group for group in groups if can_recompute(group) or is_recomputed(group)]
+    blocks = [group for group in groups if group.can_recompute or group.is_recomputed]
     for path in sorted(set(paths) - {group.path for group in blocks}):
         raise StagecutError(
             f"stages.recomputed names {path!r}, which is not a block that can be recomputed. "
             + near_matches(path, [group.path for group in blocks])
         )
-    for group in filter(is_recomputed, groups):
-        if group.path not in paths and "stages.recomputed" in saved.edited:
+    for group in groups:
+        if group.is_recomputed and group.path not in paths and "stages.recomputed" in saved.edited:
             raise StagecutError(
                 f"stages.recomputed leaves out {group.path}, which an earlier pass or the model itself "
                 "recomputes. Change it there, or list it."
             )
-    return frozenset(group.index for group in blocks if group.path in paths and not is_recomputed(group))
+    return frozenset(group.index for group in blocks if group.path in paths and not group.is_recomputed)
