@@ -1,38 +1,16 @@
 """Reads a command's options and pass list from a TOML file. Flags override it."""
 
 import argparse
-import codecs
 import difflib
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from stagecut import StagecutError
+from stagecut.cli.text_files import read_text
 
-_MAX_BYTES = 64 * 2**20
 _NOT_IN_A_FILE = ("help", "config")
-
-
-def read_text(path: str | Path) -> str:
-    """A small text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise StagecutError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(data) > _MAX_BYTES:
-        raise StagecutError(f"{path} is over the limit of {_MAX_BYTES >> 20} MiB. Check the path.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise StagecutError(f"{path}, line {line}, is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -20,7 +20,8 @@ from torch import nn
 from stagecut import StagecutError
 from stagecut.adapter.weights_hub import is_hub_name, resolve_commit
 from stagecut.cli.attention import IMPLEMENTATIONS
-from stagecut.cli.config_file import nearest, read_text
+from stagecut.cli.config_file import nearest
+from stagecut.cli.text_files import read_text
 
 #: Each task's class in transformers, in the order in which a config that names no head tries them.
 TASKS = {

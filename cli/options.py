@@ -12,8 +12,9 @@ import torch
 
 import stagecut.passes
 from stagecut import StagecutError, Target
-from stagecut.cli.config_file import nearest, read_text
+from stagecut.cli.config_file import nearest
 from stagecut.cli.models import import_object
+from stagecut.cli.text_files import read_text
 from stagecut.compiler.plan_file import read_plan
 
 _ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"

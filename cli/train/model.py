@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stagecut import StagecutError
-from stagecut.cli.config_file import read_text
 from stagecut.cli.data.tokens import Encoder
 from stagecut.cli.models import build_model, is_factory, load_config, task_of
+from stagecut.cli.text_files import read_text
 from stagecut.cli.train.options import TrainOptions
 
 _DEFAULT_LENGTH = 1024

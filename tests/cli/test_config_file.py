@@ -62,6 +62,15 @@ def test_any_text_is_read_back(tmp_path_factory, text, encoding):
     assert read_text(file) == f"# {text}"
 
 
+@pytest.mark.parametrize(
+    "content", ["a\r\nb\ré\n".encode("cp1252"), "a\n\u010a\n\ud800\n".encode("utf-16", "surrogatepass")]
+)
+def test_bytes_that_are_not_text_are_named_by_line(tmp_path, content):
+    (tmp_path / "job.toml").write_bytes(content)
+    with pytest.raises(StagecutError, match=r"job\.toml, line 3, is not UTF-8"):
+        read_text(tmp_path / "job.toml")
+
+
 def test_flags_override_the_file_even_with_their_default(parse):
     flags = ["other", "--data", "b", "--learning-rate", "1", "--zero", "0", "--pack"]
     args = parse("learning-rate = 0.5\nzero = 3\npack = false", *flags)

@@ -74,7 +74,11 @@ REFUSED = {
     "names.csv": ("q;a\n1;text\n", "line 1: the columns are 'q', 'a'"),
     "twice.csv": ("text,Text\na,b\n", "line 2: there are two columns named 'text'"),
     "header.csv": ("text\n", "holds no records"),
-    "sheet.csv": (b"PK\x03\x04", "is a spreadsheet"),
+    "sheet.csv": (b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*Export a spreadsheet as CSV"),
+    "packed.csv": (gzip.compress(CSV.encode()), r"line 1: .*name in \.gz"),
+    "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    "even.txt": (" the sta café\n".encode("cp1252"), "line 1: this is not utf-8 text"),
+    "quoted.txt": ("“One” he said\n".encode("utf-16-le"), "line 1: .*--encoding"),
     "cut.jsonl": (JSONL + '{"prompt": "a', r"line 3, column \d+: this is not valid JSON"),
     "cut.json": (json.dumps(ROWS)[:-1], "no closing ]"),
     "missing.jsonl": (JSONL + '{"prompt": "a"}', "line 3: 'completion' is missing"),
@@ -117,6 +121,8 @@ def test_any_written_table_is_read_back(read, rows, delimiter):
 
 def test_options(read):
     assert read("a.csv", CSV.encode("cp1252"), encoding="cp1252") == PAIRS
+    assert read("a.csv", CSV.encode("utf-16"), encoding="cp1252") == PAIRS
+    assert read("a.txt", "一二".encode("utf-16-le"), encoding="UTF-16LE") == [Text("一二")]
     assert read("a.csv", "text\none, two; three\n") == [Text("one, two; three")]
     assert read("a.txt", "a\nb\n\n\nc\n", text_unit="paragraph") == [Text("a\nb"), Text("c")]
     assert read("a.txt", "a\n\nc\n", text_unit="file") == [Text("a\n\nc")]
