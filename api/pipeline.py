@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ParameterInfo
@@ -89,7 +90,9 @@ class Pipeline:
         compilation = shared_plan(program._compilation, real_target, world_size, patience)
         self.plan = compilation.plan
         placement = self._placement = compilation.placement
-        mesh = self._mesh = Mesh(placement.stages, placement.expert_degree, self.device, patience)
+        mesh = self._mesh = Mesh(
+            placement.stages, placement.expert_degree, self.device, patience, placement.axes
+        )
         #: Which shard of the data this rank's pipeline reads, and how many there are.
         self.data_rank, self.data_size = mesh.data_rank, mesh.replicas
         self.rank, self.stage = mesh.rank, mesh.stage
@@ -142,6 +145,11 @@ class Pipeline:
         if source and group:
             source.take_from_first_rank(group)
         return source
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """The job's ranks along `stage`, `data`, any axes of your own passes, `context` and `tensor`."""
+        return self._mesh.device_mesh
 
     def train_step(self, batch: Any, scale: float = 1.0) -> torch.Tensor:
         """Adds `scale` times the step's gradient to `.grad`, and returns the unscaled loss on every rank."""

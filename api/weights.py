@@ -122,7 +122,7 @@ def save_pretrained(
                 (name,),
                 torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),
             )
-            if mesh.rank == mesh.rank_of(placement.buffer_stages.get(name, 0), 0):
+            if mesh.rank == mesh.first_rank_of(placement.buffer_stages.get(name, 0)):
                 parts[name] = Region.whole(tuple(buffer.shape)), buffer.detach()
     layout = partial(folder_format, model, metas, aliases)
     export(metas, parts, layout, mesh, Path(folder).expanduser(), file_bytes)

@@ -19,6 +19,7 @@ from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
 from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.unobserved import unobserved
+from stagecut.compiler.model.axes import added
 from stagecut.compiler.model.blocks import count_calls
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.skeleton import Skeleton
@@ -125,19 +126,8 @@ class Compilation:
         self._substitutions.install(self.model)
 
     def check_fits(self) -> None:
-        """Refuses a world size that the stages and the expert degree do not fit."""
-        world, stages, degree = self.target.world_size, self.placement.stages, self.placement.expert_degree
-        if world > 1 and world % stages:
-            raise StagecutError(
-                f"{stages} stages do not divide {world} processes. Start a multiple of {stages} processes, "
-                "or change StageAssignment(stages=)."
-            )
-        if world > 1 and (world // stages) % degree:
-            raise StagecutError(
-                f"Expert degree {degree} does not divide the {world // stages} data replica(s) that {world} "
-                f"processes give in {stages} stages. Start a multiple of {stages * degree} processes, "
-                "or change ExpertPartition(degree=)."
-            )
+        """Refuses a world size that the stages and the axes do not fit."""
+        self.ir.mesh_shape(self.placement.stages).require_fit(self.target.world_size)
 
     def variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
         """The program for this microbatch in the current modes, with every weight where it is."""
@@ -175,6 +165,10 @@ class Compilation:
                     "that has the same inputs as this batch, and passes that treat every shape alike. If a "
                     "term that reads weights starts late, compute it from the start, with a factor of zero."
                 )
+        if added(ir.axes) != added(self.placement.axes):
+            raise StagecutError(
+                "The passes added other axes for this batch. They must treat every shape alike."
+            )
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(
                 "The passes chose other stages for this batch. They must treat every shape alike."

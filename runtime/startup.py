@@ -71,6 +71,7 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
         },
         "the number of stages": placement.stages,
         "the expert degree": placement.expert_degree,
+        "the axes": placement.axes,
         "the schedule": compilation.ir.schedule,
         **{name: (each.shape, each.dtype) for name, each in placement.parameters.items()},
         **{

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import fx
 
 from stagecut.compiler.cost.memory import Footprint, Memory, combined, footprints, stage_memory
-from stagecut.compiler.cost.work import Work, replicas_of, work_of
+from stagecut.compiler.cost.work import Work, work_of
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import specs
@@ -57,7 +57,8 @@ class Estimator:
         target = ir.target
         self._order = None if isinstance(target.schedule, str) else parse_schedule(target.schedule)
         self.microbatches = self._order.microbatches if self._order else target.microbatches or stages
-        self.replicas = replicas_of(ir, stages)
+        self.mesh = ir.mesh_shape(stages)
+        self.replicas = self.mesh.zero_ranks
         self._level = target.zero if self.replicas > 1 else 0
         self._machine = MACHINES[target.device]
         self._values = list(_values_between(ir, groups))

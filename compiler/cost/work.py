@@ -62,10 +62,6 @@ class _Inside(NamedTuple):
     largest_result: int = 0
 
 
-def replicas_of(ir: IR, stages: int) -> int:
-    return max(1, ir.target.world_size // stages)
-
-
 def is_deferrable(ir: IR, kind: type, parameters: Iterable[str]) -> bool:
     skeleton = ir.setting.skeleton
     kinds = (nn.Linear, nn.Embedding, *ir.setting.objective.conventions.transposed_linears())

@@ -24,6 +24,7 @@ from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.ir.well_formed import verify_structure
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Lowered, Setting
+from stagecut.compiler.model.axes import EXPERT, Axis, MeshShape, with_axis
 from stagecut.compiler.model.blocks import count_calls, find_blocks
 from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo
 from stagecut.compiler.model.roles import describe_parameters
@@ -61,6 +62,8 @@ class IR:
         self.inference = Inference(setting, lowered.context)
         #: The MoE layers, by the path of their experts.
         self.experts: dict[str, ExpertLayer] = {layer.path: layer for layer in lowered.experts}
+        #: The mesh axes that passes added, outermost first.
+        self.axes: tuple[Axis, ...] = ()
         #: The stage of each piece, and the schedule that runs them.
         self.piece_stages: tuple[int, ...] = (0,)
         self.schedule = "1f1b"
@@ -261,6 +264,15 @@ class IR:
             )
         info(node).wrappers += (wrapper,)
 
+    def add_axis(self, name: str, size: int) -> Axis:
+        """Gives the mesh an axis of `size` ranks, which run the same graph on the same batch."""
+        self.axes = with_axis(self.axes, Axis(name, size))
+        return Axis(name, size)
+
+    def mesh_shape(self, stages: int) -> MeshShape:
+        """How the target's ranks are arranged, if there are that many stages."""
+        return MeshShape.of(self.target.world_size, stages, self.axes)
+
     def recompute(self, node: fx.Node) -> None:
         """Drops a call's activations, and computes them again in the backward pass."""
         if self.info(node).call is None:
@@ -300,6 +312,7 @@ class IR:
 
     def partition_experts(self, path: str, degree: int) -> None:
         self.experts[path] = replace(self.experts[path], degree=degree)
+        self.add_axis(EXPERT, degree)
 
     def __str__(self) -> str:
         return format_ir(self.graph, self.experts)

@@ -7,6 +7,8 @@ from typing import Literal
 
 import torch
 
+from stagecut.compiler.model.axes import Axis
+
 Role = Literal["embedding", "head", "router", "expert", "matrix", "vector"]
 ExpertKind = Literal["fused", "grouped", "embedded", "routed", "looped"]
 
@@ -84,6 +86,8 @@ class Placement:
     experts: tuple[ExpertLayer, ...]
     #: The plain tensor attributes that stay on the host.
     host_attributes: frozenset[str] = frozenset()
+    #: The mesh axes that passes added, outermost first.
+    axes: tuple[Axis, ...] = ()
 
     @property
     def expert_degree(self) -> int:

@@ -69,4 +69,5 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
         units=tuple(units.values()),
         experts=tuple(ir.experts.values()),
         host_attributes=frozenset(skeleton.host_attributes()),
+        axes=ir.axes,
     )

@@ -116,7 +116,7 @@ def _refuse_dropped_options(ir: IR) -> None:
 def _describe(
     estimator: Estimator, prediction: Prediction, pieces: list[Piece], placement: Placement
 ) -> dict[str, Any]:
-    ir, groups, replicas = estimator.ir, estimator.groups, estimator.replicas
+    ir, groups, width = estimator.ir, estimator.groups, estimator.mesh.ranks_per_stage
     target, total = ir.target, sum(work.seconds for work in estimator.work) or 1.0
     shares = [work.seconds / total for work in estimator.work]
     stages = []
@@ -131,7 +131,7 @@ def _describe(
                     name for name, holders in placement.holders.items() if stage in holders
                 ),
                 "compute_share": sum(shares[group.index] for group in own),
-                "ranks": [*range(stage * replicas, (stage + 1) * replicas)] if target.world_size > 1 else [0],
+                "ranks": [*range(stage * width, (stage + 1) * width)] if target.world_size > 1 else [0],
                 "memory": prediction.memory[stage]._asdict(),
                 "recomputed": [group.path for group in own if group.is_recomputed],
             }
@@ -146,6 +146,7 @@ def _describe(
             "tensors": [[node.name, str(spec_of(node))] for node in inputs],
         },
         "world_size": target.world_size,
+        "mesh": estimator.mesh.sizes,
         "microbatches": estimator.microbatches,
         "schedule": ir.schedule,
         "zero": target.zero,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stagecut.compiler.errors import printable
+from stagecut.compiler.model.axes import DATA
 
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
@@ -61,8 +62,8 @@ def _prediction(plan: dict[str, Any]) -> list[str]:
 
 def _header(plan: dict[str, Any]) -> list[str]:
     stages, microbatch = len(plan["stages"]), plan["microbatch"]
-    world = plan["world_size"]
-    job = "one process" if world == 1 else f"{world} processes ({_plural(world // stages, 'replica')})"
+    world, mesh = plan["world_size"], plan["mesh"]
+    job = "one process" if world == 1 else f"{world} processes ({_plural(mesh[DATA], 'replica')})"
     options = [job, f"{_plural(plan['microbatches'], 'microbatch', 'es')}", f"schedule {plan['schedule']}"]
     options += [f"zero {plan['zero']}", *filter(None, [plan["precision"]])]
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])

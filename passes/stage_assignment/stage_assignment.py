@@ -151,7 +151,7 @@ class StageAssignment(Pass):
         usual = chunks or (1 if schedule == "auto" else chunks_for(schedule))
         degree = max((layer.degree for layer in ir.experts.values()), default=1)
         if self.cuts is None:
-            return self.stages or max(1, ir.target.world_size // degree), chunks
+            return self.stages or max(1, ir.mesh_shape(stages=1).replicas // degree), chunks
         pieces = len(self.cuts) + 1
         stages = self.stages or max(1, pieces // usual)
         chunks = pieces // stages if chunks is None and pieces % stages == 0 else usual

@@ -1,19 +1,24 @@
-"""Joins the job and arranges its ranks as stages x data replicas."""
+"""Joins the job and arranges its ranks along named axes."""
 
 import atexit
+import math
 import os
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.axes import DATA, EXPERT, REPLICA, STAGE, Axis, MeshShape
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.agreement import any_rank, barrier
 
@@ -107,30 +112,44 @@ def new_host_group(timeout: timedelta) -> dist.ProcessGroup | None:
 class Mesh:
     """One rank's place in the job, and its groups.
 
-    rank = stage * replicas + data_rank, and data_rank = expert_replica * expert_degree + expert_rank,
-    so the ranks that talk most are neighbours. A tensor-parallel axis would go last. A group of one
-    rank is None. A job of one process runs every stage and every expert itself.
+    Ranks count along `stage`, `data` and the added axes, the last one fastest. `data` is `replica` times
+    `expert`. A group of one rank is None. A job of one process runs every index of every axis itself, so
+    there all sizes are 1.
     """
 
-    def __init__(self, stages: int, expert_degree: int, device: torch.device, timeout: timedelta) -> None:
+    def __init__(
+        self,
+        stages: int,
+        expert_degree: int,
+        device: torch.device,
+        timeout: timedelta,
+        axes: Iterable[Axis] = (),
+    ) -> None:
         self.device, self.timeout = device, timeout
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.alone = self.world_size == 1
         self.stages = stages
-        self.replicas = 1 if self.alone else self.world_size // stages
+        sizes = MeshShape.of(self.world_size, stages, axes).sizes
+        #: The axes of `pipe.mesh`.
+        self.sizes = dict.fromkeys(sizes, 1) if self.alone else sizes
+        self.replicas = self.sizes[DATA]
         self.expert_degree = 1 if self.alone else expert_degree
-        self.stage, self.data_rank = divmod(self.rank, self.replicas)
-        self.expert_replica, self.expert_rank = divmod(self.data_rank, self.expert_degree)
+        #: The axes whose ranks pass the same batch through the same stage.
+        self.added_axes = tuple(self.sizes)[2:]
+        self._dims = (STAGE, REPLICA, EXPERT, *self.added_axes)
+        inner = [self.sizes[name] for name in self.added_axes]
+        self._grid = torch.arange(self.world_size, device="cpu").view(
+            -1, self.replicas // self.expert_degree, self.expert_degree, *inner
+        )
+        self._lengths = dict(zip(self._dims, self._grid.shape, strict=True)) | {DATA: self.replicas}
+        self._strides = {name: math.prod(self._grid.shape[at + 1 :]) for at, name in enumerate(self._dims)}
+        self._strides[DATA] = self._strides[EXPERT]
+        self.stage, self.data_rank, self.expert_rank = map(self.index, (STAGE, DATA, EXPERT))
         self.local_stages = tuple(range(stages)) if self.alone else (self.stage,)
         #: Every group on the device that was made through this mesh and that this rank is in.
         self.groups: list[dist.ProcessGroup] = []
 
-        #: Ranks by stage, expert replica and expert rank.
-        self.grid = torch.arange(self.world_size, device="cpu").view(
-            -1, self.replicas // self.expert_degree, self.expert_degree
-        )
-        by_stage = self.grid.flatten(1)
         #: All ranks, on Gloo: for `agreement`, and for messages to `host_peers` that must not wait for a GPU.
         self.host_group = new_host_group(timeout)
         self.host_peers = hypercube.neighbours(self.rank, self.world_size)
@@ -139,21 +158,81 @@ class Mesh:
         if any_rank([not self._job_groups], self.host_group)[0]:
             self.forget_groups()
         self.world_group = self.new_group([list(range(self.world_size))])
-        self.pipeline_group = self.new_group(by_stage.T.tolist())
-        self.data_group = self.new_group(by_stage.tolist())
-        #: The ranks that exchange tokens, and the ranks that hold the same experts.
-        self.expert_group = self.new_group(self.grid.flatten(0, 1).tolist())
-        self.expert_replica_group = (
-            self.new_group(self.grid.transpose(1, 2).flatten(0, 1).tolist())
-            if self.expert_degree > 1
-            else self.data_group
-        )
+        self._by_axis = {name: self.new_group(self.partition([name])) for name in (*self.sizes, EXPERT)}
+        self.pipeline_group, self.data_group, self.expert_group = map(self.group, (STAGE, DATA, EXPERT))
+        self._spanning: dict[Hashable, dist.ProcessGroup | None] = {}
+        self._by_axis[REPLICA] = self.spanning([REPLICA])
 
-    def rank_of(self, stage: int, data_rank: int | None = None) -> int:
-        """The rank that runs a stage, by default in this rank's own pipeline."""
-        return (
-            0 if self.alone else stage * self.replicas + (self.data_rank if data_rank is None else data_rank)
-        )
+    def size(self, axis: str) -> int:
+        return self._lengths[axis]
+
+    def index(self, axis: str, rank: int | None = None) -> int:
+        """Where a rank lies along the axis. By default this one."""
+        return (self.rank if rank is None else rank) // self._strides[axis] % self._lengths[axis]
+
+    def group(self, axis: str) -> dist.ProcessGroup | None:
+        """The ranks that differ from this one only along the axis."""
+        return self._by_axis[axis]
+
+    def rank_at(self, indices: Mapping[str, int], rank: int | None = None) -> int:
+        """The rank with these indices, which on the other axes lies where `rank`, or this one, does."""
+        rank = self.rank if rank is None else rank
+        return rank + sum((at - self.index(axis, rank)) * self._strides[axis] for axis, at in indices.items())
+
+    def rank_of(self, stage: int) -> int:
+        """The rank that runs a stage in this rank's own pipeline."""
+        return 0 if self.alone else self.rank_at({STAGE: stage})
+
+    def first_rank_of(self, stage: int) -> int:
+        return 0 if self.alone else self.rank_at({STAGE: stage}, 0)
+
+    def lead_of(self, rank: int) -> int:
+        """The first of the ranks that pass the same batch as that one."""
+        return self.rank_at({DATA: self.index(DATA, rank)}, 0)
+
+    def partition(self, axes: Collection[str], stages: Sequence[int] | None = None) -> list[list[int]]:
+        """The sets of ranks that differ only along those axes, among the ranks of `stages` or of all."""
+        grid = self._grid if stages is None or self.alone else self._grid[list(stages)]
+        names = {*axes, REPLICA, EXPERT} if DATA in axes else axes
+        varying = [at for at, name in enumerate(self._dims) if name in names]
+        rows = grid.movedim(varying, list(range(-len(varying), 0)))
+        return rows.reshape(-1, math.prod(grid.shape[at] for at in varying)).tolist()
+
+    def spanning(
+        self, axes: Collection[str], stages: Sequence[int] | None = None
+    ) -> dist.ProcessGroup | None:
+        """This rank's group of that `partition`. All ranks must ask for it, in the same order."""
+        return self.shared_group(self.partition(axes, stages))
+
+    def shared_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
+        """As `new_group`, but it makes none for ranks that it has given one before."""
+        if not self._spanning:
+            self._remember([list(range(self.world_size))], self.world_group)
+            self._remember(self.partition([DATA]), self.data_group)
+        if missing := [ranks for ranks in partition if len(ranks) > 1 and tuple(ranks) not in self._spanning]:
+            self._remember(missing, self.new_group(missing))
+        return next((self._spanning.get(tuple(ranks)) for ranks in partition if self.rank in ranks), None)
+
+    def _remember(self, partition: list[list[int]], own: dist.ProcessGroup | None) -> None:
+        self._spanning |= {tuple(ranks): own if self.rank in ranks else None for ranks in partition}
+
+    @cached_property
+    def device_mesh(self) -> DeviceMesh:
+        """It waits for no other rank, so one rank alone may ask for it."""
+        ranks, names = self._grid.view(*self.sizes.values()), tuple(self.sizes)
+        if not dist.is_initialized():
+            return DeviceMesh(self.device.type, ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
+        key = "alone", self.device.type
+        if key not in self._job_groups:
+            self._job_groups[key] = dist.new_group(
+                [self.rank], backend=self._backend, use_local_synchronization=True
+            )
+        groups: Any = [self.group(name) or self._job_groups[key] for name in names]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+
+    @property
+    def _backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
 
     def connect_hosts(self, peers: Iterable[int]) -> None:
         """Adds to `host_peers`. Each of them must add this rank at the same point.
@@ -190,7 +269,7 @@ class Mesh:
                 dist.destroy_process_group(group)
 
     def _connect(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        backend = self._backend
         # At its timeout NCCL kills the process. The monitor, which says why, has to come first.
         timeout = 2 * self.timeout + timedelta(minutes=1) if backend == "nccl" else self.timeout
         mine = None

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Placement as Spread
 from torch.distributed.tensor import Shard as Along
 
+from stagecut.compiler.model.axes import DATA, EXPERT, REPLICA, STAGE
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Region
@@ -67,7 +68,6 @@ class LocalLayouts:
     def __init__(self, placement: Placement, mesh: Mesh, zero: int) -> None:
         self._placement, self._mesh = placement, mesh
         self._shards = zero > 0 and mesh.replicas > 1
-        self._groups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup | None] = {}
         #: This rank's rows of each stacked weight, and who has each listed expert's weight.
         self._local_experts: dict[str, range] = {}
         self._owners: dict[str, set[int]] = {}
@@ -100,44 +100,22 @@ class LocalLayouts:
                     self._owners[name] = owners
 
     def _device_axes(self) -> dict[str, dist.ProcessGroup]:
-        axes = {"replica": self._mesh.expert_replica_group, "expert": self._mesh.expert_group}
+        axes = {name: self._mesh.group(name) for name in (REPLICA, EXPERT)}
         return {name: group for name, group in axes.items() if group is not None}
 
     def _make_device_mesh(self) -> DeviceMesh:
-        ranks = self._mesh.grid[self._mesh.stage].reshape([group.size() for group in self._axes.values()])
+        own = next(ranks for ranks in self._mesh.partition([DATA]) if self._mesh.rank in ranks)
+        ranks = torch.tensor(own, device="cpu").view([group.size() for group in self._axes.values()])
         return device_mesh_of(self._axes, self._mesh.device, ranks.to(torch.int))
 
-    def stage_group(self, stages: tuple[int, ...]) -> dist.ProcessGroup | None:
-        """Every rank of those stages. All ranks must ask for it, in the same order."""
-        return None if self._mesh.alone else self._group(self._mesh.grid[list(stages)].reshape(1, -1))
-
-    def _group(self, rows: torch.Tensor) -> dist.ProcessGroup | None:
-        mesh, partition = self._mesh, tuple(map(tuple, rows.tolist()))
-        grid = mesh.grid
-        for group, existing in (
-            (mesh.data_group, grid.flatten(1)),
-            (mesh.expert_replica_group, grid.transpose(1, 2).flatten(0, 1)),
-            (mesh.world_group, grid.reshape(1, -1)),
-        ):
-            if set(partition) <= set(map(tuple, existing.tolist())):
-                return group if any(mesh.rank in ranks for ranks in partition) else None
-        if partition not in self._groups:
-            self._groups[partition] = mesh.new_group([list(ranks) for ranks in partition])
-        return self._groups[partition]
-
     def _copies(self, stages: tuple[int, ...], is_expert: bool, is_split: bool) -> dist.ProcessGroup | None:
-        if self._mesh.alone:
-            return None
-        if not is_expert and not is_split:
-            return self.stage_group(stages)
-        ranks = self._mesh.grid[list(stages)]
-        return self._group(ranks.flatten(1).T if is_split else ranks.flatten(0, 1).T)
+        return self._mesh.spanning([STAGE] if is_split else [STAGE, REPLICA if is_expert else DATA], stages)
 
     def _lay_out(self, name: str) -> LocalLayout | None:
         mesh, shape = self._mesh, self._placement.parameters[name].shape
         stages, experts = self._placement.holders[name], self._local_experts.get(name)
         is_expert = experts is not None or name in self._owners
-        group = mesh.expert_replica_group if is_expert else mesh.data_group
+        group = mesh.group(REPLICA) if is_expert else mesh.data_group
         # Stacked weights are split inside each expert, which stays even with fewer experts than ranks.
         dim = 0 if experts is None else 1
         is_split = self._shards and group is not None and dim < len(shape) and math.prod(shape) > 0

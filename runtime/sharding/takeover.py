@@ -69,7 +69,7 @@ def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
 
 def agreed_buffer(name: str, buffer: torch.Tensor, placement: Placement, mesh: Mesh) -> torch.Tensor:
     """Collective. A copy of the value that replica 0 of the buffer's stage has."""
-    source = mesh.rank_of(placement.buffer_stages.get(name, 0), 0)
+    source = mesh.first_rank_of(placement.buffer_stages.get(name, 0))
     if buffer.layout != torch.strided:
         # The others may have another number of entries.
         own = buffer.detach().to("cpu", copy=True) if mesh.rank == source else None
@@ -144,7 +144,7 @@ class Takeover:
         sites = [_site(self._model, alias) for alias in info.aliases]
         original = sites[0][0][sites[0][1]]
         dtype, compute_dtype = self.dtypes(name)
-        values = self._agreed_values(name, original, layouts) if self._source is None else None
+        values = self._agreed_values(name, original) if self._source is None else None
         if layout is None:
             absent = _become(original, torch.empty(info.shape, dtype=dtype, device="meta"))
             for table, key in sites:
@@ -178,14 +178,14 @@ class Takeover:
         held.install(public)
         return held
 
-    def _agreed_values(self, name: str, original: nn.Parameter, layouts: LocalLayouts) -> torch.Tensor | None:
+    def _agreed_values(self, name: str, original: nn.Parameter) -> torch.Tensor | None:
         """The whole value that replica 0 of the first holder has, on every rank of the holding stages."""
         mesh, stages = self._mesh, self._placement.holders[name]
-        group = layouts.stage_group(stages)
+        group = mesh.spanning(mesh.sizes, stages)
         if not mesh.alone and mesh.stage not in stages:
             return None
         values = original.detach().to(mesh.device).resolve_conj()
-        broadcast(values, mesh.rank_of(stages[0], 0), group)
+        broadcast(values, mesh.first_rank_of(stages[0]), group)
         return values
 
     @torch.no_grad()

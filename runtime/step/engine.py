@@ -179,9 +179,11 @@ class Engine:
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """Each rank draws its own dropout, while the caller's generators advance alike on all ranks."""
-        device = self._mesh.device
-        seed = digest((int(torch.randint(2**62, (), device="cpu")), self._mesh.rank))
+        """Each stage and replica draws its own dropout, while the caller's generators advance alike."""
+        mesh, device = self._mesh, self._mesh.device
+        seed = digest(
+            (int(torch.randint(2**62, (), device="cpu")), mesh.stage * mesh.replicas + mesh.data_rank)
+        )
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":

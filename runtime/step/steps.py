@@ -79,7 +79,7 @@ class StepPlanner:
         def split() -> tuple[tuple[list[Microbatch], _Work | None], tuple[Any, ...]]:
             microbatches = self._microbatches(batch, goal)
             known = choice.known(microbatches)
-            identity = digest((batch_digest(batch), scale)) if mesh.pipeline_group else 0
+            identity = digest((batch_digest(batch), scale)) if mesh.world_size > mesh.replicas else 0
             work, tally = (None, None) if known is None else weigh(microbatches, known)
             return (microbatches, work), (identity, frozen != self._frozen_here, tally)
 
@@ -105,7 +105,7 @@ class StepPlanner:
             tallies = tuple(counted)
         sizes, weights, programs, item_counts = zip(*tallies, strict=True)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
-        total = sum(weights[: mesh.replicas])
+        total = sum(weight for rank, weight in enumerate(weights) if mesh.lead_of(rank) == rank)
         recounted = share_out(_by_item_count(batch, work), item_counts, total)
         fillers = self._fillers(list(work), sizes, goal)
         everything, variants = [*work, *fillers], list(work.values())
@@ -161,7 +161,7 @@ class StepPlanner:
 
     def _require_same(self, values: Sequence[object], complaint: str) -> None:
         for rank, value in enumerate(values):
-            first = rank % self._mesh.replicas
+            first = self._mesh.lead_of(rank)
             if value != values[first]:
                 raise AgreedError(f"Ranks {first} and {rank} {complaint}")
 

@@ -45,7 +45,7 @@ def save(model, folder, stages=1, file_bytes=FILE_BYTES, spoil=lambda shards: No
         data = model.get_parameter(name).detach()[region.slices]
         shards[name] = Shard(info, nn.Parameter(data.clone() if primary else data + 1), region, primary)
     buffer_stages = dict.fromkeys(dict(model.named_buffers()), stages - 1)
-    if mesh.rank != mesh.rank_of(stages - 1, 0):
+    if mesh.rank != mesh.first_rank_of(stages - 1):
         for buffer in model.buffers():
             buffer.fill_(7)
     spoil(shards)
