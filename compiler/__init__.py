@@ -9,6 +9,7 @@ from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.patterns import operation_name
 from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
+from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.plan.saved import saved_partition
 from stagecut.compiler.plan.text import short_bytes
 from stagecut.compiler.rewrite.pass_manager import Pass
@@ -16,6 +17,7 @@ from stagecut.compiler.structure import flatten, unflatten
 
 __all__ = [
     "IR",
+    "Axis",
     "Cost",
     "Estimator",
     "Group",
