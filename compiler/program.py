@@ -68,6 +68,7 @@ class Compilation:
                 raise
         self.lessons.opens_state = True
         self.lessons.whole.clear()
+        self.lessons.studied.clear()
         self.lessons.rehearsed.clear()
         return attempt()
 

@@ -160,6 +160,10 @@ class TransformersConventions(Conventions):
 
         return _flash_attention_forward, compile_friendly_flex_attention, *super().attention_kernels()
 
+    def position_builders(self, model: nn.Module) -> tuple[Callable[..., Any], ...]:
+        found = (getattr(type(each), "get_rope_index", None) for _, each in _pretrained_models(model))
+        return tuple(each for each in found if each and each.__module__.startswith("transformers."))
+
     def experts_keep_shape(self, experts: nn.Module) -> bool:
         return type(experts).__module__.startswith("transformers.")
 

@@ -6,7 +6,7 @@ The program is then used only for microbatches that give the same answer.
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,17 @@ class Expression:
             elif pending.pop() not in known:
                 known[expression] = expression._compute(batch, [known[part] for part in expression.parts])
         return known[self]
+
+    def follows_from(self, sources: Collection["Expression | None"]) -> bool:
+        """Whether its value is decided by theirs, with no other tensor of the batch or the model."""
+        pending, seen = [self], set(sources)
+        while pending:
+            if (expression := pending.pop()) not in seen and expression.may_change:
+                if not expression.parts:
+                    return False
+                seen.add(expression)
+                pending += expression.parts
+        return True
 
     def _compute(self, batch: Sequence[torch.Tensor], parts: list[torch.Tensor]) -> Any:
         if self.function is None:

@@ -31,6 +31,8 @@ class Frame:
     inspected: set[fx.Node] = field(default_factory=set)
     #: Whether an alike call may share this recording.
     reusable: bool = True
+    #: What it and the calls inside have learnt of tensors' values.
+    guards: list[Guard] = field(default_factory=list)
     builds_mask: bool = False
     #: A mask builder that saw no values took the way that is always right. The real one may return None.
     may_differ: bool = False

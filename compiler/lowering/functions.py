@@ -5,10 +5,11 @@ belongs to this thread, and is set only while the fake model runs.
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
-from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.structure import flatten, tensors_in
 
 _CONVERSIONS = tuple(
     getattr(nn.Module, name).__code__
@@ -36,15 +38,18 @@ class FunctionWatcher:
         self.calls, self.trace = calls, calls.trace
         self._builders = _by_code(conventions.mask_builders())
         self._kernels = _by_code(conventions.attention_kernels())
+        self._positions = _by_code(conventions.position_builders(self.trace.fake_model.skeleton.model))
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,
             CheckpointFunction.forward.__code__: self._reentrant_checkpoint,
             torch.no_grad.__enter__.__code__: self._no_grad,
+            FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
             **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),
             **dict.fromkeys(self._kernels, self._attention_kernel),
+            **dict.fromkeys(self._positions, self._position_builder),
         }
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
 
@@ -107,11 +112,36 @@ class FunctionWatcher:
                 builder.may_differ |= builder.builds_mask
                 self.trace.scribe.role(value).seems_fake = isinstance(value, FakeTensor)
 
+    def _tolist(self, frame: FrameType) -> None:
+        """Reads known values in one call, with one guard. A fake tensor reads them one by one."""
+        tensor = frame.f_locals["self"]
+        if self.trace.expression(tensor):
+            as_scalar = SimpleNamespace(dim=lambda: 0, item=functools.partial(torch.Tensor.tolist, tensor))
+            frame.f_locals["self"] = as_scalar
+
     def _attention_kernel(self, frame: FrameType) -> Callable[[Any], None]:
         kernel, reason = self._kernels[frame.f_code], "it is an attention kernel"
         finish = self.calls.begin_function(kernel, (), _arguments(frame), opaque=reason, closures=True)
         self.trace.frame.unguarded = True
         return finish
+
+    def _position_builder(self, frame: FrameType) -> Callable[[Any], None] | None:
+        """Guards on what it reads would have the model lowered for each new place of an image in a row."""
+        trace, arguments = self.trace, _arguments(frame)
+        method = MethodType(self._positions[frame.f_code], arguments.pop(frame.f_code.co_varnames[0]))
+        inputs, layout = flatten(((), arguments))
+        parts = tuple(filter(None, map(trace.expression, inputs)))
+        if len(parts) < len(inputs) or trace.running_for_real:
+            return None
+        finish = self.calls.begin_function(method, (), arguments, opaque="it numbers the batch's tokens")
+        trace.frame.unguarded = True
+
+        def finish_with_values(result: Any) -> None:
+            finish(result)
+            for index, tensor in enumerate(tensors_in(result)):
+                trace.set_expression(tensor, Expression(method, layout, parts, index, uses_batch=True))
+
+        return finish_with_values
 
     def _conversion(self, frame: FrameType) -> Callable[[Any], None] | None:
         """`child.to(dtype)` nearly always changes nothing, but torch would swap the fake model's tensors."""

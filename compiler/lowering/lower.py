@@ -180,6 +180,9 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     has_changes = any(line.call.changes for line in lowered.script.calls())
     if lessons.size() != known or not (modules.keeps_values or has_changes or takers):
         return
+    sites = frozenset(line.site for line in lowered.script.lines)
+    if sites in lessons.studied and not (has_changes or takers):
+        return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
     modules.restart()
@@ -195,6 +198,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
         )
     if lessons.size() == known:
         sharing.learn()
+        lessons.studied.add(sites)
 
 
 def _move_attributes(session: Session) -> bool:

@@ -23,6 +23,7 @@ from stagecut.compiler.lowering.expert_calls import (
     routed_cost,
     with_even_counts,
 )
+from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.observer import storage_id
@@ -46,6 +47,8 @@ class Recording:
     #: For each result, the input that it is a plain alias of.
     aliases: tuple[int | None, ...]
     line: Line
+    #: It is right for the values that these have seen.
+    guards: tuple[Guard, ...]
 
 
 class ModuleRecorder:
@@ -95,8 +98,10 @@ class ModuleRecorder:
             line = scribe.line("module", path, path or "the model", origin.source, layout, inputs)
             scribe.enter(line, module)
             key = None if steered or line.varies else self._key(path, inputs, layout)
-            if key in self._recordings:
-                recording = self._recordings[key]
+            values = tuple(map(trace.expression, inputs))
+            if recording := self._recordings.get(key) or self._recordings.get((key, values)):
+                for guard in recording.guards:
+                    trace.add_guard(guard)
                 line.call.original, line.call.names = recording.line, recording.line.call.all_names
                 scribe.leave(line)
                 return self._finish(number, layout, self._reuse(recording, origin, inputs), line)
@@ -150,8 +155,8 @@ class ModuleRecorder:
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
             ending.replaced |= frame.guesses > 0
-            if key is not None and frame.reusable and (made := self._recording(ending, line)):
-                self._recordings[key] = made
+            if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
+                self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
 
     def buffer_set(self, path: str, name: str, value: Any) -> None:
@@ -280,10 +285,15 @@ class ModuleRecorder:
         )
         return likeness, self._whole.get(path), layout_key(layout), tensors, trace.context()
 
-    def _recording(self, ending: Ending, line: Line) -> Recording | None:
+    def _recording(
+        self, ending: Ending, line: Line, values: tuple[Expression | None, ...]
+    ) -> Recording | None:
+        """`values` are the expressions of the call's inputs."""
         frame, details = ending.frame, ending.details
         assert details.call is not None
         if details.call.side_outputs or frame.side_inputs or details.effects.writes:
+            return None
+        if not all(guard.expression.follows_from(values) for guard in frame.guards):
             return None
         results, layout = flatten(ending.result)
         storages = list(map(storage_id, frame.inputs))
@@ -294,7 +304,7 @@ class ModuleRecorder:
             if reshaped or self.trace.expression(tensor) or self.trace.tracked(tensor).dynamic:
                 return None
             aliases.append(place)
-        return Recording(replace(details), layout, tuple(aliases), line)
+        return Recording(replace(details), layout, tuple(aliases), line, tuple(frame.guards))
 
     def _reuse(self, recording: Recording, origin: Origin, inputs: list[torch.Tensor]) -> Ending:
         details = moved_info(recording.details, recording.details.origin.path, origin.path)

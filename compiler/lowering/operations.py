@@ -152,6 +152,10 @@ class OperationRecorder(TorchFunctionMode):
             line.guessed = not tensors_in(result)
             if line.guessed or any(unknown):
                 trace.scribe.specialise(line)
+            # A shape that follows from constants alone, such as an index of windows, is static.
+            for guard in [each for each in dynamic if each and not each.expression.may_change]:
+                trace.add_guard(guard)
+                dynamic = tuple(each for each in dynamic if each is not guard)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if name in _CHANGES_AUTOGRAD:
@@ -246,7 +250,7 @@ class OperationRecorder(TorchFunctionMode):
             self.trace.frame.guesses += 1
             return
         for guard in filter(None, tracked.dynamic):
-            self.trace.add_guard(guard)
+            self.trace.fix_shapes(guard)
         tracked.dynamic = ()
 
     def _run_without_values(
@@ -270,7 +274,7 @@ class OperationRecorder(TorchFunctionMode):
         if not results:
             if all(expressions):
                 trace.add_guard(guard)
-                return real, ()
+                return unflatten(result_layout, []), ()  # The code may edit a list that it is given.
             trace.frame.give_up(f"it reads a tensor's value ({source_line()})")
             trace.frame.guesses += 1
             if trace.frame.guesses > _MAX_GUESSES:

@@ -71,6 +71,10 @@ class _Stop(BaseException):
     """Not an `Exception`, which the model might catch."""
 
 
+class _SeemsFake(FakeTensor):
+    tolist = torch.Tensor.tolist
+
+
 class Rehearsal(TorchFunctionMode):
     """With `watched`, it follows the user's own code, to note and undo what that changes."""
 
@@ -301,7 +305,7 @@ class Rehearsal(TorchFunctionMode):
             if role not in cast:
                 tensor = torch.empty(role.shape, dtype=role.dtype, device=_META)
                 cast[role] = (
-                    FakeTensor(self._fake_mode, tensor, self._script.device) if role.seems_fake else tensor
+                    _SeemsFake(self._fake_mode, tensor, self._script.device) if role.seems_fake else tensor
                 )
                 if role.on_host:
                     self._on_host.add(id(cast[role]))

@@ -39,6 +39,8 @@ class Lessons:
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
     changing: set[str] = field(default_factory=set)
+    #: The sites of each run that was repeated, and did not read what it had kept. Other shapes would not.
+    studied: set[frozenset[Site]] = field(default_factory=set)
     #: Whether code that changes Python state, or draws from such a generator, may be opened.
     opens_state: bool = False
     #: Whether any such code was kept whole.

@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -103,7 +104,17 @@ class Trace:
             return
         if guard not in self.guards and guard.expression.may_change:
             self.guards.append(guard)
-        self.forbid_reuse()
+        for frame in self.frames():
+            frame.guards.append(guard)
+
+    def fix_shapes(self, guard: Guard) -> None:
+        """Adds the guard on a value-dependent shape. All shapes that it alone decides are then static."""
+        self.add_guard(guard)
+        for tracked in (each for frame in self.frames() for each in frame.values if guard in each.dynamic):
+            tracked.dynamic = tuple(each for each in tracked.dynamic if each is not guard)
+            for details in () if tracked.dynamic else map(info, tracked.nodes.values()):
+                if isinstance(details.value, TensorSpec):
+                    details.value = replace(details.value, dynamic=False)
 
     def evaluate(self, expression: Expression) -> Any:
         with real_tensors():

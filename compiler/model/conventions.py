@@ -43,6 +43,10 @@ class Conventions:
         """Functions that read lengths from their inputs, and whose result's shape depends on none."""
         return (create_block_mask,)
 
+    def position_builders(self, model: nn.Module) -> tuple[Callable[..., Any], ...]:
+        """Methods that make positions from the batch's values, in shapes that depend on none."""
+        return ()
+
     def experts_keep_shape(self, experts: nn.Module) -> bool:
         """Whether routed experts are known to return a tensor like their tokens, with no need to run them."""
         return False

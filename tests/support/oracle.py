@@ -31,7 +31,9 @@ def target_count(model, microbatch):
         return len(labels)
     if "shift_labels" in microbatch:
         labels = microbatch["shift_labels"]
-    elif any(each.__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in type(base).__mro__):
+    elif any(
+        each.__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in type(base).__mro__
+    ) or hasattr(base.config, "image_token_id"):
         labels = labels[..., 1:]
     return int((labels != -100).sum())
 
