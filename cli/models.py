@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from stagecut import StagecutError
+from stagecut.adapter.private import model_class, model_class_names
 from stagecut.adapter.weights_hub import is_hub_name, resolve_commit
 from stagecut.cli.attention import IMPLEMENTATIONS
 from stagecut.cli.config_file import nearest
@@ -202,7 +203,7 @@ def build_model(
 def _fetches_own_code(auto_class: Any, config: Any) -> bool:
     """Whether transformers will take the class from the model's repository. It does so once in a process."""
     named = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__, "")
-    known = auto_class._model_mapping.get(type(config), None)
+    known = model_class(auto_class, config)
     return bool(named) and "--" not in named and (not known or known.__module__.startswith("transformers."))
 
 
@@ -227,10 +228,7 @@ def task_of(config: Any) -> str:
 
     named, possible = getattr(config, "architectures", None) or (), []
     for task, auto_name in TASKS.items():
-        mapping = getattr(transformers, auto_name)._model_mapping
-        # By name, since looking up the class would import every candidate.
-        class_name = mapping._model_mapping.get(config.model_type)
-        class_names = {class_name} if isinstance(class_name, str) else set(class_name or ())
+        class_names = model_class_names(getattr(transformers, auto_name), config.model_type)
         if remote := (getattr(config, "auto_map", None) or {}).get(auto_name):
             class_names.add(str(remote).rpartition(".")[2])
         if class_names.intersection(named):

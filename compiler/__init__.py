@@ -12,6 +12,7 @@ from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
 from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.plan.saved import saved_partition
 from stagecut.compiler.plan.text import short_bytes
+from stagecut.compiler.private.modules import has_hooks
 from stagecut.compiler.rewrite.pass_manager import Pass
 from stagecut.compiler.structure import flatten, unflatten
 
@@ -29,6 +30,7 @@ __all__ = [
     "ancestors",
     "as_selectors",
     "flatten",
+    "has_hooks",
     "is_under",
     "measure_groups",
     "near_matches",

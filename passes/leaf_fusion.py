@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import fx
 
-from stagecut.compiler import IR, Pass, Selector, ancestors, as_selectors
+from stagecut.compiler import IR, Pass, Selector, ancestors, as_selectors, has_hooks
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class LeafFusion(Pass):
             module = ir.modules[str(node.target)]
             in_block = any(scope.target in blocks for scope in details.scopes)
             # A hook may have effects that no graph shows.
-            if in_block or node.target in routing or module._forward_hooks or module._forward_pre_hooks:
+            if in_block or node.target in routing or has_hooks(module):
                 return False
             return details.call is not None and bool(details.call.body.find_nodes(op="call_module"))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stagecut.adapter.private import always_fp32, flash_attention
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.conventions import Conventions
 
@@ -156,9 +157,8 @@ class TransformersConventions(Conventions):
 
     def attention_kernels(self) -> tuple[Callable[..., Any], ...]:
         from transformers.integrations.flex_attention import compile_friendly_flex_attention
-        from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
-        return _flash_attention_forward, compile_friendly_flex_attention, *super().attention_kernels()
+        return flash_attention(), compile_friendly_flex_attention, *super().attention_kernels()
 
     def position_builders(self, model: nn.Module) -> tuple[Callable[..., Any], ...]:
         found = (getattr(type(each), "get_rope_index", None) for _, each in _pretrained_models(model))
@@ -170,7 +170,7 @@ class TransformersConventions(Conventions):
     def kept_in_fp32(self, model: nn.Module) -> set[str]:
         kept = super().kept_in_fp32(model)
         for path, inner in _pretrained_models(model):
-            patterns = getattr(inner, "_keep_in_fp32_modules_strict", None) or ()
+            patterns = always_fp32(inner)
             for name, parameter in inner.named_parameters(path):
                 listed = any(re.search(rf"(^|\.){pattern}($|\.)", name) for pattern in patterns)
                 if listed or (parameter.dtype == torch.float32 and inner.dtype != torch.float32):

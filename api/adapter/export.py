@@ -11,6 +11,7 @@ import networkx as nx
 import torch
 from torch import nn
 
+from stagecut.adapter.private import has_loaded_adapter, unsaved_keys
 from stagecut.adapter.weights import convert_keys, is_instance, is_pretrained
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.export import WEIGHT_FILES, Format, Tensors
@@ -24,7 +25,7 @@ _STALE = re.compile(rf"{WEIGHT_FILES.pattern}|adapter_model\.safetensors|adapter
 
 def folder_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
     """`metas` has a meta tensor for each parameter and persistent buffer, a tied one once."""
-    if is_instance(model, "peft.peft_model", "PeftModel") or vars(model).get("_hf_peft_config_loaded"):
+    if is_instance(model, "peft.peft_model", "PeftModel") or has_loaded_adapter(model):
         return _adapter_format(model, metas, aliases)
     if is_pretrained(model):
         return _pretrained_format(model, metas, aliases)
@@ -36,7 +37,7 @@ def _pretrained_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequenc
 
     # `from_pretrained` ties only the weights that the model declares; any other copy has to be in the file.
     followers = model.all_tied_weights_keys
-    skipped = model._keys_to_ignore_on_save or ()
+    skipped = unsaved_keys(model)
     saved_as = {}
     for name in metas:
         paths = [path for path in aliases[name] if path not in followers] or [name]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from stagecut.adapter.private import INITIALISER, forget_initialisation
 from stagecut.adapter.weights import is_instance, is_pretrained
 from stagecut.runtime.weights.meta_model import MetaModel, join
 from stagecut.runtime.weights.source import Initialisation
@@ -16,7 +17,7 @@ def initialisation(skeleton: MetaModel) -> Initialisation:
     """torch's defaults, then the model's own initialiser over them, then peft's additions."""
     modules: list[tuple[str, Any]] = list(skeleton.root.named_modules())
     for _, module in modules:
-        vars(module).pop("_is_hf_initialized", None)
+        forget_initialisation(module)
     added = {id(each) for _, module in modules for child in _adapters(module) for each in child.modules()}
     steps = [*reset_steps(skeleton.root), *_model_steps(skeleton.root, "", None)]
     return Initialisation(
@@ -32,14 +33,14 @@ def initialisation(skeleton: MetaModel) -> Initialisation:
 
 def _model_steps(module: Any, path: str, owner: Any) -> Iterator[InitStep]:
     """Children first, each by the nearest `_init_weights(module)` above it, as transformers does."""
-    if hasattr(type(module), "_init_weights") and accepts(module._init_weights, module):
+    if hasattr(type(module), INITIALISER) and accepts(getattr(module, INITIALISER), module):
         owner = module
     for name, child in module.named_children():
         yield from _model_steps(child, join(path, name), owner)
     if owner is not None:
-        yield InitStep(f"_init_weights({path})", module, partial(owner._init_weights, module))
+        yield InitStep(f"{INITIALISER}({path})", module, partial(getattr(owner, INITIALISER), module))
     if owner is not module:
-        yield from method_step(path, module, ("init_weights", "_init_weights"))
+        yield from method_step(path, module, ("init_weights", INITIALISER))
 
 
 def _is_tuner(module: nn.Module) -> bool:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from stagecut.adapter.private import layer_overrides
+
 _WIDTH, _HEADS, _HEAD_SIZE, _VOCABULARY, _EXPERTS = 64, 4, 16, 256, 8
 _PATCHES_ACROSS = 4
 #: A per-layer list with more distinct values than this holds indices or scales, not kinds of layer.
@@ -78,7 +80,7 @@ def shrink_config(config: Any, layers: int, expert_degree: int) -> Any:
             values["hidden_sizes"] = _each(values["hidden_sizes"], lambda width: min(width, _WIDTH))
         if not stages or "vocab_size" in values:
             hidden, whole = _hidden_size(part), dict(values)
-            for own in (values, *_layer_overrides(values).values()):
+            for own in (values, *layer_overrides(values).values()):
                 # One layer's own values shrink as they would in a config of their own.
                 merged = own if own is values else copy.deepcopy(whole | own)
                 _shrink_widths(merged, hidden, hidden_sizes)
@@ -134,11 +136,6 @@ def _nested(config: Any) -> Iterator[Any]:
     for value in list(vars(config).values()):
         if isinstance(value, PreTrainedConfig):
             yield from _nested(value)
-
-
-def _layer_overrides(values: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    """What `per_layer_config` gave: the values in which a layer differs from the config, by its index."""
-    return getattr(values.get("_heterogeneity_spec"), "per_layer_overrides", {})
 
 
 def _hidden_size(config: Any) -> int | None:
@@ -209,7 +206,7 @@ def _shrink_depth(values: dict[str, Any], layers: int) -> None:
     # Hybrid layers may share their attention, which takes two of them.
     hybrids = [[at for at, kind in enumerate(each) if kind == "hybrid"][:2] for each in per_layer.values()]
     kept = sorted({*range(min(prefix, depth)), *first_of_kind.values()}.union(*hybrids))
-    overrides = _layer_overrides(values)
+    overrides = layer_overrides(values)
     renumbered = {kept.index(layer): own for layer, own in overrides.items() if layer in kept}
     overrides.clear()
     overrides.update(renumbered)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.adapter.private import may_be_missing, may_be_unexpected
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.files import WeightFiles, read_json
 from stagecut.runtime.weights.meta_model import MetaModel, join
@@ -73,13 +74,13 @@ def open_checkpoint(model: nn.Module, files: WeightFiles) -> Checkpoint:
         used = {key for each in found.values() for key in each.keys}
         tensors = {**{key: each for key, each in files.tensors.items() if key not in used}, **found}
 
-    optional = matching(inner._keys_to_ignore_on_load_missing, own_names.values())
+    optional = matching(may_be_missing(inner), own_names.values())
     return Checkpoint(
         files,
         tensors,
         broken={name: broken[own] for name, own in own_names.items() if own in broken},
         optional={name for name, own in own_names.items() if own in optional},
-        ignored=matching([*(inner._keys_to_ignore_on_load_unexpected or ()), *_OLD_BUFFERS], files.tensors),
+        ignored=matching([*may_be_unexpected(inner), *_OLD_BUFFERS], files.tensors),
     )
 
 

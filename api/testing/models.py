@@ -9,6 +9,7 @@ from torch import nn
 from stagecut.adapter import shrink
 from stagecut.adapter.conventions import conventions_for
 from stagecut.compiler.errors import StagecutError, require_count
+from stagecut.compiler.private.modules import Dropout
 
 _IGNORED_LABEL = -100
 _FIRST_PLAIN_TOKEN = 4
@@ -30,7 +31,7 @@ def shrink_config(config: Any, *, layers: int = 4, expert_degree: int = 1) -> An
 def turn_off_dropout(model: nn.Module) -> None:
     """Sets every rate of dropout, layer drop and router noise to zero. The model stays in its mode."""
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, Dropout):
             module.p = 0.0
         for owner in (module, getattr(module, "config", None)):
             values = getattr(owner, "__dict__", {})

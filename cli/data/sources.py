@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stagecut import StagecutError
+from stagecut.adapter.private import fingerprint_of
 from stagecut.cli.data.json_files import json_rows
 from stagecut.cli.data.lines import COMPRESSIONS, MAX_RECORD_CHARACTERS, place, read_lines, too_long
 from stagecut.cli.data.reading import Reading
@@ -44,7 +45,7 @@ class Source:
 
     def fingerprint(self) -> str:
         if self._dataset is not None:
-            return str(self._dataset._fingerprint)
+            return fingerprint_of(self._dataset)
         with self._path.open("rb") as file:
             return self._format + hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stagecut as sc
 from stagecut.cli.attention import FLASH
 from stagecut.cli.options import Layout
 from stagecut.cli.subject import Subject
+from stagecut.compiler.private.tensors import tree_leaves, tree_map_only
 from stagecut.testing import turn_off_dropout
 
 ROWS, LENGTH = 2, 16

@@ -11,7 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from stagecut.compiler.private.dispatch import (
+    OpOverload,
+    OpOverloadPacket,
+    is_torch_function_enabled,
+    keep_from_compiler,
+    no_subclass_torch_function,
+    no_torch_dispatch,
+    schema_of,
+    uncompiled,
+)
+from stagecut.compiler.private.tensors import version_of
 
 
 def _named(names: str) -> frozenset[Any]:
@@ -37,8 +48,6 @@ _EXPOSING = {"data", "data_ptr", "untyped_storage", "storage", "__dlpack__", "__
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _HOST = torch.device("cpu")
 _MAX_DEPTH = 64
-#: `torch.compiler.disable`, but it imports the compiler only when called.
-_uncompiled: Any = torch._disable_dynamo
 
 
 def is_integer(dtype: torch.dtype) -> bool:
@@ -58,13 +67,13 @@ class _HostValue:
             function, args, kwargs = self._call
             args, kwargs = _replaced((args, kwargs), _HostValue, _HostValue.get)
             # A recomputation finds it done, and selective checkpointing expects the same kernels twice.
-            with torch._C._DisableTorchDispatch():
+            with no_torch_dispatch():
                 self._result = function(*args, **kwargs)
         return self._result
 
     def upload(self, device: torch.device) -> torch.Tensor:
         if self._uploaded is None:
-            with torch._C._DisableTorchDispatch():
+            with no_torch_dispatch():
                 self._uploaded = self.get().pin_memory().to(device, non_blocking=True)
         # The caller may write to it.
         return self._uploaded.clone()  # type: ignore[no-any-return]
@@ -80,7 +89,7 @@ class _Family:
 
     def __post_init__(self) -> None:
         # A compiled graph would read the device, and refuses a subclass as its input.
-        torch._dynamo.config.nontraceable_tensor_subclasses.add(Mirrored)
+        keep_from_compiler(Mirrored)
 
 
 class Mirrored(torch.Tensor):
@@ -89,15 +98,15 @@ class Mirrored(torch.Tensor):
     _known_version: int
 
     @classmethod
-    @_uncompiled
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(func, types, args, kwargs or {})
 
     @property
-    @_uncompiled
+    @uncompiled
     def device(self) -> Any:  # type: ignore[override]
         # Inside a custom operator, torch takes only a real device.
-        return _Device(self._family) if torch._C._is_torch_function_enabled() else self._family.device
+        return _Device(self._family) if is_torch_function_enabled() else self._family.device
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()
@@ -113,7 +122,7 @@ class _Device:
         self._family = family
 
     @classmethod
-    @_uncompiled
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(func, types, args, kwargs or {})
 
@@ -161,7 +170,7 @@ def _attach(tensor: torch.Tensor, host: _HostValue, family: _Family) -> torch.Te
     if tensor.is_cpu or tensor.is_inference() or not is_integer(tensor.dtype):
         return tensor
     mirrored = tensor.as_subclass(Mirrored)
-    mirrored._host, mirrored._family, mirrored._known_version = host, family, tensor._version
+    mirrored._host, mirrored._family, mirrored._known_version = host, family, version_of(tensor)
     return mirrored
 
 
@@ -213,7 +222,7 @@ class _Arguments:
 
 
 def _is_current(tensor: Mirrored) -> bool:
-    return tensor._version == tensor._known_version and not tensor._family.exposed
+    return version_of(tensor) == tensor._known_version and not tensor._family.exposed
 
 
 def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -222,10 +231,10 @@ def _run(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         on_device = _replaced(on_device, _Device, lambda each: each._family.device)
     if any(kind not in (Mirrored, _Device, torch.Tensor) for kind in types):
         # Another subclass, such as a quantized weight, must still get its turn.
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_torch_function():
             on_device = _replaced(on_device, Mirrored, torch.Tensor.detach)
         return func(*on_device[0], **on_device[1])
-    with torch._C.DisableTorchFunctionSubclass():
+    with no_subclass_torch_function():
         if isinstance(func, OpOverload | OpOverloadPacket):
             on_device = _with_numbers(func, *on_device)
         elif func in READS or (func is torch.tensor and type(kwargs.get("device")) is _Device):
@@ -286,7 +295,7 @@ def _with_numbers(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any
         if operator.overloads() != ["default"]:
             return args, kwargs
         operator = operator.default
-    parameters = operator._schema.arguments
+    parameters = schema_of(operator).arguments
     types = {each.name: each.type for each in parameters}
 
     def passed(name: str, value: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.graph.nodes import NodeInfo
+from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
 
 _ABSENT = object()
@@ -83,9 +84,9 @@ def _host_generators() -> Any:
 def _site(model: nn.Module, name: str) -> _Site | None:
     path, _, key = name.rpartition(".")
     module = model.get_submodule(path)
-    if key in module._parameters:
+    if key in parameters_of(module):
         return None
-    return (module._buffers if key in module._buffers else vars(module)), key
+    return (buffers_of(module) if key in buffers_of(module) else vars(module)), key
 
 
 def _copy(value: Any) -> Any:

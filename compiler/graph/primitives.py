@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler.graph.nodes import has_info, info
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.structure import unflatten
 
 #: The keyword under which a call lists tensors that it reads without being passed them.
@@ -55,7 +56,7 @@ def set_buffer(name: str, tensor: torch.Tensor, *, model: Any = None) -> None:
     """`module.buffer = tensor`. The interpreter passes the model."""
     if model is not None:
         path, _, attribute = name.rpartition(".")
-        model.get_submodule(path)._buffers[attribute] = tensor
+        buffers_of(model.get_submodule(path))[attribute] = tensor
 
 
 def keep(stand_in: torch.Tensor | None, tensor: torch.Tensor) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from stagecut.compiler.private.dispatch import TorchDispatchMode
+from stagecut.compiler.private.tensors import tree_leaves
 
 Facts = frozenset[str]
 

@@ -8,6 +8,7 @@ from torch import fx
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.graph.primitives import unused_inputs
+from stagecut.compiler.private.dispatch import is_operator
 
 _Bound = dict[fx.Node, Any]
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "concat": "cat"}
@@ -19,7 +20,7 @@ def operation_name(operation: Any) -> Any:
     """One name for `torch.mul`, `operator.mul` and the method. Any other function stands for itself."""
     if not isinstance(operation, str):
         home = getattr(operation, "__module__", None) or "torch"
-        if home.partition(".")[0] not in ("torch", "_operator") or hasattr(operation, "_schema"):
+        if home.partition(".")[0] not in ("torch", "_operator") or is_operator(operation):
             return operation
         if getattr(operation, "__name__", "apply") == "apply":
             return operation

@@ -8,6 +8,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, near_matches
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.private.modules import children_of
 
 Selector = type | str
 
@@ -45,7 +46,9 @@ def select(modules: Mapping[str, nn.Module], selector: Selector) -> list[str]:
         raise StagecutError(f"{name!r} matches no module of the model. {near_matches(name, choices)}")
     for path in paths:
         if type(modules[path]).forward is nn.Module.forward:
-            paths += [child for each in modules[path]._modules if (child := join_path(path, each)) in modules]
+            paths += [
+                child for each in children_of(modules[path]) if (child := join_path(path, each)) in modules
+            ]
     return list(dict.fromkeys(paths))
 
 

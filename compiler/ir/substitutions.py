@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import is_under, join_path
 from stagecut.compiler.ir.derivation import Derivation, storages_of
+from stagecut.compiler.private.modules import children_of
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,10 @@ class Substitutions:
 
     @contextlib.contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
-        before = [(module, dict(module._modules)) for module in model.modules()] if self._active else []
-        before += [(module, dict(module._modules)) for each in self._active for module in each.new.modules()]
+        before = [(module, dict(children_of(module))) for module in model.modules()] if self._active else []
+        before += [
+            (module, dict(children_of(module))) for each in self._active for module in each.new.modules()
+        ]
         self.pending = False
         self._model_storages = functools.cache(functools.partial(storages_of, model))
         try:
@@ -94,8 +97,8 @@ class Substitutions:
             yield
         finally:
             for module, children in before:
-                module._modules.clear()
-                module._modules.update(children)
+                children_of(module).clear()
+                children_of(module).update(children)
 
     def install(self, model: nn.Module) -> None:
         if not self._active:
@@ -105,7 +108,7 @@ class Substitutions:
         sites: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
 
         def note_sites(holder: nn.Module) -> None:
-            for name, child in holder._modules.items():
+            for name, child in children_of(holder).items():
                 sites.setdefault(child, []).append((holder, name))
 
         for module in present:
@@ -115,7 +118,7 @@ class Substitutions:
             parent = model.get_submodule(parent_path)
             places = [(parent, name)] if each.old is None else sites.pop(each.old, [])
             for holder, key in places:
-                holder._modules[key] = each.new
+                children_of(holder)[key] = each.new
             sites.setdefault(each.new, []).extend(places)
             for module in set(each.new.modules()) - present:
                 module.training = (parent if each.old is None else each.old).training

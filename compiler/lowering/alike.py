@@ -9,9 +9,9 @@ from torch import nn
 
 from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
 
-_REGISTRIES = {"_modules", "_parameters", "_buffers", "_compiled_call_impl", "_non_persistent_buffers_set"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
 
 
 class Likeness:
@@ -26,7 +26,7 @@ class Likeness:
         fake_model, parts = self._fake_model, []
         for each in fake_model.skeleton.subtree(path):
             state = vars(fake_model.modules[each])
-            if any(state[hooks] for hooks in _HOOKS):
+            if any(state[hooks] for hooks in HOOK_TABLES):
                 return None
             parts.append((move_path(each, path, "@"), self._own_key(each)))
         return tuple(parts), tuple(
@@ -41,10 +41,10 @@ class Likeness:
             module = self._fake_model.modules[path]
             state = vars(module)
             settings = [item for item in state.items() if item[0] not in _REGISTRIES and _is_set(item[1])]
-            items = [*settings, *state["_parameters"].items(), *state["_buffers"].items()]
+            items = [*settings, *state[PARAMETERS].items(), *state[BUFFERS].items()]
             key = (
                 type(module),
-                tuple(state["_modules"]),
+                tuple(state[CHILDREN]),
                 *((name, self._value(each, path)) for name, each in items),
             )
             self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))

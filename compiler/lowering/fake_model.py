@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.primitives import is_pending
 from stagecut.compiler.model.overrides import own_forward
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.private.dispatch import FakeTensor, FakeTensorMode, mark_as_parameter
+from stagecut.compiler.private.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, parameters_of
 from stagecut.compiler.structure import assemble, flatten
 
 _SCALARS = (int, float, str, type(None))
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
 _TORCH_KEEPS = frozenset(vars(nn.Module()))
 
 
@@ -75,13 +76,13 @@ class FakeModel:
         self._attributes = {path: {} if on_buffer_set else vars(each) for path, each in self.modules.items()}
         for name, spec in skeleton.parameters.items():
             fake = self.fake(spec.shape, dtypes.get(name, spec.dtype), skeleton.is_trainable(name))
-            fake._is_param = True  # type: ignore[attr-defined]
+            mark_as_parameter(fake)
             self._name(fake, name)
         for path, entry in skeleton.entries.items():
             self.counterparts[id(entry.live)] = self.modules[path]
             for attribute, held in entry.parameters.items():
                 if held is not None:
-                    self.counterparts[id(entry.live._parameters.get(attribute))] = self.state[held]
+                    self.counterparts[id(parameters_of(entry.live).get(attribute))] = self.state[held]
         self.counterparts.pop(id(None), None)
         for path in skeleton.entries:
             self._fill(path, on_index_read)
@@ -129,22 +130,22 @@ class FakeModel:
         state.pop("forward", None)
         if forward := own_forward(entry.live):
             state["forward"] = self._copy(forward, None)
-        state["_modules"] = {
+        state[CHILDREN] = {
             name: None if child is None else self.modules[child] for name, child in entry.children.items()
         }
-        state["_parameters"] = {
+        state[PARAMETERS] = {
             attribute: None if name is None else self.state[name]
             for attribute, name in entry.parameters.items()
         }
         buffers: Any = {
-            name: self._copy(each, join_path(path, name)) for name, each in entry.live._buffers.items()
+            name: self._copy(each, join_path(path, name)) for name, each in buffers_of(entry.live).items()
         }
         if entry.indices or self._on_buffer_set:
             buffers = _BuffersAndIndices(buffers)
             buffers.indices = {name: state.pop(name) for name in entry.indices if name in state}
             buffers.on_read = on_index_read
             buffers.on_write = functools.partial(self._on_buffer_set or (lambda *_: None), path)
-        state["_buffers"] = buffers
+        state[BUFFERS] = buffers
 
     def _copy(self, value: Any, name: str | None) -> Any:
         if type(value) in (dict, list, set) or (isinstance(value, dict) and not value):
@@ -179,4 +180,4 @@ class FakeModel:
 def attribute_ids(module: nn.Module) -> tuple[int, ...]:
     """Changes when an attribute or buffer of the module itself is set."""
     state = vars(module)
-    return (*map(id, state.values()), *map(id, state["_buffers"].values()))
+    return (*map(id, state.values()), *map(id, state[BUFFERS].values()))

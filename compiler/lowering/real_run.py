@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.lowering.trace import Trace, real_tensors
+from stagecut.compiler.private.dispatch import FakeTensor
+from stagecut.compiler.private.modules import buffers_of, hooked_forward, parameters_of
 from stagecut.compiler.structure import map_tensors
 
 
@@ -32,7 +33,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
     swapped = []
     with trace.paused(), real_tensors():
         for each in module.modules():
-            holders: list[dict[str, Any]] = [each._parameters, each._buffers, vars(each)]
+            holders: list[dict[str, Any]] = [parameters_of(each), buffers_of(each), vars(each)]
             for holder in holders:
                 for name, value in list(holder.items()):
                     if isinstance(value, FakeTensor):
@@ -43,7 +44,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
     trace.running_for_real = True
     try:
         with real_tensors(), trace.observer:
-            result = module._call_impl(*args, **kwargs)
+            result = hooked_forward(module)(*args, **kwargs)
     finally:
         trace.running_for_real = False
         for holder, name, value in swapped:

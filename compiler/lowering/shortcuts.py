@@ -10,7 +10,8 @@ import math
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+from stagecut.compiler.private.dispatch import FakeTensor, in_kernel_invocation_manager, no_torch_dispatch
 
 aten = torch.ops.aten
 _ELEMENTWISE = {
@@ -79,7 +80,7 @@ def _on_zeros(func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) ->
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu").zero_()
 
     # A call that fails here fails on fake tensors too, which know how to report it.
-    with torch._C._DisableTorchDispatch(), contextlib.suppress(RuntimeError, IndexError):
+    with no_torch_dispatch(), contextlib.suppress(RuntimeError, IndexError):
         return func(*map(zeros, args), **kwargs)  # type: ignore[no-any-return]
     return None
 

@@ -13,13 +13,15 @@ from torch import nn
 from stagecut.compiler.graph.nodes import SideOutput
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.trace import Trace
+from stagecut.compiler.private.modules import CHILDREN, PARAMETERS
+from stagecut.compiler.private.tensors import base_of
 from stagecut.compiler.structure import Branch, tensors_in
 
 
 def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, str]) -> list[torch.Tensor]:
     """Tensors made in the call, not returned, that something still holds."""
     accounted = {id(tensor) for tensor in (*frame.inputs, *frame.side_inputs, *results)}
-    accounted |= {id(tensor._base) for tensor in results}
+    accounted |= {id(base_of(tensor)) for tensor in results}
 
     def alive() -> list[torch.Tensor]:
         tensors = (tracked.tensor() for tracked in frame.values)
@@ -63,10 +65,7 @@ def find_side_output(
             return SideOutput("argument", index)
     for path in trace.fake_model.skeleton.subtree(calls[first]):
         for name, value in vars(trace.fake_model.modules[path]).items():
-            if isinstance(value, torch.Tensor | list | tuple | dict) and name not in (
-                "_modules",
-                "_parameters",
-            ):
+            if isinstance(value, torch.Tensor | list | tuple | dict) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
                 for index, held in enumerate(held_there):
                     if held is tensor:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.private.dispatch import FakeTensor
 
 CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from torch.nn.modules import module
-from torch.utils._python_dispatch import _disable_current_modes
+from stagecut.compiler.private.dispatch import no_dispatch_modes
+from stagecut.compiler.private.modules import global_forward_hooks
 
 _TOOLS = ("torch.utils.", "torch.distributed._tools.", "torch.distributed.tensor.debug.")
 
@@ -14,7 +14,7 @@ def unobserved() -> Iterator[None]:
     """They would count the fake model's work, and their hooks would become part of the graph."""
     hidden = [
         (hooks, key, hook)
-        for hooks in (module._global_forward_pre_hooks, module._global_forward_hooks)
+        for hooks in global_forward_hooks()
         for key, hook in hooks.items()
         if str(getattr(hook, "__module__", "")).startswith(_TOOLS)
     ]
@@ -22,7 +22,7 @@ def unobserved() -> Iterator[None]:
     for hooks, key, _ in hidden:
         hooks[key] = lambda *args: None
     try:
-        with _disable_current_modes():
+        with no_dispatch_modes():
             yield
     finally:
         for hooks, key, hook in hidden:

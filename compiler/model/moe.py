@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from stagecut.compiler.graph.nodes import is_under, join_path
 from stagecut.compiler.model.placement import ExpertKind, ExpertLayer
+from stagecut.compiler.private.modules import buffers_of, children_of, parameters_of
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _Weights = Iterable[nn.Parameter]
@@ -66,7 +67,7 @@ def _stated_counts(module: nn.Module) -> set[int]:
 
 def _stacked_weights(module: nn.Module) -> list[nn.Parameter]:
     """Its weights of shape [experts, ...]. A child may have more, and weights that all experts share."""
-    own = [weight for weight in module._parameters.values() if weight is not None]
+    own = [weight for weight in parameters_of(module).values() if weight is not None]
     if not any(weight.ndim == 3 for weight in own) or len({weight.shape[:1] for weight in own}) > 1:
         return []
     count, stacked = len(own[0]), list(own)
@@ -76,7 +77,7 @@ def _stacked_weights(module: nn.Module) -> list[nn.Parameter]:
         per_expert = [weight for weight in weights if weight.shape[:1] == (count,)]
         unclear = isinstance(child, nn.Linear) or (is_also_a_width and any(w.ndim == 1 for w in per_expert))
         # A layer with buffers, such as BatchNorm, may mix the tokens that it is given.
-        if (per_expert and unclear) or (weights and child._buffers):
+        if (per_expert and unclear) or (weights and buffers_of(child)):
             return []
         stacked += per_expert
     return stacked if count > 1 else []
@@ -101,7 +102,7 @@ def _is_expert_table(table: nn.Embedding, parent: nn.Module) -> bool:
 def _alike_members(container: nn.Module) -> list[str]:
     """The names of its members, if they are alike. Dropout that follows them is no member."""
     members = dict(container.named_children())
-    if len(members) != len(container._modules):
+    if len(members) != len(children_of(container)):
         return []
     while members and isinstance(next(reversed(members.values())), nn.Dropout):
         members.popitem()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import NodeInfo, has_info, info, set_info
@@ -16,6 +15,8 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.selectors import Selector, as_selectors
 from stagecut.compiler.ir.shape_inference import fake_value
 from stagecut.compiler.lowering.fake_model import FakeModel, attribute_ids
+from stagecut.compiler.private.dispatch import FakeTensor
+from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.rewrite.pass_manager import Pass, pass_name
 
 _LITERALS = (fx.Node, int, float, str, type(None), type(...), torch.dtype)
@@ -64,7 +65,7 @@ class FxPass(Pass):
 
 def _state_of(fake_model: FakeModel, called: set[str]) -> dict[str, Any]:
     def state(module: nn.Module) -> Any:
-        weights = [(id(each), each._version) for each in module.parameters(recurse=False)]
+        weights = [(id(each), version_of(each)) for each in module.parameters(recurse=False)]
         return attribute_ids(module), list(map(id, module.children())), weights
 
     return {

@@ -7,25 +7,20 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler import flatten, unflatten
+from stagecut.passes.private import eager_backend, recomputing_freely
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Keeps the fewest bytes from which all else follows without a matrix product or a random draw."""
     from functorch.compile import min_cut_rematerialization_partition  # type: ignore[import-untyped]
 
-    with torch._functorch.config.patch(aggressive_recomputation=True):
+    with recomputing_freely():
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
 def backend(graph: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
     """For `torch.compile`: runs torch's own kernels, so it needs no compiler and draws the same numbers."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.backends.debugging import boxed_nop
-
-    compiler = aot_autograd(
-        fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True
-    )
-    return compiler(graph, inputs)
+    return eager_backend(partition)(graph, inputs)
 
 
 def estimate(module: nn.Module, args: Any, kwargs: Any) -> tuple[int, int]:
@@ -58,6 +53,6 @@ def estimate(module: nn.Module, args: Any, kwargs: Any) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def _storages(nodes: Any) -> dict[int, int]:
+def _storages(nodes: Any) -> dict[torch.UntypedStorage, int]:
     storages = [each.untyped_storage() for node in nodes for each in flatten(node.meta.get("val"))[0]]
-    return {each._cdata: each.nbytes() for each in storages}
+    return {each: each.nbytes() for each in storages}

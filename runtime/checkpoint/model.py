@@ -9,6 +9,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.modules import non_persistent_of
 from stagecut.runtime.checkpoint.codec import pack_sparse
 from stagecut.runtime.checkpoint.parts import Part
 from stagecut.runtime.job.mesh import Mesh
@@ -71,7 +72,7 @@ def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
         path, _, attribute = name.rpartition(".")
         module = state.model.get_submodule(path)
         buffer = getattr(module, attribute)
-        if buffer is not None and attribute not in module._non_persistent_buffers_set:
+        if buffer is not None and attribute not in non_persistent_of(module):
             buffers[name] = buffer
     return buffers
 

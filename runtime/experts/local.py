@@ -13,6 +13,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.moe import COUNTS_CHOICES, COUNTS_EXPERTS, whole_numbers
 from stagecut.compiler.model.overrides import ForwardOverride, own_forward
 from stagecut.compiler.model.placement import ExpertLayer
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.runtime.experts.call import ExpertCall
 
 #: Of a few bf16 operations, as a share of the result's norm.
@@ -72,7 +73,7 @@ class LocalExperts:
         module, held = self._module, self.held
         buffers = {name: module.get_buffer(name)[held.start : held.stop] for name in self._buffer_names}
         with ExitStack() as changes:
-            changes.enter_context(_replaced(module._buffers, buffers))
+            changes.enter_context(_replaced(buffers_of(module), buffers))
             for each, names in self._count_names.items():
                 if names:
                     changes.enter_context(_replaced(vars(each), dict.fromkeys(names, len(held))))
@@ -139,7 +140,7 @@ def _without_effects(module: nn.Module) -> Iterator[None]:
             quiet = {"training": False, **whole_numbers(each)}
             copies = {name: buffer.clone() for name, buffer in each.named_buffers(recurse=False)}
             changes.enter_context(_replaced(vars(each), quiet))
-            changes.enter_context(_replaced(each._buffers, copies))
+            changes.enter_context(_replaced(buffers_of(each), copies))
         yield
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.private.modules import buffers_of, forward_pre_hooks, parameters_of
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.runtime.job.agreement import AgreedError, any_rank, combine
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import local_part
@@ -65,7 +67,11 @@ def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {
         join_path(path, name): value
         for path, module in model.named_modules()
-        for table in (module._parameters, module._buffers, {} if module._forward_pre_hooks else vars(module))
+        for table in (
+            parameters_of(module),
+            buffers_of(module),
+            {} if forward_pre_hooks(module) else vars(module),
+        )
         for name, value in table.items()
         if isinstance(value, torch.Tensor)
     }
@@ -84,7 +90,7 @@ def _overlapping(model: nn.Module, absent: bool = True) -> Iterator[Pair]:
             storage, size = local.untyped_storage(), local.element_size()
             start = (0 if local.is_meta else storage.data_ptr()) + int(local.storage_offset()) * size
             last = sum((length - 1) * step for length, step in zip(local.shape, local.stride(), strict=True))
-            space = storage._cdata if local.is_meta else local.device
+            space = storage_id(local) if local.is_meta else local.device
             extents[space].append(_Extent(start, start + (last + 1) * size, name, local))
     for members in extents.values():
         open_ones: list[_Extent] = []

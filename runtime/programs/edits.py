@@ -7,6 +7,7 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.private.modules import CHILDREN, PARAMETERS, children_of, parameters_of
 
 
 class Edits:
@@ -27,8 +28,8 @@ class Edits:
         found: list[Any] = []
         for module in self._modules:
             state = module.__dict__
-            found += (type(module), *state["_modules"], *map(id, state["_modules"].values()))
-            found += map(id, state["_parameters"].values())
+            found += (type(module), *state[CHILDREN], *map(id, state[CHILDREN].values()))
+            found += map(id, state[PARAMETERS].values())
         return found
 
     def follow(self) -> bool:
@@ -51,7 +52,7 @@ class Edits:
 
 
 def _members(module: nn.Module) -> dict[str, Any]:
-    return {**module._modules, **module._parameters}
+    return {**children_of(module), **parameters_of(module)}
 
 
 def _has_weights(member: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from stagecut.compiler.private.tensors import version_of
 from stagecut.runtime.sharding.held import Held
 
 _SAMPLED = 256
@@ -25,7 +26,7 @@ class FrozenWrites:
         """Those that need a master. It runs at the start of each step, and waits for no GPU."""
         if widened := {held for held in self._members if held.public.dtype != torch.bfloat16}:
             return widened
-        versions = [held.public._version for held in self._members]
+        versions = [version_of(held.public) for held in self._members]
         before, self._versions = self._versions or versions, versions
         written = list(itertools.compress(self._members, map(operator.ne, before, versions)))
         if written := written or self._sampled():

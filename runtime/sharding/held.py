@@ -8,6 +8,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.private.tensors import (
+    adopt_part,
+    distributed_like,
+    foreach_copy_,
+    gradient_hooks,
+    post_accumulate_hooks,
+    set_gradient_hooks,
+    version_of,
+)
 from stagecut.runtime.sharding.layout import LocalLayout
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.split import Split
@@ -70,7 +79,7 @@ class Held:
         public.data = master
         if isinstance(master, DTensor):
             assert isinstance(public, DTensor)
-            public._local_tensor, public._spec = master._local_tensor, master._spec
+            adopt_part(public, master)
 
     def begin_step(self, train: bool) -> None:
         trained, is_apart = self.public.requires_grad, self.working is not self.public
@@ -81,17 +90,17 @@ class Held:
             if is_apart:
                 self._share_hooks()
             self._start_gradient()
-        self.version, self.published = self.working._version, False
+        self.version, self.published = version_of(self.working), False
 
     def _share_hooks(self) -> None:
         """Users put hooks on the public parameter, and autograd reaches only the working one."""
-        if self.public._post_accumulate_grad_hooks:
+        if post_accumulate_hooks(self.public):
             raise StagecutError(
                 f"{self.shard.info.name} has a post-accumulate hook, which would never run: with sharding or "
                 "bf16, its gradient is set only at the end of a step. Do that work after train_step."
             )
-        if self.working._backward_hooks is not self.public._backward_hooks:
-            self.working._backward_hooks = self.public._backward_hooks
+        if gradient_hooks(self.working) is not gradient_hooks(self.public):
+            set_gradient_hooks(self.working, gradient_hooks(self.public))
 
     def _start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
@@ -117,7 +126,7 @@ class Held:
     def publish_gradient(self) -> None:
         total, self.total = self.total, None
         if total is not None and isinstance(self.public, DTensor):
-            total = DTensor(total.to_dense(), self.public._spec, requires_grad=False)
+            total = distributed_like(total.to_dense(), self.public)
         elif total is not None and not total.is_sparse and total.stride() != self.public.stride():
             total = torch.empty_like(self.public).copy_(total)  # Fused optimizers need equal strides.
         self.public.grad, self.published = total, total is not None
@@ -126,4 +135,4 @@ class Held:
 def cast_masters(members: Iterable[Held]) -> None:
     """Passes the optimizer's values on, in one kernel."""
     if pairs := [(held.cast, held.local) for held in members if held.cast is not None]:
-        torch._foreach_copy_([cast for cast, _ in pairs], [local for _, local in pairs])
+        foreach_copy_([cast for cast, _ in pairs], [local for _, local in pairs])

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.model.placement import ParameterInfo
+from stagecut.compiler.private.tensors import local_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Shard:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's data of a parameter, gradient or optimizer state, sharing its memory."""
     # Any operation on the DTensor itself takes many times as long.
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 class WeightSource(Protocol):

@@ -9,6 +9,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.schedules import Action
 from stagecut.runtime.job.agreement import any_rank
 from stagecut.runtime.job.mesh import Mesh
@@ -169,7 +170,7 @@ class ParameterStore:
     @torch.no_grad()
     def end_step(self, train: bool) -> None:
         for name, held in self._held.items():
-            if held.working._version != held.version and not held.is_only_copy:
+            if version_of(held.working) != held.version and not held.is_only_copy:
                 raise StagecutError(
                     f"The model wrote to its parameter {name} during a step, but only to this rank's copy of "
                     "it. Make that change between steps, or use one replica and no bf16, and keep a tied "

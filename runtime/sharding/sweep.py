@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from stagecut.compiler.model.placement import Unit
+from stagecut.compiler.private.tensors import base_of, next_node_number, node_number
 from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.sharding.bucket import Bucket, GatheredBucket
@@ -26,13 +27,13 @@ def call_with_backward_hook(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], hook: Callable[[], None]
 ) -> Any:
     """Calls `function`. `hook` runs before the backward of that call starts, and perhaps again in it."""
-    first_node = torch.autograd._get_sequence_nr()
+    first_node = next_node_number()
     result = function(*args, **kwargs)
     # Arguments may have been written to, and a view's gradient skips its node once the view is.
     tensors = tensors_in((result, args, kwargs))
-    nodes = {each.grad_fn for tensor in tensors for each in (tensor, tensor._base) if each is not None}
+    nodes = {each.grad_fn for tensor in tensors for each in (tensor, base_of(tensor)) if each is not None}
     for node in nodes:
-        if node is not None and node._sequence_nr() >= first_node:
+        if node is not None and node_number(node) >= first_node:
             node.register_prehook(lambda _: hook())
     return result
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.tensors import foreach_mul_, foreach_norm, sparse_values
 from stagecut.runtime.job.agreement import any_rank
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
@@ -31,12 +32,12 @@ def clip_gradients(
     for shard in shards.values():
         if shard.parameter.grad is not None and shard.region.numel:
             gradient = local_part(shard.parameter.grad)
-            gradients.append(gradient._values() if gradient.is_sparse else gradient)
+            gradients.append(sparse_values(gradient) if gradient.is_sparse else gradient)
             if shard.primary:
                 counted.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
     norms = [torch.zeros((), dtype=dtype, device=mesh.device)]
     if real := [torch.abs(each) if each.is_complex() else each for each in counted if each.numel()]:
-        norms += torch._foreach_norm(real, norm_type, dtype=dtype)
+        norms += foreach_norm(real, norm_type, dtype=dtype)
     norm = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     if mesh.world_group is not None:
         # One slot per rank: unlike a MAX reduction this keeps a NaN, and no power can overflow.
@@ -45,7 +46,7 @@ def clip_gradients(
         dist.all_reduce(by_rank, group=mesh.world_group)
         norm = torch.linalg.vector_norm(by_rank, norm_type)
     if gradients and max_norm != math.inf:
-        torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        foreach_mul_(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
     return norm
 
 

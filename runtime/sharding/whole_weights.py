@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.tensors import version_of
 from stagecut.runtime.job.agreement import any_rank
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Bucket
@@ -27,7 +28,7 @@ class _State(NamedTuple):
 
 
 def _state_of(bucket: Bucket) -> _State:
-    versions = [held.public._version for held in bucket.members]
+    versions = [version_of(held.public) for held in bucket.members]
     return _State(versions, checksum(joined([held.local for held in bucket.members])))
 
 

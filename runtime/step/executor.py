@@ -16,6 +16,7 @@ from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.execution.mirrored import mirror
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.partition.pieces import spec_of
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
@@ -186,7 +187,7 @@ def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tens
 
 def _exists(model: nn.Module, name: str) -> bool:
     path, _, attribute = name.rpartition(".")
-    return attribute in model.get_submodule(path)._buffers
+    return attribute in buffers_of(model.get_submodule(path))
 
 
 def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:

@@ -6,6 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from stagecut.compiler.private.modules import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    buffers_of,
+    children_of,
+    non_persistent_of,
+    parameters_of,
+)
+
 
 @dataclass(frozen=True, eq=False)
 class TensorSite:
@@ -25,13 +35,14 @@ class TensorSite:
         return self.names[0]
 
     def get(self) -> torch.Tensor | None:
-        return (self.module._parameters if self.is_parameter else self.module._buffers).get(self.attribute)
+        table = parameters_of(self.module) if self.is_parameter else buffers_of(self.module)
+        return table.get(self.attribute)
 
     def put(self, tensor: torch.Tensor) -> None:
         if self.is_parameter:
-            self.module._parameters[self.attribute] = nn.Parameter(tensor, requires_grad=False)
+            parameters_of(self.module)[self.attribute] = nn.Parameter(tensor, requires_grad=False)
         else:
-            self.module._buffers[self.attribute] = tensor.detach()
+            buffers_of(self.module)[self.attribute] = tensor.detach()
 
 
 class MetaModel:
@@ -43,7 +54,7 @@ class MetaModel:
         self.slots: dict[str, TensorSite] = {}
         found: dict[tuple[int, str], TensorSite] = {}
         for path, module in self.root.named_modules(remove_duplicate=False):
-            for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            for attribute, tensor in [*parameters_of(module).items(), *buffers_of(module).items()]:
                 if tensor is None:
                     continue
                 if (id(module), attribute) not in found:
@@ -53,8 +64,8 @@ class MetaModel:
                         attribute,
                         tuple(tensor.shape),
                         tensor.dtype,
-                        is_parameter=attribute in module._parameters,
-                        persistent=attribute not in module._non_persistent_buffers_set,
+                        is_parameter=attribute in parameters_of(module),
+                        persistent=attribute not in non_persistent_of(module),
                     )
                 slot = self.slots[join(path, attribute)] = found[id(module), attribute]
                 slot.names.append(join(path, attribute))
@@ -85,10 +96,10 @@ def _copy_modules(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         copied = copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
             vars(copied)[name] = value.copy() if type(value) in (dict, list, set) else value
-        for name in ("_parameters", "_buffers"):
+        for name in (PARAMETERS, BUFFERS):
             vars(copied)[name] = dict(vars(module)[name])
-        copied._modules = {
+        vars(copied)[CHILDREN] = {
             name: None if child is None else _copy_modules(child, copies)
-            for name, child in module._modules.items()
+            for name, child in children_of(module).items()
         }
     return copies[id(module)]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.private.modules import buffers_of, non_persistent_of, parameters_of
 from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.source import Checkpoint
 
@@ -61,6 +62,6 @@ def _saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {
         join_path(path, key): tensor
         for path, module in model.named_modules(remove_duplicate=False)
-        for key, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None and key not in module._non_persistent_buffers_set
+        for key, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
+        if tensor is not None and key not in non_persistent_of(module)
     }

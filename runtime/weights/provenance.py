@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from stagecut.compiler.private.dispatch import TorchDispatchMode, schema_of
+from stagecut.compiler.private.tensors import tree_leaves
 
 # These write their first argument without reading it.
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
@@ -119,6 +120,6 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
-    for position, argument in enumerate(func._schema.arguments):
+    for position, argument in enumerate(schema_of(func).arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from _tensors(args[position] if position < len(args) else kwargs.get(argument.name))

@@ -10,6 +10,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, printable
 from stagecut.compiler.model.placement import ParameterInfo
+from stagecut.compiler.private.modules import forward_pre_hooks
 from stagecut.runtime.job.agreement import broadcast_from_first, gather_objects
 from stagecut.runtime.sharding.shard import Region
 from stagecut.runtime.weights.files import WeightFiles
@@ -180,7 +181,7 @@ def _refuse_loose_tensors(model: nn.Module) -> None:
         join(path, name)
         for path, module in model.named_modules()
         # A hook may compute the attribute before each call, as the old weight_norm does.
-        if not module._forward_pre_hooks
+        if not forward_pre_hooks(module)
         for name, value in vars(module).items()
         if type(value) is torch.Tensor and value.is_meta
     ]

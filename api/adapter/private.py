@@ -1,0 +1,65 @@
+"""The private names of transformers and datasets that stagecut needs."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+#: The method that initialises one module of a model.
+INITIALISER = "_init_weights"
+
+
+def forget_initialisation(module: nn.Module) -> None:
+    vars(module).pop("_is_hf_initialized", None)
+
+
+def has_loaded_adapter(model: nn.Module) -> bool:
+    """Whether `add_adapter` or `load_adapter` was called on it."""
+    return bool(vars(model).get("_hf_peft_config_loaded"))
+
+
+def unsaved_keys(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def may_be_missing(model: Any) -> Iterable[str]:
+    """Patterns of the weights that its files need not have."""
+    return model._keys_to_ignore_on_load_missing or ()
+
+
+def may_be_unexpected(model: Any) -> Iterable[str]:
+    """Patterns of the tensors in its files that it does not need."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def always_fp32(model: Any) -> Iterable[str]:
+    """Patterns of the modules that stay in fp32 when the rest is bf16."""
+    return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+
+
+def layer_overrides(config_values: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """What `per_layer_config` gave: the values in which a layer differs from the config, by its index."""
+    return getattr(config_values.get("_heterogeneity_spec"), "per_layer_overrides", {})
+
+
+def flash_attention() -> Callable[..., Any]:
+    """The function through which every model reaches a flash kernel."""
+    from transformers.modeling_flash_attention_utils import _flash_attention_forward
+
+    return _flash_attention_forward
+
+
+def model_class(auto_class: Any, config: Any) -> Any:
+    """What an auto class would build for the config, or None."""
+    return auto_class._model_mapping.get(type(config), None)
+
+
+def model_class_names(auto_class: Any, model_type: str) -> set[str]:
+    """By name, since looking up a class imports it."""
+    names = auto_class._model_mapping._model_mapping.get(model_type)
+    return {names} if isinstance(names, str) else set(names or ())
+
+
+def fingerprint_of(dataset: Any) -> str:
+    """Changes with a data set's contents."""
+    return str(dataset._fingerprint)

@@ -1,0 +1,72 @@
+"""Fake tensors, and the modes through which torch lets Python see its calls and kernels."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+    unset_fake_temporarily,
+)
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "in_kernel_invocation_manager",
+    "unset_fake_temporarily",
+]
+
+#: The logger on which fake tensors report a kernel that fails.
+FAKE_TENSOR_LOGGER = FakeTensor.__module__
+#: The class that has the methods of a tensor which are written in C++.
+TensorBase = torch._C.TensorBase
+
+#: Contexts that turn off `__torch_function__` (of all, or only of subclasses) and `__torch_dispatch__`.
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_dispatch = torch._C._DisableTorchDispatch
+#: One that sets the dispatch modes aside, and leaves subclasses alone.
+no_dispatch_modes = _disable_current_modes
+is_torch_function_enabled = torch._C._is_torch_function_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+#: Whether the tensor belongs to a `torch.func` transform that is running.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+#: Unlike `torch.set_grad_enabled`, it runs no Python, so the profile hook may call it.
+set_grad_enabled = torch._C._set_grad_enabled
+#: `torch.compiler.disable`, but it imports the compiler only when called.
+uncompiled: Any = torch._disable_dynamo
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one overload of an operator, such as `aten.add.Tensor`."""
+    return hasattr(function, "_schema")
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """Makes `isinstance(fake, nn.Parameter)` true."""
+    fake._is_param = True  # type: ignore[attr-defined]
+
+
+def keep_from_compiler(subclass: type) -> None:
+    """`torch.compile` then ends its graph wherever a tensor of this class is used."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)

@@ -1,0 +1,79 @@
+"""What torch keeps about a tensor and its autograd nodes, and kernels over lists of tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it, or a view of it, was written to."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of."""
+    return tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, also if they are fake or on the meta device."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `values()`, it needs no coalescing."""
+    return tensor._values()
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    """The table that `register_hook` adds to, or None."""
+    return tensor._backward_hooks
+
+
+def set_gradient_hooks(tensor: Tensor, hooks: Any) -> None:
+    tensor._backward_hooks = hooks
+
+
+def post_accumulate_hooks(tensor: Tensor) -> Any:
+    return tensor._post_accumulate_grad_hooks
+
+
+def set_post_accumulate_hooks(tensor: Tensor, hooks: Any) -> None:
+    tensor._post_accumulate_grad_hooks = hooks
+
+
+def next_node_number() -> int:
+    """Autograd numbers a thread's nodes as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def will_execute(node: Node) -> bool:
+    """Whether the running backward reaches it. RuntimeError for an input of `torch.autograd.grad`."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def local_of(distributed: Any) -> Tensor:
+    """A DTensor's own part. `to_local()` would give a new view, through autograd."""
+    return distributed._local_tensor
+
+
+def distributed_like(local: Tensor, other: Any) -> Any:
+    """A DTensor that is laid out as `other` is. `from_local` takes several times as long."""
+    return type(other)(local, other._spec, requires_grad=False)
+
+
+def adopt_part(distributed: Any, other: Any) -> None:
+    """Assigning to a DTensor's `data` leaves its own part and its dtype's record as they were."""
+    distributed._local_tensor, distributed._spec = other._local_tensor, other._spec

@@ -1,0 +1,35 @@
+"""The functions of torch that the profile hook knows by their code, and the locals that it reads there."""
+
+import inspect
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+CHECKPOINT = inspect.unwrap(checkpoint).__code__
+REENTRANT_CHECKPOINT = CheckpointFunction.forward.__code__
+#: A reentrant checkpoint calls it directly.
+ENTER_NO_GRAD = torch.no_grad.__enter__.__code__
+CONVERSIONS = tuple(
+    getattr(nn.Module, name).__code__
+    for name in ("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda")
+)
+
+
+def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The autograd function and its arguments, in a frame of `FUNCTION_APPLY`."""
+    values = frame.f_locals
+    return values["cls"], values["args"], values["kwargs"]
+
+
+def checkpointed_arguments(frame: FrameType) -> tuple[Any, ...]:
+    """In a frame of `REENTRANT_CHECKPOINT`."""
+    return frame.f_locals["args"]
+
+
+def converted_module(frame: FrameType) -> nn.Module:
+    """In a frame of one of `CONVERSIONS`."""
+    return frame.f_locals["self"]

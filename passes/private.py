@@ -1,0 +1,29 @@
+"""The private names of `torch.compile` that passes need. They are slow to import, so that waits."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+def compiler_settings(most_compilations: int) -> AbstractContextManager[Any]:
+    """Also compiles again when a hook is added, which by default would be skipped."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=most_compilations, skip_nnmodule_hook_guards=False)
+
+
+def recomputing_freely() -> AbstractContextManager[Any]:
+    """Within it the min-cut partitioner may recompute all but matrix products and random draws."""
+    from torch._functorch import config
+
+    return config.patch(aggressive_recomputation=True)
+
+
+def eager_backend(partition: Callable[..., Any]) -> Callable[[torch.fx.GraphModule, Any], Any]:
+    """A backend that runs torch's own kernels, with the forward and backward that `partition` makes."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    return aot_autograd(fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True)
