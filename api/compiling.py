@@ -18,7 +18,7 @@ from stagecut.compiler.rewrite.debugging import PassPrinter
 from stagecut.compiler.rewrite.pass_manager import PassLike
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
-from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, FuseKernels, LeafFusion, StageAssignment
 from stagecut.runtime.job.mesh import pick_device
 from stagecut.runtime.model.taken_model import refuse_if_taken
 
@@ -46,7 +46,7 @@ def compile(
     refuse_if_taken(model)
     observer = None if debug is None else PassPrinter(debug)
     if passes is None:
-        passes = [LeafFusion(), BlockGrouping(), StageAssignment()]
+        passes = [LeafFusion(), BlockGrouping(), FuseKernels(), StageAssignment()]
     if not isinstance(passes, list | tuple):
         raise StagecutError(f"passes= is a {type(passes).__name__}. Pass a list, in the order to run them.")
     conventions = conventions_for(model)

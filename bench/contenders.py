@@ -48,7 +48,9 @@ def ours(model, work, **options):
     else:
         layout = [passes.ExpertPartition(degree=work.replicas), passes.StageAssignment(stages=1)]
         program = sc.compile(
-            model, passes=[passes.LeafFusion(), passes.BlockGrouping(), *layout], example=example
+            model,
+            passes=[passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels(), *layout],
+            example=example,
         )
         options["zero"] = 3
     return Contender.training(sc.Pipeline(program, microbatches=work.microbatches, **options), batch)

@@ -11,7 +11,7 @@ import transformers
 
 import stagecut as sc
 from bench.resident import follow_live_memory, peak_during
-from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, ExpertPartition, FuseKernels, LeafFusion, StageAssignment
 
 RANKS = 4
 EXPERT_DEGREE = 2
@@ -33,7 +33,13 @@ def mixtral(width, depth):
 def _pipeline(folder, device, **source):
     with torch.device(device):
         model = transformers.MixtralForCausalLM(transformers.AutoConfig.from_pretrained(folder))
-    passes = [LeafFusion(), BlockGrouping(), ExpertPartition(degree=EXPERT_DEGREE), StageAssignment(stages=1)]
+    passes = [
+        LeafFusion(),
+        BlockGrouping(),
+        FuseKernels(),
+        ExpertPartition(degree=EXPERT_DEGREE),
+        StageAssignment(stages=1),
+    ]
     return sc.Pipeline(sc.compile(model, passes=passes), zero=3, device="cpu", **source)
 
 

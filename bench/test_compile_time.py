@@ -47,7 +47,12 @@ def on_fresh_model(config, function):
 
 
 def compile_into(stages, model, tokens):
-    layout = [passes.LeafFusion(), passes.BlockGrouping(), passes.StageAssignment(stages=stages)]
+    layout = [
+        passes.LeafFusion(),
+        passes.BlockGrouping(),
+        passes.FuseKernels(),
+        passes.StageAssignment(stages=stages),
+    ]
     plan = sc.compile(model, passes=layout, example={"input_ids": tokens, "labels": tokens}).plan
     assert len(plan.to_dict()["stages"]) == stages
 
@@ -148,7 +153,7 @@ def plan_deepseek_v3():
     start = time.perf_counter()
     program = sc.compile(
         model,
-        passes=[passes.LeafFusion(), passes.BlockGrouping(), *layout],
+        passes=[passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels(), *layout],
         target=sc.Target(world_size=ranks, zero=3),
     )
     assert len(program.plan.to_dict()["stages"]) == stages

@@ -17,7 +17,7 @@ import stagecut as sc
 from bench.contenders import slowed
 from bench.settings import SLOWDOWN, TOY
 from bench.workloads import llama
-from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, FuseKernels, LeafFusion, StageAssignment
 from stagecut.testing import Contender, example_batch, run_in_turns
 
 PLAIN, LEVELS = "plain", {f"ZeRO-{zero}": zero for zero in range(4)}
@@ -49,7 +49,7 @@ def line_up():
     batch = example_batch(model.train(), rows=MICROBATCHES, length=8)
     contenders = {PLAIN: updated_between_steps(plain(model, batch), model.parameters())}
     for name, zero in LEVELS.items():
-        passes = [LeafFusion(), BlockGrouping(), StageAssignment(stages=1)]
+        passes = [LeafFusion(), BlockGrouping(), FuseKernels(), StageAssignment(stages=1)]
         program = sc.compile(copy.deepcopy(model).float(), passes)
         pipe = sc.Pipeline(program, microbatches=MICROBATCHES, zero=zero, precision="bf16", device="cpu")
         ours = slowed(Contender.training(pipe, batch), SLOWDOWN)

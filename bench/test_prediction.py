@@ -12,7 +12,7 @@ from bench.contenders import OURS
 from bench.resident import follow_live_memory, in_use, peak_during
 from bench.settings import DEVICE, RANKS
 from bench.workloads import WORKLOADS
-from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, FuseKernels, LeafFusion, StageAssignment
 from stagecut.testing.benchmark import Contender, run_in_turns
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's m
 
 def pipeline(work):
     example = {key: value[: work.rows] for key, value in work.batch().items()}
-    passes = [LeafFusion(), BlockGrouping(), StageAssignment(balance="measured")]
+    passes = [LeafFusion(), BlockGrouping(), FuseKernels(), StageAssignment(balance="measured")]
     target = sc.Target(world_size=RANKS, microbatches=work.microbatches, device=DEVICE)
     return sc.Pipeline(sc.compile(work.model("meta"), passes, example=example, target=target), seed=0)
 

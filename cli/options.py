@@ -77,6 +77,8 @@ class Layout:
     is_pinned: bool = field(default=False, repr=False)
     #: No option or plan chose `precision`, so `on` does.
     is_precision_open: bool = field(default=False, repr=False)
+    #: No file listed the passes, so `FuseKernels` joins them. It moves nothing, and stays out of the repr.
+    fuses_kernels: bool = field(default=False, repr=False)
 
     def on(self, device: str) -> tuple["Layout", list[str]]:
         """The layout with that device's default precision, and on CUDA a line that tells of it."""
@@ -92,7 +94,8 @@ class Layout:
         return self.stages * self.replicas
 
     def passes(self) -> list[Any]:
-        return [_build_pass(name, options, self.folder) for name, options in self.entries]
+        passes = [_build_pass(name, options, self.folder) for name, options in self.entries]
+        return [*passes[:-1], stagecut.passes.FuseKernels(), passes[-1]] if self.fuses_kernels else passes
 
     def pipeline_options(self) -> dict[str, Any]:
         """Keyword arguments for `Pipeline`."""
@@ -125,6 +128,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
 
     job: dict[str, Any] = {name: planned.get(name) for name in _JOB_FLAGS} | _given(args, _JOB_FLAGS)
     job["is_precision_open"] = not (args.precision or planned)
+    job["fuses_kernels"] = args.passes is None
     if job["precision"] == "fp32":
         job["precision"] = None
     world = int(os.environ.get("WORLD_SIZE", 0))

@@ -100,7 +100,9 @@ class Compilation:
         self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
-        self._pinned = Pinned(self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions)
+        self._pinned = Pinned(
+            self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions, self.ir.overrides
+        )
         self._setting = replace(setting, whole=untraceable_modules(self.ir), moves_attributes=False)
 
     def _note_unused_blocks(self) -> None:

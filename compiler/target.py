@@ -14,8 +14,8 @@ MAX_MICROBATCHES = 4096
 class Measuring(NamedTuple):
     """What a starting job lends to `balance="measured"`."""
 
-    #: Gives a model the runtime's kernels for an IR, and returns what splits its backward.
-    speed_up: Callable[..., Any] | None = None
+    #: The runtime's class that splits a backward.
+    weight_gradients: Callable[..., Any] | None = None
     #: Each group's times, if another rank has measured them.
     seconds: tuple[Any, ...] = ()
 

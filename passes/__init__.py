@@ -3,6 +3,7 @@
 from stagecut.passes.block_grouping import BlockGrouping
 from stagecut.passes.compile_blocks import CompileBlocks
 from stagecut.passes.expert_partition import ExpertPartition
+from stagecut.passes.fuse_kernels import FuseKernels
 from stagecut.passes.fused_loss.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
 from stagecut.passes.recompute.recompute import Recompute
@@ -12,6 +13,7 @@ __all__ = [
     "BlockGrouping",
     "CompileBlocks",
     "ExpertPartition",
+    "FuseKernels",
     "FusedLoss",
     "LeafFusion",
     "Recompute",

@@ -1,16 +1,12 @@
-import contextlib
-import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
-from stagecut.compiler.model.overrides import ForwardOverride, overrides_of, own_forward
-from stagecut.compiler.model.precision import casting_forward
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
 _MAX_COMPILATIONS = 64
@@ -20,34 +16,6 @@ def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _own_forwards(call: Any) -> Iterator[None]:
-    """Lifts the runtime's overrides, which would tell alike modules apart. The casts to bf16 stay."""
-    while isinstance(call, functools.partial) and call.args:  # Another pass's wrapper.
-        call = call.args[0]
-    holder = getattr(call, "__self__", None)
-    modules = holder.modules() if isinstance(holder, nn.Module) else ()
-    lifted = {
-        module: override
-        for module in modules
-        if isinstance(override := vars(module).get("forward"), ForwardOverride) and not own_forward(module)
-    }
-    for module in lifted:
-        # A checkpoint that was left uncompiled runs again in the backward, and must take the same path.
-        for override in overrides_of(module):
-            if override.optional:
-                override.replacement = _enter
-        if forward := casting_forward(module):
-            vars(module)["forward"] = forward
-        else:
-            del vars(module)["forward"]
-    try:
-        yield
-    finally:
-        for module, override in lifted.items():
-            vars(module)["forward"] = override
-
-
 class Compiled:
     """A wrapper. The module is an argument, so all alike ones share what `torch.compile` makes."""
 
@@ -55,7 +23,10 @@ class Compiled:
         self._options = options
         self._by_class: dict[type, Callable[..., Any]] = {}
 
-    def for_class(self, kind: type) -> Callable[..., Any]:
+    def wrap(self, ir: IR, node: fx.Node, label: str) -> None:
+        ir.wrap(node, self._for_class(ir.info(node).origin.module_class), label=label, compiles=True)
+
+    def _for_class(self, kind: type) -> Callable[..., Any]:
         if kind not in self._by_class:
             # torch keeps and counts compilations on the code object, so each class gets its own.
             code = _enter.__code__.replace(co_name=f"enter_{kind.__name__}")
@@ -66,7 +37,7 @@ class Compiled:
             )
 
             def compiled(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-                with settings, _own_forwards(call):
+                with settings:
                     return function(call, *args, **kwargs)
 
             self._by_class[kind] = compiled
@@ -84,19 +55,23 @@ def chosen_calls(ir: IR, blocks: Sequence[Selector] | None) -> list[fx.Node]:
 def compilable_calls(ir: IR, calls: list[fx.Node]) -> Iterator[fx.Node]:
     """The calls themselves, or the parts of those that `torch.compile` must not see whole.
 
-    Experts exchange tokens between ranks, side values are collected by hooks, and a changed call is a graph.
+    Experts exchange tokens between ranks, and side values are collected by hooks.
     """
 
     def is_plain(node: fx.Node) -> bool:
         details = ir.info(node)
         call = details.call
-        return not (call is None or call.experts or call.side_outputs or call.as_graph or details.stand_in)
+        if call is None or call.experts or details.is_replaced:
+            return False
+        if call.as_graph and not call.opaque:
+            return all(map(is_plain, call.body.find_nodes(op="call_module")))
+        return not call.side_outputs
 
     whole = [node for node in calls if is_plain(node)]
     paths = {str(node.target) for node in calls if not is_plain(node)}
     yield from whole
     if paths:
-        ir.note(f"{ir.author} works on the parts of blocks that hold experts, leak values or were changed.")
+        ir.note(f"{ir.author} works on the parts of blocks that hold experts or leak values.")
         with ir.opened(sorted(paths)):
             for node in ir.graph.find_nodes(op="call_module"):
                 if is_plain(node) and any(scope.target in paths for scope in ir.info(node).scopes):
@@ -139,5 +114,5 @@ class CompileBlocks(Pass):
     def run(self, ir: IR) -> None:
         calls = chosen_calls(ir, self.blocks)
         for node in compilable_calls(ir, calls):
-            ir.wrap(node, self._compiled.for_class(ir.info(node).origin.module_class))
+            self._compiled.wrap(ir, node, "torch.compile")
         ir.note(f"CompileBlocks: {len(calls)} block(s) run through torch.compile.")

@@ -14,10 +14,10 @@ from stagecut.compiler.plan_file import JOB_FIELDS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Measuring, Target
+from stagecut.runtime.backward.weight_gradients import WeightGradients
 from stagecut.runtime.batches import digest
 from stagecut.runtime.job.agreement import AgreedError, combine, gather_objects, on_all_ranks, together
 from stagecut.runtime.job.mesh import new_host_group
-from stagecut.runtime.model.fused_kernels import speed_up
 from stagecut.runtime.model.taken_model import refuse_if_taken
 
 
@@ -40,7 +40,9 @@ def shared_plan(
         # a step, so there the others run the same work beside it.
         is_first = group is None or group.rank() == 0
         measures = MEASURED in original.ir.decisions and (is_first or on_cpu)
-        first = on_all_ranks(lambda: compile_with(example, Measuring(speed_up)) if measures else None, group)
+        first = on_all_ranks(
+            lambda: compile_with(example, Measuring(WeightGradients)) if measures else None, group
+        )
         own = (example, tuple(first.ir.decisions[MEASURED]) if first else ())
         shared: Any = gather_objects(own if is_first else None, group)[0]
 

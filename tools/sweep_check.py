@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, ExpertPartition, FuseKernels, LeafFusion, StageAssignment
 from stagecut.testing import RankFailure, RankPool
 from tools.sweep_inputs import ROWS, Batch, Inputs, find_inputs, halves, loss_of, stand_in_loss
 from tools.sweep_models import EXPERTS, LENGTH, build
@@ -128,7 +128,9 @@ def _compare(train: Callable[[], dict[str, Any]], expected: dict[str, Any]) -> O
 def _compile(model: nn.Module, inputs: Inputs, *passes: Any) -> sc.Program:
     example = None if inputs.is_guessable else halves(inputs.batch)[0]
     loss = None if "labels" in inputs.batch else stand_in_loss
-    return sc.compile(model, [LeafFusion(), BlockGrouping(), *passes], example=example, loss=loss)
+    return sc.compile(
+        model, [LeafFusion(), BlockGrouping(), FuseKernels(), *passes], example=example, loss=loss
+    )
 
 
 def _train(pipe: sc.Pipeline, batch: Batch) -> dict[str, Any]:

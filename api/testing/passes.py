@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import PassError, StagecutError
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
+from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.rewrite.pass_manager import PassLike, check_passes
 from stagecut.compiler.structure import map_tensors, tensors_in
@@ -48,11 +50,13 @@ def check_pass(
     program = compile(subject, passes, example=examples[0], loss=loss, loss_keys=loss_keys, target=target)
     compilation = program._compilation
     compilation.install()
+    environment = Environment(subject, program.ir.setting.device, program.ir.overrides)
+    install_overrides(environment)
     # A replacement may hold the model's own tensors under other names.
     names = {id(tensor): name for name, tensor in _state(subject).items()}
     renamed = {name: names.get(id(tensor), name) for name, tensor in originals.items()}
     own_run = functools.partial(_own_run, reference, compilation.objective)
-    compiled_run, with_loss = functools.partial(_compiled_run, compilation), program.ir.with_loss
+    compiled_run, with_loss = functools.partial(_compiled_run, compilation, environment), program.ir.with_loss
     for microbatch in examples:
         for training in (True, False):
             reference.train(training)
@@ -115,15 +119,15 @@ def _own_run(model: nn.Module, objective: Objective, microbatch: Any, with_loss:
     return tensors_in(own_loss(output) if objective.loss is None else objective.loss(output, microbatch))
 
 
-def _compiled_run(compilation: Compilation, microbatch: Any, with_loss: bool) -> list[Any]:
+def _compiled_run(
+    compilation: Compilation, environment: Environment, microbatch: Any, with_loss: bool
+) -> list[Any]:
     ir, pieces = compilation.variant(microbatch, with_loss)
     values = dict(zip(ir.graph.find_nodes(op="placeholder"), tensors_in(microbatch), strict=True))
     for piece in pieces:
         inputs = [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)]
         outputs = [*(node for nodes in piece.sends.values() for node in nodes), *piece.results]
-        run = Interpreter(
-            piece.nodes, inputs, outputs, compilation.model, ir.setting.device, ir.lowered.context
-        )
+        run = Interpreter(piece.nodes, inputs, outputs, environment, ir.lowered.context)
         given = [values[node].clone() if node in piece.overwrites else values[node] for node in inputs]
         values.update(zip(outputs, run(*given), strict=True))
     return [values[node] for node in pieces[-1].results]

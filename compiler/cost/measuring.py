@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler.cost.work import MEASURED, Seconds, is_deferrable
+from stagecut.compiler.cost.work import MEASURED, Seconds
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import TensorSpec, info
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
 
 #: After a round to warm up, a group runs at least this often, and on until this time is spent.
@@ -80,7 +82,7 @@ def _as_pieces(ir: IR, runs: list[list[Group]]) -> list[Piece]:
 def _signature(node: fx.Node) -> Hashable:
     details = info(node)
     what = str(node.target) if node.op in ("call_function", "call_method") else details.origin.module_class
-    return node.op, what, details.value, details.cost, details.context, len(details.wrappers)
+    return node.op, what, details.value, details.cost, details.context, len(details.overrides)
 
 
 @contextlib.contextmanager
@@ -95,7 +97,7 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 class _Bench:
     def __init__(self, ir: IR) -> None:
-        setting, take_over = ir.setting, ir.target._measuring.speed_up
+        setting, take_over = ir.setting, ir.target._measuring.weight_gradients
         self._ir, self._device = ir, setting.device
         self._fake_model = fake_model = FakeModel(
             setting.skeleton, setting.device, setting.dtypes, lambda: None
@@ -111,14 +113,14 @@ class _Bench:
         # In a step, other groups push a group's weights out of the caches between its actions.
         is_large = sum(spec.nbytes for spec in setting.skeleton.parameters.values()) > _CACHE_BYTES
         self._cache_flush = torch.ones(is_large * _CACHE_BYTES // 4, dtype=torch.float32, device=self._device)
-        self._weight_gradients = take_over(self._model, ir) if take_over else None
+        transposed = setting.objective.conventions.transposed_linears()
+        self._weight_gradients = take_over(transposed) if take_over else None
+        self._environment = Environment(
+            self._model, self._device, ir.overrides, weight_gradients=self._weight_gradients
+        )
+        install_overrides(self._environment)
         #: Without the runtime, the products that it puts off are left out, and priced like the forward's.
-        self._left_out = {
-            entry.parameters["weight"]
-            for entry in setting.skeleton.entries.values()
-            if not take_over
-            if is_deferrable(ir, entry.kind, filter(None, [entry.parameters.get("weight")]))
-        }
+        self._left_out = set() if take_over else ir.overrides.split_weights(setting.skeleton)
 
     def time(self, piece: Piece) -> Seconds:
         sources = [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)]
@@ -128,7 +130,7 @@ class _Bench:
             if self._weight_gradients:
                 stack.enter_context(self._weight_gradients.enabled())
             context = self._ir.lowered.context
-            run = Interpreter(piece.nodes, sources, results, self._model, self._device, context)
+            run = Interpreter(piece.nodes, sources, results, self._environment, context)
             rounds: list[Seconds] = []
             while len(rounds) <= _ROUNDS or (
                 len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds[1:])) < _SECONDS

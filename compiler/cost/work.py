@@ -1,10 +1,9 @@
 """What each group costs for one microbatch, in seconds and bytes, as the runtime runs it."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import fx, nn
+from torch import fx
 
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, specs
@@ -12,10 +11,8 @@ from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.ir.cutting import RECOMPUTED
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.model.overrides import SPLIT_BACKWARD
 
-#: The runtime leaves the gradient of a smaller weight to autograd, which cannot put it off: below this, a
-#: layer's 0.1 ms of Python costs more than the pass over memory that it saves.
-MIN_DEFERRED_ELEMENTS = 1 << 17
 #: The entry of `IR.decisions` that has a `Seconds` for each group, if they were measured.
 MEASURED = "measured seconds"
 
@@ -60,15 +57,6 @@ class _Inside(NamedTuple):
     repeated_flops: float = 0.0
     dropped_bytes: float = 0.0
     largest_result: int = 0
-
-
-def is_deferrable(ir: IR, kind: type, parameters: Iterable[str]) -> bool:
-    skeleton = ir.setting.skeleton
-    kinds = (nn.Linear, nn.Embedding, *ir.setting.objective.conventions.transposed_linears())
-    return issubclass(kind, kinds) and any(
-        math.prod(skeleton.parameters[name].shape) >= MIN_DEFERRED_ELEMENTS and skeleton.is_trainable(name)
-        for name in parameters
-    )
 
 
 def work_of(ir: IR, groups: list[Group]) -> list[Work]:
@@ -141,9 +129,9 @@ class _Survey:
             return _Inside()
         # A view of a weight is as large as the weight, and takes no memory.
         inside = _Inside(largest_result=_bytes_of([node]) if cost.forward else 0)
-        if call is None or details.stand_in:
+        if call is None or details.is_replaced:
             return inside
-        if node.op == "call_module" and is_deferrable(self._ir, details.origin.module_class, call.parameters):
+        if node.op == "call_module" and SPLIT_BACKWARD in self._ir.overrides.get(call.path, ()):
             if details.context.grad:
                 inside = inside._replace(
                     deferred_flops=cost.weight_grad,

@@ -1,27 +1,28 @@
-"""Runs a list of nodes on real tensors."""
+"""Runs a list of nodes on real tensors, as generated Python."""
 
 import contextlib
 import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import printable
+from stagecut.compiler.execution.codegen import Statement, call_method, failed_nodes, generate, read_attribute
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.mirrored import mirroring
-from stagecut.compiler.execution.module_calls import call_leaf, without_weights, wrapped
+from stagecut.compiler.execution.module_calls import call_leaf, overridden, without_weights
 from stagecut.compiler.execution.recomputation import recomputed
 from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, used_items
-from stagecut.compiler.graph.nodes import Call, Context, info, specs
-from stagecut.compiler.graph.primitives import RuntimeDevice, rebuild, set_buffer, tensor_inputs
+from stagecut.compiler.graph.nodes import Context, info
+from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.model.objective import LOSS
-from stagecut.compiler.structure import GIVEN, Given
-
-_Fetch = Callable[[list[Any]], Any]
+from stagecut.compiler.structure import GIVEN
 
 
 class Weights(Protocol):
@@ -43,8 +44,7 @@ def unit_name(piece: int, node: fx.Node) -> str | None:
 class Interpreter:
     """Takes the values of `inputs` and returns those of `outputs`.
 
-    `model` and `device` are looked up here, so the same graph serves every rank. A value is freed
-    after its last use. An input of a node that is in neither list stands for its shape alone.
+    Modules and the device come from `environment`, so the same graph serves every rank.
     The nodes in `invariant` are the same for every microbatch, and `prepare` computes them.
     The outputs in `copies` are cloned.
     """
@@ -54,119 +54,132 @@ class Interpreter:
         nodes: Sequence[fx.Node],
         inputs: Sequence[fx.Node],
         outputs: Sequence[fx.Node | None],
-        model: nn.Module,
-        device: torch.device,
+        environment: Environment,
         context: Context,
         weights: tuple[Weights, int] | None = None,
         invariant: Collection[fx.Node] = (),
         copies: Collection[fx.Node] = (),
     ) -> None:
-        self._model, self._device, self._context, self._weights = model, device, context, weights
-        self._present = {*inputs, *nodes}
-        self._exported = set(outputs)
-        self._slots = {node: slot for slot, node in enumerate([*inputs, *nodes])}
-        self._outputs = [None if node is None else self._slots[node] for node in outputs]
-        self._copies = [self._slots[node] for node in copies]
-        last_use = {
-            source: node
-            for node in nodes
-            if node not in invariant
-            for source in (node, *node.all_input_nodes, *tensor_inputs(node))
-        }
-        frees: dict[fx.Node, list[int]] = {node: [] for node in nodes}
-        for source, user in last_use.items():
-            if source in self._slots and source not in self._exported and source not in invariant:
-                frees[user].append(self._slots[source])
-        self._first_steps: list[Any] = []
-        self._steps: list[Any] = []
-        early = {node: self._slots[node] for node in invariant}
-        for node in nodes:
-            function, arguments = self._step(node)
-            steps, known = (self._first_steps, early) if node in invariant else (self._steps, self._slots)
-            steps.append((function, _fetch(arguments, known, device), self._slots[node], frees[node], node))
+        binder = _Binder(environment, context, {*inputs, *nodes}, set(outputs), weights)
+        early = [node for node in nodes if node in invariant]
+        late = [node for node in nodes if node not in invariant]
+        self._first = binder.generate([], early, early)
+        self._rest = binder.generate([*inputs, *early], late, list(outputs))
+        self._copies = [place for place, node in enumerate(outputs) if node in copies]
+        self._given: Mapping[Any, Any] | None = None
 
     def given(self, values: Mapping[Any, Any]) -> "Interpreter":
         """The same, for a microbatch that has these values for each `Given`."""
         bound = copy.copy(self)
-        bound._run = functools.partial(_with_given, values, self._run)  # type: ignore[method-assign]
+        bound._given = values
         return bound
 
     def prepare(self) -> list[Any]:
-        return self._run(self._first_steps, [None] * len(self._slots))
+        return self._run(self._first)
 
     def __call__(self, *tensors: Any, prepared: list[Any] | None = None) -> list[Any]:
-        values = self._run(self._steps, [*tensors, *(prepared or self.prepare())[len(tensors) :]])
-        for slot in self._copies:
-            values[slot] = values[slot].clone()
-        return [None if slot is None else values[slot] for slot in self._outputs]
+        values = self._run(self._rest, *tensors, *(self.prepare() if prepared is None else prepared))
+        for place in self._copies:
+            values[place] = values[place].clone()
+        return values
 
-    def _run(self, steps: list[Any], values: list[Any]) -> list[Any]:
-        for function, arguments, slot, frees, node in steps:
-            try:
-                args, kwargs = arguments(values)
-                values[slot] = function(*args, **kwargs)
-            except Exception as error:
+    def _run(self, function: Callable[..., list[Any]], *values: Any) -> list[Any]:
+        token = GIVEN.set(GIVEN.get() if self._given is None else self._given)
+        try:
+            return function(*values)
+        except Exception as error:
+            for node in reversed(list(failed_nodes(error))):
                 origin = info(node).origin
                 error.add_note(
                     printable(f"While running {node.name} of {origin.path or 'the model'} ({origin.source}).")
                 )
-                raise
-            for free in frees:
-                values[free] = None
-        return values
+            raise
+        finally:
+            GIVEN.reset(token)
 
-    def _step(self, node: fx.Node) -> tuple[Callable[..., Any], Any]:
-        details = info(node)
+
+class GraphCall(nn.Module):
+    """A call that runs as its graph, as a module with that call's weights. It takes tensors by position."""
+
+    def __init__(self, node: fx.Node, environment: Environment) -> None:
+        super().__init__()
+        self.module = environment.model.get_submodule(str(node.target))
+        self.forward = _Binder(environment, info(node).context, set(node.users)).body(node, recompute=False)
+
+
+@dataclass
+class _Binder:
+    """Finds the function for each node. `present` has the nodes that run together, in `context`."""
+
+    environment: Environment
+    context: Context
+    present: set[fx.Node]
+    exported: Collection[fx.Node | None] = ()
+    weights: tuple[Weights, int] | None = None
+
+    def generate(
+        self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
+    ) -> Callable[..., Any]:
+        return generate(inputs, list(map(self._statement, nodes)), result, self.environment.device)
+
+    def body(self, node: fx.Node, recompute: bool) -> Callable[..., Any]:
+        call = info(node).call
+        assert call is not None
+        body = body_of(call)
+        results: Any = body.output_node().args[0]
+        items = used_items(node, self.present)
+        outputs = tuple(result if item in items else None for item, result in enumerate(results))
+        needed = needed_nodes(body, filter(None, outputs), Flow(body).rematerialised)
+        inputs = body.find_nodes(op="placeholder")
+        nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
+        context = replace(info(node).context, recompute=recompute or self.context.recompute)
+        binder = _Binder(self.environment, context, {*inputs, *nodes}, set(outputs))
+        return binder.generate(inputs, nodes, outputs if call.flat else outputs[0])
+
+    def _statement(self, node: fx.Node) -> Statement:
+        details, model, context = info(node), self.environment.model, self.context
         arguments: Any = (node.args, node.kwargs)
-        call, recompute = details.call, details.context.recompute and not self._context.recompute
+        call, recompute = details.call, details.context.recompute and not context.recompute
         function: Any
-        if call and runs_as_graph(node, self._present, self._exported):
-            body = body_of(call)
+        if call and runs_as_graph(node, self.present, self.exported):
             # Single operations cannot be recomputed apart from the call around them.
-            recompute |= not self._context.recompute and any(map(_is_recomputed_operation, body.nodes))
-            function = wrapped(self._graph_function(node, call, body, recompute), node)
+            recompute |= not context.recompute and any(map(_is_recomputed_operation, call.body.nodes))
+            function = overridden(self.body(node, recompute), node, self.environment)
             arguments = (tensor_inputs(node), {})
         elif call:
-            function = call_leaf(self._model, node, used_items(node, self._present))
-            if call.line and call.line.target == LOSS and self._weights and self._weights[0].gathers:
-                function = functools.partial(without_weights, self._model, function)
-        elif node.op == "get_attr":
-            function = functools.partial(operator.attrgetter(str(node.target)), self._model)
-            if not details.weight:
-                function = functools.partial(_state, str(node.target), function)
-        elif node.target is set_buffer:
-            function = functools.partial(set_buffer, model=self._model)
-        elif node.op == "call_method":
-            function = functools.partial(_call_method, str(node.target))
+            function = call_leaf(self.environment, node, used_items(node, self.present))
+            if call.line and call.line.target == LOSS and self.weights and self.weights[0].gathers:
+                function = functools.partial(without_weights, model, function)
         else:
-            function = mirroring(node.target) if details.mirrored else node.target
+            function, arguments = self._operation(node)
         if call and recompute and details.context.grad:
-            function = recomputed(function, details, self._model)
+            function = recomputed(function, details, model)
         if details.effects.saves_state:
             function = functools.partial(_saving_copies, function)
-        if (details.context.grad, details.context.autocast) != (self._context.grad, self._context.autocast):
-            function = functools.partial(_in_context, details.context, self._device.type, function)
-        if self._weights and (unit := unit_name(self._weights[1], node)):
-            weights = self._weights[0]
+        if (details.context.grad, details.context.autocast) != (context.grad, context.autocast):
+            function = _in_context(details.context, self.environment.device.type, function)
+        if self.weights and (unit := unit_name(self.weights[1], node)):
+            weights = self.weights[0]
             if is_weight(node) and weights.gathers:
                 function = functools.partial(_copied, function)
             function = functools.partial(_with_weights, weights, unit, function)
-        return function, arguments
+        return node, function, arguments
 
-    def _graph_function(
-        self, node: fx.Node, call: Call, body: fx.Graph, recompute: bool
-    ) -> Callable[..., Any]:
-        results: Any = body.output_node().args[0]
-        items = used_items(node, self._present)
-        outputs = [result if item in items else None for item, result in enumerate(results)]
-        needed = needed_nodes(body, filter(None, outputs), Flow(body).rematerialised)
-        nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
-        outer = info(node).context
-        context = Context(outer.grad, outer.autocast, recompute or self._context.recompute)
-        run = Interpreter(
-            nodes, body.find_nodes(op="placeholder"), outputs, self._model, self._device, context
-        )
-        return (lambda *tensors: tuple(run(*tensors))) if call.flat else (lambda *tensors: run(*tensors)[0])
+    def _operation(self, node: fx.Node) -> tuple[Any, Any]:
+        model, target = self.environment.model, str(node.target) if node.op != "call_function" else ""
+        if node.op == "get_attr":
+            path, _, name = target.rpartition(".")
+            holder = operator.attrgetter(path)(model) if path else model
+            return read_attribute if is_weight(node) else functools.partial(_state, target), (
+                (holder, name),
+                {},
+            )
+        if node.op == "call_method":
+            return call_method, ((target, *node.args), node.kwargs)
+        function = self.environment.operation(node)
+        if function is set_buffer:
+            function = functools.partial(set_buffer, model=model)
+        return mirroring(function) if info(node).mirrored else function, (node.args, node.kwargs)
 
 
 def runs_as_graph(node: fx.Node, present: set[fx.Node], exported: Collection[fx.Node | None] = ()) -> bool:
@@ -179,46 +192,6 @@ def runs_as_graph(node: fx.Node, present: set[fx.Node], exported: Collection[fx.
         item >= call.returned and call.side_outputs[item - call.returned] is None for item in items
     )
     return call.as_graph or unreachable or (call.optional and (node in exported or not _only_passed_on(node)))
-
-
-def _fetch(argument: Any, slots: Mapping[fx.Node, int], device: torch.device) -> _Fetch:
-    """Builds an argument from the values. Lists and dicts are new each time, as callees may edit them."""
-    if isinstance(argument, fx.Node):
-        if argument in slots:
-            return operator.itemgetter(slots[argument])
-        spec = specs(argument)[0]
-        return lambda values: torch.empty((), dtype=spec.dtype, device=spec.device_for(device)).expand(
-            spec.shape
-        )
-    if isinstance(argument, dict):
-        if not argument:
-            return lambda values: {}
-        named = [(key, _fetch(item, slots, device)) for key, item in argument.items()]
-        return lambda values: {key: fetch(values) for key, fetch in named}
-    if isinstance(argument, slice):
-        bounds = _fetch((argument.start, argument.stop, argument.step), slots, device)
-        return lambda values: slice(*bounds(values))
-    if isinstance(argument, tuple | list):
-        kind = tuple if isinstance(argument, tuple) else list
-        varying = [(at, _fetch(item, slots, device)) for at, item in enumerate(argument) if _varies(item)]
-
-        def fill(values: list[Any]) -> Any:
-            items = list(argument)
-            for at, fetch in varying:
-                items[at] = fetch(values)
-            return kind(items)
-
-        return fill
-    if isinstance(argument, Given):
-        return lambda values: argument.value
-    constant = device if isinstance(argument, RuntimeDevice) else argument
-    return lambda values: constant
-
-
-def _varies(argument: Any) -> bool:
-    if isinstance(argument, slice):
-        return any(map(_varies, (argument.start, argument.stop, argument.step)))
-    return isinstance(argument, fx.Node | dict | tuple | list | RuntimeDevice | Given)
 
 
 def _only_passed_on(mask: fx.Node) -> bool:
@@ -237,39 +210,26 @@ def _only_passed_on(mask: fx.Node) -> bool:
     return True
 
 
-def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
-
-
 def _is_recomputed_operation(node: fx.Node) -> bool:
     details = info(node)
     return details.context.recompute and details.call is None and details.cost.total > 0
 
 
-def _in_context(
-    context: Context, device_type: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(context.grad))
-        if torch.amp.is_autocast_available(device_type):
-            stack.enter_context(
-                torch.autocast(device_type, context.autocast, enabled=context.autocast is not None)
-            )
-        return function(*args, **kwargs)
+def _in_context(context: Context, device_type: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    grad, dtype, casts = context.grad, context.autocast, torch.amp.is_autocast_available(device_type)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        casting = torch.autocast(device_type, dtype, dtype is not None) if casts else contextlib.nullcontext()
+        with torch.set_grad_enabled(grad), casting:
+            return function(*args, **kwargs)
+
+    return run
 
 
-def _with_given(values: Mapping[Any, Any], function: Callable[..., Any], /, *args: Any) -> Any:
-    token = GIVEN.set(values)
-    try:
-        return function(*args)
-    finally:
-        GIVEN.reset(token)
-
-
-def _state(name: str, read: Callable[[], torch.Tensor]) -> Any:
+def _state(path: str, holder: Any, name: str) -> Any:
     """The Python of a later microbatch may have put another tensor there already."""
     given = GIVEN.get()
-    return given[name] if name in given else read()
+    return given[path] if path in given else getattr(holder, name)
 
 
 def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -280,8 +240,8 @@ def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         return function(*args, **kwargs)
 
 
-def _copied(read: Callable[[], torch.Tensor]) -> torch.Tensor:
-    return read().clone()
+def _copied(read: Callable[..., torch.Tensor], /, *args: Any) -> torch.Tensor:
+    return read(*args).clone()
 
 
 def _with_weights(

@@ -1,46 +1,40 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.structure import tensors_in
 
 
-def call_leaf(model: nn.Module, node: fx.Node, items: set[int]) -> Callable[..., Any]:
+def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Callable[..., Any]:
     """`items` are the parts of a flat result that someone uses; other side values come back as None."""
-    call, expected = info(node).call, specs(node)
+    model, call, expected = environment.model, info(node).call, specs(node)
     assert call is not None
     # What a subclass's own __call__ does around this was recorded in the caller.
     callee: Any = (
         model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
     )
-    if stand_in := info(node).stand_in:
-        callee = functools.partial(stand_in, model.get_submodule(str(node.target)))
-    callee = wrapped(callee, node)
+    callee = overridden(callee, node, environment)
     if call.optional or not (call.flat or call.opaque):
         return callee  # type: ignore[no-any-return]
     side_outputs = [
         side_output if call.returned + index in items else None
         for index, side_output in enumerate(call.side_outputs)
     ]
-    watched = {
-        side_output.path for side_output in side_outputs if side_output and side_output.kind == "output"
-    }
+    watched = [each.path for each in side_outputs if each and each.kind == "output"]
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
-        with contextlib.ExitStack() as hooks:
-            for path, outputs in seen.items():
-                hooks.enter_context(model.get_submodule(path).register_forward_hook(_appender(outputs)))
-            result = callee(*args, **kwargs)
-        tensors = tensors_in(result)
+        result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
+        tensors = _tensors_of(result)
         fits = len(tensors) == call.returned and (
             not call.opaque
             or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
@@ -88,10 +82,23 @@ def without_weights(model: nn.Module, loss: Callable[..., Any], /, *args: Any) -
         return loss(*args)
 
 
-def wrapped(function: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
-    for wrapper in info(node).wrappers:
-        function = functools.partial(wrapper, function)
+def overridden(function: Callable[..., Any], node: fx.Node, environment: Environment) -> Callable[..., Any]:
+    for each in info(node).overrides:
+        function = each.apply(environment.model.get_submodule(info(node).origin.path), function, environment)
     return function
+
+
+def _tensors_of(result: Any) -> list[torch.Tensor]:
+    """`torch.compile` can follow the usual cases, and `tensors_in` would break its graph."""
+    parts = [each for each in result if each is not None] if type(result) is tuple else [result]
+    return parts if all(isinstance(each, torch.Tensor) for each in parts) else tensors_in(result)
+
+
+def _watching(model: nn.Module, seen: dict[str, list[Any]], callee: Any, args: Any, kwargs: Any) -> Any:
+    with contextlib.ExitStack() as hooks:
+        for path, outputs in seen.items():
+            hooks.enter_context(model.get_submodule(path).register_forward_hook(_appender(outputs)))
+        return callee(*args, **kwargs)
 
 
 def _appender(outputs: list[Any]) -> Callable[..., None]:

@@ -94,7 +94,7 @@ def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
 
 def read_inputs(node: fx.Node) -> list[fx.Node]:
     # A pass's wrapper is not traced, and may read anything.
-    unread = () if info(node).wrappers else info(node).effects.unread
+    unread = () if info(node).overrides else info(node).effects.unread
     return [each for position, each in enumerate(tensor_inputs(node)) if position not in unread]
 
 

@@ -164,6 +164,22 @@ class Call:
     script: Any = field(default=None, repr=False)
 
 
+@dataclass(frozen=True, eq=False)
+class Override:
+    """A change in how one call runs, or every call of a module. `print(ir)` and the plan show it."""
+
+    label: str
+    author: str
+    #: `apply(module, forward, environment)` returns what runs in place of `forward`.
+    apply: Callable[[Any, Callable[..., Any], Any], Callable[..., Any]]
+    #: It never calls `forward`, and takes other arguments.
+    replaces: bool = False
+    #: It only saves time, so a module that runs as its graph goes without it.
+    optional: bool = False
+    #: The module's graph does the same by itself.
+    holds_in_graph: bool = False
+
+
 @dataclass(eq=False)
 class Scope:
     """A call that was opened into the nodes around it, with what is needed to fold it back."""
@@ -194,10 +210,8 @@ class NodeInfo:
     piece: int | None = None
     #: The stage that a pass wants it on.
     pin: int | None = None
-    #: Functions that run around the call, innermost first, as `wrapper(call, *args, **kwargs)`.
-    wrappers: tuple[Callable[..., Any], ...] = ()
-    #: Runs in place of the module's forward, as `stand_in(module, *args, **kwargs)`.
-    stand_in: Callable[..., Any] | None = None
+    #: Those of this call alone, innermost first.
+    overrides: tuple[Override, ...] = ()
     #: The code that this graph records reads its value on the host.
     read_on_host: bool = False
     #: The host keeps a copy of its value, for a call that reads what follows from it.
@@ -206,6 +220,11 @@ class NodeInfo:
     cost_given: bool = False
     #: What the node looked like when the rest was filled in.
     stamp: Any = field(default=None, repr=False)
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether a pass's function runs in place of the module."""
+        return any(each.replaces for each in self.overrides)
 
 
 def info(node: fx.Node) -> NodeInfo:

@@ -9,26 +9,29 @@ from typing import Any
 
 from torch import fx, nn
 
-from stagecut.compiler.errors import StagecutError, near_matches, require_choice
+from stagecut.compiler.errors import StagecutError, near_matches, printable, require_choice
+from stagecut.compiler.execution.environment import Environment
+from stagecut.compiler.execution.interpreter import GraphCall
 from stagecut.compiler.graph.groups import Group, find_groups
-from stagecut.compiler.graph.nodes import NodeInfo, TensorSpec, has_info, info
+from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_info, info
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import MACHINES, Machine
 from stagecut.compiler.ir import cutting, patterns, queries
+from stagecut.compiler.ir.overrides import Overrides, replace_node, wrapping
 from stagecut.compiler.ir.pinned import Pinned
-from stagecut.compiler.ir.printing import format_ir
+from stagecut.compiler.ir.printing import format_ir, format_override
 from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors, select
 from stagecut.compiler.ir.shape_inference import Inference
-from stagecut.compiler.ir.stand_ins import insert_stand_in
 from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.ir.well_formed import verify_structure
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Lowered, Setting
 from stagecut.compiler.model.axes import EXPERT, Axis, MeshShape, with_axis
 from stagecut.compiler.model.blocks import count_calls, find_blocks
+from stagecut.compiler.model.overrides import SPLIT_BACKWARD, own_forward
 from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo
 from stagecut.compiler.model.roles import describe_parameters
-from stagecut.compiler.structure import map_tensors
+from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.compiler.target import Target
 
 
@@ -64,6 +67,7 @@ class IR:
         self.experts: dict[str, ExpertLayer] = {layer.path: layer for layer in lowered.experts}
         #: The mesh axes that passes added, outermost first.
         self.axes: tuple[Axis, ...] = ()
+        self.overrides = Overrides(pinned.overrides) if pinned else Overrides.built_in(setting)
         #: The stage of each piece, and the schedule that runs them.
         self.piece_stages: tuple[int, ...] = (0,)
         self.schedule = "1f1b"
@@ -138,8 +142,10 @@ class IR:
     def why_closed(self, node: fx.Node) -> str | None:
         """Why the node cannot be opened, or None if it can."""
         details = self.info(node)
-        if details.wrappers:
+        if any(not each.replaces for each in details.overrides):
             return "a pass wrapped it"
+        if needed := self.overrides.needing_forward(node.target if node.op == "call_module" else None):
+            return f"{needed[0].author} overrides its forward"
         if details.call is None or not (details.call.flat or isinstance(details.value, TensorSpec)):
             return "it is not a recorded call"
         if any(layer.caller == node.target and layer.degree > 1 for layer in self.experts.values()):
@@ -206,16 +212,28 @@ class IR:
         call = self.info(node).call
         return None if call is None or call.opaque else body_of(call)
 
+    def runs_class_forward(self, node: fx.Node) -> bool:
+        """Whether the node runs just what its module's class defines, so that a pass may rely on that."""
+        details = self.info(node)
+        if node.op != "call_module" or details.overrides or (details.call and details.call.as_graph):
+            return False
+        return not (
+            self.overrides.needing_forward(node.target) or own_forward(self.modules[str(node.target)])
+        )
+
     def weightless(self, node: fx.Node) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
-        """A copy of the module that the node calls, and its arguments, all on fake tensors: to analyse."""
+        """A module that does what the node does, and its arguments, all on fake tensors: to analyse."""
         call = self.info(node).call
-        if node.op != "call_module" or call is None or call.as_graph or info(node).stand_in:
+        if node.op != "call_module" or call is None or info(node).is_replaced:
             raise StagecutError(f"node {node.name} does not run a module's own forward.")
         fake_model = FakeModel(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
         args, kwargs = map_tensors(
             lambda each: fake_model.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
             self.inference.fake_arguments(node),
         )
+        if call.as_graph and not call.opaque:
+            environment = Environment(fake_model.modules[""], self.setting.device)
+            return GraphCall(node, environment), tuple(tensors_in((args, kwargs))), {}
         return fake_model.modules[str(node.target)], args, kwargs
 
     def replace_modules(self, selector: Any, make: Callable[[nn.Module], nn.Module]) -> None:
@@ -254,15 +272,39 @@ class IR:
         if path not in self.modules:
             raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
         self._complete()
-        return insert_stand_in(node, self.setting.skeleton, path, function, args)
+        return replace_node(node, self.setting.skeleton, path, function, args, self.author)
 
-    def wrap(self, node: fx.Node, wrapper: Callable[..., Any]) -> None:
-        """Runs a call as `wrapper(call, *args, **kwargs)`, which returns the same shapes and dtypes."""
+    def wrap(
+        self, node: fx.Node, wrapper: Callable[..., Any], *, label: str | None = None, compiles: bool = False
+    ) -> None:
+        """Runs a call as `wrapper(call, *args, **kwargs)`, which returns the same shapes and dtypes.
+
+        A wrapper that `compiles` the call must see torch's own operations, so its backward is not split.
+        """
         if not callable(wrapper) or self.info(node).call is None:
             raise StagecutError(
                 f"node {node.name} cannot be wrapped by {wrapper!r}. Wrap a module's call with a function."
             )
-        info(node).wrappers += (wrapper,)
+        info(node).overrides += (wrapping(wrapper, self.author, label),)
+        for path in self.setting.skeleton.subtree(info(node).origin.path) if compiles else ():
+            self.overrides.discard(path, SPLIT_BACKWARD)
+
+    def override(self, path: str, label: str, apply: Callable[..., Any], *, optional: bool = False) -> None:
+        """Gives a module `apply(module, forward, environment)` as its forward, wherever it is called.
+
+        That returns the same shapes and dtypes. One that is `optional` only saves time.
+        """
+        if path not in self.modules:
+            raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
+        if not callable(apply):
+            raise StagecutError(f"{path} cannot be overridden by {apply!r}. Give a function.")
+        if not self.pinned:
+            self.overrides.add(path, Override(str(label), self.author, apply, optional=optional))
+        elif not optional and all(each.label != str(label) for each in self.overrides.get(path, ())):
+            raise StagecutError(
+                f"it overrides {path} only for this batch or mode. Override the same modules on every run, "
+                "or change one call with ir.wrap."
+            )
 
     def add_axis(self, name: str, size: int) -> Axis:
         """Gives the mesh an axis of `size` ranks, which run the same graph on the same batch."""
@@ -315,4 +357,6 @@ class IR:
         self.add_axis(EXPERT, degree)
 
     def __str__(self) -> str:
-        return format_ir(self.graph, self.experts)
+        rows = self.overrides.describe(self.graph, self.setting.skeleton)
+        overrides = [f"# {printable(format_override(row))}" for row in rows]
+        return "\n".join([format_ir(self.graph, self.experts), *overrides])

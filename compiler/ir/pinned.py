@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stagecut.compiler.graph.nodes import Override
+
 
 @dataclass(frozen=True)
 class Pinned:
@@ -13,3 +15,4 @@ class Pinned:
     schedule: str
     #: The first run's `IR.decisions`.
     decisions: Mapping[str, Any]
+    overrides: Mapping[str, tuple[Override, ...]]

@@ -1,6 +1,7 @@
 """The IR as text."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,15 +35,10 @@ def format_node(node: fx.Node) -> str:
 def _marks(node: fx.Node) -> list[str]:
     """What passes did to the node."""
     details = info(node)
-    marks = [f"wrapped by {_name(each)}" for each in details.wrappers]
-    marks += [f"run by {_name(details.stand_in)}"] if details.stand_in else []
+    marks = [each.label for each in details.overrides]
     marks += ["mirrored on the host"] if details.mirrored else []
     marks += ["recomputed"] if details.context.recompute and details.call else []
     return marks + ([] if details.pin is None else [f"pinned to stage {details.pin}"])
-
-
-def _name(function: Any) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _argument(value: Any) -> str:
@@ -93,6 +89,14 @@ def format_ir(graph: fx.Graph, experts: Mapping[str, ExpertLayer]) -> str:
         if details and details.call and details.call.as_graph and not details.call.opaque:
             lines += [f"    {line}" for line in format_ir(body_of(details.call), {}).splitlines()]
     return "\n".join(lines)
+
+
+def format_override(row: Mapping[str, Any]) -> str:
+    """A row of `Overrides.describe`. A few modules are named, and more are counted by class."""
+    modules = row["modules"]
+    counts = [f"{count} {kind}" for kind, count in Counter(modules.values()).items()]
+    where = [path or "the model" for path in modules] if len(modules) <= 2 else counts
+    return f"override: {row['label']} (from {row['author']}): {', '.join(where)}"
 
 
 def excerpt(node: fx.Node, around: int = 2) -> str:

@@ -107,10 +107,11 @@ class Inference:
                 details.call = replace(details.call, as_graph=False, side_outputs=(), optional=False)
             else:
                 details.call = None
-            details.stand_in, details.weight = None, False
+            details.overrides = tuple(each for each in details.overrides if not each.replaces)
+            details.weight = False
         call = details.call
         if call and (
-            details.stand_in or call.optional or (call.opaque and (call.side_outputs or call.as_graph))
+            details.is_replaced or call.optional or (call.opaque and (call.side_outputs or call.as_graph))
         ):
             self._pass_gradient_on(node)
         elif call and (call.as_graph or call.side_outputs):

@@ -37,7 +37,7 @@ from stagecut.compiler.lowering.script import RESULT, Line, Role, Script, Site, 
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.model.objective import LOSS, Objective, own_loss
-from stagecut.compiler.model.overrides import ForwardOverride, own_forward
+from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.python_state.holders import Cache
 from stagecut.compiler.python_state.journal import Change, Journal
@@ -139,7 +139,7 @@ class Rehearsal(TorchFunctionMode):
             vars(module)["_apply"] = functools.partial(show_conversion, module)
         for module in script.modules.values():
             state = module.__dict__
-            if "forward" in state and type(state["forward"]) is ForwardOverride:
+            if "forward" in state and is_overridden(module):
                 replaced.append((state, "forward", state["forward"]))
                 if forward := own_forward(module):
                     state["forward"] = forward

@@ -4,14 +4,13 @@ The batch, buffers and the glue keep their dtypes, so float targets and time ste
 """
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from stagecut.compiler.model.overrides import ForwardOverride, overrides_of
+from stagecut.compiler.graph.nodes import Override
 
 
 def cast_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -26,22 +25,8 @@ def cast_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
 
-def cast_on_entry(model: nn.Module) -> None:
-    """Makes the model's layers do what lowering recorded. The model itself takes the batch as it is."""
-    for module in model.modules():
-        if module is not model and module._parameters:
-            ForwardOverride(module, functools.partial(_forward, module))
-
-
-def casting_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """The class's forward behind this module's cast, if it has one, in a form that alike modules share."""
-    casts = any(getattr(each.replacement, "func", None) is _forward for each in overrides_of(module))
-    return types.MethodType(_class_forward, module) if casts else None
-
-
-def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = cast_arguments(module, args, kwargs)
-    return type(module).forward(module, *args, **kwargs)
+def _cast_on_entry(module: nn.Module, forward: Callable[..., Any], environment: Any) -> Callable[..., Any]:
+    return functools.partial(_forward, module, forward)
 
 
 def _forward(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,3 +34,7 @@ def _forward(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwar
     if kwargs or len(args) != 1 or getattr(args[0], "dtype", None) is not torch.bfloat16:
         args, kwargs = cast_arguments(module, args, kwargs)
     return inner(*args, **kwargs)
+
+
+#: Makes a layer do what lowering recorded.
+BF16_INPUTS = Override("inputs cast to bf16", "precision", _cast_on_entry, holds_in_graph=True)

@@ -95,7 +95,7 @@ def _dummy_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:
 
 
 def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
-    if node not in flow.rematerialised or info(node).wrappers:
+    if node not in flow.rematerialised or info(node).overrides:
         return False
     if node.op == "call_module":
         module = ir.modules[str(node.target)]

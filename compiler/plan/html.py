@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from stagecut.compiler.cost.estimates import Prediction
 from stagecut.compiler.errors import printable
+from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.plan.text import fold_runs, folded_paths, short_bytes, short_count
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
@@ -210,7 +211,7 @@ def _notes(data: Data) -> list[_Markup]:
         f"{folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(data["leaves"], ("reason",))
     ]
-    notes += data["notes"]
+    notes += [*map(format_override, data["overrides"]), *data["notes"]]
     return [_heading("Notes"), *(_div("aside", note) for note in notes)] if notes else []
 
 

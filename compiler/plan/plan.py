@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from stagecut.compiler.cost.estimates import Estimator, Prediction, layout_of
-from stagecut.compiler.cost.work import MEASURED, MIN_DEFERRED_ELEMENTS
+from stagecut.compiler.cost.work import MEASURED
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, move_path, specs
@@ -12,6 +12,7 @@ from stagecut.compiler.graph.primitives import unused_inputs
 from stagecut.compiler.ir.cutting import OPTIONS, RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.printing import format_graph
+from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import Piece, spec_of
 from stagecut.compiler.plan.text import format_plan
@@ -195,6 +196,7 @@ def _describe(
             for layer in placement.experts
         ],
         "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
+        "overrides": ir.overrides.describe(ir.graph, ir.setting.skeleton),
         "notes": [*ir.notes, *_schedule_notes(estimator)],
     }
 

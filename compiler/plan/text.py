@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stagecut.compiler.errors import printable
+from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.model.axes import DATA
 
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
@@ -93,7 +94,7 @@ def _footer(plan: dict[str, Any]) -> list[str]:
         f"leaf: {folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(plan["leaves"], ("reason",))
     ]
-    return lines + plan["notes"]
+    return [*lines, *map(format_override, plan["overrides"]), *plan["notes"]]
 
 
 def _experts(layers: list[dict[str, Any]]) -> list[str]:

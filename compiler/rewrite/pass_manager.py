@@ -91,4 +91,5 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
+    ir.overrides.settle(ir.graph)
     mirror_sources(ir)

@@ -9,7 +9,6 @@ from torch import fx, nn
 from torch.nn import functional
 
 from stagecut.compiler import IR, Cost, Pass, operation_name, require_count, specs
-from stagecut.compiler.model.overrides import own_forward
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Step
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")
@@ -131,9 +130,9 @@ def _options(loss: fx.Node) -> dict[str, Any]:
 
 
 def _check_head(ir: IR, head: fx.Node) -> None:
-    module, details = ir.modules[str(head.target)], ir.info(head)
+    module = ir.modules[str(head.target)]
     plain = type(module).forward is nn.Linear.forward and {"weight", "bias"} <= module._parameters.keys()
-    if not plain or own_forward(module) or details.wrappers or details.stand_in:
+    if not plain or not ir.runs_class_forward(head):
         raise _NotExact(f"the logits come from {head.target} ({type(module).__name__}), not a plain Linear")
     if any(getattr(module, hooks) for hooks in _HOOKS):
         raise _NotExact(f"{head.target} has hooks")

@@ -39,7 +39,7 @@ class Recompute(Pass):
             return
         estimates: dict[int, tuple[int, int] | None] = {}
         for node in compilable_calls(ir, calls):
-            ir.wrap(node, self._compiled.for_class(ir.info(node).origin.module_class))
+            self._compiled.wrap(ir, node, "selective recomputation")
             if not ir.pinned:
                 _update_cost(ir, node, estimates)
         ir.note(f"Recompute: {len(calls)} block(s) keep only what a min-cut chooses.")

@@ -19,8 +19,12 @@ class Intercept(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handler = self._handlers.get(func)
-        output = None if handler is None else handler(*args, **kwargs)
-        return func(*args, **kwargs) if output is None else output
+        return func(*args, **kwargs) if handler is None else offer(handler, func, *args, **kwargs)
+
+
+def offer(handler: Callable[..., Tensor | None], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    output = handler(*args, **kwargs)
+    return function(*args, **kwargs) if output is None else output
 
 
 def is_plain_autograd() -> bool:

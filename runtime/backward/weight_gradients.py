@@ -4,6 +4,7 @@ Autograd makes a weight-sized tensor for every microbatch and then adds it. Writ
 saves that, and putting the product off is the split backward of zero-bubble schedules.
 """
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stagecut.compiler.cost.work import MIN_DEFERRED_ELEMENTS, is_deferrable
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.model.overrides import ForwardOverride
-from stagecut.runtime.backward.interception import Intercept, is_plain_autograd
+from stagecut.runtime.backward.interception import Intercept, is_plain_autograd, offer
 from stagecut.runtime.backward.products import MatrixProduct, Product, RowSums
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -65,32 +64,35 @@ class PendingProducts:
 
 
 class WeightGradients:
-    """Takes over the weight gradients of a model's linear and embedding layers while `enabled`.
+    """Takes over the weight gradients of linear and embedding layers while `enabled`.
 
     `transposed_linears` are classes that compute `x @ weight + bias`. A call that would not give exactly
     what autograd gives is left to autograd.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        transposed_linears: tuple[type, ...] = (),
-        min_elements: int = MIN_DEFERRED_ELEMENTS,
-    ) -> None:
+    def __init__(self, transposed_linears: tuple[type, ...] = ()) -> None:
         self._enabled = False
         self._pending: PendingProducts | None = None
         self._handed_out: list[PendingProducts] = []
-        transposed_forwards = [getattr(each, "forward") for each in transposed_linears]  # noqa: B009
-        for module in model.modules():
-            weight = module._parameters.get("weight")
-            if weight is None or weight.numel() < min_elements:
-                continue
-            forward = None if "forward" in module.__dict__ else type(module).forward
-            if forward is nn.Linear.forward or forward in transposed_forwards:
-                run = partial(self._run_linear, module, forward in transposed_forwards)
-                ForwardOverride(module, run, optional=True)
-            elif isinstance(module, nn.Linear | nn.Embedding):
-                ForwardOverride(module, self._run_intercepted, optional=True)
+        self._transposed_forwards = [getattr(each, "forward") for each in transposed_linears]  # noqa: B009
+        self._layers: dict[Any, Callable[..., Tensor | None]] = {
+            functional.linear: partial(self._linear, False),
+            functional.embedding: self._lookup,
+        }
+        products = (torch.mm, torch.matmul, operator.matmul)
+        self._operations = self._layers | dict.fromkeys(products, self._product) | {torch.addmm: self._addmm}
+
+    def forward_of(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """For a layer that runs its own forward."""
+        function = None if "forward" in module.__dict__ else type(module).forward
+        if function is nn.Linear.forward or function in self._transposed_forwards:
+            return partial(self._run_linear, module, function in self._transposed_forwards, forward)
+        return partial(self._run_intercepted, forward)
+
+    def operation(self, function: Any) -> Any:
+        """For an operation on the weight of a layer that runs as its graph."""
+        handler = self._operations.get(function)
+        return function if handler is None else partial(offer, handler, function)
 
     @contextmanager
     def enabled(self) -> Iterator[None]:
@@ -136,8 +138,14 @@ class WeightGradients:
     def _run_intercepted(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._active():
             return inner(*args, **kwargs)
-        with Intercept({functional.linear: partial(self._linear, False), functional.embedding: self._lookup}):
+        with Intercept(self._layers):
             return inner(*args, **kwargs)
+
+    def _product(self, *args: Any, **options: Any) -> Tensor | None:
+        return None if options or len(args) != 2 else self._linear(True, *args)
+
+    def _addmm(self, *args: Any, **options: Any) -> Tensor | None:
+        return None if options or len(args) != 3 else self._linear(True, args[1], args[2], args[0])
 
     def _linear(self, transposed: bool, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         if not (self._active() and _is_plain_weight(weight) and _is_plain(input)):
@@ -201,17 +209,8 @@ class WeightGradients:
 
 def deferred_weights(ir: IR) -> frozenset[str]:
     """The weights whose gradients a split backward puts off. A wrapped call may be compiled as a whole."""
-    skeleton = ir.setting.skeleton
-    layers = {
-        name
-        for entry in skeleton.entries.values()
-        if (name := entry.parameters.get("weight")) and is_deferrable(ir, entry.kind, [name])
-    }
-    calls = [
-        details.call
-        for details in map(info, ir.graph.nodes)
-        if details.call and not (details.wrappers or details.stand_in)
-    ]
+    layers = ir.overrides.split_weights(ir.setting.skeleton)
+    calls = [details.call for details in map(info, ir.graph.nodes) if details.call and not details.overrides]
     return frozenset(name for call in calls for name in call.parameters if name in layers)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.model.overrides import ForwardOverride
+from stagecut.compiler.model.overrides import set_forward
 
 _TAKEN = "_taken_by_pipeline"
 _FIXES = {
@@ -57,7 +57,7 @@ class DirectCalls:
         self._in_step = False
         if _is_whole(model):
             return
-        ForwardOverride(model, self._forward)
+        set_forward(model, functools.partial(self._forward, model.forward))
         for module in model.modules():
             for name in ("generate", "save_pretrained"):
                 if (method := getattr(type(module), name, None)) and not _is_whole(module):

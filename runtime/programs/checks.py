@@ -156,7 +156,7 @@ def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:
         if call := info(node).call:
             if runs_as_graph(node, present):
                 yield from _run_by_themselves(call.body.nodes)
-            elif call.line and not info(node).stand_in:
+            elif call.line:
                 yield call.line
 
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import Context, TensorSpec, info
@@ -42,13 +43,14 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, compilation: Compilation, mesh: Mesh, weights: Weights) -> None:
-        self._compilation, self._mesh, self._weights = compilation, mesh, weights
+    def __init__(self, compilation: Compilation, environment: Environment, weights: Weights) -> None:
+        self._compilation, self._environment, self._weights = compilation, environment, weights
+        self._mesh: Mesh = environment.mesh
         self._cache: dict[Any, list[Variant]] = {}
         self._edits = Edits(compilation.skeleton)
         self.lessons = compilation.lessons
         self.recurrence = Recurrence()
-        self.has_peers = mesh.pipeline_group is not None
+        self.has_peers = self._mesh.pipeline_group is not None
 
     def mode(self) -> Hashable:
         """What decides how the blocks were lowered, and so what no rehearsal sees."""
@@ -84,8 +86,7 @@ class Variants:
                 piece.nodes,
                 [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)],
                 [*(node for nodes in piece.sends.values() for node in nodes), *piece.results],
-                self._compilation.model,
-                self._mesh.device,
+                self._environment,
                 ir.lowered.context,
                 (self._weights, piece.index),
                 piece.invariant,

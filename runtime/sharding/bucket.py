@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from stagecut.compiler.cost.work import MIN_DEFERRED_ELEMENTS
+from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Unit
 from stagecut.runtime.sharding.collectives import gather_rows, wait_for
 from stagecut.runtime.sharding.held import Held, cast_masters

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stagecut.compiler.execution.environment import Environment
+from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.model.placement import Placement
-from stagecut.compiler.model.precision import cast_on_entry
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.partition.placing import units_of
 from stagecut.compiler.program import Compilation
@@ -26,12 +27,12 @@ from stagecut.compiler.schedules import (
     with_transfers,
 )
 from stagecut.compiler.structure import unflatten
+from stagecut.runtime.backward.weight_gradients import WeightGradients
 from stagecut.runtime.batches import digest
 from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.job.agreement import barrier, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.model.fused_kernels import speed_up
 from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
@@ -62,11 +63,13 @@ class Engine:
                 and mesh.stage in compilation.placement.holders[layer.parameters[0]]
             ):
                 distribute_experts(self._model, layer, mesh)
-        self.weight_gradients = speed_up(self._model, compilation.ir)
-        if compilation.target.precision == "bf16":
-            cast_on_entry(self._model)
+        self.weight_gradients = WeightGradients(compilation.objective.conventions.transposed_linears())
+        environment = Environment(
+            self._model, mesh.device, compilation.ir.overrides, mesh, self.weight_gradients
+        )
+        install_overrides(environment)
         self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
-        self.planner = StepPlanner(compilation, mesh, store)
+        self.planner = StepPlanner(compilation, environment, store)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self._frozen: frozenset[str] | None = None
         self._is_as_planned = functools.lru_cache(maxsize=64)(

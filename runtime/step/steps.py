@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.model.objective import plain_batch
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link, parse_schedule
@@ -55,9 +56,10 @@ class _Tally(NamedTuple):
 
 
 class StepPlanner:
-    def __init__(self, compilation: Compilation, mesh: Mesh, store: ParameterStore) -> None:
+    def __init__(self, compilation: Compilation, environment: Environment, store: ParameterStore) -> None:
+        mesh: Mesh = environment.mesh
         self._compilation, self._mesh, self._store = compilation, mesh, store
-        self._variants = Variants(compilation, mesh, store)
+        self._variants = Variants(compilation, environment, store)
         target = compilation.target
         self._fixed_count = (
             0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stagecut as sc
+from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.nodes import specs
 from stagecut.compiler.lowering import observer
@@ -101,7 +102,11 @@ def test_no_device_is_baked_into_the_graph(name):
             ir.info(node).call = type(call)(**{**vars(call), "as_graph": True})
     meta = torch.device("meta")
     run = Interpreter(
-        piece.nodes, list(piece.batch.values()), piece.nodes, model.to(meta), meta, ir.lowered.context
+        piece.nodes,
+        list(piece.batch.values()),
+        piece.nodes,
+        Environment(model.to(meta), meta),
+        ir.lowered.context,
     )
     values = run(*(list(batch.values())[position].to(meta) for position in piece.batch))
     assert {tensor.device for tensor in tensors_in(values)} == {meta}

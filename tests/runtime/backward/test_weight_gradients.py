@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.overrides import set_forward
 from stagecut.runtime.backward.weight_gradients import WeightGradients
 from tests.support.models import DENSE, MOE, batch_for, tiny
 from tests.support.oracle import assert_same, gradients, split
@@ -19,7 +20,11 @@ both_ways = pytest.mark.parametrize("defer", [False, True], ids=["at_once", "def
 
 
 def take_over(model):
-    return WeightGradients(model, (Conv1D,), min_elements=0)
+    grads = WeightGradients((Conv1D,))
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+            set_forward(module, grads.forward_of(module, module.forward))
+    return grads
 
 
 def train(model, losses, defer):
@@ -110,14 +115,14 @@ def test_deferred_weights_wait_while_other_gradients_arrive():
     assert all(grad is not None for grad in gradients(model).values())
 
 
-def test_nothing_is_taken_over_outside_a_step_or_below_the_threshold():
+def test_nothing_is_taken_over_outside_a_step():
     model = stack()
-    grads = WeightGradients(model, (Conv1D,), min_elements=21)
+    grads = take_over(model)
     with grads.deferred() as outside:
         mean_square(model).backward()
     with grads.enabled(), grads.deferred() as inside:
         mean_square(model).backward()
-        assert (len(outside), len(inside)) == (0, 1)
+        assert (len(outside), len(inside)) == (0, 3)
         inside.run()
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from stagecut.passes import FuseKernels
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.plain import Block, Stack, rows
@@ -23,7 +24,7 @@ class AlmostGelu(nn.Module):
 @pytest.mark.parametrize(("activation", "kernel"), [(Gelu, "GeluBackward0"), (AlmostGelu, "MulBackward0")])
 def test_only_the_real_gelu_is_fused(activation, kernel):
     model = Stack(block=lambda: nn.Sequential(Block(), activation()))
-    Trial(model, passes_for(2), rows()).train(rows())
+    Trial(model, passes_for(2, extra=[FuseKernels()]), rows()).train(rows())
     assert model.blocks[3](rows()[0]).grad_fn.name() == kernel
 
 

@@ -1,0 +1,140 @@
+"""The IR's record of overrides: changes in how a module runs, by its path or for one call."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import (
+    Call,
+    NodeInfo,
+    Origin,
+    Override,
+    TensorSpec,
+    has_info,
+    info,
+    move_path,
+    set_info,
+)
+from stagecut.compiler.graph.scopes import add_node
+from stagecut.compiler.lowering.lower import Setting
+from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS, SPLIT_BACKWARD
+from stagecut.compiler.model.precision import BF16_INPUTS
+from stagecut.compiler.model.skeleton import Skeleton
+
+
+class Overrides(dict[str, tuple[Override, ...]]):
+    """Each module's overrides, innermost first. A Pipeline installs them once, so reruns keep the first's."""
+
+    @classmethod
+    def built_in(cls, setting: Setting) -> "Overrides":
+        overrides, skeleton = cls(), setting.skeleton
+        layers = (nn.Linear, nn.Embedding, *setting.objective.conventions.transposed_linears())
+        for path, entry in skeleton.entries.items():
+            if issubclass(entry.kind, layers) and (name := entry.parameters.get("weight")):
+                is_large = math.prod(skeleton.parameters[name].shape) >= MIN_DEFERRED_ELEMENTS
+                if is_large and skeleton.is_trainable(name):
+                    overrides.add(path, SPLIT_BACKWARD)
+            # The model itself takes the batch as it is.
+            if setting.dtypes and path and entry.parameters:
+                overrides.add(path, BF16_INPUTS)
+        return overrides
+
+    def add(self, path: str, override: Override) -> None:
+        self[path] = tuple(sorted((*self.get(path, ()), override), key=lambda each: each is BF16_INPUTS))
+
+    def discard(self, path: str, override: Override) -> None:
+        if left := tuple(each for each in self.pop(path, ()) if each is not override):
+            self[path] = left
+
+    def split_weights(self, skeleton: Skeleton) -> set[str]:
+        """The weights of the layers whose backward is split."""
+        layers = [skeleton.entries[path] for path, overrides in self.items() if SPLIT_BACKWARD in overrides]
+        return {name for layer in layers if (name := layer.parameters["weight"])}
+
+    def needing_forward(self, path: Any) -> list[Override]:
+        """Those without which the module's graph would compute something else."""
+        found = self.get(path, ()) if isinstance(path, str) else ()
+        return [each for each in found if not (each.optional or each.holds_in_graph)]
+
+    def settle(self, graph: fx.Graph) -> None:
+        """Once the passes are done: drops or refuses the overrides of forwards that no longer run."""
+        if all(each.holds_in_graph for overrides in self.values() for each in overrides):
+            return
+        for path, details in _calls(graph):
+            is_graph = details.call is not None and details.call.as_graph
+            bypassed = [path] if is_graph or details.is_replaced else []
+            for each in (*bypassed, *(scope.target for scope in details.scopes if scope.op == "call_module")):
+                if needed := self.needing_forward(each):
+                    raise StagecutError(
+                        f"{needed[0].author} overrides the forward of {each or 'the model'}, which does not "
+                        "run: the module is open, or runs as its graph. Keep it whole with "
+                        "LeafFusion(leaves=[...]), or change its call with ir.wrap."
+                    )
+                for override in self.get(each, ()):
+                    if override.optional:
+                        self.discard(each, override)
+
+    def describe(self, graph: fx.Graph, skeleton: Skeleton) -> list[dict[str, Any]]:
+        """These and the graph's own, as rows of a plan."""
+        found = [(path, each) for path in skeleton.entries for each in self.get(path, ())]
+        found += [(path, each) for path, details in _calls(graph) for each in details.overrides]
+        rows: dict[tuple[str, str], dict[str, str]] = {}
+        for path, each in found:
+            rows.setdefault((each.label, each.author), {})[path] = skeleton.entries[path].kind.__name__
+        return [{"label": label, "author": author, "modules": row} for (label, author), row in rows.items()]
+
+
+def _calls(graph: fx.Graph, old: str = "", new: str = "") -> Iterator[tuple[str, NodeInfo]]:
+    """The nodes that run, also inside changed calls, each with its module's path."""
+    for details in map(info, filter(has_info, graph.nodes)):
+        yield move_path(details.origin.path, old, new), details
+        if (call := details.call) and call.as_graph and not call.opaque:
+            yield from _calls(call.body, call.body_path, move_path(call.path, old, new))
+
+
+def wrapping(wrapper: Callable[..., Any], author: str, label: str | None) -> Override:
+    label = label or f"wrapped by {_name(wrapper)}"
+    return Override(label, author, lambda module, call, environment: functools.partial(wrapper, call))
+
+
+def replace_node(
+    node: fx.Node, skeleton: Skeleton, path: str, function: Callable[..., Any], args: Any, author: str
+) -> fx.Node:
+    old = info(node)
+    if not isinstance(old.value, TensorSpec) or node.op in ("placeholder", "output"):
+        raise StagecutError(f"node {node.name} does not compute one tensor, so it cannot be replaced.")
+    origin, body = Origin(path, skeleton.entries[path].kind, old.origin.source), fx.Graph()
+    set_info(body.output(()), NodeInfo(origin))
+    reason = "a pass runs a function in its place"
+    call = Call(path, body, path, 1, parameters=skeleton.parameters_under(path), opaque=reason)
+    override = Override(
+        f"run by {_name(function)}",
+        author,
+        lambda module, call, environment: functools.partial(function, module),
+        replaces=True,
+    )
+    details = NodeInfo(
+        origin,
+        old.value,
+        context=old.context,
+        cost=old.cost,
+        call=call,
+        scopes=old.scopes,
+        block=old.block,
+        piece=old.piece,
+        pin=old.pin,
+        overrides=(override,),
+    )
+    with node.graph.inserting_before(node):
+        added = add_node(node.graph, "call_module", path, args, {}, details)
+    node.replace_all_uses_with(added)
+    node.graph.erase_node(node)
+    return added
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,75 @@
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from stagecut.compiler import IR, Pass
+
+_ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
+_GELU = "fused tanh GELU"
+
+
+@dataclass(frozen=True)
+class FuseKernels(Pass):
+    """Swaps in torch's kernel where a module spells one out. The results differ by rounding alone."""
+
+    def run(self, ir: IR) -> None:
+        if ir.pinned:
+            return
+        kinds = {
+            ir.info(node).origin.module_class for node in _calls(ir, ir.graph, set()) if _has_tanh(ir, node)
+        }
+        for path, module in ir.modules.items():
+            if type(module) in kinds and _is_unconfigured(module) and _is_tanh_gelu(module):
+                ir.override(path, _GELU, _fuse_gelu, optional=True)
+
+
+def _calls(ir: IR, graph: fx.Graph, seen: set[fx.Graph]) -> Iterator[fx.Node]:
+    """One of each set of alike module calls, at any depth."""
+    for node in graph.find_nodes(op="call_module"):
+        call = ir.info(node).call
+        if call and call.body not in seen:
+            seen.add(call.body)
+            yield node
+            yield from _calls(ir, call.body, seen)
+
+
+def _has_tanh(ir: IR, node: fx.Node) -> bool:
+    """Whether the call is arithmetic around a tanh, and does nothing else."""
+    details = ir.info(node)
+    call = details.call
+    if call is None or call.opaque or call.flat or details.effects.state or details.effects.writes:
+        return False
+    names = {getattr(each.target, "__name__", each.target) for each in list(call.body.nodes)[1:-1]}
+    return "tanh" in names and names <= _ARITHMETIC
+
+
+def _is_unconfigured(module: nn.Module) -> bool:
+    """A setting could change after the swap. Libraries leave private marks, which forward does not name."""
+    own = vars(module).keys() - vars(nn.Module()).keys()
+    named = getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    return all(name.startswith("_") for name in own) and vars(module).keys().isdisjoint(named)
+
+
+def _is_tanh_gelu(module: nn.Module) -> bool:
+    probe = torch.linspace(-8, 8, 257, dtype=torch.float64, device="cpu")
+    try:
+        actual = module.forward(probe.clone())
+    except TypeError:
+        return False
+    return torch.allclose(actual, _gelu(module.forward, probe), rtol=0, atol=1e-9)
+
+
+def _fuse_gelu(module: nn.Module, forward: Callable[..., Any], environment: Any) -> Callable[..., Any]:
+    return functools.partial(_gelu, forward)
+
+
+def _gelu(spelled_out: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Spelled out, it takes eight passes over a block's widest activation, and keeps four."""
+    if len(args) != 1 or kwargs:
+        return spelled_out(*args, **kwargs)
+    return functional.gelu(args[0], approximate="tanh")
