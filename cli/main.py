@@ -13,7 +13,7 @@ from rich.console import Console
 
 from stagecut import StagecutError
 from stagecut.cli.config_file import nearest, nearest_option, option_names, parse_with_config
-from stagecut.compiler.errors import printable
+from stagecut.compiler import printable
 
 #: Each command's module has `add_arguments(parser)` and `run(args) -> int`, and is imported only to run.
 COMMANDS = {

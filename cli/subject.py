@@ -12,6 +12,7 @@ from torch import nn
 from stagecut import StagecutError
 from stagecut.cli import models
 from stagecut.cli.options import count
+from stagecut.compiler.rng import forked_torch_rng
 from stagecut.testing import example_batch
 
 _MAX_TOKENS = 2**24
@@ -82,8 +83,7 @@ class Subject:
     ) -> Any:
         """`rows` and `length` apply where the user gave none."""
         if self.example:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seed)
+            with forked_torch_rng(seed=seed):
                 return models.call_imported(self.example)
         try:
             return example_batch(

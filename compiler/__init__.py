@@ -2,7 +2,7 @@
 
 from stagecut.compiler.cost.estimates import Estimator, Prediction
 from stagecut.compiler.cost.measuring import measure_groups
-from stagecut.compiler.errors import StagecutError, near_matches, require_choice, require_count
+from stagecut.compiler.errors import StagecutError, near_matches, printable, require_choice, require_count
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import Cost, is_under, specs
 from stagecut.compiler.ir.cutting import Partition
@@ -35,6 +35,7 @@ __all__ = [
     "measure_groups",
     "near_matches",
     "operation_name",
+    "printable",
     "require_choice",
     "require_count",
     "saved_partition",

@@ -1,25 +1,19 @@
 """Times rival set-ups in turns on the same ranks, and turns the result into a test that can fail."""
 
 import gc
-import json
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
-
-_RTOL, _ATOL = 1e-4, 1e-6
-_HALF_PRECISION_ROUNDINGS = 8
+from stagecut.runtime.job.local_ranks import LocalRanks
+from stagecut.testing.compare import agree
 
 
 @dataclass(frozen=True)
@@ -101,32 +95,26 @@ def run_in_turns(
             f"ranks={ranks} needs as many GPUs, but there are {torch.cuda.device_count()}. "
             "Use fewer ranks, or device='cpu'."
         )
-    with tempfile.TemporaryDirectory() as folder:
-        race = _Race(setup, args, ranks, rounds, warmup, device, clock, Path(folder))
-        try:
-            start_processes(race.run, nprocs=ranks, start_method="forkserver")
-        except ProcessException as error:
-            raise StagecutError(f"The benchmark failed on rank {error.error_index}: {error}") from None
-        return Timings(json.loads(race.result.read_text()))
+    with LocalRanks("forkserver") as local:
+        race = _Race(setup, args, rounds, warmup, device, clock)
+        results, failures = local.run_once(ranks, race.run, on_gpus=device == "cuda")
+    for rank, failure in failures.items():
+        raise StagecutError(f"The benchmark failed on rank {rank}: {failure or 'it died.'}") from failure
+    return Timings(results[0])
 
 
 @dataclass(frozen=True)
 class _Race:
     setup: Callable[..., Mapping[str, Contender]]
     args: tuple[Any, ...]
-    ranks: int
     rounds: int
     warmup: int
     device: str
     clock: Callable[[], float]
-    folder: Path
 
-    @property
-    def result(self) -> Path:
-        return self.folder / "seconds.json"
-
-    def run(self, rank: int) -> None:
-        host = self._join(rank)
+    def run(self) -> dict[str, list[float]]:
+        torch.set_num_threads(1)
+        host = dist.new_group(backend="gloo")
         contenders = self.setup(*self.args)
         names = list(contenders)
         seconds = torch.zeros(len(names), self.warmup + self.rounds, dtype=torch.float64, device="cpu")
@@ -138,22 +126,8 @@ class _Race:
                 seconds[index, turn] = self._time(contenders[names[index]], host)
         _check_gradients(contenders, host)
         dist.all_reduce(seconds, dist.ReduceOp.MAX, group=host)
-        if rank == 0:
-            self.result.write_text(
-                json.dumps(dict(zip(names, seconds[:, self.warmup :].tolist(), strict=True)))
-            )
         dist.barrier(host)
-        dist.destroy_process_group()
-
-    def _join(self, rank: int) -> dist.ProcessGroup:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self.ranks))
-        torch.set_num_threads(1)
-        if self.device == "cuda":
-            torch.cuda.set_device(rank)
-        store = dist.FileStore(str(self.folder / "store"), self.ranks)
-        backend = "nccl" if self.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=self.ranks)
-        return dist.new_group(backend="gloo")
+        return dict(zip(names, seconds[:, self.warmup :].tolist(), strict=True))
 
     def _time(self, contender: Contender, host: dist.ProcessGroup) -> float:
         if contender.prepare is not None:
@@ -184,7 +158,7 @@ def _check_gradients(contenders: Mapping[str, Contender], host: dist.ProcessGrou
             if not expected:
                 raise StagecutError(f"{name} gave no gradients to compare. Run a backward in its step.")
             continue
-        wrong = [key for key in actual if key not in expected or not _agree(actual[key], expected[key])]
+        wrong = [key for key in actual if key not in expected or not agree(actual[key], expected[key])]
         held = torch.tensor([key in actual for key in expected], dtype=torch.int32, device="cpu")
         dist.all_reduce(held, group=host)
         wrong += [key for key, holders in zip(expected, held.tolist(), strict=True) if not holders]
@@ -193,14 +167,3 @@ def _check_gradients(contenders: Mapping[str, Contender], host: dist.ProcessGrou
                 f"{name} and {reference} differ in {len(wrong)} of {len(expected)} gradients, such as "
                 f"{', '.join(wrong[:3])}. Give both the same weights, batch and loss scale, with dropout off."
             )
-
-
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    rounding = max(torch.finfo(each.dtype).eps for each in (actual, expected))
-    actual, expected = actual.to(expected.device, torch.float32), expected.float()
-    if rounding <= torch.finfo(torch.float32).eps:
-        return torch.allclose(actual, expected, rtol=_RTOL, atol=_ATOL)
-    # In 16 bits the order of a sum decides its small elements, so only whole tensors can be compared.
-    return bool((actual - expected).norm() <= _HALF_PRECISION_ROUNDINGS * rounding * expected.norm() + _ATOL)

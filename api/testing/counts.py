@@ -10,7 +10,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.program import Compilation
 from stagecut.pipeline import Pipeline
 from stagecut.testing.syncs import watch_syncs
-from stagecut.testing.transfers import Transfer, watch_transfers
+from stagecut.testing.transfers import CountedTransfer, watch_transfers
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class StepCounts:
     #: The line of code behind each time that the host waited for the GPU.
     sync_sources: tuple[str, ...]
     #: Every collective, send and receive, in the order of their starts.
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[CountedTransfer, ...]
 
     @property
     def syncs(self) -> int:
@@ -44,7 +44,7 @@ class StepCounts:
         """The share of `bytes_sent` whose transfer has compute between its start and its wait."""
         return _overlapped(self._on_device())
 
-    def _on_device(self) -> list[Transfer]:
+    def _on_device(self) -> list[CountedTransfer]:
         return [each for each in self.transfers if each.device == self.device]
 
     def __str__(self) -> str:
@@ -60,12 +60,12 @@ class StepCounts:
         return "\n".join(lines)
 
 
-def _overlapped(transfers: Iterable[Transfer]) -> float:
+def _overlapped(transfers: Iterable[CountedTransfer]) -> float:
     sizes = [(each.bytes_sent, each.overlapped) for each in transfers]
     return sum(size for size, hidden in sizes if hidden) / max(1, sum(size for size, _ in sizes))
 
 
-def _summary(transfers: list[Transfer]) -> str:
+def _summary(transfers: list[CountedTransfer]) -> str:
     sent = sum(each.bytes_sent for each in transfers)
     share = f", {_overlapped(transfers):.0%} overlapped" if sent else ""
     return f"{len(transfers)}, {sent:,} bytes sent{share}"

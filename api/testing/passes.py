@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,11 +15,13 @@ from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.rewrite.pass_manager import PassLike, check_passes
+from stagecut.compiler.rng import forked_rng
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.compiler.target import Target
 from stagecut.compiling import compile
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.runtime.batches import Microbatches
+from stagecut.testing.compare import ATOL, RTOL
 
 
 def check_pass(
@@ -31,8 +31,8 @@ def check_pass(
     *,
     loss: Callable[[Any, Any], torch.Tensor] | None = None,
     loss_keys: Sequence[str | int] = (),
-    rtol: float = 1e-4,
-    atol: float = 1e-6,
+    rtol: float = RTOL,
+    atol: float = ATOL,
 ) -> Program:
     """Raises AssertionError unless outputs, loss, gradients and buffers are the model's own, in both modes.
 
@@ -89,13 +89,8 @@ def _results(
     model: nn.Module, run: Callable[..., list[torch.Tensor]], microbatch: Any, has_loss: bool
 ) -> dict[tuple[str, str], torch.Tensor | None]:
     def seeded(with_loss: bool) -> list[torch.Tensor]:
-        host = random.getstate(), np.random.get_state()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            tensors = run(map_tensors(torch.clone, microbatch), with_loss)
-        random.setstate(host[0])
-        np.random.set_state(host[1])
-        return tensors
+        with forked_rng(next((each.device for each in model.parameters() if each.is_cuda), None), seed=0):
+            return run(map_tensors(torch.clone, microbatch), with_loss)
 
     with torch.no_grad():
         results: dict[tuple[str, str], torch.Tensor | None] = {
@@ -125,8 +120,7 @@ def _compiled_run(
     ir, pieces = compilation.variant(microbatch, with_loss)
     values = dict(zip(ir.graph.find_nodes(op="placeholder"), tensors_in(microbatch), strict=True))
     for piece in pieces:
-        inputs = [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)]
-        outputs = [*(node for nodes in piece.sends.values() for node in nodes), *piece.results]
+        inputs, outputs = piece.inputs, piece.outputs
         run = Interpreter(piece.nodes, inputs, outputs, environment, ir.lowered.context)
         given = [values[node].clone() if node in piece.overwrites else values[node] for node in inputs]
         values.update(zip(outputs, run(*given), strict=True))

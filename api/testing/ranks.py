@@ -1,14 +1,13 @@
 """Runs a function on several local processes that form one job, on Gloo or on NCCL."""
 
 import faulthandler
-import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.errors import StagecutError, require_choice, require_count
+from stagecut.runtime.job.local_ranks import LocalRanks, join_local_job, pack_reply
 
-#: How long the others may take to report after a rank has failed. A death takes longer to notice.
-_GRACE_SECONDS, _GRACE_AFTER_DEATH = 2.0, 15.0
 #: How long a rank that has run out of time gets to write where it is.
 _STACK_SECONDS = 0.5
 _DIED = "the process died"
@@ -56,14 +54,11 @@ class RankPool:
         if device == "cuda" and not self._gpus:
             raise StagecutError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
         self._shares_gpus = self._gpus == 1
-        self._context: Any
-        if self._gpus and torch.backends.cuda.is_built():
-            # An import may start the CUDA driver, which does not survive a fork.
-            self._context = multiprocessing.get_context("spawn")
-        else:
-            self._context = multiprocessing.get_context("forkserver")
-            self._context.set_forkserver_preload(["stagecut", "torch._dynamo", *preload])
-        self._workers: list[tuple[Any, Connection]] = []
+        # An import may start the CUDA driver, which does not survive a fork.
+        forks = not (self._gpus and torch.backends.cuda.is_built())
+        self._local = LocalRanks("forkserver" if forks else "spawn")
+        if forks:
+            self._local.context.set_forkserver_preload(["stagecut", "torch._dynamo", *preload])
 
     def run(self, ranks: int, function: Callable[..., Any], *args: Any, timeout: float = 300) -> list[Any]:
         """Calls `function(*args)` on each rank and returns the results by rank.
@@ -76,56 +71,34 @@ class RankPool:
             # NCCL reads its settings once in a process.
             self.close()
             self._shares_gpus = True
-        while (rank := len(self._workers)) < ranks:
-            ours, theirs = self._context.Pipe()
+        while (rank := len(self._local.processes)) < ranks:
             gpu = rank % self._gpus if self._gpus else None
             variables = gpu_sharing_variables(rank) if self._shares_gpus else {}
-            process = self._context.Process(target=_serve, args=(theirs, gpu, variables), daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+            self._local.start(_serve, gpu, variables, daemon=True)
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank in range(ranks):
-                    self._workers[rank][1].send((rank, ranks, folder, job, time.monotonic() + timeout))
+                    self._local.connections[rank].send((rank, ranks, folder, job, time.monotonic() + timeout))
                 return self._collect(ranks, folder, timeout)
             except BaseException:
                 self.close()
                 raise
 
     def _collect(self, ranks: int, folder: str, timeout: float) -> list[Any]:
-        pending: dict[Any, int] = {self._workers[rank][1]: rank for rank in range(ranks)}
-        results: dict[int, Any] = {}
-        failures: dict[int, str] = {}
-        deadline = time.monotonic() + timeout
-        while pending and (ready := wait(list(pending), max(0.0, deadline - time.monotonic()))):
-            for connection in [each for each in pending if each in ready]:
-                rank = pending.pop(connection)
-                try:
-                    succeeded, value = pickle.loads(connection.recv_bytes())
-                except (EOFError, ConnectionError):
-                    succeeded, value = False, _DIED
-                (results if succeeded else failures)[rank] = value
-            if failures:
-                grace = _GRACE_AFTER_DEATH if _DIED in failures.values() else _GRACE_SECONDS
-                deadline = min(deadline, time.monotonic() + grace)
+        results, failures = self._local.collect(ranks, timeout)
         if failures:
-            raise RankFailure(failures)
-        if pending:
-            error = RankFailure(dict.fromkeys(pending.values(), f"no result after {timeout} s"))
+            raise RankFailure({rank: report or _DIED for rank, report in failures.items()})
+        if late := [rank for rank in range(ranks) if rank not in results]:
+            error = RankFailure(dict.fromkeys(late, f"no result after {timeout} s"))
             time.sleep(_STACK_SECONDS)
-            for rank in pending.values():
+            for rank in late:
                 if (stacks := _stacks_file(folder, rank)).exists():
                     error.add_note(f"Rank {rank}'s threads: {stacks.read_text(errors='replace')}")
             raise error
         return [results[rank] for rank in range(ranks)]
 
     def close(self) -> None:
-        for process, connection in self._workers:
-            process.kill()
-            process.join()
-            connection.close()
-        self._workers = []
+        self._local.close()
 
     def __enter__(self) -> "RankPool":
         return self
@@ -162,23 +135,14 @@ def _serve(connection: Connection, gpu: int | None, variables: dict[str, str]) -
         stacks = _stacks_file(folder, rank).open("w")
         faulthandler.dump_traceback_later(max(deadline - time.monotonic(), 1e-3), file=stacks)
         try:
-            # A Pipeline takes the GPU that LOCAL_RANK names.
-            local_rank = rank if gpu is None else gpu
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
-            if gpu is not None:
-                torch.cuda.set_device(gpu)
-            store = dist.FileStore(os.path.join(folder, "store"), ranks)
-            dist.init_process_group(
-                "gloo" if gpu is None else "nccl", store=store, rank=rank, world_size=ranks
-            )
+            join_local_job(rank, ranks, folder, gpu)
             everyone = dist.new_group(backend="gloo")
             function, args = pickle.loads(job)
-            # Plain pickle copies tensors; torch's reducers would share memory with this process.
-            reply = pickle.dumps((True, function(*args)))
+            reply = pack_reply(True, function(*args))
             dist.barrier(everyone)
             dist.destroy_process_group()
         except BaseException:
-            reply = pickle.dumps((False, traceback.format_exc()))
+            reply = pack_reply(False, traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
         stacks.close()
         connection.send_bytes(reply)

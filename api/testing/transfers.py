@@ -49,7 +49,7 @@ _START, _WAIT = "stagecut: start of transfer ", "stagecut: wait for transfer "
 
 
 @dataclass(frozen=True)
-class Transfer:
+class CountedTransfer:
     kind: str
     device: str
     #: What must leave this rank at the least. A backend may send more.
@@ -59,11 +59,11 @@ class Transfer:
 
 
 @contextlib.contextmanager
-def watch_transfers() -> Iterator[list[Transfer]]:
+def watch_transfers() -> Iterator[list[CountedTransfer]]:
     """Gives a list that holds the transfers of all threads once the block has ended."""
     if torch.autograd._profiler_enabled():
         raise StagecutError("A step cannot be counted while torch's profiler runs. Profile another step.")
-    log, transfers = _Log(), list[Transfer]()
+    log, transfers = _Log(), list[CountedTransfer]()
     with log.recording(), profiler.profile(use_kineto=True) as profile:
         yield transfers
     assert profile.kineto_results is not None
@@ -124,7 +124,7 @@ class _Log:
                 self._pending[work] = [index]
         return result
 
-    def transfers(self, events: list[tuple[int, str]]) -> Iterator[Transfer]:
+    def transfers(self, events: list[tuple[int, str]]) -> Iterator[CountedTransfer]:
         times = {name: time for time, name in sorted(events, reverse=True)}
         is_compute = functools.cache(_COMPUTE.match)
         compute = sorted(time for time, name in events if is_compute(name))
@@ -132,7 +132,7 @@ class _Log:
             # A blocking call has no wait of its own.
             start = times.get(f"{_START}{index}", 0)
             end = times.get(f"{_WAIT}{index}", start) if start else 0
-            yield Transfer(*facts, bisect.bisect(compute, start) < bisect.bisect(compute, end))
+            yield CountedTransfer(*facts, bisect.bisect(compute, start) < bisect.bisect(compute, end))
 
 
 def _mark(name: str) -> None:

@@ -19,7 +19,7 @@ from stagecut.cli.attention import FLASH, FLEX, require_runnable
 from stagecut.cli.main import console
 from stagecut.cli.options import Layout, add_layout_arguments, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
-from stagecut.compiler.errors import printable
+from stagecut.compiler import printable
 
 _LENGTH = 512
 _STDOUT = "-"

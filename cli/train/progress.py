@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from stagecut.cli.main import console, discard_output
-from stagecut.compiler.errors import printable
+from stagecut.compiler import printable
 
 
 @dataclass(frozen=True)

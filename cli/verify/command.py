@@ -16,9 +16,10 @@ from stagecut.cli.attention import require_runnable
 from stagecut.cli.main import console
 from stagecut.cli.options import Layout, add_layout_arguments, count, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
-from stagecut.cli.verify.trial import ATOL, LENGTH, ROWS, RTOL, Difference, Trial, plain_loss
-from stagecut.compiler.errors import printable
+from stagecut.cli.verify.trial import LENGTH, ROWS, Difference, Trial
+from stagecut.compiler import printable
 from stagecut.testing import RankFailure, run_on_ranks, shrink_config
+from stagecut.testing.compare import ATOL, RTOL, plain_loss
 
 MISMATCH = 1
 _MAX_PROCESSES = 64

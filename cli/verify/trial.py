@@ -1,9 +1,8 @@
 """Trains a layout and the untouched model side by side, and measures how far apart they get."""
 
 import copy
-import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,11 +15,9 @@ from stagecut.cli.options import Layout
 from stagecut.cli.subject import Subject
 from stagecut.compiler.private.tensors import tree_leaves, tree_map_only
 from stagecut.testing import turn_off_dropout
+from stagecut.testing.compare import measure, plain_loss
 
 ROWS, LENGTH = 2, 16
-RTOL, ATOL = 1e-4, 1e-6
-#: In bf16 a tensor may be off by one rounding, plus this many times the untouched model's own bf16 error.
-_OWN_ERRORS = 3
 _LEARNING_RATE, _MAX_NORM = 0.1, 1.0
 _IGNORED_LABEL = -100
 
@@ -186,24 +183,6 @@ def _on_host(tensors: Tensors) -> Tensors:
     return tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), dict(tensors))
 
 
-def plain_loss(
-    model: nn.Module, microbatch: Any, loss: Callable[..., Tensor] | None, withheld: tuple[str | int, ...]
-) -> Tensor:
-    if isinstance(microbatch, Mapping):
-        output = model(**{key: value for key, value in microbatch.items() if key not in withheld})
-    else:
-        microbatch = (microbatch,) if isinstance(microbatch, Tensor) else tuple(microbatch)
-        size = len(microbatch)
-        output = model(*(each for at, each in enumerate(microbatch) if not {at, at - size} & set(withheld)))
-    if loss is not None:
-        return loss(output, microbatch)
-    if isinstance(output, Mapping):
-        return output["loss"]
-    if hasattr(output, "loss"):
-        return output.loss
-    return output[0] if isinstance(output, tuple | list) else output
-
-
 def _targets(microbatch: Any) -> int:
     labels = microbatch.get("labels") if isinstance(microbatch, Mapping) else None
     if isinstance(labels, Tensor) and not labels.is_floating_point():
@@ -230,37 +209,3 @@ def _relative_error(rounded: Tensors, expected: Tensors) -> float:
         if each is not None and expected.get(name) is not None and expected[name].any()
     ]
     return statistics.median(shares or [0.0])
-
-
-def measure(
-    actual: Tensor | None, expected: Tensor | None, rounded: Tensor | None = None, usual: float = 0.0
-) -> tuple[float | str, float]:
-    """The largest difference, and how many tolerances it is.
-
-    `rounded` is `expected` worked out in bf16. A small tensor's error can be small by luck, so it counts as
-    `usual` times its norm at least.
-    """
-    if actual is None or expected is None:
-        if actual is expected:
-            return 0.0, 0.0
-        return "missing" if actual is None else "not in the untouched model", math.inf
-    if actual.shape != expected.shape:
-        return f"shape {list(actual.shape)}, not {list(expected.shape)}", math.inf
-    if not expected.numel():
-        return 0.0, 0.0
-    expected = expected.detach()
-    if not expected.isfinite().all():
-        return "not finite in the untouched model", math.inf
-    if not actual.isfinite().all():
-        return "not finite", math.inf
-    error = (actual.detach() - expected).abs()
-    if rounded is None:
-        excess = (error / (ATOL + RTOL * expected.abs())).max()
-    else:
-        # In 16 bits the order of a sum decides its small elements, so only whole tensors can be compared.
-        own_error = max((rounded.detach() - expected).norm(), usual * expected.norm())
-        if not own_error.isfinite():
-            return "not finite in the untouched model in bf16", math.inf
-        rounding = torch.finfo(torch.bfloat16).eps * expected.norm()
-        excess = error.norm() / (ATOL + rounding + _OWN_ERRORS * own_error)
-    return float(error.max()), float(excess)

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import random
 import statistics
 import time
 from collections import defaultdict
@@ -22,6 +21,8 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
+from stagecut.compiler.private.modules import buffers_of, parameters_of
+from stagecut.compiler.rng import forked_rng
 
 #: After a round to warm up, a group runs at least this often, and on until this time is spent.
 _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
@@ -49,7 +50,7 @@ def _measure(ir: IR, groups: list[Group]) -> list[Seconds]:
         runs[-1].append(group)
     timed: dict[Hashable, Seconds] = {}
     seconds = []
-    with _random_state_kept(ir.setting.device):
+    with forked_rng(ir.setting.device):
         bench = _Bench(ir)
         for run, piece in zip(runs, _as_pieces(ir, runs), strict=True):
             key = tuple(_signature(node) for group in run for node in group.nodes)
@@ -85,16 +86,6 @@ def _signature(node: fx.Node) -> Hashable:
     return node.op, what, details.value, details.cost, details.context, len(details.overrides)
 
 
-@contextlib.contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    with (
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(random.setstate, random.getstate())
-        yield
-
-
 class _Bench:
     def __init__(self, ir: IR) -> None:
         setting, take_over = ir.setting, ir.target._measuring.weight_gradients
@@ -123,8 +114,7 @@ class _Bench:
         self._left_out = set() if take_over else ir.overrides.split_weights(setting.skeleton)
 
     def time(self, piece: Piece) -> Seconds:
-        sources = [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)]
-        results = [*(node for nodes in piece.sends.values() for node in nodes), *piece.results]
+        sources, results = piece.inputs, piece.outputs
         with contextlib.ExitStack() as stack:
             weights = stack.enter_context(self._filled(piece))
             if self._weight_gradients:
@@ -223,4 +213,4 @@ class _Bench:
 
 
 def _holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    return module._parameters, module._buffers, vars(module)
+    return parameters_of(module), buffers_of(module), vars(module)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
+from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
 
 
@@ -20,7 +21,7 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     assert call is not None
     # What a subclass's own __call__ does around this was recorded in the caller.
     callee: Any = (
-        model.get_submodule(str(node.target))._wrapped_call_impl if node.op == "call_module" else node.target
+        base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
     callee = overridden(callee, node, environment)
     if call.optional or not (call.flat or call.opaque):

@@ -1,17 +1,16 @@
 """Runs a call without keeping its activations, so that nobody can tell that it runs twice."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.graph.nodes import NodeInfo
 from stagecut.compiler.private.modules import buffers_of, parameters_of
+from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
 
 _ABSENT = object()
@@ -29,7 +28,7 @@ def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors, layout = flatten((args, kwargs))
-        state, generators = [_copy(table.get(key, _ABSENT)) for table, key in sites], _host_generators()
+        state, generators = [_copy(table.get(key, _ABSENT)) for table, key in sites], python_rng_state()
         first_call, given = [(args, kwargs)], GIVEN.get()
         journal = call.script.journal(*modules, args, kwargs) if watches else None
         python = journal.snapshot() if journal else {}
@@ -59,7 +58,7 @@ def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module
 @contextlib.contextmanager
 def _as_before(sites: list[_Site], state: list[Any], generators: Any) -> Iterator[None]:
     """The second run changes copies of the state that the first one saw."""
-    present, present_generators = [table.get(key, _ABSENT) for table, key in sites], _host_generators()
+    present, present_generators = [table.get(key, _ABSENT) for table, key in sites], python_rng_state()
     _restore(sites, list(map(_copy, state)), generators)
     try:
         yield
@@ -73,12 +72,7 @@ def _restore(sites: list[_Site], values: list[Any], generators: Any) -> None:
             table.pop(key, None)
         else:
             table[key] = value
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
-
-
-def _host_generators() -> Any:
-    return random.getstate(), np.random.get_state()
+    set_python_rng_state(generators)
 
 
 def _site(model: nn.Module, name: str) -> _Site | None:

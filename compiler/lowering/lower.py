@@ -29,6 +29,7 @@ from stagecut.compiler.model.objective import LOSS, Objective, own_loss, why_no_
 from stagecut.compiler.model.packing import bounds_in, lengths_in
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
 
 _MAX_REAL_RUN_PARAMETERS = 2**30
@@ -126,7 +127,7 @@ class Session:
         trace = self.trace
         watcher = FunctionWatcher(self.calls, self.setting.objective.conventions)
         with (
-            _random_state_kept(self.setting.device),
+            forked_torch_rng(self.setting.device),
             collector_paused(),
             _kernel_failures_unlogged(),
             _uncompiled(),
@@ -431,8 +432,3 @@ def _kernel_failures_unlogged() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(from_elsewhere)
-
-
-def _random_state_kept(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    return torch.random.fork_rng(devices=[device] if on_gpu else [])  # type: ignore[no-any-return]

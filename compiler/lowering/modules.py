@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.graph.primitives import set_buffer
@@ -34,6 +33,14 @@ from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.precision import cast_arguments
+from stagecut.compiler.private.dispatch import FakeTensor
+from stagecut.compiler.private.modules import (
+    CALL,
+    backward_hooks,
+    buffers_of,
+    has_forward_hooks,
+    hooked_forward,
+)
 from stagecut.compiler.python_state.holders import attributes_of, identical
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
@@ -73,14 +80,14 @@ class ModuleRecorder:
         #: Whether a module kept a value that a later forward call might read.
         self.keeps_values = False
         for path, module in self.fake_model.modules.items():
-            vars(module)["_compiled_call_impl"] = functools.partial(self._call, path)
+            vars(module)[CALL] = functools.partial(self._call, path)
         self.restart()
 
     def restart(self) -> None:
         self._recordings.clear()
         for full in self._assigned:
             path, _, name = full.rpartition(".")
-            dict.__setitem__(self.fake_model.modules[path]._buffers, name, self.fake_model.state[full])
+            dict.__setitem__(buffers_of(self.fake_model.modules[path]), name, self.fake_model.state[full])
         #: The modules that could not be recorded, with the reason.
         self.opaque: dict[str, str] = {}
         self._attributes = {path: attribute_ids(module) for path, module in self.fake_model.modules.items()}
@@ -107,7 +114,7 @@ class ModuleRecorder:
                 return self._finish(number, layout, self._reuse(recording, origin, inputs), line)
             if self.fake_model.skeleton.authors.is_own(type(module).__module__):
                 scribe.journal.watch(module)
-            before = {**vars(module), **module._buffers}
+            before = {**vars(module), **buffers_of(module)}
             objects = [(each, attributes_of(each)) for each in leaves(layout) if self._is_plain_object(each)]
             routed = routed_call(self.fake_model.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
@@ -150,7 +157,7 @@ class ModuleRecorder:
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
-            line.call.leaks |= bool(module._forward_hooks or module._forward_pre_hooks)
+            line.call.leaks |= has_forward_hooks(module)
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
@@ -177,7 +184,7 @@ class ModuleRecorder:
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace
-        if module._backward_hooks or module._backward_pre_hooks:
+        if backward_hooks(module):
             frame.give_up("it has backward hooks")
         if routed:
             frame.give_up(_ROUTES)
@@ -193,7 +200,7 @@ class ModuleRecorder:
             frame.give_up(self._real[kind])
             frame.guesses += 1
             return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
-        return module._call_impl(*args, **kwargs)
+        return hooked_forward(module)(*args, **kwargs)
 
     def _is_plain_object(self, value: Any) -> bool:
         kind = type(value)
@@ -212,7 +219,7 @@ class ModuleRecorder:
     ) -> list[str]:
         """The attributes that forward set. A library's module must run itself if its next call sees one."""
         changed = []
-        for name, value in {**vars(module), **module._buffers}.items():
+        for name, value in {**vars(module), **buffers_of(module)}.items():
             old = before.get(name)
             if value is old or (
                 type(value) is type(old) and isinstance(old, int | float | str) and value == old
@@ -222,7 +229,7 @@ class ModuleRecorder:
             expressions = [self.trace.expression(tensor) for tensor in tensors_in(value)]
             if watched:
                 continue
-            if name in module._buffers or (old is not None and not expressions):
+            if name in buffers_of(module) or (old is not None and not expressions):
                 frame.give_up(f"its forward changes self.{name}")
             elif type(value) in (int, float) or any(
                 expression is None or expression.uses_batch for expression in expressions

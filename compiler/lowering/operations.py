@@ -5,12 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-)
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError
@@ -24,6 +18,15 @@ from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
+from stagecut.compiler.private.dispatch import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    OpOverload,
+    OpOverloadPacket,
+    TensorBase,
+    count_dispatch_modes,
+)
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
@@ -68,7 +71,7 @@ class OperationRecorder(TorchFunctionMode):
             if name in UNSCRIPTED:
                 return func(*args, **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
-            is_inner = torch._C._len_torch_dispatch_stack() < (1 if trace.running_for_real else 2)
+            is_inner = count_dispatch_modes() < (1 if trace.running_for_real else 2)
             if func is torch.ops.aten.lift_fresh.default and is_inner:
                 return args[0]
             captured = self._captured(args[1]) if func is add_hook else []
@@ -210,7 +213,7 @@ class OperationRecorder(TorchFunctionMode):
         )
         origin = Origin(trace.frame.origin.path, trace.frame.origin.module_class, line.site[1])
         details = NodeInfo(origin, value, effects, trace.context(), observed.cost)
-        if func is getattr(torch.Tensor, name, None) or func is getattr(torch._C.TensorBase, name, None):
+        if func is getattr(torch.Tensor, name, None) or func is getattr(TensorBase, name, None):
             node = trace.emit("call_method", name, node_args, node_kwargs, details)
         else:
             node = trace.emit("call_function", func, node_args, node_kwargs, details)

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
@@ -25,6 +23,14 @@ from stagecut.compiler.lowering.observer import KernelObserver, storage_id
 from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.private.dispatch import (
+    FakeTensor,
+    is_transformed,
+    no_dispatch_modes,
+    no_torch_function,
+    unset_fake_temporarily,
+)
+from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -75,7 +81,7 @@ class Trace:
         watcher = sys.getprofile()
         sys.setprofile(None)
         try:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 yield
         finally:
             sys.setprofile(watcher)
@@ -128,11 +134,7 @@ class Trace:
 
     def is_outside(self, tensor: torch.Tensor) -> bool:
         """Whether it is a real tensor from elsewhere than the model's state or the batch."""
-        return not (
-            self.running_for_real
-            or isinstance(tensor, FakeTensor)
-            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        )
+        return not (self.running_for_real or isinstance(tensor, FakeTensor) or is_transformed(tensor))
 
     def safe(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake in place of a real tensor, since torch would write to the real one."""
@@ -173,10 +175,10 @@ class Trace:
 
     def expression(self, tensor: torch.Tensor) -> Expression | None:
         held = self.tracked(tensor).expression
-        return held[0] if held and held[1] == tensor._version else None
+        return held[0] if held and held[1] == version_of(tensor) else None
 
     def set_expression(self, tensor: torch.Tensor, expression: Expression | None) -> None:
-        self.tracked(tensor).expression = (expression, tensor._version) if expression else None
+        self.tracked(tensor).expression = (expression, version_of(tensor)) if expression else None
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         dynamic = bool(self.tracked(tensor).dynamic)
@@ -294,7 +296,7 @@ class Trace:
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
-    with unset_fake_temporarily(), _disable_current_modes():
+    with unset_fake_temporarily(), no_dispatch_modes():
         yield
 
 

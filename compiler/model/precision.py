@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import Override
+from stagecut.compiler.private.modules import parameters_of
 
 
 def cast_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """torch's layers need every input cast. Of others' inputs, those after the first may be fp32 scores."""
-    if not any(each is not None and each.dtype == torch.bfloat16 for each in module._parameters.values()):
+    if not any(each is not None and each.dtype == torch.bfloat16 for each in parameters_of(module).values()):
         return args, kwargs
     values = [*args, *kwargs.values()]
     floats = [at for at, each in enumerate(values) if torch.is_tensor(each) and each.is_floating_point()]

@@ -9,6 +9,7 @@ from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, read
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import rebuild
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.private.modules import has_forward_hooks
 from stagecut.compiler.schedules import Link
 
 
@@ -30,6 +31,15 @@ class Piece:
     copies: set[fx.Node] = field(default_factory=set)
     #: Nodes that depend on shapes and buffers alone, such as rotary tables, and so run once a step.
     invariant: set[fx.Node] = field(default_factory=set)
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        """In the order that its interpreter takes them."""
+        return [*self.batch.values(), *(node for nodes in self.receives.values() for node in nodes)]
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return [*(node for nodes in self.sends.values() for node in nodes), *self.results]
 
 
 def spec_of(node: fx.Node) -> TensorSpec:
@@ -99,7 +109,7 @@ def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
         return False
     if node.op == "call_module":
         module = ir.modules[str(node.target)]
-        return not module._forward_hooks and not module._forward_pre_hooks
+        return not has_forward_hooks(module)
     return not is_weight(node) and node.target is not rebuild and str(node.target) not in flow.changed_state
 
 

@@ -9,7 +9,7 @@ import networkx as nx
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.schedules.actions import Action, Exchange, Kind, Link, Transfer
 
-Step = Action | Exchange
+Instruction = Action | Exchange
 #: For each (sending stage, receiving stage): the transfers in posting order, with their batch's start node.
 _Posts = defaultdict[tuple[int, int], list[tuple[Transfer, int]]]
 
@@ -48,7 +48,7 @@ class Traffic:
         ]
 
 
-def check_deadlock(steps: Sequence[Sequence[Step]], links: Iterable[Link]) -> None:
+def check_deadlock(steps: Sequence[Sequence[Instruction]], links: Iterable[Link]) -> None:
     """Refuse steps that hang, or deliver the wrong tensor, under the strict model.
 
     Collectives inside actions add no cycle. Replicas run these same steps, so a cycle through several of
@@ -80,17 +80,17 @@ class _WaitGraph:
     def __init__(self, piece_stages: list[int], links: list[Link]) -> None:
         self.piece_stages = piece_stages
         self.traffic = Traffic(piece_stages, links)
-        self.steps: list[tuple[int, Step]] = []
+        self.steps: list[tuple[int, Instruction]] = []
         self.waits: list[list[int]] = []
         self.sends: _Posts = defaultdict(list)
         self.receives: _Posts = defaultdict(list)
 
-    def _add(self, stage: int, step: Step, waits: list[int]) -> int:
+    def _add(self, stage: int, step: Instruction, waits: list[int]) -> int:
         self.steps.append((stage, step))
         self.waits.append(waits)
         return len(self.waits) - 1
 
-    def add_stage(self, stage: int, steps: Sequence[Step]) -> None:
+    def add_stage(self, stage: int, steps: Sequence[Instruction]) -> None:
         last_action: list[int] = []
         last_exchange: list[int] = []
         unsent: set[Transfer] = set()
@@ -161,7 +161,7 @@ def _name(transfer: Transfer) -> str:
     return f"{payload} {sender}->{receiver} of microbatch {transfer.microbatch}"
 
 
-def _describe(step: Step) -> str:
+def _describe(step: Instruction) -> str:
     if isinstance(step, Action):
         return str(step)
     return ", ".join(

@@ -14,7 +14,7 @@ from itertools import pairwise
 from stagecut.compiler.schedules.actions import Action, Exchange, Kind, Link, Schedule, Transfer
 from stagecut.compiler.schedules.checks import check_actions
 from stagecut.compiler.schedules.costs import Costs, PieceCost, costs_or_equal
-from stagecut.compiler.schedules.deadlock import Step, Traffic, check_deadlock, ends_of
+from stagecut.compiler.schedules.deadlock import Instruction, Traffic, check_deadlock, ends_of
 from stagecut.compiler.schedules.timeline import chain_links, checked_links, run_timeline
 
 _TICKS_IN_LONGEST_ACTION = 1000
@@ -22,14 +22,14 @@ _TICKS_IN_LONGEST_ACTION = 1000
 
 def with_transfers(
     schedule: Schedule, links: Iterable[Link], costs: Costs | None = None
-) -> tuple[tuple[Step, ...], ...]:
+) -> tuple[tuple[Instruction, ...], ...]:
     """Each stage's actions with the exchanges to post between them. All ranks must pass equal arguments."""
     piece_stages = schedule.piece_stages
     training = any(action.kind is not Kind.FORWARD for order in schedule.orders for action in order)
     check_actions(schedule, training=training)
     links = checked_links(links, len(piece_stages))
     traffic = Traffic(piece_stages, links)
-    steps: list[list[Step]] = [[] for _ in schedule.orders]
+    steps: list[list[Instruction]] = [[] for _ in schedule.orders]
     # Only the backward holds a fast stage back. Without one, true costs would let receives pile up.
     for ending in _actions_by_end(schedule, costs if training else None):
         outgoing = {stage: _by_peer(traffic.sends(action), piece_stages) for stage, action in ending.items()}
@@ -48,7 +48,7 @@ def with_transfers(
     return tuple(map(tuple, steps))
 
 
-def _post_awaited_receives_early(steps: list[Step], traffic: Traffic) -> None:
+def _post_awaited_receives_early(steps: list[Instruction], traffic: Traffic) -> None:
     """Where a stage expects to wait for data, post the receive one action sooner, in case that one is slow.
 
     A receive never passes another exchange, so the queue keeps its order and stays free of deadlock.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-Step = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class ChunkedLoss:
     """`cross_entropy(on_logits(head(on_rows(hidden))), labels)`, in `chunks` parts."""
 
     #: Picks and reshapes rows, which commutes with the head.
-    on_rows: Sequence[Step]
+    on_rows: Sequence[Transform]
     #: Works on each logit by itself.
-    on_logits: Sequence[Step]
+    on_logits: Sequence[Transform]
     ignore_index: int
     reduction: str
     dtype: torch.dtype
@@ -100,7 +100,7 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(torch.mm(left, right))
 
 
-def _through(steps: Sequence[Step], tensor: Tensor) -> Tensor:
+def _through(steps: Sequence[Transform], tensor: Tensor) -> Tensor:
     for step in steps:
         tensor = step(tensor)
     return tensor

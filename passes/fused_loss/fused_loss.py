@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.nn import functional
 
 from stagecut.compiler import IR, Cost, Pass, operation_name, require_count, specs
-from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Step
+from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Transform
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")
 _RESHAPES = ("view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze")
@@ -159,10 +159,10 @@ def _check_surroundings(ir: IR, chain: list[fx.Node], loss: fx.Node) -> None:
         node = node.next
 
 
-def _steps(chain: list[fx.Node]) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+def _steps(chain: list[fx.Node]) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
     """What happens to the logits: what can be done to the head's input instead, and what to each chunk."""
-    on_rows: list[Step] = []
-    on_logits: list[Step] = []
+    on_rows: list[Transform] = []
+    on_logits: list[Transform] = []
     classes = specs(chain[0])[0].shape[-1]
     classes_second = len(specs(chain[-1])[0].shape) > 2 and _moves_classes_second(chain[-1])
     for node in chain[1 : len(chain) - classes_second]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+
+from stagecut.compiler.private.dispatch import count_dispatch_modes, is_transforming
 
 
 class Intercept(TorchFunctionMode):
@@ -32,7 +33,6 @@ def is_plain_autograd() -> bool:
     return (
         not torch.compiler.is_compiling()
         and torch.is_grad_enabled()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not count_dispatch_modes()
+        and not is_transforming()
     )

@@ -18,6 +18,8 @@ from torch.nn import functional
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.private.modules import parameters_of
+from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks, version_of, will_execute
 from stagecut.runtime.backward.interception import Intercept, is_plain_autograd, offer
 from stagecut.runtime.backward.products import MatrixProduct, Product, RowSums
 
@@ -128,7 +130,7 @@ class WeightGradients:
     ) -> Any:
         if self._active() and len(args) == 1 and not kwargs:
             # Reading `module.weight` would run a parametrization, which may have side effects.
-            held = module._parameters
+            held = parameters_of(module)
             if "weight" in held and "bias" in held:
                 output = self._linear(transposed, args[0], module.weight, module.bias)
                 if output is not None:
@@ -188,13 +190,13 @@ class WeightGradients:
         if not (self._active() and _is_plain_weight(weight) and _is_plain(input)):
             return None
         padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
-        return _Lookup.apply(weight, input, padding, self)
+        return _DeferredEmbedding.apply(weight, input, padding, self)
 
     def _settle(self, node: Any, product: Product) -> Tensor | None:
         """Adds or queues a gradient, or else returns it for autograd to deliver."""
         weight = node.weight
         try:
-            if not torch._C._will_engine_execute_node(node.next_functions[0][0]):  # type: ignore[attr-defined]
+            if not will_execute(node.next_functions[0][0]):
                 return None
         except RuntimeError:  # torch.autograd.grad wants this gradient returned, and `.grad` left alone.
             return product.whole(weight)
@@ -243,7 +245,7 @@ class _Linear(torch.autograd.Function):
         return ctx.owner._settle(ctx, product), grad_input, grad_bias, None, None
 
 
-class _Lookup(torch.autograd.Function):
+class _DeferredEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, indices: Tensor, padding: int, owner: WeightGradients) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -269,7 +271,7 @@ def _is_plain_weight(weight: Any) -> bool:
 
 
 def _takes_direct_writes(weight: Tensor) -> bool:
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks or not weight.requires_grad:
+    if gradient_hooks(weight) or post_accumulate_hooks(weight) or not weight.requires_grad:
         return False
     is_widened = weight.dtype.itemsize == 2 and weight.grad_dtype == torch.float32
     return (is_widened or weight.grad_dtype == weight.dtype) and (
@@ -278,4 +280,4 @@ def _takes_direct_writes(weight: Tensor) -> bool:
 
 
 def _versions(product: Product) -> list[int]:
-    return [operand._version for operand in product.operands]
+    return [version_of(operand) for operand in product.operands]

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.runtime.checkpoint.codec import bytes_of
 from stagecut.runtime.job.mesh import Mesh
 
 
 def capture_generators(mesh: Mesh) -> dict[str, Any]:
-    states = {
-        "torch": torch.get_rng_state(),
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-    }
+    states = {"torch": torch.get_rng_state(), **python_rng_state()}
     if mesh.device.type == "cuda":
         states["cuda"] = torch.cuda.get_rng_state(mesh.device)
     return states
@@ -24,8 +21,7 @@ def capture_generators(mesh: Mesh) -> dict[str, Any]:
 
 def restore_generators(states: dict[str, Any], mesh: Mesh) -> None:
     torch.set_rng_state(states["torch"])
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    set_python_rng_state(states)
     if mesh.device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], mesh.device)
     else:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.overrides import set_forward
+from stagecut.compiler.private.modules import children_of
 
 _TAKEN = "_taken_by_pipeline"
 _FIXES = {
@@ -42,7 +43,8 @@ def begin_in_train_mode(model: nn.Module) -> None:
         for parent in model.modules()
         if parent.training
         for part in parent.children()
-        if not part.training and not (part._modules and any(each.requires_grad for each in part.parameters()))
+        if not part.training
+        and not (children_of(part) and any(each.requires_grad for each in part.parameters()))
         for each in part.modules()
     ]
     model.train()

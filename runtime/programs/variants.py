@@ -84,8 +84,8 @@ class Variants:
         interpreters = {
             piece.index: Interpreter(
                 piece.nodes,
-                [*piece.batch.values(), *(node for nodes in piece.receives.values() for node in nodes)],
-                [*(node for nodes in piece.sends.values() for node in nodes), *piece.results],
+                piece.inputs,
+                piece.outputs,
                 self._environment,
                 ir.lowered.context,
                 (self._weights, piece.index),

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Unit
+from stagecut.compiler.private.tensors import foreach_copy_
 from stagecut.runtime.sharding.collectives import gather_rows, wait_for
 from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.split import Split
@@ -136,7 +137,7 @@ class WholeBucket(Bucket):
             torch.cat(self._own_rows, out=own_row)
         elif self.staging_bytes:
             parts = own_row.split_with_sizes(self._widths)
-            torch._foreach_copy_(list(map(Split.piece_in, self._splits, parts)), self._own_pieces)
+            foreach_copy_(list(map(Split.piece_in, self._splits, parts)), self._own_pieces)
 
     @cached_property
     def _own_rows(self) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.partition.placing import units_of
 from stagecut.compiler.program import Compilation
+from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.schedules import (
     Action,
     Exchange,
@@ -187,10 +188,7 @@ class Engine:
         seed = digest(
             (int(torch.randint(2**62, (), device="cpu")), mesh.stage * mesh.replicas + mesh.data_rank)
         )
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+        with forked_torch_rng(device, seed):
             yield
 
 

@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.rng import forked_rng
 from stagecut.runtime.weights.meta_model import MetaModel, TensorSite
 from stagecut.runtime.weights.provenance import Lineage, Provenance, seed_generator, stand_in, storage_of
 from stagecut.runtime.weights.steps import InitStep, constructor_steps
@@ -91,7 +91,7 @@ class Initialiser:
         for name, tensor in real.items():
             self._skeleton.slots[name].put(tensor)
         try:
-            with _generators_restored(), torch.no_grad(), torch.device("cpu"):
+            with forked_rng(), torch.no_grad(), torch.device("cpu"):
                 for index in steps:
                     step = self._steps[index]
                     label = f"{self._seed} {step.label}"
@@ -124,14 +124,3 @@ def _unset(slot: TensorSite) -> torch.Tensor:
     return torch.full(
         slot.shape, math.nan if slot.dtype.is_floating_point else 0, dtype=slot.dtype, device="cpu"
     )
-
-
-@contextmanager
-def _generators_restored() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -7,9 +7,9 @@ import transformers
 import stagecut as sc
 from stagecut.cli.main import main
 from stagecut.cli.verify import command as verify_command
-from stagecut.cli.verify.trial import measure
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing import shrink_config
+from stagecut.testing.compare import measure
 from tests.support import plain
 
 PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]

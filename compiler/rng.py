@@ -1,0 +1,44 @@
+"""Saves and restores the state of the global random generators."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def python_rng_state() -> dict[str, Any]:
+    """That of `random` and of numpy, which torch's own tools leave out. Checkpoints hold it in this form."""
+    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+
+
+def set_python_rng_state(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+
+
+@contextlib.contextmanager
+def forked_torch_rng(device: torch.device | None = None, seed: int | None = None) -> Iterator[None]:
+    """Afterwards torch's generators for the CPU and for `device` are as before. Within, `seed` sets them."""
+    # A plan can be made for a GPU that this host does not have.
+    gpus = [device] if device and device.type == "cuda" and torch.cuda.is_available() else []
+    with torch.random.fork_rng(devices=gpus):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def forked_rng(device: torch.device | None = None, seed: int | None = None) -> Iterator[None]:
+    """`forked_torch_rng` that also puts back the generators of `random` and numpy."""
+    before = python_rng_state()
+    try:
+        with forked_torch_rng(device, seed):
+            yield
+    finally:
+        set_python_rng_state(before)
