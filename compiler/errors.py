@@ -19,6 +19,23 @@ class PassError(StagecutError):
     """A pass is out of order, failed, or left a broken IR."""
 
 
+class Reason(str):
+    """Why a module must stay whole, where a smaller module around the same code would not help."""
+
+    fix: str
+
+    @classmethod
+    def of(cls, cause: str, fix: str) -> "Reason":
+        reason = cls(cause)
+        reason.fix = fix
+        return reason
+
+
+def fix_for(reason: str | None) -> str:
+    """How to let a module be cut that stays whole for this reason."""
+    return getattr(reason, "fix", "Move that code into the forward of a small module of its own.")
+
+
 def printable(text: str) -> str:
     """The text with control characters spelled out, so that a name in it cannot steer the terminal."""
     if text.isprintable():

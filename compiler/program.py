@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.cost.estimates import schedule_costs
-from stagecut.compiler.errors import PassError, StagecutError
+from stagecut.compiler.errors import PassError, StagecutError, fix_for
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.pinned import Pinned
@@ -23,6 +23,7 @@ from stagecut.compiler.model.axes import added
 from stagecut.compiler.model.blocks import count_calls
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.partition.late_weights import lend_units, open_unplanned_functions
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.partition.placing import place, units_of
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
@@ -30,6 +31,10 @@ from stagecut.compiler.rewrite.pass_manager import Observer, PassLike, check_pas
 from stagecut.compiler.target import Target
 
 _SPARE_RESTARTS = 8
+
+
+class _WorthOpening(Exception):
+    """The model could be cut, but only around blocks that draw from one generator."""
 
 
 class Compilation:
@@ -63,6 +68,8 @@ class Compilation:
         """Code that changes Python state is surest to be right if left whole, so only a cut opens it."""
         try:
             return attempt()
+        except _WorthOpening:
+            pass
         except StagecutError:
             if self.lessons.opens_state or not self.lessons.closed_state:
                 raise
@@ -94,6 +101,8 @@ class Compilation:
         run_passes(self.ir, self.passes, observer)
         if self._substitutions.pending:
             return
+        if self.lessons.ties_leaves and not self.lessons.opens_state and max(self.ir.piece_stages):
+            raise _WorthOpening
         pieces = cut_into_pieces(self.ir, self.ir.with_loss)
         self.placement = place(self.ir, pieces)
         self._note_unused_blocks()
@@ -152,7 +161,11 @@ class Compilation:
                 substitutions=self._substitutions,
             )
             self._refuse_new_leaves(ir)
+            if self.target.zero > 1:
+                open_unplanned_functions(ir, self.placement)
             run_passes(ir, self.passes)
+            if self.target.zero > 1:
+                lend_units(ir, self.placement)
         pieces = cut_into_pieces(ir, with_loss)
         placed = {unit.name: set(unit.parameters) for unit in self.placement.units}
         for unit in units_of(pieces).values():
@@ -185,8 +198,7 @@ class Compilation:
             if len(inside) > 1 or (is_divided and self.target.zero > 1):
                 raise StagecutError(
                     f"{path or 'The model'} must now run as one leaf, because {reason}, but the plan has "
-                    "divided it. Move that code into the forward of a small module of its own, or use one "
-                    "stage and ZeRO-0 or 1."
+                    f"divided it. {fix_for(reason)} Or use one stage and ZeRO-0 or 1."
                 )
 
     def _compute_dtypes(self) -> dict[str, torch.dtype]:

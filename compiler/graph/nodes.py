@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from stagecut.compiler.errors import fix_for
+
 _KEY = "stagecut"
 #: The last part of a name in `Effects.state` that stands for Python objects which a module changes.
 PYTHON_STATE = "<python>"
@@ -163,6 +165,11 @@ class Call:
     line: Any = field(default=None, repr=False)
     script: Any = field(default=None, repr=False)
 
+    @property
+    def fix(self) -> str:
+        """What the user can change so that it is not `opaque`."""
+        return fix_for(self.opaque)
+
 
 @dataclass(frozen=True, eq=False)
 class Override:
@@ -202,6 +209,8 @@ class NodeInfo:
     call: Call | None = None
     #: It is a `get_attr` of a parameter.
     weight: bool = False
+    #: For a weight that the plan did not see read here: by piece, the unit that gathers it.
+    lent_units: dict[int, str] | None = None
     #: The opened calls that it came from, outermost first.
     scopes: tuple[Scope, ...] = ()
     #: Why passes should leave this call whole.

@@ -69,6 +69,11 @@ def cut_as_pinned(ir: Cuttable) -> None:
     groups, pieces = ir.groups(), [0]
     for group in groups:
         pieces.append(ir.pinned.pieces.get(group.key, pieces[-1]))
+        if pieces[-1] < pieces[-2]:
+            raise StagecutError(
+                f"this batch runs {group.path} after {groups[group.index - 1].path}, which the plan has put "
+                "in a later piece. Keep the order of the blocks the same in every call, or use one stage."
+            )
     _mark(ir, groups, pieces[1:])
 
 

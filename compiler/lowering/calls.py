@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import (
-    PYTHON_STATE,
     Call,
     Cost,
     NodeInfo,
     Origin,
     SideOutput,
     info,
-    join_path,
     set_info,
 )
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.observer import storage_id
-from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.lowering.script import UNSHARE, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
@@ -159,12 +158,13 @@ class CallRecorder:
         trace, frame, details = self.trace, ending.frame, ending.details
         assert details.call is not None
         details.call = replace(details.call, line=line, script=trace.scribe.script)
-        if line and trace.scribe.changes_state(line):
-            state = (*details.effects.state, join_path(frame.origin.path, PYTHON_STATE))
+        if line:
+            state = (*details.effects.state, *trace.scribe.python_state(line, bool(frame.opaque)))
             details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)))
         if needs_graph or frame.side_inputs or holds_traced_objects(layout):
             if frame.opaque:
-                trace.frame.give_up(f"it shares state with a call that cannot be opened: {frame.opaque}")
+                cause = f"it shares state with a call that cannot be opened: {frame.opaque}"
+                trace.frame.give_up(Reason.of(cause, UNSHARE))
             details.call = replace(details.call, as_graph=True)
             args, kwargs = tuple(map(trace.node_for, frame.inputs)), {}
             if frame.side_inputs:
@@ -245,7 +245,7 @@ class CallRecorder:
         if frame.opaque and frame.side_inputs:
             # It finds them by itself, if the whole model has run on its rank.
             reason = f"loss= reads a value that the model leaves behind, and {frame.opaque}"
-            lessons.whole.setdefault("", reason)
+            lessons.whole.setdefault("", Reason.of(reason, "Return it from forward."))
             frame.side_inputs = []
         return LOSS in lessons.rehearsed and not frame.opaque
 

@@ -7,6 +7,8 @@ belongs to this thread, and is set only while the fake model runs.
 import contextlib
 import functools
 import inspect
+import itertools
+import queue
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, MethodType, SimpleNamespace
@@ -17,13 +19,16 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.errors import LoweringError, Reason
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.script import USE_RECOMPUTE
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
+from stagecut.compiler.python_state.journal import differences
+from stagecut.compiler.python_state.output import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
 _CONVERSIONS = tuple(
@@ -43,6 +48,8 @@ class FunctionWatcher:
             torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
             inspect.unwrap(checkpoint).__code__: self._checkpoint,
             CheckpointFunction.forward.__code__: self._reentrant_checkpoint,
+            queue.Queue.get.__code__: self._queue_get,
+            queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             torch.no_grad.__enter__.__code__: self._no_grad,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_CONVERSIONS, self._conversion),
@@ -76,8 +83,23 @@ class FunctionWatcher:
         elif event == "return" and self._open and self._open[-1][0] is frame:
             with torch._C.DisableTorchFunction():
                 self._open.pop()[1](result)
-        elif event == "c_call" and type(getattr(result, "__self__", None)) is torch.Generator:
-            self._generator_method(result)
+        elif event == "c_call":
+            self._builtin(frame, result)
+
+    def _builtin(self, frame: FrameType, function: Any) -> None:
+        owner, scribe = getattr(function, "__self__", None), self.trace.scribe
+        if function is next:
+            scribe.taking(frame)
+        elif type(owner) is torch.Generator:
+            self._generator_method(function)
+        elif type(owner) is queue.SimpleQueue and function.__name__.startswith("get"):
+            scribe.taking(frame, owner)
+        elif function.__name__ in SENDS and not isinstance(owner, torch.Tensor):
+            scribe.sending()
+
+    def _queue_get(self, frame: Any) -> None:
+        caller = frame.f_back.f_back if frame.f_back.f_code.co_name == "get_nowait" else frame.f_back
+        self.trace.scribe.taking(caller, frame.f_locals["self"])
 
     def _generator_method(self, method: Any) -> None:
         """The graph draws later than the Python runs, so only a new generator can be seeded apart from it."""
@@ -163,11 +185,27 @@ class FunctionWatcher:
         return lambda _: vars(module).pop("_apply")
 
     def _checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
+        """What changes inside it changes again in the backward pass, which only the real one repeats."""
+        trace, caller, source = self.trace, self.trace.frame, source_line()
+        line, before, known = trace.scribe.current, trace.scribe.journal.snapshot(), len(caller.graph.nodes)
+
         def leave(result: Any) -> None:
-            self.trace.recompute_depth -= 1
+            trace.recompute_depth -= 1
+            if not (line and torch.is_grad_enabled()):
+                return
+            line.call.checkpointed += differences(before)
+            for node in itertools.islice(reversed(caller.graph.nodes), len(caller.graph.nodes) - known):
+                for name in filter(self._is_buffer, info(node).effects.state):
+                    cause = f"checkpoint changes {name} a second time ({source})"
+                    caller.give_up(Reason.of(cause, USE_RECOMPUTE))
 
         self.trace.recompute_depth += 1
         return leave
+
+    def _is_buffer(self, name: str) -> bool:
+        path, _, attribute = name.rpartition(".")
+        modules = self.trace.fake_model.modules
+        return path in modules and attribute in modules[path]._buffers
 
     def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """Only its results get a gradient, and no value that leaves it by the side."""

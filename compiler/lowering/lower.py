@@ -121,6 +121,7 @@ class Session:
                 yield
             finally:
                 journal.undo()
+                self.trace.scribe.output.close()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -171,35 +172,36 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)
-    iterators = journal.iterators()
-    takers = [
-        each for each in lowered.script.calls() if "next" in each.call.names and each.call.names & iterators
-    ]
-    takers += [
-        each for each in lowered.script.calls() if not all(one.holder.reversible for one in each.call.changes)
-    ]
+    _refuse_taken_items(lowered.script)
     has_changes = any(line.call.changes for line in lowered.script.calls())
-    if lessons.size() != known or not (modules.keeps_values or has_changes or takers):
+    if lessons.size() != known or not (modules.keeps_values or has_changes):
         return
     sites = frozenset(line.site for line in lowered.script.lines)
-    if sites in lessons.studied and not (has_changes or takers):
+    if sites in lessons.studied and not has_changes:
         return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
     modules.restart()
     again = _record(session, microbatch, with_loss)
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
-    sharing = Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons)
-    if taker := next((each for each in takers if each in sharing.differing), None):
-        name = min(taker.call.names & iterators, default="")
-        source = taker.call.where({name})
-        raise LoweringError(
-            f"The model computes with items of the iterator `{name}` ({source}). Lowering has "
-            "taken some, and cannot put them back. Keep a number or a list in its place."
-        )
+    _refuse_taken_items(again.script)
     if lessons.size() == known:
-        sharing.learn()
+        Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons).learn()
         lessons.studied.add(sites)
+
+
+def _refuse_taken_items(script: Script) -> None:
+    moved = (
+        f"the iterator `{min(change.names, default='')}` ({line.call.where(change.names)})"
+        for line in script.calls()
+        for change in line.call.changes
+        if not change.holder.reversible
+    )
+    if source := script.taken_from or next(moved, None):
+        raise LoweringError(
+            f"The model takes items from {source}, and lowering cannot put back those that it took. "
+            "Count with a number, index a list, or take the item in the training loop and pass it in."
+        )
 
 
 def _move_attributes(session: Session) -> bool:
@@ -325,6 +327,7 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     """Notes that the module that raised needs real tensors, or raises if that cannot help."""
     failure, setting = session.modules.failure, session.setting
     if failure is None or failure[0] is not error:
+        session.trace.scribe.output.release()
         raise error
     # A call may fail only because its caller went on with a made-up value.
     blamed = next((frame for frame in _outward(failure[1]) if frame.guesses), failure[1])
@@ -344,6 +347,7 @@ def _prepare_retry(session: Session, error: Exception) -> None:
         size = setting.skeleton.size_of(setting.skeleton.parameters_under(origin.path))
     if tried or size > _MAX_REAL_RUN_PARAMETERS or (isinstance(error, StagecutError) and not origin.path):
         setting.real.clear()
+        session.trace.scribe.output.release()
         advice = "Check that the model itself runs on the same inputs: their names, shapes and dtypes."
         if not tried and size > _MAX_REAL_RUN_PARAMETERS:
             advice = (

@@ -5,14 +5,15 @@ from typing import Any
 
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import Line, Script
-from stagecut.compiler.python_state.journal import ASSIGNS, Change, Journal
+from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.names import ASSIGNS, only_fills
 from stagecut.compiler.structure import Given
 
 
 class Reach:
     def __init__(self, script: Script, functions: Iterable[Any], roots: Iterable[Any]) -> None:
         """`functions` are pairs of code and globals."""
-        self._journal = Journal(script.authors, looks_ahead=True)
+        self._journal = Journal(script.authors, script.lessons.rewritten, looks_ahead=True)
         for code, space in functions:
             self._journal.expect(code, space)
         for root in roots:
@@ -32,6 +33,10 @@ class Reach:
 
     def sees(self, change: Change) -> bool:
         return bool(change.names & self._journal.named) and self._journal.watches(change.holder)
+
+    def only_fills(self, change: Change, may_clear: bool) -> bool:
+        """Whether it never looks into the container."""
+        return all(only_fills(code, change.names, may_clear) for code, _ in self._journal.entered)
 
     def assigns(self) -> set[str]:
         named = self._journal.named

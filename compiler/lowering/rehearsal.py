@@ -41,6 +41,7 @@ from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.python_state.holders import Cache
 from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.structure import Branch, Given, Slot, flatten, map_tensors, parts_of, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -50,6 +51,7 @@ _META = torch.device("meta")
 @dataclass
 class Outcome:
     journal: Journal
+    output: HeldOutput = field(default_factory=HeldOutput)
     #: What was different, if the graph is not right for this run.
     problem: str | None = None
     #: The call in which that was, unless new inputs of the graph can mend it.
@@ -81,8 +83,10 @@ class Rehearsal(TorchFunctionMode):
     def __init__(self, script: Script, watched: bool, computes: bool = False) -> None:
         super().__init__()
         self._script, self._lines, self._watched, self._computes = script, script.lines, watched, computes
-        self._journal = Journal(script.authors)
-        self._outcome = Outcome(self._journal)
+        self._output = HeldOutput()
+        self._held_before = 0
+        self._journal = Journal(script.authors, script.lessons.rewritten, self._output)
+        self._outcome = Outcome(self._journal, self._output)
         self._next = 0
         self._cast: dict[Role, torch.Tensor] = {}
         #: The first line of the graph itself that gave each stand-in.
@@ -96,7 +100,7 @@ class Rehearsal(TorchFunctionMode):
 
     def run(self, objective: Objective, microbatch: Any) -> Outcome:
         outcome = self._outcome
-        with collector_paused(), unobserved():
+        with collector_paused(), unobserved(), contextlib.closing(self._output):
             try:
                 self._perform(objective, microbatch)
             except _Stop:
@@ -257,6 +261,7 @@ class Rehearsal(TorchFunctionMode):
         if call.runs_itself:
             if not self._borrowing and self._watched:
                 self._journal.take()
+                self._held_before = len(self._output.held)
             self._borrowing += 1
         self._current = line
         return True
@@ -269,6 +274,7 @@ class Rehearsal(TorchFunctionMode):
             self._borrowing -= 1
             if not self._borrowing and self._watched:
                 self._borrowed += self._journal.take()
+                del self._output.held[self._held_before :]
 
     def _peek(self) -> Line:
         line = self._lines[self._next]

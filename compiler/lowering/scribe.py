@@ -9,14 +9,18 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
-from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, join_path
+from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
+from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.holders import Cache, Draws
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.journal import Change
+from stagecut.compiler.python_state.names import first_argument
+from stagecut.compiler.python_state.output import HeldOutput
+from stagecut.compiler.python_state.thorough import ThoroughJournal
 from stagecut.compiler.structure import Given, flatten
 
 #: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
@@ -44,14 +48,17 @@ class Tracing(Protocol):
 class Scribe:
     def __init__(self, trace: Tracing, lessons: Lessons) -> None:
         self._trace, self.lessons = trace, lessons
-        self.journal = Journal(trace.fake_model.skeleton.authors)
+        self.output = HeldOutput()
+        self.journal = ThoroughJournal(trace.fake_model.skeleton.authors, lessons.rewritten, self.output)
         self.restart()
 
     def restart(self) -> None:
         fake_model = self._trace.fake_model
+        skeleton = fake_model.skeleton
         self.script = Script(
-            fake_model.skeleton.modules, fake_model.skeleton.authors, fake_model.device, fake_model.in_bf16
+            skeleton.modules, skeleton.authors, fake_model.device, fake_model.in_bf16, self.lessons
         )
+        self.output.held.clear()
         self.script.functions = self.journal.entered
         #: The module or function call in progress.
         self.current: Line | None = None
@@ -66,6 +73,25 @@ class Scribe:
                     self.journal.watch(self.script.modules[each.path])
             line.call.names |= names
             line.call.functions[frame.f_code] = frame.f_globals
+
+    def taking(self, frame: types.FrameType, queue: Any = None) -> None:
+        """The frame calls `next`, or takes an item from this queue."""
+        if not self.script.authors.is_own(frame.f_globals.get("__name__")):
+            return
+        if queue is not None:
+            name = "a queue" if self.journal.knows(queue) else None
+        else:
+            names = first_argument(frame)
+            found = (each for each in names if self.journal.is_one_way(each, frame.f_locals.get(each)))
+            name = next((f"the iterator `{each}`" for each in found), None)
+        if name and not self.script.taken_from:
+            self.script.taken_from = f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"
+
+    def sending(self) -> None:
+        """Something leaves the program. A rehearsal of the loss would come this far, and send it again."""
+        in_loss = self.current and any(each.target == LOSS for each in self.current.outward())
+        if in_loss and not any(each.guesses for each in self._trace.frames()):
+            self.lessons.skips_loss = True
 
     def role(self, tensor: torch.Tensor, varies: bool = False) -> Role:
         trace = self._trace
@@ -169,8 +195,13 @@ class Scribe:
             self.lessons.closed_state = True
             self._trace.frame.give_up(f"it draws random numbers outside torch ({self.current.call.source})")
 
-    def changes_state(self, line: Line) -> bool:
-        return any(not isinstance(each.holder, Cache) for each in line.call.changes)
+    def python_state(self, line: Line, runs_itself: bool) -> list[str]:
+        """Names for the Python state that a call changes. Each rank has its own copy of a generator."""
+        changes_state = any(not isinstance(each.holder, Cache) for each in line.call.changes)
+        inside = self.script.lines[line.index :] if runs_itself else ()
+        changed = [change.holder for each in inside if each.call for change in each.call.changes]
+        generators = [f"<generator {id(each.value)}>" for each in changed if isinstance(each, Draws)]
+        return [join_path(line.path, PYTHON_STATE)] * changes_state + generators
 
 
 def holds_fakes(change: Change) -> bool:

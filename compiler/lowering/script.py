@@ -14,13 +14,17 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from stagecut.compiler.python_state.journal import Authors, Change, Journal
+from stagecut.compiler.python_state.authors import Authors
+from stagecut.compiler.python_state.journal import Change, Journal
 from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
 Site = tuple[str, str, str]
 #: The target of the line for the user's loss function, and of the last line, which holds the result.
 RESULT = "the result"
+#: Ways out, for what keeps a module whole.
+UNSHARE = "Change that state in the training loop, or read no tensor's value in the code that shares it."
+USE_RECOMPUTE = "Use the Recompute pass in place of checkpoint."
 
 
 @dataclass
@@ -41,10 +45,14 @@ class Lessons:
     changing: set[str] = field(default_factory=set)
     #: The sites of each run that was repeated, and did not read what it had kept. Other shapes would not.
     studied: set[frozenset[Site]] = field(default_factory=set)
+    #: The large containers that the Python writes into, by id.
+    rewritten: dict[int, Any] = field(default_factory=dict)
     #: Whether code that changes Python state, or draws from such a generator, may be opened.
     opens_state: bool = False
     #: Whether any such code was kept whole.
     closed_state: bool = False
+    #: Whether leaves draw from one generator, so that no cut can fall between them.
+    ties_leaves: bool = False
     #: Whether the Python has given other values in two runs from the same state.
     unpredictable: bool = False
     #: How often the loss function took another way, though it runs itself.
@@ -54,7 +62,7 @@ class Lessons:
 
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
-        outdating = len(self.whole) + len(self.rehearsed) + len(self.changing)
+        outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike)
 
 
@@ -129,6 +137,8 @@ class CallFacts:
     all_names: set[str] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
     changes_arguments: bool = False
+    #: What changed, also in the calls inside, while it was in torch's `checkpoint`.
+    checkpointed: list[Change] = field(default_factory=list)
     #: It changes Python state that is more than a log, so that a second run would not do the same.
     depends_on_state: bool = False
     #: The module or function, the user's code that ran with its globals, and where the first of that begins.
@@ -168,6 +178,7 @@ class Script:
     authors: Authors
     device: torch.device
     in_bf16: bool
+    lessons: Lessons
     lines: list[Line] = field(default_factory=list)
     batch: tuple[Role, ...] = ()
     #: Functions of torch that neither take nor return a tensor.
@@ -182,6 +193,8 @@ class Script:
     writes_arrays: bool = False
     #: The hooks and custom functions that will run in the backward pass.
     in_backward: list[Any] = field(default_factory=list)
+    #: The first iterator or queue that it took an item from for good, with the line.
+    taken_from: str | None = None
     with_loss: bool = True
     #: Modules that it converts to the dtype and device that they have.
     converted: set[nn.Module] = field(default_factory=set)
@@ -193,7 +206,7 @@ class Script:
 
     def journal(self, *roots: Any, deep: bool = False) -> Journal:
         """Watches what the same functions can reach from these objects."""
-        journal = Journal(self.authors)
+        journal = Journal(self.authors, self.lessons.rewritten)
         for code, space in self.functions:
             journal.expect(code, space)
         for root in roots:

@@ -8,16 +8,20 @@ import functools
 from collections import Counter
 from typing import Any
 
-from stagecut.compiler.lowering.arguments import is_array, leaves
+from stagecut.compiler.errors import Reason, fix_for
+from stagecut.compiler.lowering.arguments import is_array, leaves, same_value
 from stagecut.compiler.lowering.calls import holds_numbers
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
-from stagecut.compiler.lowering.script import Lessons, Line, Script
+from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.python_state.holders import Array, Cache
-from stagecut.compiler.python_state.journal import ASSIGNS, READS_ITEMS, Change, Journal, is_global_generator
+from stagecut.compiler.python_state.holders import Array, Cache, Draws
+from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import Given
+
+_CAPTURE = "Hand the value to the hook or function as an argument, or in a local variable."
 
 
 class Sharing:
@@ -29,6 +33,7 @@ class Sharing:
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, lessons
         self._calls, self.differing = first.calls(), _differing(first, second)
         later = [each for line in second.calls() for each in line.call.changes]
+        self._second = second.calls()
         self._again = {(each.holder, each.key) for each in later}
         first.written |= {name for each in later for name in each.names}
         self._reach = functools.cache(lambda line: Reach.of(line, first))
@@ -40,6 +45,11 @@ class Sharing:
                 self._script.written |= change.names
                 if not isinstance(change.holder, Cache):
                     self._learn(writer, change)
+        for line in self._second:
+            if change := next(filter(_counts, line.call.checkpointed), None):
+                name = min(change.names, default="an object")
+                cause = f"checkpoint changes {name} a second time"
+                self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
 
     def _learn(self, writer: Line, change: Change) -> None:
         lessons, name = self._lessons, min(change.names, default="an object")
@@ -54,20 +64,20 @@ class Sharing:
         if (change.holder, change.key) not in self._again:
             return
         if is_state and writer.target != LOSS and self._backward.sees(change):
-            self._keep_whole(writer, writer, change, f"it changes {name}, which the backward pass reads")
+            cause = f"it changes {name}, which the backward pass reads"
+            self._keep_whole(writer, writer, change.names, cause, _CAPTURE)
         if holds_fakes(change):
+            self._learn_of_tensors(writer, change, name)
             return
         if is_state and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
-            self._keep_whole(writer, writer, change, f"it changes {name}")
+            self._keep_whole(writer, writer, change.names, f"it changes {name}")
         owner = self._journal.owners.get(id(change.holder.value))
         if change.key == "training" and owner is not None and next(owner.buffers(), None) is not None:
             self._keep_whole(
-                writer, writer, change, "it switches the mode of a module with running statistics"
+                writer, writer, {"train", "eval"}, "it switches the mode of a module with running statistics"
             )
-        if not change.holder.reversible and writer.target == LOSS:
-            lessons.skips_loss = True
-        elif writer.target == LOSS and is_state:
+        if writer.target == LOSS and is_state:
             lessons.rehearsed.add(LOSS)
         elif writer.call.changes_arguments and not writer.call.opaque:
             _rehearse(writer, self._calls[0], lessons)
@@ -76,6 +86,35 @@ class Sharing:
         for reader in self._calls:
             if reader is not writer and self._may_read(reader, change):
                 self._pair(writer, reader, change, name)
+
+    def _learn_of_tensors(self, writer: Line, change: Change, name: str) -> None:
+        """The graph carries those that are read, so what is left is code that no recording shows."""
+        for line in self._calls:
+            is_unseen = line.target == LOSS and (line.call.opaque or self._lessons.skips_loss)
+            if is_unseen and not line.holds(writer) and self._may_read(line, change):
+                if not self._only_writes(line, change, True):
+                    cause = f"loss= needs real values and may read its {name}"
+                    self._keep_whole(writer, line, change.names, cause, "Return it from forward.")
+            elif change.is_log and line.holds(writer) and line is not writer and self._clears(line, change):
+                if not _is_in_leaf(writer):
+                    _rehearse(writer, line, self._lessons)
+                elif self._reach(line).only_fills(change, may_clear=True):
+                    cause = f"it clears {name}, which a leaf in it fills"
+                    self._keep_whole(line, writer, change.names, cause, UNSHARE)
+
+    def _clears(self, line: Line, change: Change) -> bool:
+        later = (each for other in self._second if other.target == line.target for each in other.call.changes)
+        return any(each.holder is change.holder and not each.is_log for each in later)
+
+    def _only_writes(self, line: Line, change: Change, is_closed: bool) -> bool:
+        """It adds to the same log, fills a dict that it never looks into, or sets a tensor in its place."""
+        if change.key is not None:
+            own = (
+                each for each in line.call.changes if (each.holder, each.key) == (change.holder, change.key)
+            )
+            return is_closed and any(map(holds_fakes, own))
+        is_table = is_closed and isinstance(change.holder.value, dict)
+        return (change.is_log or is_table) and self._reach(line).only_fills(change, may_clear=is_table)
 
     def _is_steered(self, line: Line, change: Change) -> bool:
         """Whether a call may read what the code around it changes."""
@@ -108,28 +147,24 @@ class Sharing:
             if not each.holds(other)
         ]
         is_closed = any(each.call.opaque for each in apart)
-        if change.is_log and reader not in self.differing and (is_closed or _writes(reader, change)):
+        if reader not in self.differing and self._only_writes(reader, change, is_closed):
             return
-        if is_closed and reader not in self.differing and _only_overwrites(reader, change):
-            return
-        are_blocks = all(
-            each.parent and not each.holds(other) for each, other in ((writer, reader), (reader, writer))
-        )
-        if is_global_generator(change.holder.value) and is_closed and are_blocks:
-            return  # Like dropout, each draws where it runs.
+        are_apart = all(not each.holds(other) for each, other in ((writer, reader), (reader, writer)))
+        if isinstance(change.holder, Draws) and are_apart and all(map(_is_in_leaf, (writer, reader))):
+            self._lessons.ties_leaves = True
+            return  # Both draw where they run, and no cut falls between them.
         if is_closed:
-            self._keep_whole(
-                writer, reader, change, f"code in it shares {name} with a call that needs real values"
-            )
+            cause = f"code in it shares {name} with a call that needs real values"
+            self._keep_whole(writer, reader, change.names, cause, UNSHARE)
         else:
             _rehearse(writer, reader, self._lessons)
             _rehearse(reader, writer, self._lessons)
 
-    def _keep_whole(self, line: Line, other: Line, change: Change, reason: str) -> None:
+    def _keep_whole(self, line: Line, other: Line, names: set[str], cause: str, fix: str = "") -> None:
         """The innermost module around both, or else the model and the loss function."""
         around = next((each for each in line.outward() if each.holds(other) and each.kind == "module"), None)
-        names = {"train", "eval"} if change.key == "training" else change.names
-        reason = f"{reason} ({line.call.where(names)})"
+        cause = f"{cause} ({line.call.where(names)})"
+        reason = Reason.of(cause, fix or fix_for(cause))
         if around is None:
             self._lessons.whole.setdefault(LOSS, reason)
         if not any(each.call.opaque for each in (around or self._calls[0]).outward()):
@@ -144,16 +179,20 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
         held = vars(script.modules[line.target]).keys() & read if line.kind == "module" else ()
         if held and not line.call.opaque:
             reason = f"it reads {min(held)}, which the backward pass sets ({line.call.where(held)})"
-            lessons.whole.setdefault(line.target, reason)
+            lessons.whole.setdefault(line.target, Reason.of(reason, UNSHARE))
 
 
-def _only_overwrites(line: Line, change: Change) -> bool:
-    """It fills or clears a dict that it never looks into, or a tensor in the same attribute."""
-    own = [each for each in line.call.changes if (each.holder, each.key) == (change.holder, change.key)]
-    if change.key is not None:
-        return any(map(holds_fakes, own))
-    writes = bool(own) or "clear" in line.call.names
-    return writes and isinstance(change.holder.value, dict) and READS_ITEMS not in line.call.names
+def _is_in_leaf(line: Line) -> bool:
+    return line.parent is not None and any(each.call.opaque for each in line.outward())
+
+
+def _counts(change: Change) -> bool:
+    """Whether doing it twice is not the same as doing it once, and it is more than a log."""
+    if change.is_log or holds_fakes(change):
+        return False
+    if change.key is None:
+        return not same_value(change.old, change.new)
+    return not same_value(change.old.get(change.key), change.new.get(change.key))
 
 
 def _writes(line: Line, change: Change) -> bool:

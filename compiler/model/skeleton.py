@@ -10,7 +10,7 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import TensorSpec, join_path
 from stagecut.compiler.model.moe import expert_candidates, router_parameters
-from stagecut.compiler.python_state.journal import Authors
+from stagecut.compiler.python_state.authors import Authors
 
 #: A module's class and the name of an attribute, so that it holds for alike blocks too.
 Attribute = tuple[type, str]

@@ -1,9 +1,9 @@
 """The kinds of place in which Python keeps state, and how to read and restore each."""
 
+import array
 import contextvars
 import functools
 import gc
-import io
 import itertools
 import operator
 import random
@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 ABSENT = object()
-#: A longer container is a log or a data set, and what is in it is not followed.
+#: A longer container is a log or a data set. What is in it is followed only once it is known to change.
 LONG = 4096
-#: Of one longer still, only the length is kept.
+#: Of one longer still, only the length is kept until then.
 _LONGEST_COPY = 1 << 17
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 CACHE = type(functools.lru_cache(len))
@@ -177,6 +177,25 @@ class Array(Holder):
         self.value[...] = np.frombuffer(state, self.value.dtype).reshape(self.value.shape)
 
 
+class _Objects(_Items):
+    """A numpy array of Python objects."""
+
+    def read(self) -> Any:
+        return list(self.value.flat)
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        for place, item in enumerate(state):
+            self.value.flat[place] = item
+
+
+class _Bytes(Holder):
+    def read(self) -> Any:
+        return bytes(self.value)
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        self.value[:] = array.array(self.value.typecode, state) if type(self.value) is array.array else state
+
+
 class Draws(Holder):
     """A random generator."""
 
@@ -248,21 +267,50 @@ class _Position(Holder):
             self.value.__setstate__(*state)
 
 
-def holder_of(value: Any) -> Holder | None:
+def is_large(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and value.nbytes > _LARGEST_ARRAY
+    return isinstance(value, dict | list | tuple | set | deque) and len(value) > LONG
+
+
+def holder_of(value: Any, in_full: bool) -> Holder | None:
     """For what the value holds other than in attributes."""
     if isinstance(value, dict | list | set | deque):
-        grows = isinstance(value, dict | list) and len(value) > _LONGEST_COPY
-        return _Length(value) if grows else _Items(value) if len(value) <= _LONGEST_COPY else None
+        if in_full or len(value) <= _LONGEST_COPY:
+            return _Items(value)
+        return _Length(value) if isinstance(value, dict | list) else None
+    if isinstance(value, bytearray | array.array):
+        return _Bytes(value)
     if isinstance(value, types.CellType | contextvars.ContextVar):
         return _Variable(value)
     if isinstance(value, GENERATORS):
         return None if isinstance(value, random.SystemRandom) else Draws(value)
     if isinstance(value, np.ndarray):
-        plain = value.nbytes <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject
-        return Array(value) if plain else None
+        if not value.flags.writeable or (is_large(value) and not in_full):
+            return None
+        return _Objects(value) if value.dtype.hasobject else Array(value)
     if isinstance(value, CACHE):
         return Cache(value)
-    return _Position(value) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else None
+    return _Position(value) if isinstance(value, Iterator) else None
+
+
+def parts(value: Any, in_full: bool) -> Collection[Any]:
+    """What the value holds other than in attributes."""
+    if isinstance(value, dict | list | tuple | deque):
+        if len(value) > LONG and not in_full:
+            return ()
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, types.CellType):
+        return [cell_value(value)]
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod | CACHE):
+        return [value.__wrapped__]
+    return ()
 
 
 def attributes_of(value: Any) -> list[Any]:

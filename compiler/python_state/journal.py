@@ -5,15 +5,13 @@ its code names. The journal follows the same ways just before each function firs
 copy of what it finds. So it never walks a data set that merely hangs on the model.
 """
 
-import dis
-import functools
+import io
 import logging
 import random
 import sys
-import sysconfig
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +20,12 @@ import torch
 from torch import nn
 
 from stagecut.compiler.python_state import holders
+from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.holders import Holder
+from stagecut.compiler.python_state.names import names_used
+from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.structure import tensors_in
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (dict, list, set, deque)
 _TORCH_KEEPS = frozenset(vars(nn.Module()))
@@ -38,49 +38,10 @@ _BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals"})
 _ANY_CHILD = frozenset(
     {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", "_modules", "train"}
 )
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
-_ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
-ASSIGNS = "="
-#: Among the names of code that may look into a container.
-READS_ITEMS = "[]"
-_LOOKS_UP = {"get", "values", "items", "pop", "popitem", "setdefault", "copy", "most_common"}
 #: Our own objects, and those that other threads work on.
 _NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _SMALL = 256
 _NO_NAMES: frozenset[str] = frozenset()
-
-
-class Authors:
-    """Tells the user's own code from libraries, which keep their state to themselves."""
-
-    def __init__(self, classes: Iterable[type], vouched: Iterable[str]) -> None:
-        """The packages of the model's `classes` are the user's, even if installed, unless vouched for."""
-        classes = {base for kind in set(classes) for base in kind.__mro__}
-        self._vouched = set(vouched)
-        self._packages = {_package(kind.__module__) for kind in classes} - {"torch", *self._vouched}
-        self._known: dict[str, bool] = {}
-        spaces: list[Mapping[str, Any]] = [
-            vars(kind) for kind in classes if _package(kind.__module__) in self._vouched
-        ]
-        spaces += [
-            vars(sys.modules[name]) for name in {each["__module__"] for each in spaces} & {*sys.modules}
-        ]
-        #: The caches of the libraries that define the model's classes.
-        self.caches = [each for space in spaces for each in space.values() if type(each) is holders.CACHE]
-
-    def is_own(self, name: Any) -> bool:
-        """Whether the Python module of this name is the user's."""
-        if name not in self._known:
-            file, package = str(getattr(sys.modules.get(name), "__file__", None) or ""), _package(name)
-            installed = "site-packages" in file or "dist-packages" in file
-            standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
-            standard |= package.startswith("namedtuple_")
-            known = standard or package in ("stagecut", "torch", "numpy", *self._vouched)
-            self._known[name] = not known and (not installed or package in self._packages)
-        return self._known[name]
-
-    def is_vouched(self, name: Any) -> bool:
-        return _package(name) in self._vouched
 
 
 @dataclass(frozen=True)
@@ -110,9 +71,21 @@ class Change:
 
 
 class Journal:
-    def __init__(self, authors: Authors, looks_ahead: bool = False) -> None:
-        """With `looks_ahead`, each helper function that can be reached counts as if it had run."""
-        self._authors, self._looks_ahead = authors, looks_ahead
+    def __init__(
+        self,
+        authors: Authors,
+        rewritten: Collection[int] = (),
+        output: HeldOutput | None = None,
+        looks_ahead: bool = False,
+    ) -> None:
+        """`rewritten` has the ids of the large containers that are watched in full all the same.
+
+        With `looks_ahead`, each helper function that can be reached counts as if it had run.
+        """
+        self._authors, self._rewritten, self._looks_ahead = authors, rewritten, looks_ahead
+        self._output = output
+        #: The large containers and the iterators in which it may miss a change, by id.
+        self.overlooked: dict[int, Any] = {}
         #: Each holder's state when it was found, and when `take` last looked.
         self._first: dict[Holder, Any] = {}
         self._last: dict[Holder, Any] = {}
@@ -147,8 +120,10 @@ class Journal:
             self._follow([(random.random, "random"), (np.random.rand, "random")])
             names = frozenset({"random"})
         if is_own:
-            names = _names_used(code)
+            names = names_used(code)
             self.entered.append((code, space))
+            if self._output and "print" in names:
+                self._output.hold_print(space)
             new = names - self.named
             self.named |= new
             found = [(each[name], name) for each in self._spaces for name in new if name in each]
@@ -185,18 +160,18 @@ class Journal:
         """The names of the lists, dicts and the like that it watches."""
         return {name for each in self._first if isinstance(each.value, _CONTAINERS) for name in each.names}
 
-    def iterators(self) -> set[str]:
-        """The names of those that cannot take an item back."""
-        return {name for each in self._first if not each.reversible for name in each.names}
+    def is_one_way(self, name: str, value: Any) -> bool:
+        """Whether it watches an iterator, of this name or this very one, that cannot take an item back."""
+        return any(name in each.names or value is each.value for each in self._first if not each.reversible)
 
     def take(self) -> list[Change]:
         """What has changed since the last call."""
-        changes = _differences(self._last)
+        changes = differences(self._last)
         self._last.update((change.holder, change.new) for change in changes)
         return changes
 
     def changes(self) -> list[Change]:
-        return _differences(self._first)
+        return differences(self._first)
 
     def undo(self) -> None:
         self.restore(self._first)
@@ -206,7 +181,7 @@ class Journal:
         return {holder: holder.read() for holder in self._first if not isinstance(holder, holders.Cache)}
 
     def restore(self, snapshot: dict[Holder, Any]) -> None:
-        for change in _differences(snapshot):
+        for change in differences(snapshot):
             change.undo()
         self._last.update(snapshot)
 
@@ -214,13 +189,22 @@ class Journal:
         while pending:
             value, name = pending.pop()
             kind = type(value)
-            if kind in _IMMUTABLE or issubclass(kind, torch.Tensor | logging.Logger):
+            if kind in _IMMUTABLE or issubclass(kind, torch.Tensor):
                 continue
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
+                if self._output:
+                    self._output.hold(value)
                 pending += self._open(value, name, deep)
+            if id(value) in self.overlooked and name in self.named:
+                self._named_overlooked(value, name)
+            elif id(value) in self.overlooked:
+                self._waiting[name].append(value)
             if name and (holder := self._holders.get((id(value), Holder))):
                 holder.names.add(name)
+
+    def _named_overlooked(self, value: Any, name: str) -> None:
+        """Code names a value that is not watched in full."""
 
     def _open(self, value: Any, name: str, deep: bool) -> list[tuple[Any, str]]:
         """Starts to watch the value, and returns what can be reached through it."""
@@ -228,7 +212,7 @@ class Journal:
         if issubclass(kind, Holder):
             self._add(value, dict)
             return []
-        if _package(kind.__module__) in _NOT_FOLLOWED:
+        if package_of(kind.__module__) in _NOT_FOLLOWED or issubclass(kind, logging.Logger | io.IOBase):
             return []
         if issubclass(kind, types.ModuleType):
             return self._in_globals(vars(value)) if self._authors.is_own(value.__name__) else []
@@ -241,8 +225,12 @@ class Journal:
             return found
         if issubclass(kind, nn.Module):
             return self._in_module(value, deep)
-        found = [(each, name) for each in _parts(value)]
-        if holder := holders.holder_of(value):
+        in_full = id(value) in self._rewritten
+        found = [(each, name) for each in holders.parts(value, in_full)]
+        holder = holders.holder_of(value, in_full)
+        if (holders.is_large(value) and not in_full) or (holder and not holder.reversible):
+            self.overlooked[id(value)] = value
+        if holder:
             self._add(holder, Holder)
             if isinstance(holder, holders.Cache) and self._authors.is_own(value.__module__):
                 found += [(each, name) for each in holder.results()]
@@ -320,7 +308,7 @@ class Journal:
     def _in_globals(self, space: dict[str, Any]) -> list[tuple[Any, str]]:
         if (id(space), dict) in self._holders:
             return []
-        self._add(holders.SomeAttributes(space, lambda name, _: name in self.named), dict)
+        self._add(holders.SomeAttributes(space, lambda name, _: name in self.named and name != "print"), dict)
         self._spaces.append(space)
         return [(space[name], name) for name in self.named & space.keys()]
 
@@ -345,51 +333,13 @@ class Journal:
         return self._holders[key]
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_used(code: types.CodeType) -> frozenset[str]:
-    """Those that it may assign are also there with `ASSIGNS` before them, which alone stands for any item."""
-    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
-    stores = [each for each in dis.get_instructions(code) if each.opname in _STORES]
-    assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
-    assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
-    indexes = (each.opname == "BINARY_SUBSCR" or each.argrepr == "[]" for each in dis.get_instructions(code))
-    if any(indexes) or not _LOOKS_UP.isdisjoint(code.co_names):
-        texts.append(READS_ITEMS)
-    return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
-
-
-def is_global_generator(value: Any) -> bool:
-    return value is random.random.__self__ or value is np.random.rand.__self__  # type: ignore[attr-defined]
-
-
-def _differences(states: dict[Holder, Any]) -> list[Change]:
+def differences(states: dict[Holder, Any]) -> list[Change]:
     changes = []
     for holder, old in list(states.items()):
         new = holder.read()
         if keys := holder.changed(old, new):
             changes += [Change(holder, key, old, new) for key in keys]
     return changes
-
-
-def _parts(value: Any) -> Collection[Any]:
-    """What the value holds other than in attributes."""
-    if isinstance(value, dict | list | tuple | deque):
-        return () if len(value) > holders.LONG else value.values() if isinstance(value, dict) else value
-    if isinstance(value, types.CellType):
-        return [holders.cell_value(value)]
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return [value.__self__, getattr(value, "__func__", None)]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, staticmethod | classmethod | holders.CACHE):
-        return [value.__wrapped__]
-    return ()
-
-
-def _package(name: Any) -> str:
-    return str(name).partition(".")[0]
 
 
 def _is_importing(frame: Any) -> bool:

@@ -42,7 +42,7 @@ def why_no_cuts(ir: IR, groups: list[Group], pieces: int) -> str:
         call = ir.info(group.anchor).call if group.anchor else None
         if call and call.opaque and any(is_under(block, group.path) for block in ir.repeated_blocks()):
             reasons.append(f"{group.path or 'The model'} is one leaf because {call.opaque}.")
-            reasons.append("Move that code into the forward of a small module of its own.")
+            reasons.append(call.fix)
     return " ".join(
         [
             f"{pieces} pieces (stages x chunks) were asked for,",

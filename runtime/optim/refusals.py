@@ -44,11 +44,15 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adafactor) else ():
+    # transformers has a class of the same name, and need not be installed.
+    makers = {
+        kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__ if kind.__name__ == "Adafactor"
+    }
+    for group in optimizer.param_groups if makers & {"torch", "transformers"} else ():
         for parameter in group["params"]:
             if parameter.requires_grad and hasattr(parameter, _PART_OF):
                 raise StagecutError(
-                    f"torch's Adafactor sizes its step by the norm of all of {getattr(parameter, _PART_OF)}, "
+                    f"Adafactor sizes its step by the norm of all of {getattr(parameter, _PART_OF)}, "
                     "and would see only this rank's part. Use zero=0 and give partitioned experts to another "
                     "optimizer, or use an element-wise one such as AdamW."
                 )

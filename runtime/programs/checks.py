@@ -19,7 +19,8 @@ from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.python_state.holders import attributes_of, identical
-from stagecut.compiler.python_state.journal import ASSIGNS, Journal
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
 
@@ -110,13 +111,15 @@ class Check:
         if self._fallback:
             journal, signature = self._fallback
             same = signature == microbatch.exact_signature and not journal.changes()
-            return Outcome(Journal(self.script.authors), None if same else "an attribute or argument changed")
+            return Outcome(
+                Journal(self.script.authors), problem=None if same else "an attribute or argument changed"
+            )
         modules = self.script.modules
         if unlike := {
             path for path, old in self._alike.items() if not identical(old, attributes_of(modules[path]))
         }:
             self._lessons.unlike |= unlike
-            return Outcome(Journal(self.script.authors), f"an attribute of {min(unlike)} changed")
+            return Outcome(Journal(self.script.authors), problem=f"an attribute of {min(unlike)} changed")
         outcome = Rehearsal(self.script, self.watched, self._computes).run(self._objective, microbatch.value)
         if outcome.caches and not outcome.problem:
             self._computes = True

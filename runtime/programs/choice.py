@@ -5,7 +5,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.errors import LoweringError, StagecutError
 from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.rehearsal import Outcome
 from stagecut.compiler.model.objective import LOSS
@@ -43,6 +43,8 @@ class Choice:
         if error:
             self._undo()
         else:
+            for outcome in self._done:
+                outcome.output.release()
             self._variants.recurrence.note_step(self._cause)
 
     def known(self, microbatches: list[Microbatch]) -> list[Variant] | None:
@@ -87,9 +89,10 @@ class Choice:
         return None
 
     def _accept(self, microbatch: Microbatch, key: Hashable, variant: Variant, outcome: Outcome) -> _Checked:
-        if microbatch.is_filler and outcome.changes:
+        has_effects = outcome.changes or outcome.output.held or outcome.journal.overlooked
+        if microbatch.is_filler and has_effects:
             outcome.journal.undo()
-        elif outcome.changes:
+        elif has_effects:
             self._done.append(outcome)
             self._steady.clear()
         elif not (outcome.hands_over or (outcome.given and self._lessons.unpredictable)):
@@ -105,9 +108,16 @@ class Choice:
         for _ in range(_MAX_ATTEMPTS):
             try:
                 variant = variants.build(microbatch.value, self._with_loss)
+            except StagecutError as error:
+                if self._failed and self._failed.problem:
+                    error.args = (
+                        f"{error.args[0]}\nThe model was lowered again because {self._failed.problem}.",
+                    )
+                raise
             finally:
                 if is_outdated := lessons.size()[0] != outdating:
                     variants.forget()
+            self._refuse_overlooked_writes()
             if is_outdated and self._done:
                 raise _Outdated
             outdating = lessons.size()[0]
@@ -121,6 +131,15 @@ class Choice:
             f"The model's Python does something new on every call: {self._problem}. Move that code into a "
             "small module of its own, and keep it whole with LeafFusion(leaves=[...])."
         )
+
+    def _refuse_overlooked_writes(self) -> None:
+        """A rehearsal that was not accepted may have written where its journal could not undo it."""
+        failed = self._failed
+        if failed and not self._lessons.rewritten.keys().isdisjoint(failed.journal.overlooked):
+            raise LoweringError(
+                f"The model has begun to write into a container too large to be copied on every step, where "
+                f"{failed.problem}. Write to it from the first call on, or from the training loop."
+            )
 
     def _why_lowered(self, microbatch: Microbatch) -> str:
         if self._failed and self._failed.problem:

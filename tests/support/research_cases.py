@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
+import io
+import logging
 import random
 import types
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from stagecut.passes import Recompute
-from tests.support.plain import WIDTH, Stack, rows
+from tests.support.plain import WIDTH, Block, Stack, rows
 from tests.support.research import Case, error, net, prediction
 
 RIGHT, ONE_STAGE = [], {}
@@ -138,6 +140,51 @@ def outputs_kept_for_the_user():
 
     model = net(run, history=[])
     return Case(model, state=lambda: (model.last, model.history))
+
+
+@right
+def text_that_glue_and_loss_write():
+    file, logger = io.StringIO(), logging.Logger("training")
+    logger.addHandler(logging.StreamHandler(file))
+
+    def run(self, x):
+        logger.warning("%d rows", len(x))
+        return Stack.run(self, x)
+
+    def loss(output, microbatch):
+        result = error(output, microbatch)
+        file.write("loss\n")
+        print(f"{result:.2f}", file=file)
+        return result
+
+    model = net(run, forward=prediction)
+    return Case(model, loss, state=lambda: collections.Counter(file.getvalue().splitlines()))
+
+
+def with_log(summary, use):
+    """Each block appends `summary(result)` to a list, which `use(log, x)` gets before the blocks run."""
+    log = []
+
+    def block(self, x, result):
+        log.append(summary(result))
+        return result
+
+    return Case(net(lambda self, x: Stack.run(self, use(log, x)), block), state=lambda: (len(log), log[-1]))
+
+
+@right
+def list_of_tensors_that_the_glue_clears():
+    return with_log(torch.Tensor.detach, lambda log, x: log.clear() or x)
+
+
+@one_stage("in the training loop")
+def list_of_numbers_that_the_glue_clears():
+    return with_log(lambda result: result.norm().item(), lambda log, x: log.clear() or x)
+
+
+@one_stage("shares log with a call that needs real values")
+def list_of_numbers_that_the_glue_reads():
+    return with_log(lambda result: result.norm().item(), lambda log, x: x / max([1.0, *log]))
 
 
 # Values that change between steps
@@ -636,17 +683,6 @@ def objects_in_an_lru_cache():
 
 
 @right
-def long_list_that_forward_writes():
-    counts = [0] * 5000
-
-    def run(self, x):
-        counts[3] += 1
-        return Stack.run(self, x) * (1 + counts[3] / 10)
-
-    return Case(net(run), state=lambda: counts[3])
-
-
-@right
 def scheduler_that_forward_steps():
     def run(self, x):
         self.schedule.step()
@@ -657,17 +693,50 @@ def scheduler_that_forward_steps():
 
 
 @right
-def iterators_that_no_result_depends_on():
-    numbers, data = itertools.count(), (each for each in range(9))
+def iterator_that_forward_does_not_take_from():
+    def run(self, x):
+        return Stack.run(self, x.data.to(next(self.parameters()).dtype) * 0 + x)
 
-    def loss(output, microbatch):
-        next(numbers)
-        return error(output, microbatch)
+    return Case(net(run, data=(each for each in range(9))))
 
-    model = net(
-        lambda self, x: Stack.run(self, x.to(next(self.parameters()).dtype)), forward=prediction, data=data
-    )
-    return Case(model, loss)
+
+@right
+def large_containers_that_forward_writes():
+    counts, totals, raw = [0] * 200_000, np.zeros(3_000_000), bytearray(1)
+    records = [types.SimpleNamespace(seen=0) for _ in range(5000)]
+
+    def run(self, x):
+        counts[3] += 1
+        totals[5] += 1
+        records[7].seen += 1
+        raw[0] += 1
+        return Stack.run(self, x) / (counts[3] + float(totals[5]) + records[7].seen + raw[0])
+
+    return Case(net(run), state=lambda: (counts[3], totals[5], records[7].seen, raw[0]))
+
+
+def checkpointed(self, x):
+    for block in self.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+@one_stage("Use the Recompute pass")
+def counter_under_checkpoint():
+    def block(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        return (result * (1 + 1 / self.calls)).tanh()
+
+    model = net(checkpointed, block)
+    return Case(model, state=lambda: model.blocks[3].calls)
+
+
+@one_stage("Use the Recompute pass")
+def batch_norm_under_checkpoint():
+    model = net(checkpointed, lambda self, x, result: self.statistics(result))
+    for block in model.blocks:
+        block.statistics = nn.BatchNorm1d(WIDTH)
+    return Case(model, batch=lambda step: rows(16, step))
 
 
 @right
@@ -704,6 +773,20 @@ def mixup_from_its_own_generator():
 def mixup_from_the_global_generators():
     forward = mixup(lambda self, count: (random.random(), np.random.permutation(count)))
     return Case(net(forward=forward), lowerings=3)
+
+
+@right
+def blocks_that_draw_from_random():
+    return Case(net(block=lambda self, x, result: result * random.uniform(0.9, 1.1)))
+
+
+@right
+def leaves_that_draw_from_random():
+    class Layer(Block):
+        def forward(self, x):
+            return super().forward(x) * random.uniform(0.9, 1.1) if x.norm() > 0 else x
+
+    return Case(Stack(block=Layer))
 
 
 @one_stage("sets the state of a generator")
@@ -843,6 +926,18 @@ def loss_that_sums_aux_and_logs():
         return total
 
     return Case(model, loss, state=lambda: log)
+
+
+@one_stage("may read its aux")
+def logging_loss_that_sums_aux_later():
+    model = net(block=leave_aux, forward=prediction, warm=False)
+
+    def loss(output, microbatch):
+        total = error(output, microbatch)
+        total.item()
+        return total + sum(getattr(each, "aux", 0) for each in model.blocks) if model.warm else total
+
+    return Case(model, loss, lambda step: setattr(model, "warm", step > 1))
 
 
 @right

@@ -1,5 +1,6 @@
 """Python state in a model is followed, or refused with its line. It is never frozen or left fake."""
 
+import itertools
 import queue
 import random
 import re
@@ -44,9 +45,9 @@ def test_what_cannot_be_cut_is_refused_with_its_line(ranks, case):
     ranks.run(2, is_refused, case)
 
 
-def sharded(case):
+def sharded(case, **options):
     ours, reference = case(), case()
-    trial = Trial(ours.model, passes_for(1), rows(2), ours.loss, zero=3)
+    trial = Trial(ours.model, passes_for(1), rows(2), ours.loss, **options)
     trial.reference, trial.loss = reference.model, reference.loss
     for step in range(3):
         ours.edit(step), reference.edit(step)
@@ -60,21 +61,24 @@ def penalty(starts, logs=False):
         result = error(output, microbatch)
         if logs:
             result.item()
-        return result + factor[0] * model.head.weight.norm() if factor[0] >= starts else result
+        if factor[0] < starts:
+            return result
+        return result + factor[0] * sum(each.square().sum() for each in model.parameters()) / 100
 
     return Case(model, loss, lambda step: factor.__setitem__(0, float(step)))
 
 
-def penalties_under_zero_3():
-    sharded(cases.loss_that_sums_aux)
-    sharded(lambda: penalty(starts=0))
-    for logs in (False, True):
-        with pytest.raises(sc.StagecutError, match="from the start, with a factor of zero"):
-            sharded(lambda logs=logs: penalty(starts=1, logs=logs))
+def penalties_under_zero():
+    sharded(cases.loss_that_sums_aux, zero=3)
+    sharded(lambda: penalty(starts=0), zero=3)
+    for zero, schedule in ((2, "1f1b"), (3, "1f1b"), (3, "zb1p")):
+        sharded(lambda: penalty(starts=1), zero=zero, schedule=schedule, microbatches=2)
+    with pytest.raises(sc.StagecutError, match="from the start, with a factor of zero"):
+        sharded(lambda: penalty(starts=1, logs=True), zero=3)
 
 
-def test_a_loss_that_reads_the_model_under_zero_3(ranks):
-    ranks.run(2, penalties_under_zero_3)
+def test_a_loss_that_reads_the_model_under_zero(ranks):
+    ranks.run(2, penalties_under_zero)
 
 
 @pytest.mark.parametrize("stages", [1, 99])
@@ -203,12 +207,74 @@ def test_a_refused_step_changes_nothing():
     assert case.state() == {"calls": 0}
 
 
-def test_an_iterator_that_cannot_be_put_back_is_refused():
-    model = net(
-        lambda self, x: Stack.run(self, x * next(self.scales)), scales=(each for each in range(1, 99))
-    )
-    with pytest.raises(sc.StagecutError, match="iterator `scales`"):
+@pytest.mark.parametrize(
+    "source", [lambda: (each for each in range(1, 99)), itertools.count, lambda: itertools.cycle([1, 1, 2])]
+)
+def test_an_iterator_that_cannot_be_put_back_is_refused(source):
+    model = net(lambda self, x: Stack.run(self, x * next(self.scales)), scales=source())
+    with pytest.raises(sc.StagecutError, match=r"iterator `scales` \(.*test_research_code\.py:\d+"):
         compiled(Case(model), 1)
+
+
+def test_taking_from_a_queue_is_refused():
+    model = net(lambda self, x: Stack.run(self, x * self.scales.get_nowait()), scales=queue.Queue())
+    model.scales.queue.extend(range(9))
+    with pytest.raises(sc.StagecutError, match=r"a queue \(.*test_research_code\.py:\d+"):
+        compiled(Case(model), 1)
+
+
+def test_a_write_that_could_not_be_undone_is_refused():
+    def run(self, x):
+        if self.counting:
+            self.counts[3] += 1
+        return Stack.run(self, x) * (1 + self.counts[3])
+
+    model = net(run, counts=[0] * 200_000, counting=False)
+    pipe = sc.Pipeline(compiled(Case(model), 1))
+    pipe.train_step(rows())
+    model.counting = True
+    with pytest.raises(sc.StagecutError, match=r"too large.*test_research_code\.py:\d+"):
+        pipe.train_step(rows())
+
+
+def test_blocks_that_draw_from_one_generator_are_divided_evenly():
+    groups = compiled(cases.blocks_that_draw_from_random(), 2).ir.groups()
+    assert [group.piece for group in groups if group.is_block] == [0, 0, 1, 1]
+
+
+def test_a_new_order_of_blocks_is_refused_with_its_line():
+    def run(self, x):
+        for index in self.order:
+            x = self.blocks[index](x)
+        return x
+
+    model = net(run, order=[0, 1, 2, 3])
+    pipe = sc.Pipeline(compiled(Case(model), 2))
+    pipe.train_step(rows())
+    model.order.reverse()
+    with pytest.raises(sc.StagecutError, match=r"(?s)order of the blocks.*test_research_code\.py:\d+"):
+        pipe.train_step(rows())
+
+
+def test_a_loss_that_sends_something_is_not_rehearsed():
+    sent = queue.SimpleQueue()
+
+    def loss(output, microbatch):
+        sent.put(len(output))
+        return error(output, microbatch)
+
+    pipe = sc.Pipeline(compiled(Case(net(forward=prediction), loss), 2), microbatches=2)
+    pipe.train_step(rows())
+    before = sent.qsize()
+    pipe.train_step(rows())
+    assert sent.qsize() == before + 2
+
+
+def test_what_a_failing_model_printed_is_shown(capsys):
+    with pytest.raises(sc.StagecutError):
+        compiled(Case(net(lambda self, x: print("so far") or x.view(7, -1))), 1)
+    assert "so far" in capsys.readouterr().out
+    assert "print" not in globals()
 
 
 def packed():

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import stagecut as sc
 from stagecut.testing import RankFailure
@@ -89,8 +90,9 @@ def step_with_adafactor(name, degree, zero, refused):
     trial.step(*(batch_for(name, seed=seed) for seed in range(trial.pipe.data_size)))
     before = trial.pipe.full_state_dict()
     if refused:
-        with pytest.raises(sc.StagecutError, match=f"Adafactor.*{refused}"):
-            torch.optim.Adafactor(trial.pipe.parameters()).step()
+        for kind in (torch.optim.Adafactor, transformers.Adafactor):
+            with pytest.raises(sc.StagecutError, match=f"Adafactor.*{refused}"):
+                kind(trial.pipe.parameters()).step()
         assert_same(trial.pipe.full_state_dict(), before)
     # What the refusal suggests: Adafactor for the rest.
     for model in (trial.pipe, trial.reference) if not (zero and refused) else ():

@@ -1,0 +1,45 @@
+"""Tells the user's own code from libraries, which keep their state to themselves."""
+
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from stagecut.compiler.python_state import holders
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Authors:
+    def __init__(self, classes: Iterable[type], vouched: Iterable[str]) -> None:
+        """The packages of the model's `classes` are the user's, even if installed, unless vouched for."""
+        classes = {base for kind in set(classes) for base in kind.__mro__}
+        self._vouched = set(vouched)
+        self._packages = {package_of(kind.__module__) for kind in classes} - {"torch", *self._vouched}
+        self._known: dict[str, bool] = {}
+        spaces: list[Mapping[str, Any]] = [
+            vars(kind) for kind in classes if package_of(kind.__module__) in self._vouched
+        ]
+        spaces += [
+            vars(sys.modules[name]) for name in {each["__module__"] for each in spaces} & {*sys.modules}
+        ]
+        #: The caches of the libraries that define the model's classes.
+        self.caches = [each for space in spaces for each in space.values() if type(each) is holders.CACHE]
+
+    def is_own(self, name: Any) -> bool:
+        """Whether the Python module of this name is the user's."""
+        if name not in self._known:
+            file, package = str(getattr(sys.modules.get(name), "__file__", None) or ""), package_of(name)
+            installed = "site-packages" in file or "dist-packages" in file
+            standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
+            standard |= package.startswith("namedtuple_")
+            known = standard or package in ("stagecut", "torch", "numpy", *self._vouched)
+            self._known[name] = not known and (not installed or package in self._packages)
+        return self._known[name]
+
+    def is_vouched(self, name: Any) -> bool:
+        return package_of(name) in self._vouched
+
+
+def package_of(name: Any) -> str:
+    return str(name).partition(".")[0]
