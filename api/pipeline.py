@@ -107,9 +107,7 @@ class Pipeline:
                 placement,
                 mesh,
                 zero=compilation.target.zero,
-                precision=compilation.target.precision,
                 source=source,
-                keep_fp32=compilation.keep_fp32,
                 deferred=deferred_weights(compilation.ir),
             )
             if source:
@@ -188,7 +186,10 @@ class Pipeline:
         return self.train(False)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters under their original names. Sharded ones are DTensors of the full shape."""
+        """This rank's parameters under their original names.
+
+        What ZeRO or the experts divide is a DTensor. What a pass sharded is this rank's slice.
+        """
         return ((name, shard.parameter) for name, shard in self._shards.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:

@@ -17,7 +17,8 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ParameterInfo, Placement
 from stagecut.runtime.job.agreement import AgreedError, gather_objects, on_all_ranks
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.shard import Region, Shard, local_part
+from stagecut.runtime.sharding.regions import Region
+from stagecut.runtime.sharding.shard import Shard
 from stagecut.runtime.weights.export import FILE_BYTES, export
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.meta_model import MetaModel
@@ -107,9 +108,7 @@ def save_pretrained(
         name: torch.empty(info.shape, dtype=info.dtype, device="meta")
         for name, info in placement.parameters.items()
     }
-    parts = {
-        name: (shard.region, local_part(shard.parameter)) for name, shard in shards.items() if shard.primary
-    }
+    parts = {name: dict(shard.owned_views(shard.parameter)) for name, shard in shards.items()}
     slots = MetaModel(model).slots
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if slots[name].persistent:
@@ -123,6 +122,6 @@ def save_pretrained(
                 torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),
             )
             if mesh.rank == mesh.first_rank_of(placement.buffer_stages.get(name, 0)):
-                parts[name] = Region.whole(tuple(buffer.shape)), buffer.detach()
+                parts[name] = {Region.whole(tuple(buffer.shape)): buffer.detach()}
     layout = partial(folder_format, model, metas, aliases)
     export(metas, parts, layout, mesh, Path(folder).expanduser(), file_bytes)

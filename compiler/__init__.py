@@ -10,6 +10,7 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.patterns import operation_name
 from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
 from stagecut.compiler.model.axes import Axis
+from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.plan.saved import saved_partition
 from stagecut.compiler.plan.text import short_bytes
 from stagecut.compiler.private.modules import has_hooks
@@ -22,6 +23,7 @@ __all__ = [
     "Cost",
     "Estimator",
     "Group",
+    "ParameterLayout",
     "Partition",
     "Pass",
     "Prediction",

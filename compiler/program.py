@@ -82,9 +82,6 @@ class Compilation:
     def _compile(self, observer: Observer | None) -> None:
         model, objective, target, start = self.model, self.objective, self.target, time.perf_counter()
         self.skeleton = Skeleton(model, objective.conventions.libraries())
-        self.keep_fp32 = frozenset(
-            objective.conventions.kept_in_fp32(model) & self.skeleton.parameters.keys()
-        )
         setting = Setting(
             self.skeleton,
             objective,
@@ -110,7 +107,12 @@ class Compilation:
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
         self._pinned = Pinned(
-            self.ir.piece_stages, groups, self.ir.schedule, self.ir.decisions, self.ir.overrides
+            self.ir.piece_stages,
+            groups,
+            self.ir.schedule,
+            self.ir.decisions,
+            self.ir.overrides,
+            self.placement.layouts,
         )
         self._setting = replace(setting, whole=untraceable_modules(self.ir), moves_attributes=False)
 
@@ -181,15 +183,26 @@ class Compilation:
                     "that has the same inputs as this batch, and passes that treat every shape alike. If a "
                     "term that reads weights starts late, compute it from the start, with a factor of zero."
                 )
-        if added(ir.axes) != added(self.placement.axes):
-            raise StagecutError(
-                "The passes added other axes for this batch. They must treat every shape alike."
-            )
+        self._require_same_layouts(ir, pieces)
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(
                 "The passes chose other stages for this batch. They must treat every shape alike."
             )
         return ir, pieces
+
+    def _require_same_layouts(self, ir: IR, pieces: list[Piece]) -> None:
+        if not set(added(ir.axes)) <= set(self.placement.axes):
+            raise StagecutError(
+                "The passes added other axes for this batch. They must treat every shape alike."
+            )
+        for name in (name for unit in units_of(pieces).values() for name in unit.parameters):
+            new, old = ir.layouts[name], self.placement.layouts[name]
+            trains = ir.lowered.context.grad and self.skeleton.is_trainable(name)
+            if set(new.sliced) != set(old.sliced) or (trains and set(new.summed) != set(old.summed)):
+                raise StagecutError(
+                    f"The passes gave {name} another layout for this batch, and weights cannot move now. "
+                    "They must shard it, and sum its gradient, alike for every shape and mode."
+                )
 
     def _refuse_new_leaves(self, ir: IR) -> None:
         for path, reason in untraceable_modules(ir).items():
@@ -204,8 +217,9 @@ class Compilation:
     def _compute_dtypes(self) -> dict[str, torch.dtype]:
         if self.target.precision is None:
             return {}
+        kept = self.objective.conventions.kept_in_fp32(self.model)
         return {
-            name: torch.float32 if name in self.keep_fp32 else torch.bfloat16
+            name: torch.float32 if name in kept else torch.bfloat16
             for name, spec in self.skeleton.parameters.items()
             if spec.dtype.is_floating_point
         }

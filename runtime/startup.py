@@ -75,7 +75,7 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
         "the expert degree": placement.expert_degree,
         "the axes": placement.axes,
         "the schedule": compilation.ir.schedule,
-        **{name: (each.shape, each.dtype) for name, each in placement.parameters.items()},
+        **placement.layouts,
         **{
             f"the piece of group {index} ({each['path']})": each["piece"]
             for index, each in enumerate(choices["groups"])

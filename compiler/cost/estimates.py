@@ -16,6 +16,7 @@ from stagecut.compiler.graph.primitives import rebuild
 from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.schedules import (
     SPLIT_BACKWARD,
@@ -59,10 +60,10 @@ class Estimator:
         self.microbatches = self._order.microbatches if self._order else target.microbatches or stages
         self.mesh = ir.mesh_shape(stages)
         self.replicas = self.mesh.zero_ranks
-        self._level = target.zero if self.replicas > 1 else 0
+        self._zero = Zero.of(target.zero, self.replicas)
         self._machine = MACHINES[target.device]
         self._values = list(_values_between(ir, groups))
-        readers, by_name = _readers(ir, groups), footprints(ir, self.replicas)
+        readers, by_name = _readers(ir, groups), footprints(ir, self.mesh)
         #: The groups that read each weight which several do.
         self.shared = [(each, by_name[name]) for name, each in readers.items() if len(each) > 1]
         own: list[list[Footprint]] = [[] for _ in groups]
@@ -101,10 +102,10 @@ class Estimator:
         return work._replace(forward=forward, input_grad=input_grad)
 
     def _gather(self, unit: Footprint) -> float:
-        return self._ring(unit.gathered) * (self._level == 3)
+        return self._ring(unit.gathered) * self._zero.weights
 
     def _reduce(self, unit: Footprint) -> float:
-        return self._ring(unit.reduced) * (self._level >= 2)
+        return self._ring(unit.reduced) * self._zero.gradients
 
     def _is_split(self, layout: Partition) -> bool:
         if self._order:
@@ -127,7 +128,7 @@ class Estimator:
             transient = max((work[index].transient for index in members), default=0)
             units = [self.units[index] for index in members]
             memory.append(
-                stage_memory(self.ir, self._level, whole, units, simulation.peak_bytes[stage] + transient)
+                stage_memory(self.ir, self._zero, whole, units, simulation.peak_bytes[stage] + transient)
             )
         return Prediction(simulation, memory)
 
@@ -184,13 +185,17 @@ class Estimator:
             for stage, reader in first_readers.items():
                 seconds[stage] += summed
                 held[reader].append(footprint)
+        # An all-reduce goes round the ring twice, and a reduce-scatter once.
+        rings = 0 if self._zero.gradients else 1 if self._zero.optimizer else 2
+        regathers = self._zero.keeps_whole_weights
         has_tail = self._overlaps and self._is_split(layout)
         for stage, own in enumerate(members):
             late = wait = 0.0
             for index in own:
                 for footprint in held[index]:
-                    seconds[stage] += self._ring(footprint.reduced * (2, 1, 0, 0)[self._level])
-                    late += self._ring(footprint.gathered) * (self._level in (1, 2) and footprint.updated > 0)
+                    seconds[stage] += self._ring(footprint.reduced * rings)
+                    seconds[stage] += footprint.shared / self._machine.network_bytes
+                    late += self._ring(footprint.gathered) * (regathers and footprint.updated > 0)
                 # The first forward waits for each group's new weights, and the next ones arrive meanwhile.
                 wait = max(wait, late)
                 late -= work[index].forward * self._overlaps

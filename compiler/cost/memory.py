@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stagecut.compiler.cost.work import expert_degrees
+from stagecut.compiler.cost.work import held_elements
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.model.axes import MeshShape
+from stagecut.compiler.model.layouts import Zero
 
 
 class Memory(NamedTuple):
@@ -29,6 +31,8 @@ class Footprint(NamedTuple):
     #: Whole weights and whole gradients that go over the network when replicas gather or sum them.
     gathered: float = 0.0
     reduced: float = 0.0
+    #: Gradients that the ranks of an added axis sum once a step.
+    shared: float = 0.0
     #: The largest single tensor among `updated`.
     largest: float = 0.0
 
@@ -42,35 +46,36 @@ def combined(footprints: Iterable[Footprint]) -> Footprint:
     return Footprint._make([*map(sum, sums), max(sizes)])
 
 
-def footprints(ir: IR, replicas: int) -> dict[str, Footprint]:
-    target, skeleton, degrees = ir.target, ir.setting.skeleton, expert_degrees(ir)
-    level = target.zero if replicas > 1 else 0
+def footprints(ir: IR, mesh: MeshShape) -> dict[str, Footprint]:
+    target, skeleton, zero = ir.target, ir.setting.skeleton, Zero.of(ir.target.zero, mesh.zero_ranks)
     result = {}
-    for name, spec in skeleton.parameters.items():
-        degree = degrees.get(name, 1)
-        count, copies = math.prod(spec.shape) / degree, max(1, replicas // degree)
-        working = count * ir.setting.dtypes.get(name, spec.dtype).itemsize
-        master = count * 4 if name in ir.setting.dtypes and skeleton.is_trainable(name) else working
-        own = master / copies if level else master
-        weights = own if level == 3 else working + own * (working != master)
+    for name, layout in ir.layouts.items():
+        count, trained = held_elements(ir, name), skeleton.is_trainable(name)
+        copies = math.prod(map(mesh.size, layout.zero_axes))
+        is_split = zero.optimizer and copies > 1 and layout.zero_dim is not None
+        working = count * layout.compute_dtype.itemsize
+        master = count * layout.master_dtype(trained).itemsize
+        own = master / copies if is_split else master
+        weights = own if is_split and zero.weights else working + own * (working != master)
         gathered = working * (copies > 1)
-        if not skeleton.is_trainable(name):
+        if not trained:
             result[name] = Footprint(weights, gathered=gathered)
             continue
         # Level 1 sums whole gradients over the microbatches, and only then reduces them to its part.
-        gradients = own + master * (level == 1 and copies > 1)
-        is_block_matrix = len(spec.shape) > 1 and any(part.isdecimal() for part in name.split("."))
+        gradients = own + master * (is_split and not zero.gradients)
+        is_block_matrix = len(layout.shape) > 1 and any(part.isdecimal() for part in name.split("."))
         moments = {"sgd": 0, "adamw": 2, "muon": 1 if is_block_matrix else 2}[target.optimizer]
-        result[name] = Footprint(weights, gradients, moments * own, own, gathered, master * (copies > 1), own)
+        reduced, shared = master * (copies > 1), own * layout.has_shared_rows
+        result[name] = Footprint(weights, gradients, moments * own, own, gathered, reduced, shared, own)
     return result
 
 
-def stage_memory(ir: IR, level: int, whole: Footprint, units: list[Footprint], activations: int) -> Memory:
+def stage_memory(ir: IR, zero: Zero, whole: Footprint, units: list[Footprint], activations: int) -> Memory:
     """`units` are the stage's groups, of which ZeRO has two at a time whole."""
     parameters, gradients = whole.parameters, whole.gradients
-    if level == 3:
+    if zero.weights:
         parameters += sum(sorted(unit.gathered for unit in units)[-2:])
-    if level >= 2:
+    if zero.gradients:
         gradients += 2 * max((unit.reduced for unit in units), default=0)
     # The optimizer's temporaries come when the activations have gone. On CUDA it updates all weights at once.
     scratch = whole.updated if ir.target.device == "cuda" else 2 * whole.largest

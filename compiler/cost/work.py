@@ -62,12 +62,11 @@ class _Inside(NamedTuple):
 def work_of(ir: IR, groups: list[Group]) -> list[Work]:
     machine, survey = MACHINES[ir.target.device], _Survey(ir)
     skeleton, measured = ir.setting.skeleton, ir.decisions.get(MEASURED)
-    degrees = expert_degrees(ir)
     work = []
     for group in groups:
         cost, inside = group.cost, survey.of_nodes(group.nodes)
         trained = [
-            skeleton.parameters[name].nbytes // degrees.get(name, 1)
+            int(held_elements(ir, name) * skeleton.parameters[name].dtype.itemsize)
             for name in group.parameters
             if skeleton.is_trainable(name)
         ]
@@ -99,10 +98,10 @@ def work_of(ir: IR, groups: list[Group]) -> list[Work]:
     return work
 
 
-def expert_degrees(ir: IR) -> dict[str, int]:
-    """Over how many ranks each expert weight is divided. One process holds them all."""
-    layers = ir.experts.values() if ir.target.world_size > 1 else ()
-    return {name: layer.degree for layer in layers for name in layer.parameters}
+def held_elements(ir: IR, name: str) -> float:
+    """How much of a parameter a rank computes with. One process holds all of it."""
+    layout = ir.layouts[name]
+    return layout.held if ir.target.world_size > 1 else math.prod(layout.shape)
 
 
 def _bytes_of(nodes: Iterable[fx.Node]) -> int:

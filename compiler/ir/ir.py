@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_in
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import MACHINES, Machine
 from stagecut.compiler.ir import cutting, patterns, queries
+from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.overrides import Overrides, replace_node, wrapping
 from stagecut.compiler.ir.pinned import Pinned
 from stagecut.compiler.ir.printing import format_ir, format_override
@@ -28,6 +29,7 @@ from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Lowered, Setting
 from stagecut.compiler.model.axes import EXPERT, Axis, MeshShape, with_axis
 from stagecut.compiler.model.blocks import count_calls, find_blocks
+from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.model.overrides import SPLIT_BACKWARD, own_forward
 from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo
 from stagecut.compiler.model.roles import describe_parameters
@@ -62,9 +64,10 @@ class IR:
         #: Whether this run is for the loss alone. If not, it is for the model's output.
         self.with_loss = with_loss and lowered.no_loss is None
         self.substitutions = Substitutions() if substitutions is None else substitutions
-        self.inference = Inference(setting, lowered.context)
         #: The MoE layers, by the path of their experts.
         self.experts: dict[str, ExpertLayer] = {layer.path: layer for layer in lowered.experts}
+        self.layouts = Layouts(setting, self.experts)
+        self.inference = Inference(setting, lowered.context, self.layouts)
         #: The mesh axes that passes added, outermost first.
         self.axes: tuple[Axis, ...] = ()
         self.overrides = Overrides(pinned.overrides) if pinned else Overrides.built_in(setting)
@@ -311,6 +314,28 @@ class IR:
         self.axes = with_axis(self.axes, Axis(name, size))
         return Axis(name, size)
 
+    def shard(
+        self, parameter: str, axis: Axis, dim: int, ranges: Sequence[Iterable[range]] | None = None
+    ) -> None:
+        """Index i of the axis holds only `ranges[i]` of that dimension; by default, an even share.
+
+        Every read of the parameter then gives that slice, so a module that reads it runs as its graph.
+        The gradient of a row that several indices hold is the sum of theirs.
+        """
+        self.layouts.shard(parameter, self._known(axis), dim, ranges)
+
+    def sum_gradient(self, parameter: str, axis: Axis) -> None:
+        """Each index of the axis holds the parameter whole, and computes one term of its gradient."""
+        self.layouts.sum_gradient(parameter, self._known(axis))
+
+    def layout(self, parameter: str) -> ParameterLayout:
+        return self.layouts[self.layouts.first_name(parameter)]
+
+    def _known(self, axis: Axis) -> Axis:
+        if axis not in self.axes:
+            raise StagecutError(f"{axis!r} is not an axis of the mesh. Pass what ir.add_axis returned.")
+        return axis
+
     def mesh_shape(self, stages: int) -> MeshShape:
         """How the target's ranks are arranged, if there are that many stages."""
         return MeshShape.of(self.target.world_size, stages, self.axes)
@@ -355,6 +380,7 @@ class IR:
     def partition_experts(self, path: str, degree: int) -> None:
         self.experts[path] = replace(self.experts[path], degree=degree)
         self.add_axis(EXPERT, degree)
+        self.layouts.divide_experts(self.experts[path])
 
     def __str__(self) -> str:
         rows = self.overrides.describe(self.graph, self.setting.skeleton)

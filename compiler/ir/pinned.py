@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagecut.compiler.graph.nodes import Override
+from stagecut.compiler.model.layouts import ParameterLayout
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,4 @@ class Pinned:
     #: The first run's `IR.decisions`.
     decisions: Mapping[str, Any]
     overrides: Mapping[str, tuple[Override, ...]]
+    layouts: Mapping[str, ParameterLayout]

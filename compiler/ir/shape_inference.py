@@ -1,6 +1,7 @@
 """Fills in what the IR knows about nodes that a pass added or changed, by tracing each of them."""
 
 import functools
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from stagecut.compiler.graph.primitives import (
     unused_inputs,
 )
 from stagecut.compiler.graph.scopes import body_of
+from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
@@ -52,8 +54,8 @@ def _dynamic_specs(stamped: Any) -> int:
 
 
 class Inference:
-    def __init__(self, setting: Setting, context: Context) -> None:
-        self._setting, self._context = setting, context
+    def __init__(self, setting: Setting, context: Context, layouts: Layouts) -> None:
+        self._setting, self._context, self._layouts = setting, context, layouts
         #: The pass that is running, which new nodes name as their source.
         self.author = "a pass"
         #: Results that are not single tensors, which only a pass's own nodes can take apart.
@@ -73,12 +75,25 @@ class Inference:
             elif id(info(node)) in seen:  # `node_copy` and `meta.copy()` share it between two nodes.
                 set_info(node, replace(info(node)))
             seen.add(id(info(node)))
-            if info(node).stamp != stamp(node):
+            if self._reads_new_slices(node) or info(node).stamp != stamp(node):
                 if node.op not in ("placeholder", "output") and node.target not in _UNTRACED:
                     self._update(node)
                 info(node).stamp = stamp(node)
             if node is until:
                 return
+
+    def _reads_new_slices(self, node: fx.Node) -> bool:
+        """A module's own forward may take a weight's shape for granted, so its graph runs in its place."""
+        if not self._layouts.is_outdated(node):
+            return False
+        details = info(node)
+        if call := details.call:
+            if call.opaque or not (call.flat or isinstance(details.value, TensorSpec)):
+                name = next(each for each in call.parameters if each in self._layouts.graph_shapes)
+                reason = call.opaque or "it is not a recorded call"
+                raise BrokenNode(node, f"reads {name}, which is sharded, but has no graph: {reason}.")
+            details.call = replace(call, as_graph=True)
+        return True
 
     def why_opaque(self, node: fx.Node) -> str | None:
         """Traces a call with no values known, so that any branch on them shows."""
@@ -165,6 +180,8 @@ class Inference:
         if node.op == "get_attr":
             node.target = fake_model.names.get(id(result), node.target)
             details.weight = node.target in fake_model.skeleton.parameters
+            if node.target in self._layouts.graph_shapes:
+                details.value = trace.spec(self._fake(node))
         elif node.target is operator.getitem and not isinstance(info(inputs[0]).value, TensorSpec):
             details.effects = Effects(aliases=(0,) if info(inputs[0]).effects.aliases else ())
         elif traced is not None and traced.call is not None:
@@ -252,7 +269,15 @@ class Inference:
         if node in self._structures:
             return self._structures[node]
         if node.op == "get_attr" and node.target in fake_model.state:
-            return fake_model.state[str(node.target)]
+            whole, shape = (
+                fake_model.state[str(node.target)],
+                self._layouts.graph_shapes.get(str(node.target)),
+            )
+            if shape is None:
+                return whole
+            # The cost of an operation tells a weight by its storage.
+            rows = whole.detach().view(-1)[: math.prod(shape)]
+            return rows.view(shape).detach().requires_grad_(whole.requires_grad)
         with fake_model.fake_mode:
             tensors = tuple(self._session.trace.fresh(spec, spec.requires_grad) for spec in specs(node))
         return tensors[0] if isinstance(value, TensorSpec) else tensors

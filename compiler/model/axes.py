@@ -75,6 +75,12 @@ class MeshShape:
         inner = {name: size_of(self.axes, name) for name in (CONTEXT, TENSOR)}
         return {STAGE: self.stages, DATA: self.replicas, **own, **inner}
 
+    def size(self, axis: str) -> int:
+        if axis == REPLICA:
+            return max(1, self.replicas // self.size(EXPERT))
+        # One process has one replica, whatever the expert degree.
+        return min(self.replicas, size_of(self.axes, EXPERT)) if axis == EXPERT else self.sizes[axis]
+
     @property
     def ranks_per_stage(self) -> int:
         return self.replicas * ranks_per_stage_replica(self.axes)

@@ -1,13 +1,14 @@
 """Where every weight lives: all that the runtime needs from a plan before it runs anything."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
-from stagecut.compiler.model.axes import Axis
+from stagecut.compiler.model.axes import EXPERT, Axis
+from stagecut.compiler.model.layouts import ParameterLayout, Sharding, even_ranges
 
 Role = Literal["embedding", "head", "router", "expert", "matrix", "vector"]
 ExpertKind = Literal["fused", "grouped", "embedded", "routed", "looped"]
@@ -61,6 +62,27 @@ class ExpertLayer:
         return range(expert_rank * share, (expert_rank + 1) * share)
 
 
+def expert_layouts(
+    layer: ExpertLayer, layouts: Mapping[str, ParameterLayout], aliases: Mapping[str, Sequence[str]]
+) -> dict[str, ParameterLayout]:
+    """The layouts that change when the layer's experts are divided."""
+    axis, changed = Axis(EXPERT, layer.degree), {}
+    owner_of = {path: index * layer.degree // layer.count for index, path in enumerate(layer.members)}
+    for name in layer.parameters if axis.size > 1 else ():
+        layout = layouts[name]
+        if layer.members:
+            paths = [alias.split(".") for alias in aliases[name]]
+            parents = [{".".join(path[:end]) for end in range(len(path))} for path in paths]
+            owners = {owner_of[path] for each in parents for path in each & owner_of.keys()}
+            # A weight that several ranks' experts share, or that is used outside them, is a dense one.
+            if len(owners) == 1 and all(each & owner_of.keys() for each in parents):
+                changed[name] = replace(layout, owner=(axis, owners.pop()))
+        elif not layout.is_expert:
+            sharding = Sharding(axis, 0, even_ranges(layout.shape[0], axis.size))
+            changed[name] = replace(layout, shardings=(sharding, *layout.shardings))
+    return changed
+
+
 @dataclass(frozen=True)
 class Unit:
     """The parameters that one block or leaf reads, its experts included. They are gathered together."""
@@ -88,6 +110,7 @@ class Placement:
     host_attributes: frozenset[str] = frozenset()
     #: The mesh axes that passes added, outermost first.
     axes: tuple[Axis, ...] = ()
+    layouts: Mapping[str, ParameterLayout] = field(default_factory=dict)
 
     @property
     def expert_degree(self) -> int:

@@ -70,4 +70,5 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
         experts=tuple(ir.experts.values()),
         host_attributes=frozenset(skeleton.host_attributes()),
         axes=ir.axes,
+        layouts=dict(ir.layouts),
     )

@@ -43,9 +43,14 @@ class _Load:
         index = read_index(manifest)
         self._ranks = index["ranks"]
         self._same_replicas = index["replicas"] == mesh.replicas
-        self._same_ranks = self._same_replicas and len(self._ranks) == mesh.world_size
+        width = index.get("width", 1)
+        self._same_ranks = self._same_replicas and (len(self._ranks), width) == (mesh.world_size, mesh.width)
+        #: The first saved rank of each replica, or only rank 0.
+        self._firsts = range(0, width * mesh.replicas if self._same_replicas else 1, width)
         #: The saved rank whose place this one takes: itself, or else its replica's first, or else 0.
-        self._saved_rank = mesh.rank if self._same_ranks else mesh.data_rank if self._same_replicas else 0
+        self._saved_rank = (
+            mesh.rank if self._same_ranks else self._firsts[mesh.data_rank * self._same_replicas]
+        )
 
         same_experts = index["expert_degree"] == mesh.expert_degree
         parts = parts_to_load(self._state, index["model"], self._same_replicas and same_experts)
@@ -67,7 +72,7 @@ class _Load:
         self.extra = unpack(read_whole(own["extra"], self._reader))
         source = own if self._same_ranks else self._ranks[0]
         self._generators = unpack(read_whole(source["generators"], self._reader))
-        taken = self._ranks[: self._mesh.replicas if self._same_replicas else 1]
+        taken = [self._ranks[rank] for rank in self._firsts]
         lost = {rank["extra"] for rank in self._ranks} - {rank["extra"] for rank in taken}
         if lost and not self._same_ranks and self._mesh.rank == 0:
             whose = "its replica's first stage" if self._same_replicas else "rank 0"

@@ -30,16 +30,18 @@ class TrainingState:
     choices: dict[str, Any] = field(default_factory=dict)
 
 
-def weight_parts(shards: Sequence[Shard]) -> list[Part]:
-    return [Part.of_shard(f"model/{shard.info.name}", shard.parameter, shard) for shard in shards]
+def weights_to_write(state: TrainingState) -> list[Part]:
+    shards = state.shards.items()
+    return [part for name, shard in shards for part in Part.owned(f"model/{name}", shard.parameter, shard)]
 
 
 def buffers_to_write(state: TrainingState) -> dict[str, Part]:
     """This replica's copy of the buffers that count on this rank's stage."""
+    mesh = state.mesh
     return {
         name: Part.shared(f"buffer/{name}", buffer if buffer.layout == torch.strided else pack_sparse(buffer))
         for name, buffer in _persistent_buffers(state).items()
-        if state.placement.buffer_stages[name] in state.mesh.local_stages
+        if state.placement.buffer_stages[name] in mesh.local_stages and mesh.rank % mesh.width == 0
     }
 
 
@@ -58,7 +60,8 @@ def parts_to_load(state: TrainingState, saved: dict[str, Any], same_replicas: bo
     A sparse buffer is stored packed, and cannot be read in place.
     """
     _require_same_shapes(saved["shapes"], _shapes(state))
-    parts = weight_parts(list(state.shards.values()))
+    shards = state.shards.items()
+    parts = [part for name, shard in shards for part in Part.held(f"model/{name}", shard.parameter, shard)]
     for name, buffer in _persistent_buffers(state).items():
         entry = saved["buffers"][name]
         key = entry["by_replica"][state.mesh.data_rank] if same_replicas else entry["default"]

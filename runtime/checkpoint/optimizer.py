@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.checkpoint.codec import DTYPES, decode, encode
 from stagecut.runtime.checkpoint.parts import Part
+from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard
 
 #: These belong to the running job: its tensors, and the kernels that suit its device.
@@ -23,19 +24,20 @@ def describe_optimizer(
     optimizer: Optimizer, shards: Mapping[str, Shard]
 ) -> tuple[dict[str, Any], list[Part]]:
     """This rank's record for `merge_optimizers`, and the state tensors that it writes."""
-    groups, parameters, parts = [], {}, []
+    groups, parameters = [], {}
+    parts: list[Part] = []
     for position, (group, members) in enumerate(_members(optimizer, shards)):
         options = {key: group[key] for key in sorted(group) if key not in _LIVE_OPTIONS}
         groups.append(encode(options, f"optimizer.param_groups[{position}]"))
         for shard in members:
-            if not shard.primary or (shard.info.numel and not shard.region.numel):
+            if shard.owned is None or (shard.info.numel and not shard.owned.numel):
                 continue
             name, moments, others = shard.info.name, {}, {}
             for key, value in optimizer.state.get(shard.parameter, {}).items():
                 if _is_per_element(key, value, shard):
                     # None follows the parameter's dtype, should the next run use another.
                     moments[key] = None if value.dtype == shard.parameter.dtype else str(value.dtype)
-                    parts.append(Part.of_shard(_key(name, key), value, shard))
+                    parts += Part.owned(_key(name, key), value, shard)
                 else:
                     _require_divisible(key, value, shard)
                     others[key] = value
@@ -147,7 +149,7 @@ class OptimizerLoad:
             # Loading over the live tensors keeps one copy of the state in memory.
             reusable = _is_per_element(key, live.get(key), shard) and live[key].dtype == dtype
             state[key] = live[key] if reusable else torch.zeros_like(parameter.detach(), dtype=dtype)
-            self.parts.append(Part.of_shard(_key(name, key), state[key], shard))
+            self.parts += Part.held(_key(name, key), state[key], shard)
         return state
 
 
@@ -175,16 +177,20 @@ def _is_per_element(key: str, value: object, shard: Shard) -> bool:
 
 
 def _require_divisible(key: str, value: object, shard: Shard) -> None:
-    if isinstance(value, torch.Tensor) and value.dim() > 0 and shard.region.sizes != shard.info.shape:
+    if (
+        isinstance(value, torch.Tensor)
+        and value.dim() > 0
+        and shard.held != Selection.whole(shard.info.shape)
+    ):
         raise StagecutError(
             f"The optimizer's {key!r} for {shard.info.name} has shape {tuple(value.shape)}, not the "
             f"parameter's {shard.info.shape}, so it cannot be divided as the parameter is. "
-            "Use an element-wise optimizer, or zero=0 with no expert partition."
+            "Use an element-wise optimizer, or a layout that keeps it whole."
         )
 
 
 def _first_row(shard: Shard) -> int:
-    return shard.region.offsets[0] if shard.region.offsets else 0
+    return min((each.start for rows in shard.held.ranges[:1] for each in rows), default=0)
 
 
 def _key(name: str, state_key: str) -> str:

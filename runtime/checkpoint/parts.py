@@ -14,12 +14,13 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from stagecut.runtime.checkpoint.codec import bytes_of
 from stagecut.runtime.checkpoint.storage import Chunk, Reader, write_file
-from stagecut.runtime.sharding.shard import Region, Shard, local_part
+from stagecut.runtime.sharding.regions import Region
+from stagecut.runtime.sharding.shard import Shard, local_part
 
 
 @dataclass(frozen=True)
 class Part:
-    """This rank's region of the tensor that is stored under `key`."""
+    """A box of the tensor that is stored under `key`."""
 
     key: str
     data: torch.Tensor
@@ -40,8 +41,14 @@ class Part:
         return cls.whole(f"{prefix}/{digest.hexdigest()[:32]}", tensor)
 
     @classmethod
-    def of_shard(cls, key: str, tensor: torch.Tensor, shard: Shard) -> "Part":
-        return cls(key, local_part(tensor), shard.region, shard.info.shape)
+    def held(cls, key: str, tensor: torch.Tensor, shard: Shard) -> list["Part"]:
+        """To read into: all that this rank has of the parameter, or of a tensor that is divided like it."""
+        return [cls(key, view, box, shard.info.shape) for box, view in shard.held.views(local_part(tensor))]
+
+    @classmethod
+    def owned(cls, key: str, tensor: torch.Tensor, shard: Shard) -> list["Part"]:
+        """To write: what no other rank writes."""
+        return [cls(key, view, box, shard.info.shape) for box, view in shard.owned_views(tensor)]
 
     @property
     def chunk(self) -> dcp.ChunkStorageMetadata:
@@ -84,14 +91,14 @@ def _quiet_when_alone() -> Iterator[None]:
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, parts: Iterable[Part], reader: Reader) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts = {part.key: part for part in parts if part.region.numel}
+        self._parts = {(part.key, part.region.offsets): part for part in parts if part.region.numel}
         self._stored = reader.tensors
 
     def create_local_plan(self) -> dcp.LoadPlan:
         items = []
-        for key, part in self._parts.items():
+        for (key, _), part in self._parts.items():
             items += create_read_items_for_chunk_list(key, self._stored[key], [part.chunk])
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self._parts[index.fqn].data
+        return self._parts[index.fqn, tuple(index.offset or ())].data

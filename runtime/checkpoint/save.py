@@ -10,7 +10,12 @@ from torch.optim import Optimizer
 
 from stagecut.runtime.checkpoint.codec import pack
 from stagecut.runtime.checkpoint.folder import commit, new_data_folder, remove_unused
-from stagecut.runtime.checkpoint.model import TrainingState, buffers_to_write, describe_model, weight_parts
+from stagecut.runtime.checkpoint.model import (
+    TrainingState,
+    buffers_to_write,
+    describe_model,
+    weights_to_write,
+)
 from stagecut.runtime.checkpoint.optimizer import describe_optimizer, merge_optimizers
 from stagecut.runtime.checkpoint.parts import Part, write_parts
 from stagecut.runtime.checkpoint.randomness import capture_generators
@@ -34,7 +39,7 @@ def save_checkpoint(
         lambda: (new_data_folder(Path(folder)) if is_first else "", _writers(records))
     )[0]
     data = Path(folder) / name
-    own = {part.key: part for part in parts if writers.get(part.key, mesh.rank) == mesh.rank}
+    own = {(part.key, part.region): part for part in parts if writers.get(part.key, mesh.rank) == mesh.rank}
     try:
         chunks = everywhere(lambda: write_parts(own.values(), data, mesh.rank), to_first=True)
     except AgreedError:
@@ -68,7 +73,7 @@ def _collect(state: TrainingState, optimizer: Optimizer | None, extra: Any, part
         "generators": Part.shared("generators", pack(capture_generators(state.mesh), "generators")),
     }
     described, moments = (None, []) if optimizer is None else describe_optimizer(optimizer, state.shards)
-    parts += weight_parts([shard for shard in state.shards.values() if shard.primary])
+    parts += weights_to_write(state)
     parts += [*moments, *buffers.values(), *own.values()]
     return {
         "own": {name: part.key for name, part in own.items()},
@@ -80,6 +85,7 @@ def _collect(state: TrainingState, optimizer: Optimizer | None, extra: Any, part
 def _index(state: TrainingState, records: list[dict[str, Any]], chunks: list[list[Chunk]]) -> dict[str, Any]:
     return {
         "replicas": state.mesh.replicas,
+        "width": state.mesh.width,
         "expert_degree": state.mesh.expert_degree,
         "ranks": [record["own"] for record in records],
         "model": describe_model(state, [record["buffers"] for record in records]),

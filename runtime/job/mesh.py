@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.model.axes import DATA, EXPERT, REPLICA, STAGE, Axis, MeshShape
+from stagecut.compiler.model.axes import CONTEXT, DATA, EXPERT, REPLICA, STAGE, Axis, MeshShape
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.agreement import any_rank, barrier
 
@@ -134,6 +134,9 @@ class Mesh:
         #: The axes of `pipe.mesh`.
         self.sizes = dict.fromkeys(sizes, 1) if self.alone else sizes
         self.replicas = self.sizes[DATA]
+        self.zero_ranks = self.replicas * self.sizes[CONTEXT]
+        #: How many ranks run one stage for one replica.
+        self.width = math.prod(list(self.sizes.values())[2:])
         self.expert_degree = 1 if self.alone else expert_degree
         #: The axes whose ranks pass the same batch through the same stage.
         self.added_axes = tuple(self.sizes)[2:]
@@ -160,7 +163,10 @@ class Mesh:
         self.world_group = self.new_group([list(range(self.world_size))])
         self._by_axis = {name: self.new_group(self.partition([name])) for name in (*self.sizes, EXPERT)}
         self.pipeline_group, self.data_group, self.expert_group = map(self.group, (STAGE, DATA, EXPERT))
-        self._spanning: dict[Hashable, dist.ProcessGroup | None] = {}
+        self._spanning: _Groups = {}
+        self._by_ranks: _Groups = {}
+        self._remember([list(range(self.world_size))], self.world_group)
+        self._remember(self.partition([DATA]), self.data_group)
         self._by_axis[REPLICA] = self.spanning([REPLICA])
 
     def size(self, axis: str) -> int:
@@ -199,22 +205,26 @@ class Mesh:
         return rows.reshape(-1, math.prod(grid.shape[at] for at in varying)).tolist()
 
     def spanning(
-        self, axes: Collection[str], stages: Sequence[int] | None = None
+        self, axes: Collection[str], stages: tuple[int, ...] | None = None, places: tuple[int, ...] = ()
     ) -> dist.ProcessGroup | None:
-        """This rank's group of that `partition`. All ranks must ask for it, in the same order."""
-        return self.shared_group(self.partition(axes, stages))
+        """This rank's group of that `partition`. All ranks must ask for it, in the same order.
 
-    def shared_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
+        With `places`, only the ranks at those places of each set form a group.
+        """
+        key = tuple(axes), stages, places
+        if key not in self._spanning:
+            sets = [[ranks[at] for at in places] or ranks for ranks in self.partition(axes, stages)]
+            self._spanning[key] = self._shared_group(sets)
+        return self._spanning[key]
+
+    def _shared_group(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         """As `new_group`, but it makes none for ranks that it has given one before."""
-        if not self._spanning:
-            self._remember([list(range(self.world_size))], self.world_group)
-            self._remember(self.partition([DATA]), self.data_group)
-        if missing := [ranks for ranks in partition if len(ranks) > 1 and tuple(ranks) not in self._spanning]:
+        if missing := [ranks for ranks in partition if len(ranks) > 1 and tuple(ranks) not in self._by_ranks]:
             self._remember(missing, self.new_group(missing))
-        return next((self._spanning.get(tuple(ranks)) for ranks in partition if self.rank in ranks), None)
+        return next((self._by_ranks.get(tuple(ranks)) for ranks in partition if self.rank in ranks), None)
 
     def _remember(self, partition: list[list[int]], own: dist.ProcessGroup | None) -> None:
-        self._spanning |= {tuple(ranks): own if self.rank in ranks else None for ranks in partition}
+        self._by_ranks |= {tuple(ranks): own if self.rank in ranks else None for ranks in partition}
 
     @cached_property
     def device_mesh(self) -> DeviceMesh:

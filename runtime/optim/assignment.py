@@ -1,5 +1,6 @@
 """Decides which rank works on each whole matrix, and when. Every rank computes the same answer."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagecut.compiler.model.placement import ParameterInfo
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Selection
 
 #: The elements that a rank handles in one round, unless the largest matrix needs more.
 ROUND_ELEMENTS = 1 << 26
@@ -16,7 +17,8 @@ _LARGEST_PER_ROUND = 4
 
 class Holding(NamedTuple):
     rank: int
-    region: Region
+    part: Selection
+    #: Whether it has values that no earlier holder has.
     primary: bool
 
 
@@ -41,9 +43,9 @@ class Matrix(NamedTuple):
 class MatrixTask:
     matrix: Matrix
     owner: int
-    #: Each rank's region of the matrix. All of them get their part of the result.
-    holders: Mapping[int, Region]
-    #: The holders whose regions the owner puts together.
+    #: Each rank's part of the matrix. All of them get their part of the result.
+    holders: Mapping[int, Selection]
+    #: The holders whose parts the owner puts together.
     sources: tuple[int, ...]
 
 
@@ -58,7 +60,7 @@ def plan_rounds(
     for matrix, held in matrices:
         owner = min(held, key=lambda holding: work[holding.rank])
         work[owner.rank] += _cost(matrix)
-        holders = {holding.rank: holding.region for holding in held}
+        holders = {holding.rank: holding.part for holding in held}
         jobs.append(MatrixTask(matrix, owner.rank, holders, _sources(matrix, owner, held)))
     return _into_rounds(jobs)
 
@@ -66,12 +68,12 @@ def plan_rounds(
 def _matrices(info: ParameterInfo, holdings: Sequence[Holding]) -> Iterator[tuple[Matrix, list[Holding]]]:
     by_expert: defaultdict[int | None, list[Holding]] = defaultdict(list)
     for holding in holdings:
-        region = holding.region
-        if region.numel and info.stacked:
-            inside = holding._replace(region=Region(region.offsets[1:], region.sizes[1:]))
-            for expert in range(region.offsets[0], region.offsets[0] + region.sizes[0]):
+        part = holding.part
+        if part.numel and info.stacked:
+            inside = holding._replace(part=Selection(part.ranges[1:]))
+            for expert in itertools.chain(*part.ranges[0]):
                 by_expert[expert].append(inside)
-        elif region.numel:
+        elif part.numel:
             by_expert[None].append(holding)
     for index, held in by_expert.items():
         yield Matrix(info.name, index, info.shape[1:] if info.stacked else info.shape), held
@@ -83,9 +85,9 @@ def _cost(matrix: Matrix) -> int:
 
 
 def _sources(matrix: Matrix, owner: Holding, held: Sequence[Holding]) -> tuple[int, ...]:
-    if owner.region.sizes == matrix.shape:
+    if owner.part.sizes == matrix.shape:
         return (owner.rank,)
-    return tuple(owner.rank if each.region == owner.region else each.rank for each in held if each.primary)
+    return tuple(owner.rank if each.part == owner.part else each.rank for each in held if each.primary)
 
 
 def _into_rounds(jobs: Sequence[MatrixTask]) -> list[list[MatrixTask]]:
@@ -95,7 +97,7 @@ def _into_rounds(jobs: Sequence[MatrixTask]) -> list[list[MatrixTask]]:
     latest: Counter[int] = Counter()
     used: Counter[tuple[int, int]] = Counter()
     for job in jobs:
-        needs = {rank: region.numel for rank, region in job.holders.items()}
+        needs = {rank: part.numel for rank, part in job.holders.items()}
         needs[job.owner] = math.prod(job.matrix.shape)
         index = max(latest[rank] for rank in needs)
         if any(used[index, rank] + size > budget for rank, size in needs.items()):

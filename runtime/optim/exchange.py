@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.optim.assignment import Matrix, MatrixTask
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.parts import Selection
 
-_Piece = tuple[Matrix, Region]
+_Piece = tuple[Matrix, Selection]
 
 
 def transform_whole(
@@ -42,8 +42,8 @@ def transform_whole(
     for job in owned:
         whole = torch.empty(job.matrix.shape, dtype=dtype, device=mesh.device)
         for rank in job.sources:
-            region = job.holders[rank]
-            whole[region.slices] = part_of(job.matrix) if rank == me else pieces.pop((job.matrix, region))
+            part = job.holders[rank]
+            part.write(whole, part_of(job.matrix) if rank == me else pieces.pop((job.matrix, part)))
         results[job.matrix] = transform(whole.flatten(1)).reshape(job.matrix.shape)
 
     sent.clear()
@@ -53,28 +53,28 @@ def transform_whole(
             sent[rank].append((job.matrix, job.holders[rank]))
     for job in others:
         expected[job.owner].append((job.matrix, job.holders[me]))
-    pieces = _swap(sent, expected, lambda matrix, region: results[matrix][region.slices], dtype, mesh)
+    pieces = _swap(sent, expected, lambda matrix, part: part.take(results[matrix]), dtype, mesh)
 
     # Kernels round differently on strided data, and copies of a weight must stay bit-identical.
-    yield from ((job.matrix, results[job.matrix][job.holders[me].slices].contiguous()) for job in owned)
+    yield from ((job.matrix, job.holders[me].take(results[job.matrix])) for job in owned)
     yield from ((matrix, piece) for (matrix, _), piece in pieces.items())
 
 
 def _swap(
     sent: Mapping[int, list[_Piece]],
     expected: Mapping[int, list[_Piece]],
-    read: Callable[[Matrix, Region], torch.Tensor],
+    read: Callable[[Matrix, Selection], torch.Tensor],
     dtype: torch.dtype,
     mesh: Mesh,
 ) -> dict[_Piece, torch.Tensor]:
     """Point to point rather than all-to-all, so that replicas share one send buffer."""
     operations, received = [], {}
     for rank, pieces in sorted(expected.items()):
-        sizes = [region.numel for _, region in pieces]
+        sizes = [part.numel for _, part in pieces]
         message = torch.empty(sum(sizes), dtype=dtype, device=mesh.device)
         operations.append(dist.P2POp(dist.irecv, message, rank, mesh.world_group))
-        for (matrix, region), flat in zip(pieces, message.split(sizes), strict=True):
-            received[matrix, region] = flat.view(region.sizes)
+        for (matrix, part), flat in zip(pieces, message.split(sizes), strict=True):
+            received[matrix, part] = flat.view(part.sizes)
     messages: dict[tuple[_Piece, ...], torch.Tensor] = {}
     for rank, pieces in sorted(sent.items()):
         content = tuple(pieces)

@@ -220,7 +220,7 @@ class Muon(torch.optim.Optimizer):
         local = local_part(tensor)
         if matrix.expert is None:
             return local
-        return local[matrix.expert - self._shards[matrix.name].region.offsets[0]]
+        return local[self._shards[matrix.name].held.place_of(matrix.expert)]
 
 
 def orthogonalize(
@@ -246,7 +246,11 @@ def _group_of(info: ParameterInfo) -> int:
 def _survey(shards: Mapping[str, Shard], mesh: Mesh) -> tuple[dict[str, list[Holding]], set[str]]:
     """Who holds what of each parameter, and which parameters are trained."""
     own = [
-        (name, Holding(mesh.rank, shard.region, shard.primary), shard.parameter.requires_grad)
+        (
+            name,
+            Holding(mesh.rank, shard.held, bool(shard.owned and shard.owned.numel)),
+            shard.parameter.requires_grad,
+        )
         for name, shard in shards.items()
     ]
     by_rank = gather_objects(own, mesh.host_group)

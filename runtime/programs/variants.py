@@ -50,7 +50,7 @@ class Variants:
         self._edits = Edits(compilation.skeleton)
         self.lessons = compilation.lessons
         self.recurrence = Recurrence()
-        self.has_peers = self._mesh.pipeline_group is not None
+        self.has_peers = self._mesh.world_size > self._mesh.replicas
 
     def mode(self) -> Hashable:
         """What decides how the blocks were lowered, and so what no rehearsal sees."""

@@ -52,7 +52,7 @@ def sum_in_place(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> N
     """Leaves the same bits on every rank."""
     for indices in batched(tensors):
         batch = [tensors[index] for index in indices]
-        flat = joined(batch)
+        flat = joined(batch).contiguous()
         dist.all_reduce(flat, group=group)
         for tensor, summed in zip(batch, parts_of(flat, batch), strict=True):
             if tensor.data_ptr() != summed.data_ptr():

@@ -36,6 +36,8 @@ class Held:
     cast: torch.Tensor | None = None
     #: The local gradient that the running step builds, until it is published.
     total: torch.Tensor | None = None
+    #: The earlier steps' gradient, if it must stay out of the sums of shared rows.
+    earlier: torch.Tensor | None = None
     #: Whether `total` has more in it than the zeros that stand in for a missing gradient.
     produced: bool = False
     #: Of `working`, when the step began.
@@ -105,7 +107,10 @@ class Held:
     def _start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
         old, self.public.grad = self.public.grad, None
-        kept = local_part(old) if old is not None and self.shard.primary else None
+        kept, copies = None if old is None else local_part(old), self.layout.copies
+        self.earlier = kept if self.layout.shared else None
+        if self.layout.shared or (copies is not None and copies.rank()):
+            kept = None
         self.produced = kept is not None
         if self.layout.split is None:
             self.working.grad = kept
@@ -124,7 +129,9 @@ class Held:
         self.total = gradient if self.total is None else self.total.add_(gradient)
 
     def publish_gradient(self) -> None:
-        total, self.total = self.total, None
+        if self.earlier is not None:
+            self.add_to_total(self.earlier)
+        total, self.total, self.earlier = self.total, None, None
         if total is not None and isinstance(self.public, DTensor):
             total = distributed_like(total.to_dense(), self.public)
         elif total is not None and not total.is_sparse and total.stride() != self.public.stride():

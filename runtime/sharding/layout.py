@@ -1,7 +1,9 @@
-"""Decides which part of each parameter a rank keeps, and which ranks sum its gradient."""
+"""Works out from a parameter's layout what this rank keeps of it, and which ranks sum its gradient."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,24 +12,35 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Placement as Spread
 from torch.distributed.tensor import Shard as Along
 
-from stagecut.compiler.model.axes import DATA, EXPERT, REPLICA, STAGE
+from stagecut.compiler.model.axes import CONTEXT, EXPERT, REPLICA, STAGE
+from stagecut.compiler.model.layouts import ParameterLayout, Zero
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.split import Split, chunk_lengths
+
+_ZERO_AXES = (REPLICA, EXPERT, CONTEXT)
+
+
+class SharedRows(NamedTuple):
+    """Rows that other ranks of an added axis hold too. Each has a term of their gradient."""
+
+    axis: str
+    group: dist.ProcessGroup
+    rows: Selection
 
 
 @dataclass(frozen=True)
 class LocalLayout:
+    #: Of the public parameter: this rank's slice, with all experts and before ZeRO.
     shape: tuple[int, ...]
-    #: What the modules compute with: the whole parameter, or this rank's experts.
-    working: Region
-    #: What the optimizer updates.
-    region: Region
+    #: What the optimizer updates, and the part of it that this rank answers for, if any.
+    held: Selection
+    owned: Selection | None
     split: Split | None
-    primary: bool
-    #: The ranks that keep the same region: tied copies, and the replicas unless it is split over them.
+    #: The ranks that sum all of `held`: tied copies, and ZeRO's ranks unless it is split over them.
     copies: dist.ProcessGroup | None
+    shared: tuple[SharedRows, ...]
     device_mesh: DeviceMesh | None
     spreads: tuple[Spread, ...]
 
@@ -52,90 +65,82 @@ def device_mesh_of(
     )
 
 
-def _narrow(region: Region, dim: int, start: int, length: int) -> Region:
-    offsets, sizes = list(region.offsets), list(region.sizes)
-    offsets[dim], sizes[dim] = offsets[dim] + start, length
-    return Region(tuple(offsets), tuple(sizes))
-
-
 class LocalLayouts:
     """Makes the groups that sharding needs, so all ranks build it at the same point.
 
-    All public parameters share one DeviceMesh, (expert replica, expert rank), since foreach optimizers
-    take neither mixed meshes nor DTensors mixed with plain tensors.
+    All public parameters share one DeviceMesh, of ZeRO's axes, since foreach optimizers take neither mixed
+    meshes nor DTensors mixed with plain tensors. No DTensor can describe a list of ranges, so on an added
+    axis a rank's slice is its parameter.
     """
 
-    def __init__(self, placement: Placement, mesh: Mesh, zero: int) -> None:
-        self._placement, self._mesh = placement, mesh
-        self._shards = zero > 0 and mesh.replicas > 1
-        #: This rank's rows of each stacked weight, and who has each listed expert's weight.
-        self._local_experts: dict[str, range] = {}
-        self._owners: dict[str, set[int]] = {}
-        self._find_experts()
-        self._axes = self._device_axes()
-        needed = self._shards or bool(self._local_experts)
-        self._device_mesh = self._make_device_mesh() if needed else None
+    def __init__(self, placement: Placement, mesh: Mesh, zero: Zero) -> None:
+        self._mesh, self._zero = mesh, zero
+        self._indices = {axis: mesh.index(axis) for axis in (EXPERT, *mesh.added_axes)}
+        self._axes = {name: group for name in _ZERO_AXES if (group := mesh.group(name)) is not None}
+        stacks = not mesh.alone and any(each.sharding(EXPERT) for each in placement.layouts.values())
+        self._device_mesh = self._make_device_mesh() if zero.optimizer or stacks else None
         #: Only the parameters that this rank holds.
         self.held: dict[str, LocalLayout] = {}
-        for name in placement.parameters:
-            if (layout := self._lay_out(name)) is not None:
+        for name, record in placement.layouts.items():
+            # One process holds every weight whole.
+            own = ParameterLayout(record.shape, record.dtype) if mesh.alone else record
+            if (layout := self._lay_out(own, placement.holders[name])) is not None:
                 self.held[name] = layout
 
-    def _find_experts(self) -> None:
-        for layer in self._placement.experts:
-            if layer.degree == 1 or self._mesh.alone:
-                continue
-            owner_of = {path: index * layer.degree // layer.count for index, path in enumerate(layer.members)}
-            for name in layer.parameters:
-                info = self._placement.parameters[name]
-                if not layer.members:
-                    share, place = info.shape[0] // layer.degree, self._mesh.expert_rank
-                    self._local_experts[name] = range(place * share, (place + 1) * share)
-                    continue
-                paths = [alias.split(".") for alias in info.aliases]
-                parents = [{".".join(path[:end]) for end in range(len(path))} for path in paths]
-                owners = {owner_of[path] for each in parents for path in each & owner_of.keys()}
-                # A weight that several ranks' experts share, or that is used outside them, is a dense one.
-                if len(owners) == 1 and all(each & owner_of.keys() for each in parents):
-                    self._owners[name] = owners
-
-    def _device_axes(self) -> dict[str, dist.ProcessGroup]:
-        axes = {name: self._mesh.group(name) for name in (REPLICA, EXPERT)}
-        return {name: group for name, group in axes.items() if group is not None}
-
     def _make_device_mesh(self) -> DeviceMesh:
-        own = next(ranks for ranks in self._mesh.partition([DATA]) if self._mesh.rank in ranks)
-        ranks = torch.tensor(own, device="cpu").view([group.size() for group in self._axes.values()])
-        return device_mesh_of(self._axes, self._mesh.device, ranks.to(torch.int))
+        own = next(ranks for ranks in self._mesh.partition(_ZERO_AXES) if self._mesh.rank in ranks)
+        ranks = torch.tensor(own, dtype=torch.int, device="cpu")
+        sizes = [group.size() for group in self._axes.values()]
+        return device_mesh_of(self._axes, self._mesh.device, ranks.view(sizes))
 
-    def _copies(self, stages: tuple[int, ...], is_expert: bool, is_split: bool) -> dist.ProcessGroup | None:
-        return self._mesh.spanning([STAGE] if is_split else [STAGE, REPLICA if is_expert else DATA], stages)
-
-    def _lay_out(self, name: str) -> LocalLayout | None:
-        mesh, shape = self._mesh, self._placement.parameters[name].shape
-        stages, experts = self._placement.holders[name], self._local_experts.get(name)
-        is_expert = experts is not None or name in self._owners
-        group = mesh.group(REPLICA) if is_expert else mesh.data_group
-        # Stacked weights are split inside each expert, which stays even with fewer experts than ranks.
-        dim = 0 if experts is None else 1
-        is_split = self._shards and group is not None and dim < len(shape) and math.prod(shape) > 0
-        copies = self._copies(stages, is_expert, is_split)
-        on_stage = mesh.alone or mesh.stage in stages
-        if not on_stage or (name in self._owners and mesh.expert_rank not in self._owners[name]):
+    def _lay_out(self, record: ParameterLayout, stages: tuple[int, ...]) -> LocalLayout | None:
+        mesh, indices, dim = self._mesh, self._indices, record.zero_dim
+        group = mesh.spanning(record.zero_axes) if self._zero.optimizer and dim is not None else None
+        copies = mesh.spanning((STAGE,) if group else (STAGE, *record.zero_axes), stages)
+        shared = tuple(self._shared_rows(record))
+        if not (mesh.alone or mesh.stage in stages) or (record.owner and record.owner[1] != mesh.expert_rank):
             return None
 
         spreads: dict[str, Spread] = {axis: Replicate() for axis in self._axes}
-        working = Region.whole(shape)
-        if experts is not None:
-            working, spreads["expert"] = _narrow(working, 0, experts.start, len(experts)), Along(0)
-        region, split = working, None
-        if is_split and group is not None:
-            axes = ["replica"] if is_expert else list(self._axes)
+        held = Selection.whole(record.shape)
+        for each in record.shardings:
+            held = held.with_rows(each.dim, each.ranges[indices[each.axis.name]])
+            if each.axis.name == EXPERT:
+                spreads[EXPERT] = Along(each.dim)
+        split = None
+        if group is not None and dim is not None:
+            axes = [axis for axis in record.zero_axes if axis in self._axes]
             spreads.update({axis: Along(dim) for axis in axes})
-            lengths = chunk_lengths(shape[dim], *(self._axes[axis].size() for axis in axes))
-            split = Split(group, working.sizes, dim, lengths)
-            region = _narrow(working, dim, sum(lengths[: group.rank()]), lengths[group.rank()])
-        primary = copies is None or copies.rank() == 0
+            lengths = chunk_lengths(held.sizes[dim], *map(mesh.size, axes))
+            split = Split(group, held.sizes, dim, lengths)
+            held = held.narrow(dim, sum(lengths[: group.rank()]), lengths[group.rank()])
+
+        owned = held
+        for each in record.shardings:
+            if each.overlaps:
+                owned = owned.with_rows(each.dim, each.first_held(indices[each.axis.name]))
+        replicated = [axis for axis in mesh.added_axes if axis != CONTEXT and not record.sharding(axis)]
+        is_first = (copies is None or copies.rank() == 0) and not any(indices[axis] for axis in replicated)
         return LocalLayout(
-            shape, working, region, split, primary, copies, self._device_mesh, tuple(spreads.values())
+            record.slice_shape(indices),
+            held,
+            owned if is_first else None,
+            split,
+            copies,
+            shared,
+            self._device_mesh,
+            tuple(spreads.values()),
         )
+
+    def _shared_rows(self, record: ParameterLayout) -> Iterator[SharedRows]:
+        whole = Selection.whole(record.shape)
+        found = [(axis, tuple(range(axis.size)), whole) for axis in record.summed]
+        for each in record.shardings:
+            found += [
+                (each.axis, holders, whole.with_rows(each.dim, rows))
+                for holders, rows in each.by_holders.items()
+                if len(holders) > 1
+            ]
+        for axis, holders, selection in found:
+            if (group := self._mesh.spanning((axis.name,), places=holders)) is not None:
+                yield SharedRows(axis.name, group, selection)

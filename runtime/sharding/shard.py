@@ -1,6 +1,5 @@
 """The part of a parameter that one rank holds, and where its first values come from."""
 
-import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,36 +9,21 @@ from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.private.tensors import local_of
-
-
-@dataclass(frozen=True)
-class Region:
-    """A box inside a tensor of the original shape. It may be empty."""
-
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-
-    @classmethod
-    def whole(cls, shape: tuple[int, ...]) -> "Region":
-        return cls((0,) * len(shape), tuple(shape))
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.sizes)
+from stagecut.runtime.sharding.regions import Region, Selection
 
 
 @dataclass(frozen=True)
 class Shard:
     info: ParameterInfo
-    #: What the optimizer gets. Its local data, gradient and optimizer state all cover `region`.
+    #: What the optimizer gets. Its local data, gradient and optimizer state all cover `held`.
     parameter: nn.Parameter
-    region: Region
-    #: Over all ranks, the primary shards cover each parameter exactly once; the others are copies.
-    primary: bool
+    held: Selection
+    #: Over all ranks, these cover each parameter exactly once. None if all that it holds is a copy.
+    owned: Selection | None
+
+    def owned_views(self, tensor: torch.Tensor) -> list[tuple[Region, torch.Tensor]]:
+        """The owned boxes of the parameter, or of a tensor that is divided like it."""
+        return [] if self.owned is None else list(self.held.views(local_part(tensor), self.owned))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,10 +33,10 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class WeightSource(Protocol):
-    """Fills a model that has no weights. Any rank may ask for any region; nothing here communicates."""
+    """Fills a model that has no weights. Any rank may ask for any part; nothing here communicates."""
 
-    def read_into(self, name: str, region: Region, out: torch.Tensor) -> None:
-        """Writes that region of the parameter into `out`, converting dtype and device."""
+    def read_into(self, name: str, held: Selection, out: torch.Tensor) -> None:
+        """Writes that part of the parameter into `out`, converting dtype and device."""
 
     def buffer(self, name: str) -> torch.Tensor:
         """The whole value of a buffer."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
+from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.schedules import Action
@@ -21,6 +22,7 @@ from stagecut.runtime.sharding.frozen_writes import FrozenWrites
 from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
+from stagecut.runtime.sharding.sums import sum_shared_rows
 from stagecut.runtime.sharding.sweep import AddProducts, Sweep
 from stagecut.runtime.sharding.takeover import Takeover
 from stagecut.runtime.sharding.whole_weights import WholeWeights
@@ -39,23 +41,20 @@ class ParameterStore:
         mesh: Mesh,
         *,
         zero: int = 0,
-        precision: str | None = None,
         source: WeightSource | None = None,
-        keep_fp32: frozenset[str] = frozenset(),
         deferred: frozenset[str] = frozenset(),
     ) -> None:
         """`deferred` are the weights whose gradients a split backward puts off."""
         require_choice("zero", zero, (0, 1, 2, 3))
-        require_choice("precision", precision, (None, "bf16"))
         self._model, self._placement, self._mesh = model, placement, mesh
-        level = zero if mesh.replicas > 1 else 0
+        divides = Zero.of(zero, mesh.zero_ranks)
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
-        self.lockstep = level >= 2
+        self.lockstep = divides.gradients
         #: Whether a parameter has values only inside `call` and its backward.
-        self.gathers = level == 3
+        self.gathers = divides.weights
 
-        takeover = Takeover(model, placement, mesh, source, precision, keep_fp32)
-        layouts = LocalLayouts(placement, mesh, level)
+        takeover = Takeover(model, placement, mesh, source)
+        layouts = LocalLayouts(placement, mesh, divides)
         specs = {
             name: Spec(layout.split, *takeover.dtypes(name), name in takeover.trained, name in deferred)
             for name, layout in layouts.held.items()
@@ -65,7 +64,9 @@ class ParameterStore:
         is_double = any(dtype.to_real() == torch.float64 for dtype in dtypes.values())
         self._norm_dtype = torch.float64 if is_double else torch.float32
         #: Under bf16, the weights that have been frozen from the start.
-        self.without_master = [name for name in dtypes if precision and dtypes[name] == torch.bfloat16]
+        self.without_master = [
+            name for name in dtypes if placement.layouts[name].cast and dtypes[name] == torch.bfloat16
+        ]
         kind = GatheredBucket if self.gathers else WholeBucket
         self._buckets = buckets = [kind(*each, mesh.device) for each in group_specs(specs, placement.units)]
         owners = {name: bucket for bucket in buckets for name in bucket.specs}
@@ -80,11 +81,13 @@ class ParameterStore:
             for held in bucket.members
         }
         self._sweep = Sweep(placement.units, buckets) if self.lockstep else None
-        sums_once = mesh.replicas > 1 and not self.lockstep
+        sums_once = mesh.zero_ranks > 1 and not self.lockstep
         self._early = EarlySums(self._held, buckets, placement, mesh) if sums_once else None
         self._watcher = self._sweep or self._early
-        self._whole_weights = WholeWeights(buckets, placement, mesh) if level in (1, 2) else None
-        self._has_copies = mesh.replicas > 1 or any(len(stages) > 1 for stages in placement.holders.values())
+        self._whole_weights = WholeWeights(buckets, placement, mesh) if divides.keeps_whole_weights else None
+        self._has_copies = mesh.replicas * mesh.width > 1 or any(
+            len(stages) > 1 for stages in placement.holders.values()
+        )
         self._training = False
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
         self._frozen_writes = self._watch_frozen()
@@ -214,6 +217,7 @@ class ParameterStore:
             held.add_to_total(part)
         for held in set(trained).difference(produced):
             held.total = None
+        sum_shared_rows(produced, self._mesh)
         for held in trained:
             held.publish_gradient()
 
@@ -234,7 +238,7 @@ class ParameterStore:
         """A failed training step drops every gradient, since its part cannot be told from the rest."""
         for held in self._held.values():
             if self._training:
-                held.total = held.working.grad = held.public.grad = None
+                held.total = held.earlier = held.working.grad = held.public.grad = None
             held.install(held.public)
         self._training = False
 

@@ -1,12 +1,15 @@
-"""Sums of gradients over replicas that run beside the arithmetic. A missing gradient counts as zeros."""
+"""Sums of gradients over ranks. A missing gradient counts as zeros."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
-from stagecut.runtime.sharding.collectives import joined, parts_of, sum_rows
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.sharding.collectives import joined, parts_of, sum_in_place, sum_rows
 from stagecut.runtime.sharding.held import Held
+from stagecut.runtime.sharding.regions import Region
 
 
 class ShardSum:
@@ -66,3 +69,21 @@ class WholeSum:
     def wait(self) -> None:
         self._work.wait()
         del self._work
+
+
+def sum_shared_rows(members: Sequence[Held], mesh: Mesh) -> None:
+    """Sums the step's gradient of each row that several ranks of an added axis hold, over those ranks."""
+    views: dict[tuple[str, dist.ProcessGroup], list[torch.Tensor]] = defaultdict(list)
+    for held in members:
+        if held.layout.shared:
+            total = held.total = torch.zeros_like(held.local) if held.total is None else held.total.to_dense()
+            for axis, group, rows in held.layout.shared:
+                views[axis, group] += [view for _, view in _by_position(held.layout.held.views(total, rows))]
+    # One axis after the other, or two holders of a row might round its sum differently.
+    for axis, group in sorted(views, key=lambda key: (key[0], mesh.groups.index(key[1]))):
+        sum_in_place(views[axis, group], group)
+
+
+def _by_position(boxes: Iterable[tuple[Region, torch.Tensor]]) -> list[tuple[Region, torch.Tensor]]:
+    """Holders may keep the same rows in different orders."""
+    return sorted(boxes, key=lambda box: box[0].offsets)

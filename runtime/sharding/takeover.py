@@ -17,6 +17,7 @@ from stagecut.runtime.sharding.bucket import Room
 from stagecut.runtime.sharding.collectives import broadcast
 from stagecut.runtime.sharding.held import Held, Site
 from stagecut.runtime.sharding.layout import LocalLayouts
+from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 
 #: Gives the memory of a split parameter.
@@ -83,16 +84,9 @@ def agreed_buffer(name: str, buffer: torch.Tensor, placement: Placement, mesh: M
 
 class Takeover:
     def __init__(
-        self,
-        model: nn.Module,
-        placement: Placement,
-        mesh: Mesh,
-        source: WeightSource | None,
-        precision: str | None,
-        keep_fp32: frozenset[str],
+        self, model: nn.Module, placement: Placement, mesh: Mesh, source: WeightSource | None
     ) -> None:
         self._model, self._placement, self._mesh, self._source = model, placement, mesh, source
-        self._precision, self._keep_fp32 = precision, keep_fp32
         self._check()
         names = list(placement.parameters)
         flags = any_rank([model.get_parameter(name).requires_grad for name in names], mesh.host_group)
@@ -117,14 +111,9 @@ class Takeover:
                 )
 
     def dtypes(self, name: str) -> tuple[torch.dtype, torch.dtype]:
-        """Of the public parameter, and of what the modules compute with. A frozen one has no master."""
-        table, key = _site(self._model, name)
-        stored = table[key].dtype
-        if self._precision is None or not stored.is_floating_point:
-            return stored, stored
-        kept = not self._keep_fp32.isdisjoint(self._placement.parameters[name].aliases)
-        computed = torch.float32 if kept else torch.bfloat16
-        return torch.float32 if name in self.trained else computed, computed
+        """Of the public parameter, and of what the modules compute with."""
+        layout = self._placement.layouts[name]
+        return layout.master_dtype(name in self.trained), layout.compute_dtype
 
     @torch.no_grad()
     def parameters(self, layouts: LocalLayouts, allocate: Allocator) -> dict[str, Held]:
@@ -155,17 +144,17 @@ class Takeover:
         if layout.split is not None:
             local, computed, cast = allocate(name)
         else:
-            if values is not None and layout.region.sizes == info.shape:
+            if values is not None and layout.held == Selection.whole(info.shape):
                 local, values = values.to(dtype), None
                 local = local if layout.device_mesh is None else local.contiguous()
             else:
-                local = torch.empty(layout.region.sizes, dtype=dtype, device=self._mesh.device)
+                local = torch.empty(layout.held.sizes, dtype=dtype, device=self._mesh.device)
             computed = local if compute_dtype == dtype else torch.empty_like(local, dtype=compute_dtype)
             cast = None if computed is local else computed
         if self._source is not None:
-            self._source.read_into(name, layout.region, local)
+            self._source.read_into(name, layout.held, local)
         elif values is not None:
-            local.copy_(values[layout.region.slices])
+            layout.held.read(values, local)
 
         working = public = _become(original, layout.distribute(local))
         # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
@@ -174,7 +163,7 @@ class Takeover:
             working = nn.Parameter(computed, public.requires_grad)
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
-        held = Held(Shard(info, public, layout.region, layout.primary), layout, working, sites, cast)
+        held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, cast)
         held.install(public)
         return held
 

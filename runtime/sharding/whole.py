@@ -30,11 +30,13 @@ def clip_gradients(
         )
     gradients, counted = [], []
     for shard in shards.values():
-        if shard.parameter.grad is not None and shard.region.numel:
+        if shard.parameter.grad is not None and shard.held.numel:
             gradient = local_part(shard.parameter.grad)
             gradients.append(sparse_values(gradient) if gradient.is_sparse else gradient)
-            if shard.primary:
+            if shard.owned == shard.held:
                 counted.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+            elif shard.owned is not None:
+                counted += [view for _, view in shard.owned_views(gradient.to_dense())]
     norms = [torch.zeros((), dtype=dtype, device=mesh.device)]
     if real := [torch.abs(each) if each.is_complex() else each for each in counted if each.numel()]:
         norms += foreach_norm(real, norm_type, dtype=dtype)
@@ -51,14 +53,18 @@ def clip_gradients(
 
 
 def _assemble(
-    model: nn.Module, parts: Mapping[str, torch.Tensor | None], shards: Mapping[str, Shard], mesh: Mesh
+    model: nn.Module,
+    placement: Placement,
+    parts: Mapping[str, torch.Tensor | None],
+    shards: Mapping[str, Shard],
+    mesh: Mesh,
 ) -> dict[str, torch.Tensor]:
     wholes = {}
     for name, part in parts.items():
-        like = model.get_parameter(name)
-        wholes[name] = torch.zeros(like.shape, dtype=like.dtype, device=mesh.device)
-        if part is not None and shards[name].primary:
-            wholes[name][shards[name].region.slices] = local_part(part).to_dense()
+        shape, dtype = placement.parameters[name].shape, model.get_parameter(name).dtype
+        wholes[name] = torch.zeros(shape, dtype=dtype, device=mesh.device)
+        for region, view in () if part is None else shards[name].owned_views(local_part(part).to_dense()):
+            wholes[name][region.slices] = view
     if mesh.world_group is not None:
         # Each byte is zero on all ranks but one, so the sum is exact for any dtype.
         sum_in_place([as_bytes(whole) for whole in wholes.values()], mesh.world_group)
@@ -71,7 +77,7 @@ def full_gradients(
     local = {name: shards[name].parameter.grad if name in shards else None for name in placement.parameters}
     present = any_rank([gradient is not None for gradient in local.values()], mesh.host_group)
     parts = {name: local[name] for name, found in zip(local, present, strict=True) if found}
-    wholes = _assemble(model, parts, shards, mesh)
+    wholes = _assemble(model, placement, parts, shards, mesh)
     return {name: wholes.get(name) for name in local}
 
 
@@ -79,7 +85,10 @@ def full_state_dict(
     model: nn.Module, placement: Placement, shards: Mapping[str, Shard], mesh: Mesh
 ) -> dict[str, Any]:
     parts = {name: shards[name].parameter if name in shards else None for name in placement.parameters}
-    wholes = {id(model.get_parameter(n)): whole for n, whole in _assemble(model, parts, shards, mesh).items()}
+    wholes = {
+        id(model.get_parameter(n)): whole
+        for n, whole in _assemble(model, placement, parts, shards, mesh).items()
+    }
     state = model.state_dict(keep_vars=True)
     saved = {id(value) for value in state.values()}
     for name, buffer in model.named_buffers():

@@ -16,14 +16,14 @@ from stagecut.runtime.job.file_steps import gather_results
 from stagecut.runtime.job.host_messages import receive, send
 from stagecut.runtime.job.hypercube import children, parent, subtree
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Region
 from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE
 
 Tensors = dict[str, torch.Tensor]
-#: This rank's share of each tensor that it has to supply.
-Parts = Mapping[str, tuple[Region, torch.Tensor]]
-#: By rank, the region of each tensor that it supplies.
-Regions = Sequence[Mapping[str, Region]]
+#: The boxes of each tensor that this rank has to supply.
+Parts = Mapping[str, Mapping[Region, torch.Tensor]]
+#: By rank, the regions of each tensor that it supplies.
+Regions = Sequence[Mapping[str, Sequence[Region]]]
 
 FILE_BYTES = 1 << 30
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -50,7 +50,9 @@ def export(
 ) -> None:
     """Collective. `metas` has each tensor's whole shape and dtype. Only rank 0 touches the folder."""
     everywhere = partial(gather_results, mesh, f"Saving to {folder} failed.")
-    regions = everywhere(lambda: {name: region for name, (region, _) in parts.items() if region.numel})
+    regions = everywhere(
+        lambda: {name: [each for each in boxes if each.numel] for name, boxes in parts.items()}
+    )
     writer = _Writer(folder, layout) if mesh.rank == 0 else None
     try:
         files = everywhere(lambda: writer and writer.begin(metas, regions, file_bytes))[0] or []
@@ -84,16 +86,16 @@ class _Gathering:
         for name, meta in metas.items():
             if rank == 0:
                 self.whole[name] = torch.empty_like(meta, device="cpu")
-            for owner in (owner for owner in subtree(rank, size) if name in regions[owner]):
-                region = regions[owner][name]
+            boxes = [(owner, each) for owner in subtree(rank, size) for each in regions[owner].get(name, ())]
+            for owner, region in boxes:
                 if owner == 0:
-                    self.whole[name][region.slices].copy_(parts[name][1])
+                    self.whole[name][region.slices].copy_(parts[name][region])
                     continue
                 if rank == 0:
                     self._places.append(self.whole[name][region.slices])
                     data = self._places[-1].contiguous()
                 elif owner == rank:
-                    data = parts[name][1].to("cpu", meta.dtype).contiguous()
+                    data = parts[name][region].to("cpu", meta.dtype).contiguous()
                 else:
                     data = torch.empty(region.sizes, dtype=meta.dtype, device="cpu")
                 self._pieces.append((senders.get(owner, rank), data))
@@ -131,7 +133,7 @@ class _Writer:
         self._format = self._layout()
         files = _pack(self._format.groups, metas, file_bytes)
         for name in (name for names in files for name in names):
-            held = sum(each[name].numel for each in regions if name in each)
+            held = sum(region.numel for each in regions for region in each.get(name, ()))
             if held != metas[name].numel():
                 raise StagecutError(f"The ranks hold {held} of the {metas[name].numel()} values of {name}.")
         shutil.rmtree(self.staging, ignore_errors=True)

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Region
 from stagecut.runtime.weights.stored import Stored, with_span
 
 SINGLE_FILE = "model.safetensors"

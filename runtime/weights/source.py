@@ -12,7 +12,7 @@ from stagecut.compiler.errors import StagecutError, printable
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.private.modules import forward_pre_hooks
 from stagecut.runtime.job.agreement import broadcast_from_first, gather_objects
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
 from stagecut.runtime.weights.meta_model import MetaModel, TensorSite, join
@@ -116,22 +116,23 @@ class ModelSource:
             self._kept[name] = value.to(tensor.device)
 
     @torch.no_grad()
-    def read_into(self, name: str, region: Region, out: torch.Tensor) -> None:
-        if region.numel == 0:
+    def read_into(self, name: str, held: Selection, out: torch.Tensor) -> None:
+        if held.numel == 0:
             return
         if name in self._stored:
-            self._stored[name].read(region, out)
+            for region, view in held.views(out):
+                self._stored[name].read(region, view)
         elif name in self._kept or self._initialiser is None:
-            out.copy_(self._kept[name][region.slices])
+            held.read(self._kept[name], out)
         else:
-            out.copy_(self._initialiser.value(name)[region.slices])
+            held.read(self._initialiser.value(name), out)
 
     def buffer(self, name: str) -> torch.Tensor:
         if name in self._kept:
             return self._kept[name]
         shape, dtype = self._slots[name]
         out = torch.empty(shape, dtype=dtype, device="cpu")
-        self.read_into(name, Region.whole(shape), out)
+        self.read_into(name, Selection.whole(shape), out)
         return out
 
     def close(self) -> None:

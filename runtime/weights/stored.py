@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Region
 
 Reader = Callable[[Region, torch.Tensor], None]
 Conversion = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]

@@ -12,6 +12,7 @@ from torch import nn
 import stagecut as sc
 from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment
 from stagecut.runtime.checkpoint import read_choices
+from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.testing import run_on_ranks
 from tests.support.models import batch_for, tiny
@@ -77,7 +78,7 @@ def local_state(pipe, optimizer):
 
 def whole_state(pipe, optimizer):
     """The weights and optimizer state of all ranks, put together. Copies must be equal."""
-    places = {name: (shard.info.shape, shard.region.slices) for name, shard in pipe._shards.items()}
+    places = {name: (shard.info.shape, shard.held) for name, shard in pipe._shards.items()}
     by_rank = [(places, local_state(pipe, optimizer))] * (
         dist.get_world_size() if dist.is_initialized() else 1
     )
@@ -86,10 +87,10 @@ def whole_state(pipe, optimizer):
     whole = {}
     for places, state in by_rank:
         for (name, key), value in state.items():
-            shape, slices = places[name] if value.dim() else ((), ())
-            target = whole.setdefault((name, key), torch.full(shape, torch.nan))[slices]
-            assert target.isnan().all() or torch.equal(target, value), (name, key)
-            target.copy_(value)
+            shape, held = places[name] if value.dim() else ((), Selection(()))
+            target = whole.setdefault((name, key), torch.full(shape, torch.nan))
+            assert held.take(target).isnan().all() or torch.equal(held.take(target), value), (name, key)
+            held.write(target, value)
     return whole
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.runtime.optim.assignment import ROUND_ELEMENTS, Holding, plan_rounds
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Region, Selection
 
 
 def info_of(name, shape):
@@ -26,7 +26,10 @@ def divided(shape, dim, cuts, copies=1):
         )
         for start, stop in pairwise(edges)
     ]
-    return [Holding(rank, region, rank < len(regions)) for rank, region in enumerate(regions * copies)]
+    return [
+        Holding(rank, Selection.of(region), rank < len(regions))
+        for rank, region in enumerate(regions * copies)
+    ]
 
 
 shapes = st.lists(st.integers(1, 5), min_size=2, max_size=3).map(tuple)
@@ -45,7 +48,8 @@ def test_each_matrix_has_one_owner_that_holds_it_and_gets_every_element_once(dra
         assert job.owner in job.holders
         covered = torch.zeros(job.matrix.shape)
         for rank in job.sources:
-            covered[job.holders[rank].slices] += 1
+            part = job.holders[rank]
+            part.write(covered, part.take(covered) + 1)
         assert (covered == 1).all()
 
 

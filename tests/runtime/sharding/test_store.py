@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo, Placement, Unit
+from stagecut.compiler.model.layouts import ParameterLayout
+from stagecut.compiler.model.placement import ExpertLayer, ParameterInfo, Placement, Unit, expert_layouts
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.sharding.store import ParameterStore
@@ -68,7 +69,7 @@ class Model(nn.Module):
 PIECES = (("embed", "plain", "again", "plain"), ("experts", "last", "head"))
 
 
-def place(model, stages, degree=1, pieces=PIECES):
+def place(model, stages, degree=1, pieces=PIECES, bf16=False, kept=()):
     aliases = {}
     for alias, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(alias)
@@ -92,7 +93,11 @@ def place(model, stages, degree=1, pieces=PIECES):
     of_experts = tuple(name for name in infos if name.startswith("experts."))
     layers = (ExpertLayer("experts", "routed", EXPERTS, "experts", of_experts, members, degree),)
     buffers = {name: stages - 1 if name.startswith("last") else 0 for name, _ in model.named_buffers()}
-    return Placement(stages, piece_stages, infos, holders, buffers, units, layers if of_experts else ())
+    casts = {name: torch.float32 if name in kept else torch.bfloat16 for name in infos if bf16}
+    layouts = {name: ParameterLayout(info.shape, info.dtype, casts.get(name)) for name, info in infos.items()}
+    layouts |= expert_layouts(layers[0], layouts, {name: info.aliases for name, info in infos.items()})
+    experts = layers if of_experts else ()
+    return Placement(stages, piece_stages, infos, holders, buffers, units, experts, layouts=layouts)
 
 
 def make_mesh(stages=1, degree=1):
@@ -169,9 +174,7 @@ def compare_gradients(store, reference):
             shard = store.shards[name]
             assert (shard.parameter.grad is None) == (parameter.grad is None), name
             if parameter.grad is not None:
-                assert torch.equal(local_part(shard.parameter.grad), gradients[name][shard.region.slices]), (
-                    name
-                )
+                assert torch.equal(local_part(shard.parameter.grad), shard.held.take(gradients[name])), name
 
 
 def compare_weights(store, reference):
@@ -180,7 +183,7 @@ def compare_weights(store, reference):
     for name, value in reference.state_dict().items():
         close(state[name], value, name)
     for name, shard in store.shards.items():
-        assert torch.equal(local_part(shard.parameter), state[name][shard.region.slices]), name
+        assert torch.equal(local_part(shard.parameter), shard.held.take(state[name])), name
         if isinstance(shard.parameter, DTensor):
             assert torch.equal(shard.parameter.full_tensor(), state[name]), name
 

@@ -32,9 +32,9 @@ from tests.runtime.sharding.test_store import (
 )
 
 
-def chain_store(model, mesh, **options):
+def chain_store(model, mesh, bf16=False, **options):
     pieces = (tuple(name for name, _ in model.named_children()),)
-    return ParameterStore(model, place(model, 1, pieces=pieces), mesh, **options)
+    return ParameterStore(model, place(model, 1, pieces=pieces, bf16=bf16), mesh, **options)
 
 
 def chain_forward(store, model, x):
@@ -78,9 +78,7 @@ def computes_in_bf16(degree):
     for zero in LEVELS:
         model = seeded().to(torch.bfloat16) if zero % 2 else seeded()
         master, reference = copy.deepcopy(model).float(), copy.deepcopy(model).float()
-        store = ParameterStore(
-            model, place(model, 1, degree), mesh, zero=zero, precision="bf16", keep_fp32=kept
-        )
+        store = ParameterStore(model, place(model, 1, degree, bf16=True, kept=kept), mesh, zero=zero)
         assert model.plain.shift.dtype == (torch.bfloat16 if zero % 2 else torch.float32)
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, master)]
         for step in range(2):
@@ -108,9 +106,9 @@ class RecordingSource:
     def __init__(self, model):
         self.state, self.reads = model.state_dict(), []
 
-    def read_into(self, name, region, out):
-        self.reads.append((name, region))
-        out.copy_(self.state[name][region.slices])
+    def read_into(self, name, held, out):
+        self.reads.append((name, held))
+        held.read(self.state[name], out)
 
     def buffer(self, name):
         return self.state[name].clone()
@@ -123,7 +121,7 @@ def fills_from_a_source(stages, degree):
         model.head.weight = model.embed.weight
         source = RecordingSource(reference)
         store = ParameterStore(model, place(model, stages, degree), mesh, zero=zero, source=source)
-        assert sorted(source.reads) == sorted((name, shard.region) for name, shard in store.shards.items())
+        assert sorted(source.reads) == sorted((name, shard.held) for name, shard in store.shards.items())
         compare_weights(store, reference)
         train_step(store, model, mesh, 0)
         reference_step(reference, 0, mesh.replicas)
@@ -382,14 +380,12 @@ def test_refusals():
     mesh, model = make_mesh(), linears()
     with pytest.raises(StagecutError, match="zero=4"):
         chain_store(model, mesh, zero=4)
-    with pytest.raises(StagecutError, match="precision='fp8'"):
-        chain_store(model, mesh, precision="fp8")
     with pytest.raises(StagecutError, match=r"meta device.*weights="):
         chain_store(linears().to("meta"), mesh)
     with pytest.raises(StagecutError, match=r"2\.bias is absent in the model but \(4,\)"):
         ParameterStore(linears(2), place(model, 1, pieces=(("0", "1", "2"),)), mesh)
     renormed = nn.Sequential(nn.Embedding(3, 4, max_norm=0.1))
     with pytest.raises(StagecutError, match=r"wrote to its parameter 0\.weight"):
-        chain_step(chain_store(renormed, mesh, precision="bf16"), renormed, torch.tensor([1]))
+        chain_step(chain_store(renormed, mesh, bf16=True), renormed, torch.tensor([1]))
     with pytest.raises(StagecutError, match="norm_type=0"):
         chain_store(model, mesh).clip_grad_norm_(1.0, 0)

@@ -13,7 +13,8 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.shard import Region, Shard
+from stagecut.runtime.sharding.regions import Region, Selection
+from stagecut.runtime.sharding.shard import Shard
 from stagecut.runtime.weights import export
 from stagecut.runtime.weights.stored import with_span
 from stagecut.weights import save_pretrained
@@ -43,7 +44,10 @@ def save(model, folder, stages=1, file_bytes=FILE_BYTES, spoil=lambda shards: No
         region = with_span(Region.whole(info.shape), dim, start, stop - start)
         primary = number % stages in mesh.local_stages
         data = model.get_parameter(name).detach()[region.slices]
-        shards[name] = Shard(info, nn.Parameter(data.clone() if primary else data + 1), region, primary)
+        held = Selection.of(region)
+        shards[name] = Shard(
+            info, nn.Parameter(data.clone() if primary else data + 1), held, held if primary else None
+        )
     buffer_stages = dict.fromkeys(dict(model.named_buffers()), stages - 1)
     if mesh.rank != mesh.first_rank_of(stages - 1):
         for buffer in model.buffers():
@@ -139,7 +143,7 @@ def fail_to_save(folder):
     def lose_data(shards):
         if torch.distributed.get_rank() == 1:
             shard = shards["lm_head.weight"]
-            shards["lm_head.weight"] = Shard(shard.info, shard.parameter.to("meta"), shard.region, True)
+            shards["lm_head.weight"] = Shard(shard.info, shard.parameter.to("meta"), shard.held, shard.held)
 
     with pytest.raises(StagecutError, match="On rank 1"):
         save(scrambled(tiny("llama")), folder, spoil=lose_data)

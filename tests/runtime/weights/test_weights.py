@@ -13,7 +13,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ParameterInfo
-from stagecut.runtime.sharding.shard import Region
+from stagecut.runtime.sharding.regions import Region, Selection
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.stored import Stored, convert
 from stagecut.weights import open_source
@@ -51,7 +51,7 @@ def source_for(model, weights=None, seed=None):
 def read(source, info, region=None):
     region = region or Region.whole(info.shape)
     out = torch.full(region.sizes, torch.nan, dtype=info.dtype)
-    source.read_into(info.name, region, out)
+    source.read_into(info.name, Selection.of(region), out)
     return out
 
 
