@@ -24,7 +24,7 @@ from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh, join_job, pick_device
 from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import begin_in_train_mode, mark_taken
-from stagecut.runtime.optim.refusals import refuse_adafactor, refuse_lbfgs
+from stagecut.runtime.optim.refusals import refuse_lbfgs, refuse_unfit_optimizers
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import shared_plan, warn_if_planned_differently
 from stagecut.runtime.step.engine import Engine
@@ -115,7 +115,7 @@ class Pipeline:
             shared.find_parted()
             self._engine = Engine(compilation, mesh, self._store, self._watch, shared)
         self._shards = self._store.shards
-        refuse_adafactor(self._shards)
+        refuse_unfit_optimizers(self._shards, placement, mesh)
 
     def _open_source(
         self, compilation: Compilation, weights: Folder | None, revision: str | None, seed: int | None

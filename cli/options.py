@@ -4,7 +4,9 @@ import argparse
 import inspect
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,9 @@ from stagecut import StagecutError, Target
 from stagecut.cli.config_file import nearest
 from stagecut.cli.models import import_object
 from stagecut.cli.text_files import read_text
+from stagecut.compiler.model.axes import DATA, Axis, MeshShape, added, ranks_per_stage_replica, with_axis
 from stagecut.compiler.plan_file import read_plan
+from stagecut.compiler.program import Program
 
 _ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
 _ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
@@ -33,7 +37,9 @@ def count(text: str) -> int:
 
 
 def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("layout (processes = stages x replicas)").add_argument
+    add = parser.add_argument_group(
+        "layout (processes = stages x replicas x any axes that passes add)"
+    ).add_argument
     add("--stages", type=count, metavar="N", help="pipeline stages")
     add("--replicas", type=count, metavar="N", help="data replicas (default: as many as --experts, or 1)")
     add("--experts", type=count, metavar="N", help="divide each MoE layer's experts over N of the replicas")
@@ -79,6 +85,8 @@ class Layout:
     is_precision_open: bool = field(default=False, repr=False)
     #: No file listed the passes, so `FuseKernels` joins them. It moves nothing, and stays out of the repr.
     fuses_kernels: bool = field(default=False, repr=False)
+    #: What the passes add to the mesh.
+    axes: tuple[Axis, ...] = field(default=(), repr=False)
 
     def on(self, device: str) -> tuple["Layout", list[str]]:
         """The layout with that device's default precision, and on CUDA a line that tells of it."""
@@ -91,7 +99,11 @@ class Layout:
 
     @property
     def processes(self) -> int:
-        return self.stages * self.replicas
+        return self.stages * MeshShape(self.stages, self.replicas, self.axes).ranks_per_stage
+
+    def fitted(self, program: Program) -> "Layout":
+        """With the axes that the passes turned out to add, whether they declared them or not."""
+        return replace(self, axes=added(program.ir.axes))
 
     def passes(self) -> list[Any]:
         passes = [_build_pass(name, options, self.folder) for name, options in self.entries]
@@ -133,12 +145,23 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
         job["precision"] = None
     world = int(os.environ.get("WORLD_SIZE", 0))
     stages = assignment.get("stages") or planned.get("stages") or _stages_of_cuts(assignment, job["schedule"])
-    stages = stages or (max(1, world // (args.replicas or degree)) if world else default_stages)
-    replicas = args.replicas or (max(1, world // stages) if world else planned.get("replicas") or degree)
-    if world and world != stages * replicas:
+    declaring = [
+        _build_pass(name, options, folder)
+        for name, options in entries
+        if name not in (_ASSIGNMENT, _PARTITION)
+    ]
+    axes = added(
+        reduce(with_axis, (axis for each in declaring for axis in getattr(each, "mesh_axes", ())), ())
+    )
+    width = ranks_per_stage_replica(axes)
+    stages = stages or (max(1, world // ((args.replicas or degree) * width)) if world else default_stages)
+    launched = world and MeshShape.of(world, stages, axes).replicas
+    replicas = args.replicas or launched or planned.get("replicas") or degree
+    if world and world != stages * replicas * width:
+        others = "".join(f" x {axis.name} {axis.size}" for axis in axes)
         raise StagecutError(
-            f"The launcher started {world} processes, but {stages} stages x {replicas} replicas need "
-            f"{stages * replicas}. Change --stages, --replicas or the launcher's count."
+            f"The launcher started {world} processes, but {stages} stages x {replicas} replicas{others} need "
+            f"{stages * replicas * width}. Change --stages, --replicas or the launcher's count."
         )
     if replicas % degree:
         raise StagecutError(
@@ -155,7 +178,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
         names = [name for name, _ in entries]
         _put(entries, _PARTITION, {"degree": degree}, names.index(_ASSIGNMENT) if _ASSIGNMENT in names else 0)
     layout = Layout(
-        stages, replicas, tuple(entries), plan=plan, folder=folder, is_pinned=bool(planned), **job
+        stages, replicas, tuple(entries), plan=plan, folder=folder, is_pinned=bool(planned), axes=axes, **job
     )
     layout.passes()
     layout.target()
@@ -250,7 +273,12 @@ def _saved_job(path: str, assignment: dict[str, Any], schedule: str | None) -> d
     if not same_stages or schedule not in (None, "auto", saved["schedule"]):
         return {}
     job = {name: saved.get(name) for name in ("microbatches", "zero", "precision")}
-    return job | {"stages": stages, "replicas": saved.get("world_size", 1) // stages}
+    return job | {"stages": stages, "replicas": _planned_replicas(saved, stages)}
+
+
+def _planned_replicas(plan: Mapping[str, Any], stages: int) -> int:
+    """Plans from before there were axes have no mesh."""
+    return int(plan["mesh"][DATA] if "mesh" in plan else plan.get("world_size", 1) // stages)
 
 
 def _planned_job(path: str) -> dict[str, Any]:
@@ -260,7 +288,7 @@ def _planned_job(path: str) -> dict[str, Any]:
         stages = len(plan["stages"])
         return {name: plan.get(name) for name in ("microbatches", "zero", "precision")} | {
             "stages": stages,
-            "replicas": int(plan.get("world_size", 1)) // stages,
+            "replicas": _planned_replicas(plan, stages),
             "degree": max((int(layer["degree"]) for layer in plan.get("experts", ())), default=1),
         }
     except (ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError) as error:

@@ -111,6 +111,7 @@ def _require_same_sources(sources: dict[str, Any], group: dist.ProcessGroup | No
 def warn_if_planned_differently(saved: dict[str, Any], current: dict[str, Any], folder: object) -> None:
     """Another plan gives the same gradients, but draws other dropout masks and rounds sums differently."""
     is_same_job = all(saved.get(name) == current[name] for name in (*JOB_FIELDS, "options"))
+    is_same_job &= saved.get("mesh", current["mesh"]) == current["mesh"]
     is_same_job &= len(saved.get("stages", ())) == len(current["stages"])
     if is_same_job and any(saved.get(name) != current[name] for name in ("schedule", "stages", "groups")):
         warnings.warn(

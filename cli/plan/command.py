@@ -74,7 +74,11 @@ def run(args: argparse.Namespace) -> int:
                 "Both are priced as a flash kernel, but for sdpa a sliding window is a dense mask."
             )
             subject = replace(subject, attention="sdpa")
-        plan = _make_plan(subject, layout, layout.target(optimizer=args.optimizer, device=device))
+        job = {"optimizer": args.optimizer, "device": device}
+        program = _compile(subject, layout, layout.target(**job))
+        if (fitted := layout.fitted(program)).processes != layout.processes:
+            program = _compile(subject, fitted, fitted.target(**job))
+    plan = program.plan
     for note in notes:
         errors.print(note, soft_wrap=True)
     data = plan.to_dict()
@@ -87,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _make_plan(subject: Subject, layout: Layout, target: sc.Target) -> sc.Plan:
+def _compile(subject: Subject, layout: Layout, target: sc.Target) -> sc.Program:
     model = subject.build("meta")
     text_config = subject.config.get_text_config() if subject.config is not None else None
     positions = getattr(text_config, "max_position_embeddings", None) or 0
@@ -101,9 +105,7 @@ def _make_plan(subject: Subject, layout: Layout, target: sc.Target) -> sc.Plan:
         if any(options.get("memory") for name, options in layout.entries if name == "StageAssignment"):
             raise sc.StagecutError("--memory depends on a microbatch's size. Give --rows and --length too.")
         example = None
-    return sc.compile(
-        model, layout.passes(), example=example, target=target, **subject.compile_options()
-    ).plan
+    return sc.compile(model, layout.passes(), example=example, target=target, **subject.compile_options())
 
 
 def _write(path: str, text: str) -> None:

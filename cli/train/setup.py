@@ -115,6 +115,11 @@ def start_pipeline(
     world_size = 1 if options.in_process else layout.processes
     target = layout.target(optimizer=options.optimizer, world_size=world_size, device=device.type)
     program = sc.compile(trainee.model, layout.passes(), example=example, target=target)
+    if (fitted := layout.fitted(program)).processes != layout.processes:
+        raise sc.StagecutError(
+            f"The passes add the axes {fitted.axes}, but the ranks were counted for {layout.axes}. "
+            "Give each pass an attribute `mesh_axes` that lists those which it adds."
+        )
     more = layout.pipeline_options()
     if planned and not layout.is_pinned:  # A plan file may have been edited since.
         more["plan"] = planned

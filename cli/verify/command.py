@@ -18,6 +18,7 @@ from stagecut.cli.options import Layout, add_layout_arguments, count, layout_fro
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.cli.verify.trial import LENGTH, ROWS, Difference, Trial
 from stagecut.compiler import printable
+from stagecut.compiler.plan.text import added_axes
 from stagecut.testing import RankFailure, run_on_ranks, shrink_config
 from stagecut.testing.compare import ATOL, RTOL, plain_loss
 
@@ -49,21 +50,25 @@ def run(args: argparse.Namespace) -> int:
         raise StagecutError("--device cuda needs a GPU, and torch sees none. Drop it to check on the CPU.")
     layout, notes = layout_from(args, default_stages=2).on(args.device)
     require_runnable(args.attention, args.device, layout.precision)
-    if layout.processes > _MAX_PROCESSES:
-        raise StagecutError(
-            f"The layout needs {layout.processes} processes, and verify starts at most {_MAX_PROCESSES}. "
-            "Use fewer --stages or --replicas."
-        )
+    _require_few_processes(layout)
     subject = Subject.from_arguments(args)
     subject = _shrunk(subject, layout) if args.shrink else subject
     trial = Trial(subject, layout, args.steps, args.seed, args.device)
     output = console()
     with console(stderr=True).status("Compiling"):
-        heading = _check_before_starting(trial, args.shrink, notes)
+        trial, heading = _check_before_starting(trial, args.shrink, notes)
     output.print(heading)
-    with console(stderr=True).status(f"Training on {layout.processes} process(es)"):
+    with console(stderr=True).status(f"Training on {trial.layout.processes} process(es)"):
         differences = _run_trial(trial, args.timeout)
     return _report(output, differences, layout.precision)
+
+
+def _require_few_processes(layout: Layout) -> None:
+    if layout.processes > _MAX_PROCESSES:
+        raise StagecutError(
+            f"The layout needs {layout.processes} processes, and verify starts at most {_MAX_PROCESSES}. "
+            "Use fewer --stages or --replicas."
+        )
 
 
 def _shrunk(subject: Subject, layout: Layout) -> Subject:
@@ -80,8 +85,8 @@ def _shrunk(subject: Subject, layout: Layout) -> Subject:
     return replace(subject, config=shrink_config(subject.config, layers=layers, expert_degree=degree))
 
 
-def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> str:
-    """Raises here, once, what every rank would raise. Returns a description of the run."""
+def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> tuple[Trial, str]:
+    """Raises here, once, what every rank would raise. Returns the trial to run, and its description."""
     size = sum(each.numel() for each in trial.subject.build("meta").parameters())
     needed = 4 * size * (_COPIES_ON_EACH * trial.layout.processes + _COPIES_ON_ONE)
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -95,9 +100,14 @@ def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> s
                 else "Pass --shrink for a small model of the same structure."
             )
         )
-    plan = trial.compile(trial.model()).plan.to_dict()
+    program = trial.compile(trial.model())
+    if (fitted := trial.layout.fitted(program)).processes > trial.layout.processes:
+        _require_few_processes(fitted)
+        return _check_before_starting(replace(trial, layout=fitted), is_shrunk, notes)
+    plan = program.plan.to_dict()
     _require_repeatable(trial.in_fp32())
-    options = [f"{len(plan['stages'])} stage(s) x {trial.layout.replicas} replica(s)"]
+    mesh = [f"{len(plan['stages'])} stage(s)", f"{trial.layout.replicas} replica(s)", *added_axes(plan)]
+    options = [" x ".join(mesh)]
     options += [f"expert degree {layer['degree']}" for layer in plan["experts"][:1]]
     options += [
         f"{plan['microbatches']} microbatch(es)",
@@ -114,7 +124,8 @@ def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> s
         f"{trial.steps} SGD step(s) in {'bf16 and again in ' * bool(plan['precision'])}fp32 with dropout off"
     )
     # A match says nothing about a pass or a plan that did not apply, and only the notes tell.
-    return "".join(f"{printable(line)}\n" for line in (title, ", ".join(options), *notes, *plan["notes"]))
+    lines = (title, ", ".join(options), *notes, *plan["notes"])
+    return trial, "".join(f"{printable(line)}\n" for line in lines)
 
 
 def _require_repeatable(trial: Trial) -> None:

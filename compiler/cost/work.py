@@ -1,5 +1,6 @@
 """What each group costs for one microbatch, in seconds and bytes, as the runtime runs it."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 

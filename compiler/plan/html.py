@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from stagecut.compiler.cost.estimates import Prediction
 from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
-from stagecut.compiler.plan.text import fold_runs, folded_paths, short_bytes, short_count
+from stagecut.compiler.model.axes import CONTEXT, DATA
+from stagecut.compiler.plan.text import fold_runs, folded_paths, layout_lines, short_bytes, short_count
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
 _ACTIONS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
@@ -73,6 +74,7 @@ def _summary(data: Data) -> list[_Markup]:
         "parameters": short_count(data["parameters"]),
         "stages": len(data["stages"]),
         "processes": data["world_size"],
+        **{f"{name} ranks": size for name, size in list(data["mesh"].items())[1:] if size > 1},
         "microbatches": data["microbatches"],
         "schedule": data["schedule"],
         "ZeRO level": data["zero"],
@@ -114,8 +116,8 @@ def _stage(data: Data, stage: Data) -> _Markup:
         parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
     layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
     alike = itertools.groupby(layers, lambda layer: (layer["count"], layer["degree"]))
-    parts += [_experts(list(run), ranks) for _, run in alike]
-    if data["zero"] and len(ranks) > 1:
+    parts += [_experts(list(run), ranks, len(ranks) // data["mesh"][DATA]) for _, run in alike]
+    if data["zero"] and data["mesh"][DATA] * data["mesh"][CONTEXT] > 1 and len(ranks) > 1:
         parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
     return _div("stage", *parts)
 
@@ -135,12 +137,13 @@ def _sent(tensor: Data, receiver: str) -> _Markup:
     return _div("aside sent", what, _div("soft", remark))
 
 
-def _experts(run: list[Data], ranks: list[int]) -> _Markup:
+def _experts(run: list[Data], ranks: list[int], width: int) -> _Markup:
+    """`width` neighbouring ranks make one replica."""
     count, degree = run[0]["count"], run[0]["degree"]
     share = count // degree
     owners = []
-    for part in range(degree if 1 < degree <= len(ranks) else 0):
-        holders = ranks[part::degree]
+    for part in range(degree if 1 < degree <= len(ranks) // width else 0):
+        holders = [rank for place, rank in enumerate(ranks) if place // width % degree == part]
         held = f"{_range(part * share, (part + 1) * share - 1)} on rank{'s' * (len(holders) > 1)}"
         owners.append(f"{held} {', '.join(map(str, holders))}")
     return _div(
@@ -211,7 +214,7 @@ def _notes(data: Data) -> list[_Markup]:
         f"{folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(data["leaves"], ("reason",))
     ]
-    notes += [*map(format_override, data["overrides"]), *data["notes"]]
+    notes += [*layout_lines(data), *map(format_override, data["overrides"]), *data["notes"]]
     return [_heading("Notes"), *(_div("aside", note) for note in notes)] if notes else []
 
 

@@ -1,6 +1,7 @@
 """The plan: what each stage holds, in the model's own names."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from stagecut.compiler.cost.estimates import Estimator, Prediction, layout_of
@@ -12,6 +13,7 @@ from stagecut.compiler.graph.primitives import unused_inputs
 from stagecut.compiler.ir.cutting import OPTIONS, RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.printing import format_graph
+from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import Piece, spec_of
@@ -37,7 +39,10 @@ class Plan:
         data, decisions = self._data, self._ir.decisions
         own = {path for path, _ in decisions.get(RECOMPUTED, ())}
         return {
-            **{name: data[name] for name in ("version", "model", "parameters", "schedule", *JOB_FIELDS)},
+            **{
+                name: data[name]
+                for name in ("version", "model", "parameters", "schedule", "mesh", *JOB_FIELDS)
+            },
             "options": decisions.get(OPTIONS),
             "stages": [
                 {"pieces": each["pieces"], "recomputed": [path for path in each["recomputed"] if path in own]}
@@ -195,6 +200,7 @@ def _describe(
             }
             for layer in placement.experts
         ],
+        "layouts": [row for name, each in placement.layouts.items() for row in _describe_layout(name, each)],
         "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
         "overrides": ir.overrides.describe(ir.graph, ir.setting.skeleton),
         "notes": [*ir.notes, *_schedule_notes(estimator)],
@@ -209,6 +215,15 @@ def _schedule_notes(estimator: Estimator) -> list[str]:
         f"schedule {ir.schedule} has no weight gradients to put off, since no trained linear layer has "
         f"{MIN_DEFERRED_ELEMENTS} weights or more: its I actions do the whole backward"
     ]
+
+
+def _describe_layout(name: str, layout: ParameterLayout) -> Iterator[dict[str, Any]]:
+    """A row for each added axis on which the weight is not simply replicated."""
+    for each in layout.sliced:
+        ranges = [[[part.start, part.stop] for part in own] for own in each.ranges]
+        yield {"path": name, "axis": each.axis.name, "dim": each.dim, "ranges": ranges}
+    for axis in layout.summed:
+        yield {"path": name, "axis": axis.name, "dim": None, "ranges": None}
 
 
 def _describe_tensor(node: Any) -> dict[str, Any]:

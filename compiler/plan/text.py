@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
-from stagecut.compiler.model.axes import DATA
+from stagecut.compiler.model.axes import DATA, STAGE
 
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
@@ -56,15 +56,22 @@ def _prediction(plan: dict[str, Any]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     lines.append(f"predicted step: {step}, {prediction['idle_share']:.1%} idle ({source})")
+    if plan["world_size"] == 1 and added_axes(plan):
+        lines.append("One process holds all weights whole. Times and activations are those of one rank.")
     if plan["world_size"] == 1 and len(stages) > 1:
         lines.append("These figures are for a process per stage. One process runs and holds all stages.")
     return lines
 
 
+def added_axes(plan: dict[str, Any]) -> list[str]:
+    return [f"{name} {size}" for name, size in plan["mesh"].items() if name not in (STAGE, DATA) and size > 1]
+
+
 def _header(plan: dict[str, Any]) -> list[str]:
     stages, microbatch = len(plan["stages"]), plan["microbatch"]
     world, mesh = plan["world_size"], plan["mesh"]
-    job = "one process" if world == 1 else f"{world} processes ({_plural(mesh[DATA], 'replica')})"
+    parts = [*([_plural(mesh[DATA], "replica")] if world > 1 else []), *added_axes(plan)]
+    job = ("one process" if world == 1 else f"{world} processes") + (f" ({' x '.join(parts)})" * bool(parts))
     options = [job, f"{_plural(plan['microbatches'], 'microbatch', 'es')}", f"schedule {plan['schedule']}"]
     options += [f"zero {plan['zero']}", *filter(None, [plan["precision"]])]
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
@@ -89,7 +96,7 @@ def _transfer(transfer: dict[str, Any], stage_of: dict[int, int], name_pieces: b
 
 def _footer(plan: dict[str, Any]) -> list[str]:
     lines = [f"tied: {' = '.join(each['names'])} on {_stages(each['stages'])}" for each in plan["tied"]]
-    lines += _experts(plan["experts"])
+    lines += [*_experts(plan["experts"]), *layout_lines(plan)]
     lines += [
         f"leaf: {folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(plan["leaves"], ("reason",))
@@ -97,16 +104,36 @@ def _footer(plan: dict[str, Any]) -> list[str]:
     return [*lines, *map(format_override, plan["overrides"]), *plan["notes"]]
 
 
-def _experts(layers: list[dict[str, Any]]) -> list[str]:
-    """One line for all layers that differ only in their block's number and their stage."""
+def _across_blocks(
+    rows: list[dict[str, Any]], same: tuple[str, ...]
+) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """The rows that agree in `same` and whose paths differ only in their block's number, under one path."""
     alike: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-    for layer in layers:
-        around = tuple(_FIRST_NUMBER.split(layer["path"], maxsplit=1)[::2])
-        alike.setdefault((around, layer["count"], layer["degree"]), []).append(layer)
-    lines = []
-    for (around, count, degree), members in alike.items():
+    for row in rows:
+        around = tuple(_FIRST_NUMBER.split(row["path"], maxsplit=1)[::2])
+        alike.setdefault((around, *(str(row[key]) for key in same)), []).append(row)
+    for (around, *_), members in alike.items():
         numbers = [{"path": found[0]} for each in members if (found := _FIRST_NUMBER.search(each["path"]))]
-        paths = ",".join(map(folded_paths, fold_runs(numbers, ()))).join(around)
+        yield ",".join(map(folded_paths, fold_runs(numbers, ()))).join(around), members
+
+
+def layout_lines(plan: dict[str, Any]) -> Iterator[str]:
+    for paths, (row, *_) in _across_blocks(plan["layouts"], ("axis", "dim", "ranges")):
+        if row["dim"] is None:
+            yield f"summed on {row['axis']}: the gradient of {paths}"
+            continue
+        shares = [_few([f"{start}:{stop}" for start, stop in own], ",") or "none" for own in row["ranges"]]
+        yield f"sharded on {row['axis']}: {paths}, dimension {row['dim']} ({_few(shares, ' | ')})"
+
+
+def _few(items: list[str], separator: str) -> str:
+    return separator.join(items if len(items) <= 4 else [*items[:2], "...", items[-1]])
+
+
+def _experts(layers: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for paths, members in _across_blocks(layers, ("count", "degree")):
+        count, degree = members[0]["count"], members[0]["degree"]
         stages = sorted({stage for each in members for stage in each["stages"]})
         share = count // degree
         spans = [

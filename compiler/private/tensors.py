@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+
+
+def mesh_of_one_process(device_type: str, names: tuple[str, ...]) -> DeviceMesh:
+    """Its dimensions have size 1. It starts no process group."""
+    ranks = torch.zeros([1] * len(names), dtype=torch.int, device="cpu")
+    return DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.axes import CONTEXT, DATA, EXPERT, REPLICA, STAGE, Axis, MeshShape
+from stagecut.compiler.private.tensors import mesh_of_one_process
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.agreement import any_rank, barrier
 
@@ -231,7 +232,7 @@ class Mesh:
         """It waits for no other rank, so one rank alone may ask for it."""
         ranks, names = self._grid.view(*self.sizes.values()), tuple(self.sizes)
         if not dist.is_initialized():
-            return DeviceMesh(self.device.type, ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
+            return mesh_of_one_process(self.device.type, names)
         key = "alone", self.device.type
         if key not in self._job_groups:
             self._job_groups[key] = dist.new_group(

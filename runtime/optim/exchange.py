@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.optim.assignment import Matrix, MatrixTask
-from stagecut.runtime.sharding.parts import Selection
+from stagecut.runtime.sharding.regions import Selection
 
 _Piece = tuple[Matrix, Selection]
 

@@ -11,29 +11,34 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.optim.elementwise import is_elementwise
+from stagecut.runtime.optim.muon import Muon
 from stagecut.runtime.sharding.shard import Shard
 
-_PART_OF = "_stagecut_part_of"
+_PART_OF, _SLICE_OF, _CHECKED = "_stagecut_part_of", "_stagecut_slice_of", "_stagecut_checked"
 
 
 def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
     """A pipeline never sees its optimizer, but LBFGS runs each training step from inside its own `step`."""
-    divided = mesh.stages > 1 or any(layer.members and layer.degree > 1 for layer in placement.experts)
+    divided = mesh.stages > 1 or any(each.owner or each.sliced for each in placement.layouts.values())
     if mesh.alone or not divided:
         return
     callers = traceback.walk_stack(sys._getframe())
     if any(frame.f_code.co_qualname == "LBFGS.step" for frame, _ in callers):
         raise StagecutError(
             "LBFGS needs the whole model's gradient, and each rank holds only some of the parameters. "
-            "Use one stage and no expert partition, or an element-wise optimizer such as AdamW."
+            "Use one stage and no pass that divides weights, or an element-wise optimizer such as AdamW."
         )
 
 
-def refuse_adafactor(shards: Mapping[str, Shard]) -> None:
+def refuse_unfit_optimizers(shards: Mapping[str, Shard], placement: Placement, mesh: Mesh) -> None:
     """From now on, for the parameters that are divided among ranks."""
     for name, shard in shards.items():
         if any(spread.is_shard() for spread in getattr(shard.parameter, "placements", ())):
             setattr(shard.parameter, _PART_OF, name)
+            _watch_optimizers()
+        if placement.layouts[name].sliced and not mesh.alone:
+            setattr(shard.parameter, _SLICE_OF, name)
             _watch_optimizers()
 
 
@@ -44,6 +49,25 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _refuse_adafactor(optimizer)
+    if getattr(optimizer, _CHECKED, 0) != len(optimizer.param_groups):
+        _refuse_whole_matrix_rules(optimizer)
+        setattr(optimizer, _CHECKED, len(optimizer.param_groups))
+
+
+def _refuse_whole_matrix_rules(optimizer: torch.optim.Optimizer) -> None:
+    """A slice is a tensor of its own, so not even DTensor's operations see the rest of it."""
+    for group in () if isinstance(optimizer, Muon) else optimizer.param_groups:
+        names = [getattr(each, _SLICE_OF) for each in group["params"] if hasattr(each, _SLICE_OF)]
+        if names and not is_elementwise(optimizer, group):
+            raise StagecutError(
+                f"{type(optimizer).__name__} could not be shown to update each element by itself, and this "
+                f"rank holds only a slice of {names[0]}. Use an element-wise optimizer such as AdamW, or "
+                "stagecut.Muon. If yours is element-wise, set its attribute `elementwise = True`."
+            )
+
+
+def _refuse_adafactor(optimizer: torch.optim.Optimizer) -> None:
     # transformers has a class of the same name, and need not be installed.
     makers = {
         kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__ if kind.__name__ == "Adafactor"

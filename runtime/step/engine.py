@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.execution.environment import Environment
+from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import spec_of
@@ -124,7 +125,7 @@ class Engine:
                 self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
             store.add_masters()
-            if train and not mesh.alone:
+            if not mesh.alone and (train or (mesh.width > 1 and any(map(_draws, jobs)))):
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)
             execution = Execution(
@@ -185,9 +186,10 @@ class Engine:
     def _own_randomness(self) -> Iterator[None]:
         """Each stage and replica draws its own dropout, while the caller's generators advance alike."""
         mesh, device = self._mesh, self._mesh.device
-        seed = digest(
-            (int(torch.randint(2**62, (), device="cpu")), mesh.stage * mesh.replicas + mesh.data_rank)
-        )
+        seed = digest((int(torch.randint(2**62, (), device="cpu")), mesh.rank // mesh.width))
+        if mesh.width > 1:
+            # The ranks of the added axes compute the same values, however the caller seeded them.
+            seed = gather_objects(seed, mesh.host_group)[mesh.rank - mesh.rank % mesh.width]
         with forked_torch_rng(device, seed):
             yield
 
@@ -196,6 +198,10 @@ def _is_as_planned(placement: Placement, variant: Variant) -> bool:
     planned = {unit.name: set(unit.parameters) for unit in placement.units}
     units = units_of(variant.pieces).values()
     return all(planned.get(unit.name, set()).issuperset(unit.parameters) for unit in units)
+
+
+def _draws(job: MicrobatchRun) -> bool:
+    return any(info(node).effects.random for piece in job.variant.pieces for node in piece.nodes)
 
 
 def _all_links(jobs: list[MicrobatchRun]) -> tuple[Link, ...]:
