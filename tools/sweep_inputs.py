@@ -26,7 +26,9 @@ class Inputs(NamedTuple):
 
 
 def halves(batch: Batch) -> list[Batch]:
-    return [{key: value.tensor_split(2)[index] for key, value in batch.items()} for index in (0, 1)]
+    """A tensor with one row has the images side by side."""
+    parts = {key: value.tensor_split(2, -1 if len(value) == 1 else 0) for key, value in batch.items()}
+    return [{key: both[index] for key, both in parts.items()} for index in (0, 1)]
 
 
 def stand_in_loss(output: Any, batch: Batch) -> torch.Tensor:
@@ -131,7 +133,7 @@ def _images(model: Any) -> Iterator[Batch]:
         value = next(filter(None, found), default)
         return int(value[0] if isinstance(value, list | tuple) else value)
 
-    patch, channels = setting(16, "patch_size"), setting(3, "num_channels", "in_channels")
+    patch, channels = setting(16, "model_patch_size", "patch_size"), setting(3, "num_channels", "in_channels")
     side, frames = setting(_PATCHES_ACROSS * patch, "image_size"), setting(1, "temporal_patch_size")
     across, flat = _PATCHES_ACROSS, channels * patch * patch
     patches = across * across
@@ -140,6 +142,7 @@ def _images(model: Any) -> Iterator[Batch]:
         "image_grid_hw": [across, across],
         "spatial_shapes": [across, across],
         "image_sizes": [side, side],
+        "target_sizes": [across, across],
         "image_merge_sizes": 1,
     }
     extras = {key: torch.tensor([value] * ROWS) for key, value in others.items() if key in accepted}
@@ -151,10 +154,14 @@ def _images(model: Any) -> Iterator[Batch]:
         del extras["image_sizes"]  # Its encoder takes one size.
     if getattr(config, "num_experts", 1) > 1 and "dataset_index" in accepted:
         extras["dataset_index"] = torch.arange(ROWS) % config.num_experts
-    if "image_grid_thw" in accepted:
-        cells = ROWS * patches
+    if accepted & {"image_grid_thw", "image_grid_hw"}:
+        cells, merged = ROWS * patches, patch * setting(1, "spatial_merge_size")
         shapes = [(cells, flat * frames), (cells, channels, patch, patch), (cells, flat), (cells, flat * 2)]
-
+        shapes.append((cells, frames, merged, merged, channels))
+    elif "flattened_patches" in accepted:
+        shapes = [(ROWS, patches, 2 + vision.patch_embed_hidden_size)]
+    elif "target_sizes" in accepted:
+        shapes = [(1, channels, patch, ROWS * patches * patch)]
     elif "spatial_shapes" in accepted:
         shapes = [(ROWS, patches, flat)]
         extras["pixel_attention_mask"] = torch.ones(ROWS, patches, dtype=torch.long)
@@ -171,19 +178,38 @@ def _images(model: Any) -> Iterator[Batch]:
         size = getattr(vision, "image_size", None)
         image = (channels, *(size if isinstance(size, list | tuple) else (side, side)))
         shapes = [*((ROWS, *tiles, *image) for tiles in ((), (1,), (2,))), (ROWS, patches, flat)]
-    name = next((each for each in ("pixel_values", "pixel_values_images") if each in accepted), None)
+        if "pixel_attention_mask" in _required(model):
+            extras["pixel_attention_mask"] = torch.ones(ROWS, 1, dtype=torch.bool)
+    name = next(
+        filter(accepted.__contains__, ("pixel_values", "pixel_values_images", "flattened_patches")), None
+    )
     generator = torch.Generator().manual_seed(0)
+    if "high_res_pixel_values" in accepted:
+        side = config.high_res_vision_config.image_size
+        extras["high_res_pixel_values"] = torch.randn(ROWS, channels, side, side, generator=generator)
     for shape in shapes if name else ():
-        yield {str(name): torch.randn(shape, generator=generator).to(model.dtype)} | extras
+        pixels = torch.randn(shape, generator=generator).to(model.dtype)
+        if name == "flattened_patches":  # Each starts with its row and column.
+            pixels[..., :2] = torch.cartesian_prod(*[torch.arange(1, across + 1)] * 2)
+        yield {str(name): pixels} | extras
+
+
+def _encoder(model: Any) -> Any:
+    owners = (model.base_model, model)
+    return next((each.get_image_features for each in owners if hasattr(each, "get_image_features")), None)
+
+
+def _required(model: Any) -> set[str]:
+    """The arguments without which it cannot encode an image."""
+    parameters = inspect.signature(_encoder(model)).parameters if _encoder(model) else {}
+    return {name for name, each in parameters.items() if each.default is each.empty}
 
 
 def _image_tokens(model: Any, images: Batch) -> int:
     """How many tokens stand for one image."""
-    if count := getattr(model.config, "num_query_tokens", None):
+    if count := vars(model.config).get("num_query_tokens") or vars(model.config).get("latent_query_num"):
         return int(count)
-    owners = (model.base_model, model)
-    encode = next((each.get_image_features for each in owners if hasattr(each, "get_image_features")), None)
-    if encode is None:
+    if (encode := _encoder(model)) is None:
         return 0
     with torch.no_grad():
         pixels, *others = images
@@ -198,12 +224,15 @@ def _text_around(model: nn.Module, image_tokens: int) -> Batch:
     accepted, start = _arguments(model.forward), 2
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(*_PLAIN_TOKENS, (ROWS, image_tokens + LENGTH), generator=generator)
-    names = ("image_token_id", "image_token_index")
+    names = ("image_token_id", "image_token_index", "video_token_index")
     placeholder = next((token for name in names if (token := getattr(config, name, None)) is not None), None)
     is_image = torch.zeros_like(tokens)
+    if (opening := getattr(config, "vision_start_token_id", None)) and "mm_token_type_ids" not in accepted:
+        tokens[:, start - 1] = opening
+    if placeholder is not None or "image_embeds_position_mask" in accepted:
+        is_image[:, start : start + image_tokens] = 1
     if placeholder is not None:
         tokens[tokens == placeholder] = _PLAIN_TOKENS[1]
-        is_image[:, start : start + image_tokens] = 1
         tokens = tokens.masked_fill(is_image.bool(), placeholder)
     padding = torch.arange(tokens.shape[1]).flip(0) < torch.arange(ROWS)[:, None]
     batch = {
@@ -211,6 +240,9 @@ def _text_around(model: nn.Module, image_tokens: int) -> Batch:
         "attention_mask": (~padding).long(),
         "labels": tokens.masked_fill(padding, _IGNORED),
     }
-    batch |= dict.fromkeys(["token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"], is_image)
+    marks = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids", "image_embeds_position_mask")
+    batch |= dict.fromkeys(marks, is_image)
+    if "flattened_patches" in accepted and "input_ids" not in accepted:
+        del batch["attention_mask"]  # It is the patches'.
     batch |= {"qformer_input_ids": tokens[:, -4:], "image_attention_mask": torch.ones_like(tokens)[..., None]}
     return _uneven({key: value for key, value in batch.items() if key in accepted}, start + image_tokens)

@@ -54,6 +54,7 @@ _OWN_VALUES: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0, "ffn_config.moe_top_k": 2},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] + ["sparse"] * 31},
     "diffusion_gemma_text": _GEMMA_EXPERTS,
+    "paddleocr_vl_text": {"rope_parameters": _ROPE},
     "step3p5": {"sliding_window": 512},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
 }
@@ -170,9 +171,11 @@ def _join_encoder(config: Any) -> None:
         and "projector_hidden_size" not in vars(config)
     ):
         vision["out_hidden_size"] = text.hidden_size
-    for name in ("image_token_index", "image_token_id"):
+    for name in ("image_token_index", "image_token_id", "video_token_index"):
         if vars(config).get(name, 0) is None:
-            vars(config)[name] = 1000
+            vars(config)[name] = 1000 + ("video" in name)
+    if "position_id_per_seconds" in vars(config):
+        vars(config).setdefault("vision_start_token_id", 1002)
     rope = vars(text).get("rope_parameters") or {}
     if "rope_type" in rope and "mrope_section" in (text.ignore_keys_at_rope_validation or ()):
         rope.setdefault("mrope_section", _ROPE["mrope_section"])

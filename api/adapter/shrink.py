@@ -30,9 +30,11 @@ _HEAD_COUNT = re.compile(r"(\w+_)?(heads|n_head)(_per_layer)?")
 _SHARED_HEADS = re.compile(r"\w*(key_value|kv|key)_heads|num_query_groups")
 _HEAD_WIDTH = re.compile(r"\w*(head_?dim|head_size|d_head)|d_kv|dim_head|kv_channels")
 _WIDE = re.compile(
+    r"(?!pos_emb_width)"
     r"\w*(hidden_size|hidden_dim|intermediate_size|ffn_dim|embed_dim|embedding_(size|dim)|output_dim|_width)\w*"
     r"|d_model|d_ff|dff|d_inner|n_inner|n_embd|dim|dim_ff|emb_dim|mlp_dim|word_embed_proj_dim|\w*d_ssm"
     r"|projection_dim|projector_\w+_dim|feed_forward_size|d_latents|adapter_\w+_(dim|size)|\w+_bottleneck_size"
+    r"|downsample_channels"
 )
 _VOCABULARY_SIZE = re.compile(r"(?!type_)(\w+_)?vocab(_size\w*)?")
 _TOKEN = re.compile(r"\w+_token_(id|index)")
@@ -46,7 +48,11 @@ _LIMITS = {
     re.compile(r"max_position_embeddings|n_positions|max_seq_len"): 512,
 }
 #: In a config that only joins its parts. A merged patch is four of the language model's width.
-_PROJECTOR_WIDTHS = {"projector_hidden_size": _WIDTH, "merged_hidden_size": 4 * _WIDTH}
+_PROJECTOR_WIDTHS = {
+    "projector_hidden_size": _WIDTH,
+    "vision_hidden_size": _WIDTH,
+    "merged_hidden_size": 4 * _WIDTH,
+}
 _RANDOM = re.compile(r"\w*(drop|jitter|noise)\w*|mask_(time|feature)_prob")
 
 
@@ -70,12 +76,9 @@ def shrink_config(config: Any, layers: int, expert_degree: int) -> Any:
         # An image pyramid's widths, strides and windows depend on each other; shallow, it is small.
         if not stages:
             _shrink_depth(values, layers)
-        if (
-            stages
-            and type(values.get("out_hidden_size")) is int
-            and values["out_hidden_size"] in hidden_sizes
-        ):
-            values["out_hidden_size"] = min(values["out_hidden_size"], _WIDTH)
+        for name in ("out_hidden_size", "projection_dim") if stages else ():
+            if type(values.get(name)) is int and values[name] in hidden_sizes:
+                values[name] = min(values[name], _WIDTH)
         if stages and values.get("conv_kernel_size") and _is_numbers(values.get("hidden_sizes")):
             values["hidden_sizes"] = _each(values["hidden_sizes"], lambda width: min(width, _WIDTH))
         if not stages or "vocab_size" in values:
