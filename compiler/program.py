@@ -169,14 +169,9 @@ class Compilation:
             if self.target.zero > 1:
                 lend_units(ir, self.placement)
         pieces = cut_into_pieces(ir, with_loss)
-        placed = {unit.name: set(unit.parameters) for unit in self.placement.units}
         for unit in units_of(pieces).values():
             stage = self.placement.piece_stages[unit.piece]
-            held = all(stage in self.placement.holders[name] for name in unit.parameters)
-            # From ZeRO-2 up, weights are gathered and reduced by the units that the plan knows.
-            if not (
-                placed.get(unit.name, set()).issuperset(unit.parameters) if self.target.zero > 1 else held
-            ):
+            if not all(stage in self.placement.holders[name] for name in unit.parameters):
                 raise StagecutError(
                     f"This batch runs {unit.name.partition(':')[2] or 'the model'} in piece {unit.piece}, "
                     "which the plan did not foresee, and weights cannot move now. Compile with an example= "

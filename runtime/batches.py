@@ -2,9 +2,10 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagecut.compiler.errors import StagecutError
@@ -58,8 +59,11 @@ def _without_values(layout: Any) -> Any:
     return layout if isinstance(layout, bool) else type(layout)
 
 
-def split_batch(batch: Any, count: int) -> list[Any]:
-    """At most `count` microbatches, none of them empty."""
+def split_batch(batch: Any, count: int, by_row: Mapping[str, list[int]] | None = None) -> list[Any]:
+    """At most `count` microbatches, none of them empty.
+
+    `by_row` has the inputs whose dimension 0 is not the rows, with the length of each row's part.
+    """
     if isinstance(batch, Microbatches):
         if len(batch) > MAX_MICROBATCHES:
             raise StagecutError(
@@ -67,6 +71,8 @@ def split_batch(batch: Any, count: int) -> list[Any]:
             )
         return [_checked(each) for each in batch if count_rows(each)]
     batch = _checked(plain_batch(batch))
+    if by_row:
+        return _split_unevenly(batch, count, by_row)
     rows = count_rows(batch)
     count = min(count, rows)
     if count > 1 and has_bounds(batch):
@@ -86,6 +92,17 @@ def split_batch(batch: Any, count: int) -> list[Any]:
         for each in tensors
     ]
     return [unflatten(layout, [part[index] for part in parts]) for index in range(count)]
+
+
+def _split_unevenly(batch: dict[str, Any], count: int, by_row: Mapping[str, list[int]]) -> list[Any]:
+    """A microbatch whose rows have no part of an input does not get that input."""
+    parts = split_batch({key: value for key, value in batch.items() if key not in by_row}, count)
+    for key, lengths in by_row.items():
+        sizes = [int(each.sum()) for each in np.array_split(lengths, len(parts))]
+        for part, tensor in zip(parts, batch[key].split(sizes), strict=True):
+            if len(tensor):
+                part[key] = tensor
+    return [{key: part[key] for key in batch if key in part} for part in parts]
 
 
 def _named_tensors(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:

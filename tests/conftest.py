@@ -17,6 +17,7 @@ SLOW = {
     "passes/test_guide.py",
     "passes/test_recompute.py",
     "runtime/test_architectures.py",
+    "runtime/test_images.py",
     "runtime/checkpoint/test_failures.py",
     "runtime/job/test_failures.py",
     "test_docs.py",

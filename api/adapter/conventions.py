@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stagecut.adapter import images
 from stagecut.adapter.private import always_fp32, flash_attention
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.conventions import Conventions
@@ -109,6 +110,14 @@ class TransformersConventions(Conventions):
                     bool((counted & (mask == 0)).any()) or self._counted_masked_labels
                 )
         return float(counted[:, int(use.shifts) :].sum())
+
+    def lengths_by_row(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, list[int]]:
+        if not any(key in batch for key in images.PIXELS):
+            return {}
+        return images.lengths_by_row(_pretrained_models(model)[0][1].config, batch)
+
+    def encoders(self, model: nn.Module) -> tuple[str, ...]:
+        return images.encoder_paths(_pretrained_models(model))
 
     def study_loss(self, microbatch: Any, count: Callable[[Any], int]) -> None:
         if not isinstance(microbatch, dict) or "shift_labels" in microbatch:

@@ -20,6 +20,14 @@ class Conventions:
         """How many terms the model's own loss averages, or None if it is one for each row."""
         return None
 
+    def lengths_by_row(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, list[int]]:
+        """For each input that joins the rows' items along dimension 0, as with images: how many a row has."""
+        return {}
+
+    def encoders(self, model: nn.Module) -> tuple[str, ...]:
+        """The paths of modules that turn images or sound into inputs of the first block."""
+        return ()
+
     def study_loss(self, microbatch: Any, count: Callable[[Any], int]) -> None:
         """Lowering saw a cross-entropy. `count` gives its number of terms for inputs of these shapes."""
 

@@ -1,25 +1,67 @@
 """Works out from a finished IR where each weight lives and what it is for."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from stagecut.compiler.execution.interpreter import unit_name
-from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.nodes import info, is_under
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.selectors import ancestors
 from stagecut.compiler.model.placement import Placement, Unit
 from stagecut.compiler.partition.pieces import Piece
 
 
-def units_of(pieces: Iterable[Piece]) -> dict[str, Unit]:
-    units: dict[str, Unit] = {}
+def unit_calls(pieces: Iterable[Piece]) -> Iterator[Unit]:
+    """A unit for each node that reads weights, in the order in which they run."""
     for piece in pieces:
         for node in piece.nodes:
             if name := unit_name(piece.index, node):
                 call = info(node).call
-                known = units[name].parameters if name in units else ()
-                parameters = call.parameters if call else (str(node.target),)
-                units[name] = Unit(name, piece.index, tuple(dict.fromkeys(known + parameters)))
+                yield Unit(name, piece.index, call.parameters if call else (str(node.target),))
+
+
+def units_of(pieces: Iterable[Piece]) -> dict[str, Unit]:
+    return joined_units(unit_calls(pieces))
+
+
+def joined_units(calls: Iterable[Unit]) -> dict[str, Unit]:
+    """Each unit once, with all that its calls read."""
+    units: dict[str, Unit] = {}
+    for unit in calls:
+        known = units.get(unit.name, unit).parameters
+        units[unit.name] = replace(unit, parameters=tuple(dict.fromkeys(known + unit.parameters)))
     return units
+
+
+def _unused_units(ir: IR, piece_of: Mapping[str, int]) -> Iterator[Unit]:
+    """Places the weights that the example does not use, since another batch may. `piece_of` has the rest.
+
+    An encoder, and what else is unused beside it, goes where the module around it begins. Any other
+    weight goes with the one declared before it.
+    """
+    skeleton = ir.setting.skeleton
+    used = ancestors(piece_of)
+    blocks = set(ir.repeated_blocks()) - used
+
+    def outward(name: str) -> list[str]:
+        return sorted(ancestors([name]), key=len, reverse=True)
+
+    def used_around(name: str) -> str:
+        return next((path for path in outward(name) if path in used), "")
+
+    encoders = set(ir.setting.objective.conventions.encoders(skeleton.model)) - used
+    begins = {
+        path: min((piece for name, piece in piece_of.items() if is_under(name, path)), default=0)
+        for path in map(used_around, encoders)
+    }
+    piece = 0
+    for name in skeleton.parameters:
+        piece = piece_of.get(name, piece)
+        if name not in piece_of:
+            path = next((each for each in outward(name) if each in blocks), name.rpartition(".")[0])
+            place = begins.get(used_around(name), piece)
+            yield Unit(f"{place}:{path}", place, (name,))
 
 
 def place(ir: IR, pieces: list[Piece]) -> Placement:
@@ -32,16 +74,10 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
             holders[name].add(ir.piece_stages[unit.piece])
             piece_near.setdefault(name, unit.piece)
 
-    # A weight that this batch did not use goes with the one declared before it: another batch may use it.
-    piece, unused = 0, defaultdict(list)
-    for name in skeleton.parameters:
-        piece = piece_near.get(name, piece)
-        if name not in piece_near:
-            unused[name.rpartition(".")[0], piece].append(name)
-            holders[name].add(ir.piece_stages[piece])
-    for (path, piece), names in unused.items():
-        name = f"{piece}:{path}"
-        units.setdefault(name, Unit(name, piece, tuple(names)))
+    for unit in joined_units(_unused_units(ir, piece_near)).values():
+        units.setdefault(unit.name, unit)
+        for name in unit.parameters:
+            holders[name].add(ir.piece_stages[unit.piece])
 
     changed_on = {
         name: ir.piece_stages[each.index]

@@ -10,7 +10,9 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import Context, TensorSpec, info
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
+from stagecut.compiler.partition.placing import unit_calls
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.runtime.batches import Microbatch, digest
@@ -40,6 +42,9 @@ class Variant:
     #: Equal on ranks that agree on what crosses between them.
     digest: int
     check: Check
+    #: The units that it calls, in order.
+    route: tuple[Unit, ...]
+    route_digest: int
 
 
 class Variants:
@@ -117,4 +122,6 @@ class Variants:
             Flow(ir.graph).changed_state,
             digest((crossing, origins, modes, check.shape_digest())),
             check,
+            route := tuple(unit_calls(pieces)),
+            digest(route),
         )

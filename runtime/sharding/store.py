@@ -9,7 +9,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.model.layouts import Zero
-from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.model.placement import Placement, Unit
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.schedules import Action
 from stagecut.runtime.job.agreement import any_rank
@@ -129,6 +129,15 @@ class ParameterStore:
         cast_masters(held for held in self._held.values() if held.layout.split is None)
         for held in self._held.values():
             held.begin_step(train)
+
+    def follow(self, route: Sequence[Unit]) -> None:
+        """Under `lockstep`: the calls that forward passes will make from now on. Each may skip some."""
+        if self._sweep is not None:
+            self._sweep.follow(route)
+
+    def forward(self, piece: int) -> AbstractContextManager[None]:
+        """Goes around the forward of one microbatch through one piece."""
+        return nullcontext() if self._sweep is None else self._sweep.forward(piece)
 
     def expect(self, action: Action | None) -> None:
         """Names the forward or backward after the one that starts now, so that its weights come early."""

@@ -102,7 +102,10 @@ class Execution:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
-        with self._buffers_kept(job) if not job.share else contextlib.nullcontext():
+        with (
+            self.store.forward(piece.index),
+            self._buffers_kept(job) if not job.share else contextlib.nullcontext(),
+        ):
             outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
             sent = [_as_compiled(next(outputs), node) for node in nodes]

@@ -1,7 +1,7 @@
 """Turns a batch into the work of one step, on which all ranks agree."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.errors import LoweringError, StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.model.objective import plain_batch
 from stagecut.compiler.program import Compilation
@@ -22,10 +22,15 @@ from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
+from stagecut.runtime.step.routes import Route, Routes
 
 _DIFFERENT_PROGRAMS = (
     "compiled different programs for this batch. Set modes, hooks and attributes of the model "
     "alike on every rank, and seed the generators that forward draws from alike on the ranks of a pipeline."
+)
+_WAS_SPLIT = (
+    "The microbatch is a part of your batch, whose tensors were split evenly along dimension 0. If that "
+    "parts a row from what belongs to it, such as its images, pass stagecut.Microbatches([...])."
 )
 _Work = dict[Microbatch, Variant]
 
@@ -53,6 +58,7 @@ class _Tally(NamedTuple):
     weight: float
     program: int
     item_counts: Stated
+    routes: frozenset[int]
 
 
 class StepPlanner:
@@ -60,6 +66,7 @@ class StepPlanner:
         mesh: Mesh = environment.mesh
         self._compilation, self._mesh, self._store = compilation, mesh, store
         self._variants = Variants(compilation, environment, store)
+        self._routes = Routes(mesh)
         target = compilation.target
         self._fixed_count = (
             0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches
@@ -88,9 +95,17 @@ class StepPlanner:
         def weigh(microbatches: list[Microbatch], variants: list[Variant]) -> tuple[_Work, _Tally]:
             work = self._with_targets(microbatches, variants, goal)
             stated = stated_in(_by_item_count(batch, work))
-            return work, _Tally(
-                len(work), sum(each.weight for each in work), _digest_of(work.values()), stated
-            )
+            weight, routes = sum(each.weight for each in work), frozenset(self._routes_of(work.values()))
+            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes)
+
+        def lower() -> tuple[_Work, _Tally]:
+            try:
+                return weigh(microbatches, choice.built(microbatches))
+            except LoweringError as error:
+                is_split = not isinstance(batch, Microbatches) and len(microbatches) > 1
+                if is_split and error.__cause__:
+                    raise LoweringError(f"{error} {_WAS_SPLIT}") from error.__cause__
+                raise
 
         found, table = together(split, mesh.host_group)
         microbatches, work = found
@@ -103,9 +118,9 @@ class StepPlanner:
         if any(changes):
             self._agree_on_frozen(frozen)
         if work is None or None in tallies or any(changes):
-            work, counted = together(lambda: weigh(microbatches, choice.built(microbatches)), mesh.host_group)
+            work, counted = together(lower, mesh.host_group)
             tallies = tuple(counted)
-        sizes, weights, programs, item_counts = zip(*tallies, strict=True)
+        sizes, weights, programs, item_counts, routes = zip(*tallies, strict=True)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
         total = sum(weight for rank, weight in enumerate(weights) if mesh.lead_of(rank) == rank)
         recounted = share_out(_by_item_count(batch, work), item_counts, total)
@@ -114,11 +129,15 @@ class StepPlanner:
         variants += variants[-1:] * len(fillers)
         if recounted or not all(sizes):
             # A guard may read the count, and a filler may be another replica's microbatch.
-            variants, digests = together(
-                lambda: (built := choice.built(everything), _digest_of(built)), mesh.host_group
+            variants, answers = together(
+                lambda: (built := choice.built(everything), (_digest_of(built), set(self._routes_of(built)))),
+                mesh.host_group,
             )
+            digests, routes = zip(*answers, strict=True)
             self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)
+        if self._store.lockstep:
+            self._store.follow(self._routes.common(self._routes_of(variants), frozenset().union(*routes)))
         return [
             MicrobatchRun(variant, microbatch.tensors, microbatch.weight / total)
             for variant, microbatch in zip(variants, everything, strict=True)
@@ -129,9 +148,12 @@ class StepPlanner:
         if goal is Goal.FORWARD:
             whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
             return [Microbatch(each, 1.0) for each in whole]
+        by_row = (
+            objective.conventions.lengths_by_row(model, dict(batch)) if isinstance(batch, Mapping) else {}
+        )
         return [
             with_count_as_input(each, objective.by_name(model, each), weight)
-            for each in split_batch(batch, self.microbatches)
+            for each in split_batch(batch, self.microbatches, by_row)
             if (weight := objective.known_weight(model, each)) != 0
         ]
 
@@ -152,6 +174,9 @@ class StepPlanner:
                 f"{self._fixed_count}. Pass that many, or extend the schedule."
             )
         return work
+
+    def _routes_of(self, variants: Iterable[Variant]) -> dict[int, Route]:
+        return {each.route_digest: each.route for each in variants if self._store.lockstep}
 
     def _connect(self, variants: list[Variant]) -> None:
         """Connects this host to those of the stages that it will exchange values with."""

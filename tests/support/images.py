@@ -3,8 +3,7 @@
 import torch
 import transformers
 
-KINDS = ("qwen2_5_vl", "qwen2_vl", "llava")
-_PATCH, _SIDE, _IMAGE_TOKEN, _IGNORED = 2, 4, 60, -100
+_PATCH, _SIDE, IMAGE_TOKEN, _IGNORED = 2, 4, 60, -100
 _TEXT = {
     "vocab_size": 64,
     "hidden_size": 16,
@@ -36,7 +35,7 @@ def tiny(kind, layers=4, vision_layers=2):
     else:
         text, vision = text | _ROPE, vision | {"depth": vision_layers}
     config = transformers.AutoConfig.for_model(
-        kind, text_config=text, vision_config=vision, image_token_id=_IMAGE_TOKEN
+        kind, text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN
     )
     torch.manual_seed(0)
     return transformers.AutoModelForImageTextToText.from_config(config).train()
@@ -45,13 +44,13 @@ def tiny(kind, layers=4, vision_layers=2):
 def batch_for(kind, rows, length=24, seed=0):
     """As a processor makes it. A row is a list of its images' sizes, in tokens down and across."""
     generator = torch.Generator().manual_seed(seed)
-    tokens = torch.randint(3, _IMAGE_TOKEN, (len(rows), length), generator=generator)
+    tokens = torch.randint(3, IMAGE_TOKEN, (len(rows), length), generator=generator)
     for index, row in enumerate(rows):
         start = 1 + (seed + index) % 3
         for height, width in row:
-            tokens[index, start : start + height * width] = _IMAGE_TOKEN
+            tokens[index, start : start + height * width] = IMAGE_TOKEN
             start += height * width + 1
-    is_image = tokens == _IMAGE_TOKEN
+    is_image = tokens == IMAGE_TOKEN
     mask = torch.arange(length) < length - (seed + torch.arange(len(rows))[:, None]) % 3
     labels = tokens.masked_fill(is_image | ~mask, _IGNORED)
     batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
