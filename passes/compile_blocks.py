@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
+from stagecut.passes.private import compiler_settings
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
 _MAX_COMPILATIONS = 64
@@ -31,10 +32,7 @@ class Compiled:
             # torch keeps and counts compilations on the code object, so each class gets its own.
             code = _enter.__code__.replace(co_name=f"enter_{kind.__name__}")
             function = torch.compile(types.FunctionType(code, _enter.__globals__), **self._options)
-            # By default a hook that is added later would be skipped.
-            settings = torch._dynamo.config.patch(
-                recompile_limit=_MAX_COMPILATIONS, skip_nnmodule_hook_guards=False
-            )
+            settings = compiler_settings(_MAX_COMPILATIONS)
 
             def compiled(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
                 with settings:

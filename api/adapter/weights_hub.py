@@ -52,7 +52,7 @@ def locate(weights: str | os.PathLike[str], commit: str | None = None) -> Path:
 
 def _first_file(name: str, revision: str | None, files: tuple[str, ...]) -> Path | None:
     """Fetches the first of the files that the model has. None only if the hub has said that it has none."""
-    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     unanswered = None
@@ -63,7 +63,8 @@ def _first_file(name: str, revision: str | None, files: tuple[str, ...]) -> Path
             continue
         except LocalEntryNotFoundError as error:
             # The client has waited and tried again, so the other files are only looked for in the cache.
-            if try_to_load_from_cache(name, file, revision=revision) is not _CACHED_NO_EXIST:
+            # The cache has a marker for a file that the hub is known to lack.
+            if isinstance(try_to_load_from_cache(name, file, revision=revision), str | None):
                 unanswered = unanswered or error
     if unanswered:
         raise unanswered

@@ -22,6 +22,7 @@ from stagecut.compiler.graph.nodes import Context, info
 from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.structure import GIVEN
 
 
@@ -236,7 +237,7 @@ def _state(path: str, holder: Any, name: str) -> Any:
 
 def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor._version and not tensor.requires_grad else tensor.detach()
+        return tensor.clone() if version_of(tensor) and not tensor.requires_grad else tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         return function(*args, **kwargs)

@@ -35,6 +35,7 @@ from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
+from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in, unflatten
 
 _UNTRACED = (rebuild, unused_inputs, keep, set_buffer)
@@ -228,7 +229,7 @@ class Inference:
                 trace.add_placeholder(tensor)
             with session.recording():
                 if node.op == "call_module":
-                    result = fake_model.modules[str(node.target)]._wrapped_call_impl(*args, **kwargs)
+                    result = base_call(fake_model.modules[str(node.target)])(*args, **kwargs)
                 else:
                     is_method = node.op == "call_method"
                     function: Any = getattr(type(args[0]), str(node.target)) if is_method else node.target

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
 
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, join_path
 from stagecut.compiler.graph.primitives import keep
@@ -16,6 +15,7 @@ from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.python_state.holders import Cache, Draws
 from stagecut.compiler.python_state.journal import Change
 from stagecut.compiler.python_state.names import first_argument

@@ -10,6 +10,7 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import TensorSpec, join_path
 from stagecut.compiler.model.moe import expert_candidates, router_parameters
+from stagecut.compiler.private.modules import COMPILED_CHILD, buffers_of, children_of, parameters_of
 from stagecut.compiler.python_state.authors import Authors
 
 #: A module's class and the name of an attribute, so that it holds for alike blocks too.
@@ -48,8 +49,8 @@ class Skeleton:
             path: Entry(
                 module,
                 type(module),
-                {name: paths.get(id(child)) for name, child in module._modules.items()},
-                {name: names.get(id(parameter)) for name, parameter in module._parameters.items()},
+                {name: paths.get(id(child)) for name, child in children_of(module).items()},
+                {name: names.get(id(parameter)) for name, parameter in parameters_of(module).items()},
             )
             for path, module in self.modules.items()
         }
@@ -79,14 +80,14 @@ class Skeleton:
 
         def children(path: str, module: nn.Module, old: Mapping[str, str | None]) -> dict[str, str | None]:
             # Partitioned experts have left the model, but not its skeleton.
-            found = {name: old[name] if old.get(name) in kept else None for name in module._modules}
-            for name, child in module._modules.items():
+            found = {name: old[name] if old.get(name) in kept else None for name in children_of(module)}
+            for name, child in children_of(module).items():
                 if child is not None and found[name] is None:
                     if id(child) not in paths:
                         place = paths[id(child)] = join_path(path, name)
                         known = self.entries.get(place)
                         entries[place] = entry = Entry(
-                            child, type(child), {}, dict.fromkeys(child._parameters)
+                            child, type(child), {}, dict.fromkeys(parameters_of(child))
                         )
                         entry.indices = known.indices if known and known.live is child else ()
                         entry.children = children(place, child, {})
@@ -106,7 +107,7 @@ class Skeleton:
         if self.frozen is not None:
             return name not in self.frozen
         path, _, attribute = name.rpartition(".")
-        return bool(getattr(self.modules[path]._parameters[attribute], "requires_grad", False))
+        return bool(getattr(parameters_of(self.modules[path])[attribute], "requires_grad", False))
 
     def host_attributes(self) -> dict[str, Attribute]:
         """The plain tensor attributes that are on the host and stay there, by path."""
@@ -117,7 +118,7 @@ class Skeleton:
             if type(value) is torch.Tensor and value.is_cpu
         ]
         moved = {id(value) for _, attribute, value in held if attribute in self.moved}
-        moved |= {id(each) for module in self.modules.values() for each in module._buffers.values()}
+        moved |= {id(each) for module in self.modules.values() for each in buffers_of(module).values()}
         return {path: attribute for path, attribute, value in held if id(value) not in moved}
 
     def subtree(self, path: str) -> tuple[str, ...]:
@@ -159,9 +160,9 @@ class Skeleton:
 
 def _check_supported(path: str, module: nn.Module) -> None:
     where = path or "The model"
-    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+    if isinstance(module, torch.jit.ScriptModule) or COMPILED_CHILD in children_of(module):
         raise StagecutError(f"{where} is scripted or wrapped by torch.compile. Compile the plain module.")
-    for name, parameter in module._parameters.items():
+    for name, parameter in parameters_of(module).items():
         if isinstance(parameter, nn.UninitializedParameter):
             raise StagecutError(
                 f"{join_path(path, name)} is lazy and has no shape. Run one forward call first."

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagecut.compiler.private.dispatch import no_torch_dispatch, no_torch_function
+
 ABSENT = object()
 #: A longer container is a log or a data set. What is in it is followed only once it is known to change.
 LONG = 4096
@@ -204,7 +206,7 @@ class Draws(Holder):
         if isinstance(value, random.Random):
             return value.getstate()
         if isinstance(value, torch.Generator):
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with no_torch_function(), no_torch_dispatch():
                 return value.get_state().numpy().tobytes()
         return value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(False)
 

@@ -19,6 +19,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from stagecut.compiler.private.modules import (
+    BUFFERS,
+    CALL,
+    CHILDREN,
+    CONVERT,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    buffers_of,
+)
 from stagecut.compiler.python_state import holders
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.holders import Holder
@@ -29,14 +38,14 @@ from stagecut.compiler.structure import tensors_in
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (dict, list, set, deque)
 _TORCH_KEEPS = frozenset(vars(nn.Module()))
-_HOOKS = {"_forward_hooks": "register_forward_hook", "_forward_pre_hooks": "register_forward_pre_hook"}
+_HOOKS = {FORWARD_HOOKS: "register_forward_hook", FORWARD_PRE_HOOKS: "register_forward_pre_hook"}
 #: Attributes of a module that lowering and rehearsals set for themselves.
-_STAGED = ("_compiled_call_impl", "forward", "_apply")
+_STAGED = (CALL, "forward", CONVERT)
 _SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
 #: Code that names one of these may reach any attribute of a module, or any child.
 _BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals"})
 _ANY_CHILD = frozenset(
-    {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", "_modules", "train"}
+    {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", CHILDREN, "train"}
 )
 #: Our own objects, and those that other threads work on.
 _NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
@@ -133,7 +142,7 @@ class Journal:
             if not new.isdisjoint(_BY_ANY_NAME):
                 found += self._unnamed
             if not new.isdisjoint(_ANY_CHILD):
-                found += [(each, "") for each in self._waiting.pop("_modules", ())]
+                found += [(each, "") for each in self._waiting.pop(CHILDREN, ())]
             self._follow(found + self._in_globals(space))
         self._names_in[code] = names
         return names
@@ -154,7 +163,7 @@ class Journal:
 
     def is_buffer(self, change: Change) -> bool:
         owner = self.owners.get(id(change.holder.value))
-        return owner is not None and change.holder.value is owner._buffers
+        return owner is not None and change.holder.value is buffers_of(owner)
 
     def containers(self) -> set[str]:
         """The names of the lists, dicts and the like that it watches."""
@@ -266,7 +275,7 @@ class Journal:
         self._add(holders.SomeAttributes(attributes, counts), dict)
         self.owners[id(attributes)] = module
         found: list[tuple[Any, str]] = [(type(module), "")]
-        if buffers := attributes["_buffers"]:
+        if buffers := attributes[BUFFERS]:
             self._add(holders.Attributes(buffers), dict)
             self.owners[id(buffers)] = module
         for name, method in _HOOKS.items():
@@ -278,11 +287,11 @@ class Journal:
         own = {name: attributes[name] for name in attributes.keys() - _TORCH_KEEPS}
         found += self._behind_names(own, deep or not self.named.isdisjoint(_BY_ANY_NAME), small=True)
         self._unnamed += zip(own.values(), own, strict=True)
-        children = attributes["_modules"]
+        children = attributes[CHILDREN]
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         if (is_list and self.entered) or not self.named.isdisjoint(_ANY_CHILD):
             return found + [(child, "") for child in children.values()]
-        self._waiting["_modules"] += children.values()
+        self._waiting[CHILDREN] += children.values()
         return found + self._behind_names(children, False)
 
     def _in_object(self, kind: type, attributes: dict[str, Any], deep: bool) -> list[tuple[Any, str]]:

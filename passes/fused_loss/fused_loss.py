@@ -8,12 +8,11 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from stagecut.compiler import IR, Cost, Pass, operation_name, require_count, specs
+from stagecut.compiler import IR, Cost, Pass, has_hooks, operation_name, require_count, specs
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Transform
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")
 _RESHAPES = ("view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _NotExact(Exception):
@@ -131,10 +130,11 @@ def _options(loss: fx.Node) -> dict[str, Any]:
 
 def _check_head(ir: IR, head: fx.Node) -> None:
     module = ir.modules[str(head.target)]
-    plain = type(module).forward is nn.Linear.forward and {"weight", "bias"} <= module._parameters.keys()
+    own = dict(module.named_parameters(recurse=False))
+    plain = type(module).forward is nn.Linear.forward and "weight" in own and own.get("bias") is module.bias
     if not plain or not ir.runs_class_forward(head):
         raise _NotExact(f"the logits come from {head.target} ({type(module).__name__}), not a plain Linear")
-    if any(getattr(module, hooks) for hooks in _HOOKS):
+    if has_hooks(module):
         raise _NotExact(f"{head.target} has hooks")
     if specs(head)[0].dtype == torch.float16:
         raise _NotExact("float16 gradients would underflow before the loss is scaled")

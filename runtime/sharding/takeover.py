@@ -11,6 +11,13 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.modules import BUFFERS, parameters_of
+from stagecut.compiler.private.tensors import (
+    gradient_hooks,
+    post_accumulate_hooks,
+    set_gradient_hooks,
+    set_post_accumulate_hooks,
+)
 from stagecut.runtime.job.agreement import any_rank, gather_objects
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.bucket import Room
@@ -47,7 +54,7 @@ def sites_by_tensor(model: nn.Module, table_name: str) -> dict[int, list[Site]]:
 
 def _site(model: nn.Module, name: str) -> Site:
     path, _, key = name.rpartition(".")
-    return model.get_submodule(path)._parameters, key
+    return parameters_of(model.get_submodule(path)), key
 
 
 def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
@@ -140,7 +147,7 @@ class Takeover:
                 table[key] = absent
             return None
 
-        hooks = original._backward_hooks, original._post_accumulate_grad_hooks
+        hooks = gradient_hooks(original), post_accumulate_hooks(original)
         if layout.split is not None:
             local, computed, cast = allocate(name)
         else:
@@ -158,7 +165,8 @@ class Takeover:
 
         working = public = _become(original, layout.distribute(local))
         # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
-        public._backward_hooks, public._post_accumulate_grad_hooks = hooks
+        set_gradient_hooks(public, hooks[0])
+        set_post_accumulate_hooks(public, hooks[1])
         if computed is not local or layout.device_mesh is not None:
             working = nn.Parameter(computed, public.requires_grad)
             if compute_dtype != dtype:
@@ -179,7 +187,7 @@ class Takeover:
 
     @torch.no_grad()
     def buffers(self) -> None:
-        mesh, sites = self._mesh, sites_by_tensor(self._model, "_buffers")
+        mesh, sites = self._mesh, sites_by_tensor(self._model, BUFFERS)
         for name, buffer in list(self._model.named_buffers()):
             if self._source is not None:
                 value = self._source.buffer(name).to(mesh.device)
