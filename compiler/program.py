@@ -14,6 +14,7 @@ from stagecut.compiler.cost.estimates import schedule_costs
 from stagecut.compiler.errors import PassError, StagecutError, fix_for
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.overrides import rewritten_modules
 from stagecut.compiler.ir.pinned import Pinned
 from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
@@ -27,6 +28,7 @@ from stagecut.compiler.partition.late_weights import lend_units, open_unplanned_
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.partition.placing import place, units_of
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
+from stagecut.compiler.private.modules import has_hooks
 from stagecut.compiler.rewrite.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
 from stagecut.compiler.target import Target
 
@@ -201,6 +203,12 @@ class Compilation:
 
     def _refuse_new_leaves(self, ir: IR) -> None:
         for path, reason in untraceable_modules(ir).items():
+            if has_hooks(self.skeleton.modules[path]) and path in rewritten_modules(self.ir.graph):
+                raise StagecutError(
+                    f"A pass has rewritten {path}, but with its new hook it must run its own forward: "
+                    f"{reason}. Remove the hook, or use a forward hook that returns nothing and reads only "
+                    "its arguments."
+                )
             inside = {piece for (group, _), piece in self._pinned.pieces.items() if is_under(group, path)}
             is_divided = any(group != path and is_under(group, path) for group, _ in self._pinned.pieces)
             if len(inside) > 1 or (is_divided and self.target.zero > 1):

@@ -140,7 +140,12 @@ class _Writer:
 
 
 def _is_name(text: Any) -> bool:
-    return isinstance(text, str) and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+    return (
+        isinstance(text, str)
+        and text.isascii()
+        and text.isidentifier()
+        and text not in (*keyword.kwlist, "__debug__")
+    )
 
 
 def _dummy(spec: TensorSpec, device: torch.device) -> torch.Tensor:

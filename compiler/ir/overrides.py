@@ -96,6 +96,13 @@ def _calls(graph: fx.Graph, old: str = "", new: str = "") -> Iterator[tuple[str,
             yield from _calls(call.body, call.body_path, move_path(call.path, old, new))
 
 
+def rewritten_modules(graph: fx.Graph) -> set[str]:
+    """The modules whose code runs as a part of some call's graph."""
+    calls = [each.call for each in map(info, graph.nodes) if each.call and each.call.as_graph]
+    inside = (each for call in calls for each in _calls(call.body, call.body_path, call.path))
+    return {path for path, details in inside if details.call is None or details.call.as_graph}
+
+
 def wrapping(wrapper: Callable[..., Any], author: str, label: str | None) -> Override:
     label = label or f"wrapped by {_name(wrapper)}"
     return Override(label, author, lambda module, call, environment: functools.partial(wrapper, call))

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler.graph.dataflow import summarise
+from stagecut.compiler.graph.hook_calls import HookCall
 from stagecut.compiler.graph.nodes import (
     Context,
     Effects,
@@ -77,7 +78,8 @@ class Inference:
                 set_info(node, replace(info(node)))
             seen.add(id(info(node)))
             if self._reads_new_slices(node) or info(node).stamp != stamp(node):
-                if node.op not in ("placeholder", "output") and node.target not in _UNTRACED:
+                is_untraced = node.target in _UNTRACED or isinstance(node.target, HookCall)
+                if node.op not in ("placeholder", "output") and not is_untraced:
                     self._update(node)
                 info(node).stamp = stamp(node)
             if node is until:

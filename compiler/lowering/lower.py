@@ -19,6 +19,7 @@ from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.functions import FunctionWatcher
+from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
@@ -88,6 +89,7 @@ class Session:
             self.modules: ModuleRecorder = ModuleRecorder(
                 self.calls, setting.objective.conventions, setting.real
             )
+            self.hooks = HookRecorder(self.calls)
         hooked: list[Any] = [*skeleton.modules.values(), *skeleton.model.parameters()]
         self.backward_hooks = [
             hook
@@ -150,8 +152,11 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
         session, known = Session(setting, tensors_in(microbatch)), setting.lessons.size()
         try:
             with session.entered():
-                lowered = _record(session, microbatch, with_loss)
+                with session.hooks.judged():
+                    lowered = _record(session, microbatch, with_loss)
                 _study_effects(session, lowered, microbatch, with_loss)
+        except HooksMisjudged:
+            continue
         except Exception as error:
             if not _move_attributes(session):
                 _prepare_retry(session, error)

@@ -32,6 +32,7 @@ from stagecut.compiler.lowering.arguments import (
     same_value,
     show_conversion,
 )
+from stagecut.compiler.lowering.hooks import hooks_cued
 from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script, Site, modes
 from stagecut.compiler.lowering.trace import source_line
@@ -210,10 +211,15 @@ class Rehearsal(TorchFunctionMode):
             self._journal.watch(module)
         if self._script.in_bf16 and path:
             args, kwargs = cast_arguments(module, args, kwargs)
-        result = module._call_impl(*args, **kwargs)
+        with hooks_cued(self._script, path, self._hook):
+            result = module._call_impl(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             self._end(line)
             return self._answer(line) if line.call.replaced else self._returned(line, result)
+
+    def _hook(self, call: Any, module: nn.Module, /, *arguments: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            self._begin(self._take(call), (arguments, {}))
 
     def _loss(self, function: Any, output: Any, batch: Any) -> Any:
         with torch._C.DisableTorchFunction():

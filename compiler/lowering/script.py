@@ -47,6 +47,8 @@ class Lessons:
     studied: set[frozenset[Site]] = field(default_factory=set)
     #: The large containers that the Python writes into, by id.
     rewritten: dict[int, Any] = field(default_factory=dict)
+    #: The forward hooks that do more than observe.
+    traced_hooks: set[Any] = field(default_factory=set)
     #: Whether code that changes Python state, or draws from such a generator, may be opened.
     opens_state: bool = False
     #: Whether any such code was kept whole.
@@ -63,7 +65,7 @@ class Lessons:
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
-        return outdating, self.varying.total() + len(self.kept) + len(self.unlike)
+        return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 
 @dataclass(eq=False, slots=True)
@@ -90,7 +92,7 @@ class Role:
 class Line:
     """One call. The lines of a module or function call are those that follow it, up to `end`."""
 
-    kind: Literal["torch", "module", "function"]
+    kind: Literal["torch", "module", "function", "hook"]
     target: Any
     site: Site
     #: The layout of (args, kwargs), with a `Given` for each value that may vary.
@@ -198,6 +200,8 @@ class Script:
     with_loss: bool = True
     #: Modules that it converts to the dtype and device that they have.
     converted: set[nn.Module] = field(default_factory=set)
+    #: For each module, the hooks that only observe, by their table and key.
+    hooks: dict[str, dict[Any, Any]] = field(default_factory=dict)
     #: The modules whose calls a rehearsal meets.
     cued: set[str] = field(default_factory=set)
 

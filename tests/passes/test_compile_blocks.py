@@ -8,7 +8,8 @@ from stagecut.passes import BlockGrouping, CompileBlocks, LeafFusion, StageAssig
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same
-from tests.support.plain import WIDTH, Block, Fp32Loss, rows
+from tests.support.plain import WIDTH, Block, Fp32Loss, Stack, rows
+from tests.support.rewriting import rewriting_passes
 
 
 def counting_passes():
@@ -86,3 +87,20 @@ def test_a_value_that_leaves_a_reentrant_checkpoint_by_the_side_has_no_gradient(
     model, batch = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0), batch_for("mixtral")
     model.gradient_checkpointing_enable({"use_reentrant": True})
     Trial(model, counting_passes()[0], batch).step(batch)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_changed_blocks_are_compiled_whole_and_once(name):
+    passes, graphs = counting_passes()
+    trial = Trial(tiny(name), rewriting_passes(passes[2]), batch_for(name))
+    trial.train(batch_for(name), steps=2)
+    assert len(graphs) == 1
+    assert sum(node.target == "contiguous" for node in graphs[0].graph.nodes) >= 4
+
+
+def test_a_hook_in_a_changed_block_that_is_compiled_still_fires():
+    trial, logs = Trial(Stack(2), rewriting_passes(counting_passes()[0][2]), rows(2)), ([], [])
+    for model, log in zip((trial.model, trial.reference), logs, strict=True):
+        model.blocks[1].linear.register_forward_hook(lambda _, __, out, log=log: log.append(out.sum().item()))
+    trial.step(rows())
+    torch.testing.assert_close(*logs, rtol=1e-4, atol=1e-5)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import stagecut as sc
 from stagecut.passes import FuseKernels
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
@@ -21,11 +22,39 @@ class AlmostGelu(nn.Module):
         return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3)))
 
 
-@pytest.mark.parametrize(("activation", "kernel"), [(Gelu, "GeluBackward0"), (AlmostGelu, "MulBackward0")])
+class ScaledGelu(Gelu):
+    """It is GELU only until its scale is changed."""
+
+    def __init__(self):
+        super().__init__()
+        self._scale = 0.5
+
+    def forward(self, x):
+        return self._scale * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "kernel"),
+    [(Gelu, "GeluBackward0"), (AlmostGelu, "MulBackward0"), (ScaledGelu, "MulBackward0")],
+)
 def test_only_the_real_gelu_is_fused(activation, kernel):
     model = Stack(block=lambda: nn.Sequential(Block(), activation()))
     Trial(model, passes_for(2, extra=[FuseKernels()]), rows()).train(rows())
     assert model.blocks[3](rows()[0]).grad_fn.name() == kernel
+
+
+def test_the_plan_names_the_swaps_that_are_made():
+    def change_one(ir):
+        with ir.opened("transformer.h.0.mlp.act"):
+            ir.replace_pattern(lambda x: torch.tanh(x), lambda x: x.sinh() / x.cosh())
+
+    def swaps(passes):
+        plan = sc.compile(tiny("gpt2", n_layer=4), passes).plan
+        return [line for line in str(plan).splitlines() if "GELU" in line]
+
+    assert swaps(None) == ["override: fused tanh GELU (from FuseKernels): 4 NewGELUActivation"]
+    assert swaps(passes_for(1)) == []
+    assert swaps(passes_for(1, extra=[FuseKernels(), change_one]))[0].endswith("3 NewGELUActivation")
 
 
 def test_rotary_tables_are_made_once_a_step():

@@ -9,6 +9,7 @@ from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, Recomput
 from stagecut.testing import check_pass
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
+from tests.support.rewriting import rewriting_passes
 
 
 class Stateful(nn.Module):
@@ -88,3 +89,14 @@ def test_with_deferred_weight_gradients():
     )
     batch, passes = (torch.randn(4, 256),), [LeafFusion(), BlockGrouping(), Recompute(), StageAssignment(2)]
     Trial(model, passes, batch, loss=mean_square, schedule="zb1p").step(batch)
+
+
+def test_selective_recomputation_takes_a_changed_block_whole():
+    batch, kept = batch_for("llama"), []
+    for passes in (rewriting_passes(), rewriting_passes(Recompute(selective=True))):
+        ir = sc.compile(tiny("llama", num_hidden_layers=2), passes, example=batch).ir
+        kept.append(ir.info(ir.find(role="block")[0]).cost.saved_bytes)
+    assert 0 < kept[1] < kept[0]
+    trial = Trial(tiny("llama", num_hidden_layers=2), passes, batch)
+    trial.step(batch)
+    assert "selective recomputation (from Recompute): model.layers.0, model.layers.1" in str(trial.pipe.plan)

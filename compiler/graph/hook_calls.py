@@ -1,0 +1,26 @@
+"""The node for a user's hook that only observes. It runs the hook where its module runs as a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.structure import tensors_in
+
+
+class HookCall:
+    def __init__(self, path: str, module: nn.Module, hook: Callable[..., Any]) -> None:
+        self.path, self.module, self.hook = path, module, hook
+        self.__name__ = "hook"
+
+    def __call__(self, *arguments: Any) -> None:
+        tensors = [] if torch.compiler.is_compiling() else tensors_in(arguments)
+        versions = list(map(version_of, tensors))
+        if self.hook(self.module, *arguments) is not None or versions != list(map(version_of, tensors)):
+            raise StagecutError(
+                f"A hook on {self.path or 'the model'} has begun to change values, but it only observed when "
+                "the model was lowered. Have it return its result on every call, changed or not."
+            )
