@@ -21,6 +21,7 @@ from stagecut.compiler.graph.nodes import (
 )
 from stagecut.compiler.graph.scopes import add_node
 from stagecut.compiler.lowering.lower import Setting
+from stagecut.compiler.model.blocks import count_calls
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS, SPLIT_BACKWARD
 from stagecut.compiler.model.precision import BF16_INPUTS
 from stagecut.compiler.model.skeleton import Skeleton
@@ -60,47 +61,62 @@ class Overrides(dict[str, tuple[Override, ...]]):
         found = self.get(path, ()) if isinstance(path, str) else ()
         return [each for each in found if not (each.optional or each.holds_in_graph)]
 
-    def settle(self, graph: fx.Graph) -> None:
+    def settle(self, graph: fx.Graph, lowered: fx.Graph, skeleton: Skeleton) -> None:
         """Once the passes are done: drops or refuses the overrides of forwards that no longer run."""
-        if all(each.holds_in_graph for overrides in self.values() for each in overrides):
-            return
-        for path, details in _calls(graph):
-            is_graph = details.call is not None and details.call.as_graph
-            bypassed = [path] if is_graph or details.is_replaced else []
-            for each in (*bypassed, *(scope.target for scope in details.scopes if scope.op == "call_module")):
-                if needed := self.needing_forward(each):
-                    raise StagecutError(
-                        f"{needed[0].author} overrides the forward of {each or 'the model'}, which does not "
-                        "run: the module is open, or runs as its graph. Keep it whole with "
-                        "LeafFusion(leaves=[...]), or change its call with ir.wrap."
-                    )
-                for override in self.get(each, ()):
-                    if override.optional:
-                        self.discard(each, override)
+        paths = {path for path, own in self.items() if not all(each.holds_in_graph for each in own)}
+        for path in sorted(_bypassed(paths, graph, lowered, skeleton) if paths else ()):
+            if needed := self.needing_forward(path):
+                raise StagecutError(
+                    f"{needed[0].author} overrides the forward of {path or 'the model'}, which does not "
+                    "run: the module is open, or runs as its graph. Keep it whole with "
+                    "LeafFusion(leaves=[...]), or change its call with ir.wrap."
+                )
+            for override in self[path]:
+                if override.optional:
+                    self.discard(path, override)
 
     def describe(self, graph: fx.Graph, skeleton: Skeleton) -> list[dict[str, Any]]:
         """These and the graph's own, as rows of a plan."""
         found = [(path, each) for path in skeleton.entries for each in self.get(path, ())]
-        found += [(path, each) for path, details in _calls(graph) for each in details.overrides]
+        found += [(path, each) for path, node in _calls(graph) for each in info(node).overrides]
         rows: dict[tuple[str, str], dict[str, str]] = {}
         for path, each in found:
             rows.setdefault((each.label, each.author), {})[path] = skeleton.entries[path].kind.__name__
         return [{"label": label, "author": author, "modules": row} for (label, author), row in rows.items()]
 
 
-def _calls(graph: fx.Graph, old: str = "", new: str = "") -> Iterator[tuple[str, NodeInfo]]:
+def _calls(graph: fx.Graph, old: str = "", new: str = "") -> Iterator[tuple[str, fx.Node]]:
     """The nodes that run, also inside changed calls, each with its module's path."""
-    for details in map(info, filter(has_info, graph.nodes)):
-        yield move_path(details.origin.path, old, new), details
-        if (call := details.call) and call.as_graph and not call.opaque:
+    for node in filter(has_info, graph.nodes):
+        yield move_path(info(node).origin.path, old, new), node
+        if (call := info(node).call) and _is_graph(node):
             yield from _calls(call.body, call.body_path, move_path(call.path, old, new))
+
+
+def _is_graph(node: fx.Node) -> bool:
+    call = info(node).call
+    return call is not None and call.as_graph and not call.opaque
+
+
+def _bypassed(paths: set[str], graph: fx.Graph, lowered: fx.Graph, skeleton: Skeleton) -> set[str]:
+    """Those of the modules that the model calls, but whose forward the graph leaves out somewhere."""
+    entered: set[str] = set()
+    skipped: set[str] = set()
+    for path, node in _calls(graph):
+        skipped.update(scope.target for scope in info(node).scopes if scope.op == "call_module")
+        if node.op == "call_module" and (info(node).is_replaced or _is_graph(node)):
+            skipped.add(path)
+        elif node.op == "call_module":
+            entered.update(skeleton.subtree(path))
+    missing = paths - entered
+    return paths & skipped | (missing and missing & count_calls(lowered).keys())
 
 
 def rewritten_modules(graph: fx.Graph) -> set[str]:
     """The modules whose code runs as a part of some call's graph."""
-    calls = [each.call for each in map(info, graph.nodes) if each.call and each.call.as_graph]
+    calls = [call for node in filter(_is_graph, graph.nodes) if (call := info(node).call)]
     inside = (each for call in calls for each in _calls(call.body, call.body_path, call.path))
-    return {path for path, details in inside if details.call is None or details.call.as_graph}
+    return {path for path, node in inside if node.op != "call_module" or _is_graph(node)}
 
 
 def wrapping(wrapper: Callable[..., Any], author: str, label: str | None) -> Override:

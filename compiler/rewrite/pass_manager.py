@@ -91,5 +91,5 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
-    ir.overrides.settle(ir.graph)
+    ir.overrides.settle(ir.graph, ir.lowered.graph, ir.setting.skeleton)
     mirror_sources(ir)
