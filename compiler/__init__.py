@@ -1,5 +1,14 @@
 """The pass API: all that a pass may import, besides `stagecut.compiler.schedules`. See docs/pass-api.md."""
 
+from stagecut.compiler.collectives.functions import (
+    PerRank,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    reduce_scatter,
+    replicate,
+    scatter,
+)
 from stagecut.compiler.cost.estimates import Estimator, Prediction
 from stagecut.compiler.cost.measuring import measure_groups
 from stagecut.compiler.errors import StagecutError, near_matches, printable, require_choice, require_count
@@ -26,9 +35,13 @@ __all__ = [
     "ParameterLayout",
     "Partition",
     "Pass",
+    "PerRank",
     "Prediction",
     "Selector",
     "StagecutError",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
     "ancestors",
     "as_selectors",
     "flatten",
@@ -38,9 +51,12 @@ __all__ = [
     "near_matches",
     "operation_name",
     "printable",
+    "reduce_scatter",
+    "replicate",
     "require_choice",
     "require_count",
     "saved_partition",
+    "scatter",
     "short_bytes",
     "specs",
     "unflatten",

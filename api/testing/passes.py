@@ -11,6 +11,7 @@ from torch import nn
 from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter
+from stagecut.compiler.execution.lockstep import AllRanks
 from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.program import Compilation, Program
@@ -50,7 +51,9 @@ def check_pass(
     program = compile(subject, passes, example=examples[0], loss=loss, loss_keys=loss_keys, target=target)
     compilation = program._compilation
     compilation.install()
-    environment = Environment(subject, program.ir.setting.device, program.ir.overrides)
+    device, placement = program.ir.setting.device, compilation.placement
+    ranks = AllRanks(placement.axes, placement.layouts, subject, device)
+    environment = Environment(subject, device, program.ir.overrides, ranks=ranks)
     install_overrides(environment)
     # A replacement may hold the model's own tensors under other names.
     names = {id(tensor): name for name, tensor in _state(subject).items()}

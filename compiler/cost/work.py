@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from stagecut.compiler.collectives.traffic import by_caller, messages_in
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
@@ -13,6 +14,7 @@ from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.ir.cutting import RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.model.overrides import SPLIT_BACKWARD
+from stagecut.compiler.model.placement import ExpertLayer
 
 #: The entry of `IR.decisions` that has a `Seconds` for each group, if they were measured.
 MEASURED = "measured seconds"
@@ -63,7 +65,7 @@ class _Inside(NamedTuple):
 def work_of(ir: IR, groups: list[Group]) -> list[Work]:
     machine, survey = MACHINES[ir.target.device], _Survey(ir)
     skeleton, measured = ir.setting.skeleton, ir.decisions.get(MEASURED)
-    work = []
+    work, layers = [], exchanged(ir)
     for group in groups:
         cost, inside = group.cost, survey.of_nodes(group.nodes)
         trained = [
@@ -84,6 +86,9 @@ def work_of(ir: IR, groups: list[Group]) -> list[Work]:
             seconds = measured[group.index]
             if group.is_recomputed and group.key in ir.decisions.get(RECOMPUTED, ()):
                 seconds = seconds._replace(input_grad=seconds.input_grad + seconds.forward)
+        for message in messages_in(group.nodes, layers):
+            part = "input_grad" if message.backward else "forward"
+            seconds = seconds._replace(**{part: getattr(seconds, part) + message.seconds(machine)})
         transient = 2 * inside.largest_result + min(max(trained, default=0), by_autograd * sum(trained))
         can_drop = group.anchor and group.can_recompute and not group.is_recomputed
         droppable = _droppable(group.anchor) - inside.dropped_bytes if group.anchor and can_drop else 0
@@ -103,6 +108,11 @@ def held_elements(ir: IR, name: str) -> float:
     """How much of a parameter a rank computes with. One process holds all of it."""
     layout = ir.layouts[name]
     return layout.held if ir.target.world_size > 1 else math.prod(layout.shape)
+
+
+def exchanged(ir: IR) -> dict[str, ExpertLayer]:
+    """The layers whose tokens travel, by their caller. One process holds all experts."""
+    return by_caller(ir.experts.values() if ir.target.world_size > 1 else ())
 
 
 def _bytes_of(nodes: Iterable[fx.Node]) -> int:

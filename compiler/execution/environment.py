@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
+from stagecut.compiler.execution.ranks import Ranks
 from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import Override
 from stagecut.compiler.model.overrides import SPLIT_BACKWARD
@@ -29,6 +30,7 @@ class Environment:
     #: These two are None outside a Pipeline.
     mesh: Any = None
     weight_gradients: SplitBackward | None = None
+    ranks: Ranks = field(default_factory=Ranks)
 
     def operation(self, node: fx.Node) -> Any:
         """The function that a node calls. A layer that runs as its graph keeps its split backward."""

@@ -119,6 +119,7 @@ class _Binder:
     present: set[fx.Node]
     exported: Collection[fx.Node | None] = ()
     weights: tuple[Weights, int] | None = None
+    nested: bool = False
 
     def generate(
         self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
@@ -136,7 +137,7 @@ class _Binder:
         inputs = body.find_nodes(op="placeholder")
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         context = replace(info(node).context, recompute=recompute or self.context.recompute)
-        binder = _Binder(self.environment, context, {*inputs, *nodes}, set(outputs))
+        binder = _Binder(self.environment, context, {*inputs, *nodes}, set(outputs), nested=True)
         return binder.generate(inputs, nodes, outputs if call.flat else outputs[0])
 
     def _statement(self, node: fx.Node) -> Statement:
@@ -155,6 +156,7 @@ class _Binder:
                 function = functools.partial(without_weights, model, function)
         else:
             function, arguments = self._operation(node)
+        function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)
         if details.effects.saves_state:

@@ -31,13 +31,15 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         for index, side_output in enumerate(call.side_outputs)
     ]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]
+    # The IR has the shapes of index 0, and other ranks may have smaller ones.
+    has_fixed_shapes = bool(call.opaque) and not info(node).varies
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
         result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
         tensors = _tensors_of(result)
         fits = len(tensors) == call.returned and (
-            not call.opaque
+            not has_fixed_shapes
             or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
         )
         if not fits:

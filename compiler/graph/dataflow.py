@@ -82,6 +82,7 @@ def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
     return (
         node.op != "output"
         and not (effects.random or effects.state or effects.writes or details.block)
+        and not (effects.axes or effects.kept)
         and not (call and (call.parameters or (call.opaque and not call.optional)))
         and not any(spec.requires_grad for spec in specs(node))
         and (details.cost.forward <= budget or bool(call and call.optional))
@@ -114,7 +115,8 @@ def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], rematerialised: se
     needed = set(results)
     for node in reversed(graph.nodes):
         effects = info(node).effects
-        if effects.writes or effects.state or (node.op == "call_module" and node not in rematerialised):
+        is_module = node.op == "call_module" and node not in rematerialised
+        if effects.writes or effects.state or effects.kept or is_module:
             needed.add(node)
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -143,6 +145,8 @@ def summarise(body: fx.Graph) -> tuple[Effects, Cost, tuple[str, ...]]:
         reads=tuple(dict.fromkeys(name for node in nodes for name in info(node).effects.reads)),
         hooks=tuple(at for at, node in enumerate(placeholders) if flow.memory_of(node) in hooked),
         saves_state=any(info(node).effects.saves_state for node in nodes),
+        axes=tuple(dict.fromkeys(name for node in nodes for name in info(node).effects.axes)),
+        kept=any(info(node).effects.kept for node in nodes),
     )
     parameters = tuple(dict.fromkeys(name for node in body.nodes for name in own_parameters(node)))
     return effects, sum((info(node).cost for node in nodes), Cost()), parameters

@@ -75,6 +75,10 @@ class Effects:
     hooks: tuple[int, ...] = ()
     #: It saves a buffer for the backward pass which the next microbatch will overwrite.
     saves_state: bool = False
+    #: The mesh axes whose ranks it communicates with.
+    axes: tuple[str, ...] = ()
+    #: It runs for its effect, whether or not anything uses its value.
+    kept: bool = False
 
 
 @dataclass(frozen=True)
@@ -225,6 +229,10 @@ class NodeInfo:
     read_on_host: bool = False
     #: The host keeps a copy of its value, for a call that reads what follows from it.
     mirrored: bool = False
+    #: The axes on which a pass has it draw other random numbers for each rank.
+    divided: tuple[str, ...] = ()
+    #: The axes on which its value differs between ranks. The verifier fills it in, after the last pass.
+    varies: tuple[str, ...] = ()
     #: A pass supplied `cost`, so tracing the node again leaves it.
     cost_given: bool = False
     #: What the node looked like when the rest was filled in.
@@ -253,6 +261,12 @@ def set_info(node: fx.Node, value: NodeInfo) -> fx.Node:
 def specs(node: fx.Node) -> tuple[TensorSpec, ...]:
     value = info(node).value
     return (value,) if isinstance(value, TensorSpec) else value
+
+
+def is_graph_call(node: fx.Node) -> bool:
+    """Whether the node always runs its body, and never the callee."""
+    call = info(node).call
+    return call is not None and call.as_graph and not call.opaque
 
 
 def is_under(path: str, prefix: str) -> bool:

@@ -239,7 +239,7 @@ def _traits(node: fx.Node, recomputed: bool) -> Any:
     )
     call = details.call
     context = replace(details.context, recompute=recomputed or details.context.recompute)
-    return constants, context, details.overrides, call and (id(call.body), call.as_graph)
+    return constants, context, details.divided, details.overrides, call and (id(call.body), call.as_graph)
 
 
 def _restore(arguments: Any, inputs: list[fx.Node], graph: fx.Graph, call: NodeInfo) -> Any:

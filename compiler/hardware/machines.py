@@ -15,6 +15,9 @@ class Machine(NamedTuple):
     tf32: float
     memory_bytes: float
     network_bytes: float
+    #: Between the ranks of one host, and how many those are.
+    host_bytes: float
+    ranks_per_host: int
     overhead: float
     #: FLOPs that take as long as a kernel takes to read or write one byte, roughly.
     flops_per_byte: float
@@ -45,6 +48,8 @@ MACHINES = {
         tf32=8e10,
         memory_bytes=1e10,
         network_bytes=1.4e9,
+        host_bytes=1.4e9,
+        ranks_per_host=8,
         overhead=3e-4,
         flops_per_byte=8.0,
         attention_block=512,
@@ -54,6 +59,8 @@ MACHINES = {
         tf32=2e14,
         memory_bytes=3e12,
         network_bytes=5e10,
+        host_bytes=2e11,
+        ranks_per_host=8,
         overhead=1e-4,
         flops_per_byte=100.0,
         attention_block=128,

@@ -16,7 +16,8 @@ from stagecut.compiler.graph.groups import Group, find_groups
 from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_info, info
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import MACHINES, Machine
-from stagecut.compiler.ir import cutting, patterns, queries
+from stagecut.compiler.ir import cutting, experts, patterns, queries
+from stagecut.compiler.ir.effects import keep_for_effect
 from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.overrides import Overrides, replace_node, wrapping
 from stagecut.compiler.ir.pinned import Pinned
@@ -340,6 +341,17 @@ class IR:
         """How the target's ranks are arranged, if there are that many stages."""
         return MeshShape.of(self.target.world_size, stages, self.axes)
 
+    def keep(self, node: fx.Node) -> None:
+        """Has a new `call_function` node run once a microbatch for its effect. It sees only real values."""
+        keep_for_effect(node)
+
+    def divide_random(self, node: fx.Node, axis: Axis) -> None:
+        """Has a random node draw other numbers on each rank of the axis, though its inputs are the same."""
+        if axis not in self.axes:
+            raise StagecutError(f"{axis!r} is no axis of this IR. Pass what ir.add_axis returns.")
+        if self.info(node).effects.random and axis.size > 1:
+            info(node).divided += (axis.name,)
+
     def recompute(self, node: fx.Node) -> None:
         """Drops a call's activations, and computes them again in the backward pass."""
         if self.info(node).call is None:
@@ -377,12 +389,22 @@ class IR:
         if not all(map(has_info, self.graph.nodes)):
             self.inference.refresh(self.graph)
 
-    def partition_experts(self, path: str, degree: int) -> None:
-        self.experts[path] = replace(self.experts[path], degree=degree)
-        self.add_axis(EXPERT, degree)
-        self.layouts.divide_experts(self.experts[path])
+    def partition_experts(self, degree: int) -> None:
+        """Divides every MoE layer's experts over that many replicas, and inserts their exchange."""
+        found = experts.with_alternatives(self.experts, self.setting.skeleton, set(self.repeated_blocks()))
+        self.experts.update({path: replace(layer, degree=degree) for path, layer in found.items()})
+        layers, axis = self.experts.values(), self.add_axis(EXPERT, degree)
+        for layer in layers:
+            self.layouts.divide_experts(layer)
+        if degree > 1:
+            experts.refuse_outside_reads(self.lowered.graph, layers)
+            # The code that loops over a list of experts must run as itself to exchange tokens.
+            self.fold(layer.caller for layer in layers)
+            if not self.pinned:
+                experts.add_overrides(self.overrides, layers, self.author)
+            experts.ExchangeInsertion(layers, axis, self.overrides, self.author).run(self.graph)
 
     def __str__(self) -> str:
         rows = self.overrides.describe(self.graph, self.setting.skeleton)
         overrides = [f"# {printable(format_override(row))}" for row in rows]
-        return "\n".join([format_ir(self.graph, self.experts), *overrides])
+        return "\n".join([format_ir(self.graph), *overrides])

@@ -3,15 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import fx
 
 from stagecut.compiler.errors import printable
-from stagecut.compiler.graph.nodes import has_info, info, specs
+from stagecut.compiler.graph.nodes import has_info, info, is_graph_call, specs
 from stagecut.compiler.graph.primitives import unused_inputs
 from stagecut.compiler.graph.scopes import body_of
-from stagecut.compiler.model.placement import ExpertLayer
+from stagecut.compiler.model.axes import Axis
 
 
 def format_node(node: fx.Node) -> str:
@@ -36,6 +37,7 @@ def _marks(node: fx.Node) -> list[str]:
     """What passes did to the node."""
     details = info(node)
     marks = [each.label for each in details.overrides]
+    marks += [f"varies on {' and '.join(details.varies)}"] if details.varies else []
     marks += ["mirrored on the host"] if details.mirrored else []
     marks += ["recomputed"] if details.context.recompute and details.call else []
     return marks + ([] if details.pin is None else [f"pinned to stage {details.pin}"])
@@ -48,46 +50,32 @@ def _argument(value: Any) -> str:
         return f"({', '.join(map(_argument, value))})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_argument(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Axis | FunctionType):
+        return str(getattr(value, "__name__", value))
     plain = isinstance(value, int | float | str | slice | None) or type(value).__module__.startswith(
         ("torch", "stagecut")
     )
     return repr(value) if plain or value is ... else f"<{type(value).__name__}>"
 
 
-def expert_steps(node: fx.Node, experts: Mapping[str, ExpertLayer]) -> list[str]:
-    """What the runtime does in place of the partitioned experts inside a call."""
-    call = info(node).call if has_info(node) else None
-    layers = [experts[path] for path in call.experts if path in experts] if call else []
-    return [
-        line
-        for layer in layers
-        if layer.degree > 1
-        for line in (
-            f"dispatch {layer.path}: all-to-all over {layer.degree} ranks",
-            f"experts  {layer.path}: {layer.count // layer.degree} of {layer.count} on each rank",
-            f"combine  {layer.path}: all-to-all back",
-        )
-    ]
-
-
-def format_graph(nodes: Iterable[fx.Node], experts: Mapping[str, ExpertLayer]) -> str:
+def format_nodes(nodes: Iterable[fx.Node]) -> list[str]:
+    """With the inside of each call that runs as a graph."""
     lines = []
     for node in nodes:
         if node.target is not unused_inputs:
-            lines += [format_node(node), *(f"    {step}" for step in expert_steps(node, experts))]
-    return "\n".join(map(printable, lines))
+            lines += printable(format_node(node)).splitlines()
+        if has_info(node) and (call := info(node).call) and is_graph_call(node):
+            lines += [f"    {line}" for line in format_nodes(body_of(call).nodes)]
+    return lines
 
 
-def format_ir(graph: fx.Graph, experts: Mapping[str, ExpertLayer]) -> str:
-    """The graph with its cuts, and with the inside of each call that runs as a graph."""
+def format_ir(graph: fx.Graph) -> str:
+    """The graph with its cuts."""
     lines, piece = [], None
     for node in graph.nodes:
-        details = info(node) if has_info(node) else None
-        if details and details.piece != piece:
-            lines.append(f"# piece {(piece := details.piece)}")
-        lines += format_graph([node], experts).splitlines()
-        if details and details.call and details.call.as_graph and not details.call.opaque:
-            lines += [f"    {line}" for line in format_ir(body_of(details.call), {}).splitlines()]
+        if has_info(node) and info(node).piece != piece:
+            lines.append(f"# piece {(piece := info(node).piece)}")
+        lines += format_nodes([node])
     return "\n".join(lines)
 
 

@@ -9,10 +9,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from stagecut.compiler.collectives.experts import end_of_expert_calls
+from stagecut.compiler.collectives.functions import at_indices
+from stagecut.compiler.collectives.moves import collective_of, is_collective
+from stagecut.compiler.collectives.traffic import messages_of
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.dataflow import summarise
 from stagecut.compiler.graph.hook_calls import HookCall
 from stagecut.compiler.graph.nodes import (
     Context,
+    Cost,
     Effects,
     NodeInfo,
     Origin,
@@ -32,6 +38,8 @@ from stagecut.compiler.graph.primitives import (
     unused_inputs,
 )
 from stagecut.compiler.graph.scopes import body_of
+from stagecut.compiler.ir.effects import effect
+from stagecut.compiler.ir.experts import make_exchange, undo_exchange
 from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
@@ -39,7 +47,7 @@ from stagecut.compiler.lowering.lower import Session, Setting
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in, unflatten
 
-_UNTRACED = (rebuild, unused_inputs, keep, set_buffer)
+_UNTRACED = (rebuild, unused_inputs, keep, set_buffer, end_of_expert_calls)
 
 
 def fake_value(fake_model: FakeModel, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
@@ -127,8 +135,15 @@ class Inference:
                 details.call = None
             details.overrides = tuple(each for each in details.overrides if not each.replaces)
             details.weight = False
+        if exchange := undo_exchange(node):
+            self._update(node)
+            return make_exchange(node, *exchange)
         call = details.call
-        if call and (
+        if node.target is effect:
+            details.value, details.effects, details.call = (), Effects(kept=True), None
+        elif is_collective(node):
+            self._update_collective(node)
+        elif call and (
             details.is_replaced or call.optional or (call.opaque and (call.side_outputs or call.as_graph))
         ):
             self._pass_gradient_on(node)
@@ -138,6 +153,25 @@ class Inference:
             self._update_by_tracing(node)
         if details.cost_given:
             details.cost = cost
+
+    def _update_collective(self, node: fx.Node) -> None:
+        details = info(node)
+        try:
+            collective, given = collective_of(node, {}), info(node.all_input_nodes[0]).value
+            if not isinstance(given, TensorSpec) or given.on_host:
+                raise StagecutError("its input must be one tensor, on the model's device.")
+            move = collective.moves(given.shape, 0)[0]
+        except StagecutError as error:
+            raise BrokenNode(node, f"cannot run: {error}") from error
+        is_view = not any(move)
+        details.value = replace(
+            given,
+            shape=move.shape(given.shape, 0),
+            requires_grad=given.requires_grad and details.context.grad,
+            memory_order=given.memory_order if is_view else None,
+        )
+        axes = tuple({each.axis.name for each in messages_of(node)})
+        details.effects, details.cost, details.call = Effects(aliases=(0,) * is_view, axes=axes), Cost(), None
 
     def _pass_gradient_on(self, node: fx.Node) -> None:
         """For a call that cannot be traced by itself. Its shapes are checked when it runs."""
@@ -159,10 +193,9 @@ class Inference:
         self.refresh(body)
         results = tuple(specs(each)[0] for each in body.output_node().args[0])  # type: ignore[arg-type, union-attr]
         details.value = results if details.call.flat else results[0]
-        details.call, details.cost = (
-            replace(details.call, body=body, body_path=details.call.path),
-            summarise(body)[1],
-        )
+        effects, details.cost, _ = summarise(body)
+        details.effects = replace(details.effects, axes=effects.axes)
+        details.call = replace(details.call, body=body, body_path=details.call.path)
 
     def _update_by_tracing(self, node: fx.Node) -> None:
         details, trace, fake_model = info(node), self._session.trace, self._session.fake_model
@@ -265,7 +298,7 @@ class Inference:
                 return (list if isinstance(value, list) else tuple)(map(plain, value))
             return fx.node.map_aggregate(value, fake)
 
-        return plain(node.args), plain(node.kwargs)
+        return plain(at_indices((node.args, node.kwargs), {}))
 
     def _fake(self, node: fx.Node) -> Any:
         fake_model, value = self._session.fake_model, info(node).value

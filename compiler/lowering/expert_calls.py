@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from stagecut.compiler.graph.nodes import Cost, info, specs
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.trace import Trace, real_tensors
-from stagecut.compiler.model.moe import called_side_by_side, is_row_counts, routed_rows
+from stagecut.compiler.model.moe import called_side_by_side, experts_per_token, is_row_counts, routed_rows
 from stagecut.compiler.model.moe_shares import takes_equal_shares
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
@@ -86,16 +85,6 @@ def confirm_looped(trace: Trace, frame: Frame, cost: Cost) -> tuple[ExpertLayer 
         if frame.opaque or any(spec.dynamic for node in members for spec in specs(node)):
             tokens = frame.inputs[0].numel() // max(1, frame.inputs[0].shape[-1])
             guessed = sum((info(node).cost for node in members), Cost())
-            cost += guessed * -1 + routed_cost(trace, layer, tokens * _experts_per_token(frame.graph), frame)
+            cost += guessed * -1 + routed_cost(trace, layer, tokens * experts_per_token(frame.graph), frame)
         return layer, cost
     return None, cost
-
-
-def _experts_per_token(body: fx.Graph) -> int:
-    for node in body.nodes:
-        call = info(node).call
-        if getattr(node.target, "__name__", node.target) == "topk":
-            return specs(node)[0].shape[-1]
-        if call and (inside := _experts_per_token(call.body)) > 1:
-            return inside
-    return 1

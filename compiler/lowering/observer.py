@@ -98,7 +98,8 @@ class KernelObserver(TorchDispatchMode):
         if "batch_norm" in name and named.get("training"):
             written += [named.get("running_mean"), named.get("running_var")]
         self.observed.written.update(map(storage_id, tensors_among(written)))
-        self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
+        if "attention" not in name or named.get("dropout_p"):
+            self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if attention := _fused_attention(func, named):
             trains = any(each.requires_grad for each in tensors_among(args))
             kernel: Kernel = "flash" if attention.mask is None or self._device_type == "cpu" else "efficient"

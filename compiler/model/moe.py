@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.graph.nodes import is_under, join_path
+from stagecut.compiler.graph.nodes import info, is_under, join_path, specs
 from stagecut.compiler.model.placement import ExpertKind, ExpertLayer
 from stagecut.compiler.private.modules import buffers_of, children_of, parameters_of
 
@@ -170,3 +170,13 @@ def called_side_by_side(layer: ExpertLayer, body: fx.Graph) -> bool:
         if fed or is_member:
             downstream.add(node)
     return True
+
+
+def experts_per_token(body: fx.Graph) -> int:
+    for node in body.nodes:
+        call = info(node).call
+        if getattr(node.target, "__name__", node.target) == "topk":
+            return specs(node)[0].shape[-1]
+        if call and (inside := experts_per_token(call.body)) > 1:
+            return inside
+    return 1

@@ -58,19 +58,6 @@ def install_overrides(environment: Any) -> None:
             set_forward(module, forward)
 
 
-class ForwardOverride:
-    """Runs `replacement(inner, *args, **kwargs)` as a module's forward, where `inner` is the one before."""
-
-    def __init__(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
-        self.shadowed = module.__dict__.get("forward")
-        self.inner = self.__wrapped__ = module.forward
-        self.replacement = replacement
-        module.__dict__["forward"] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.replacement(self.inner, *args, **kwargs)
-
-
 def is_overridden(module: nn.Module) -> bool:
     return own_forward(module) is not module.__dict__.get("forward")
 
@@ -78,7 +65,5 @@ def is_overridden(module: nn.Module) -> bool:
 def own_forward(module: nn.Module) -> Any:
     """The forward that the user set on this one instance, if any, beneath all overrides."""
     forward = module.__dict__.get("forward")
-    while isinstance(forward, ForwardOverride):
-        forward = forward.shadowed
     holder = getattr(forward, "__self__", None)
     return holder.own if type(holder) is _Installed else forward

@@ -1,6 +1,5 @@
 """Draws a plan as HTML that needs no script or network, for a file or a notebook."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
@@ -10,7 +9,14 @@ from stagecut.compiler.cost.estimates import Prediction
 from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.model.axes import CONTEXT, DATA
-from stagecut.compiler.plan.text import fold_runs, folded_paths, layout_lines, short_bytes, short_count
+from stagecut.compiler.plan.text import (
+    expert_lines,
+    fold_runs,
+    folded_paths,
+    layout_lines,
+    short_bytes,
+    short_count,
+)
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
 _ACTIONS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
@@ -115,8 +121,10 @@ def _stage(data: Data, stage: Data) -> _Markup:
     if recomputed := [{"path": path} for path in stage["recomputed"]]:
         parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
     layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
-    alike = itertools.groupby(layers, lambda layer: (layer["count"], layer["degree"]))
-    parts += [_experts(list(run), ranks, len(ranks) // data["mesh"][DATA]) for _, run in alike]
+    parts += [
+        _div("aside", line)
+        for line in expert_lines([{**layer, "stages": [stage["index"]]} for layer in layers])
+    ]
     if data["zero"] and data["mesh"][DATA] * data["mesh"][CONTEXT] > 1 and len(ranks) > 1:
         parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
     return _div("stage", *parts)
@@ -135,20 +143,6 @@ def _sent(tensor: Data, receiver: str) -> _Markup:
         not tensor["gradient"]
     )
     return _div("aside sent", what, _div("soft", remark))
-
-
-def _experts(run: list[Data], ranks: list[int], width: int) -> _Markup:
-    """`width` neighbouring ranks make one replica."""
-    count, degree = run[0]["count"], run[0]["degree"]
-    share = count // degree
-    owners = []
-    for part in range(degree if 1 < degree <= len(ranks) // width else 0):
-        holders = [rank for place, rank in enumerate(ranks) if place // width % degree == part]
-        held = f"{_range(part * share, (part + 1) * share - 1)} on rank{'s' * (len(holders) > 1)}"
-        owners.append(f"{held} {', '.join(map(str, holders))}")
-    return _div(
-        "aside", _paths(run), _div("soft", f"{count} experts: {'; '.join(owners) or 'all on each rank'}")
-    )
 
 
 def _memory(data: Data) -> list[_Markup]:

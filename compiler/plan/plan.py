@@ -4,15 +4,15 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from stagecut.compiler.collectives.traffic import messages_in, totals
 from stagecut.compiler.cost.estimates import Estimator, Prediction, layout_of
-from stagecut.compiler.cost.work import MEASURED
+from stagecut.compiler.cost.work import MEASURED, exchanged
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import info, move_path, specs
-from stagecut.compiler.graph.primitives import unused_inputs
+from stagecut.compiler.graph.nodes import info, is_graph_call, move_path, specs
 from stagecut.compiler.ir.cutting import OPTIONS, RECOMPUTED
 from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.printing import format_graph
+from stagecut.compiler.ir.printing import format_nodes
 from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Placement
@@ -77,12 +77,11 @@ class Plan:
     def _inside(self, group: Group) -> list[str]:
         lines = []
         for node in group.nodes:
-            body = self._ir.inside(node) if node is group.anchor and group.is_block else None
-            if node.target is not unused_inputs:
-                lines += format_graph([node], {} if body else self._ir.experts).splitlines()
-            if body:
+            lines += format_nodes([node])
+            is_shown = node is group.anchor and group.is_block and not is_graph_call(node)
+            if is_shown and (body := self._ir.inside(node)):
                 inner = [each for each in body.nodes if each.op not in ("placeholder", "output")]
-                lines += [f"    {line}" for line in format_graph(inner, self._ir.experts).splitlines()]
+                lines += [f"    {line}" for line in format_nodes(inner)]
         return lines
 
     def __str__(self) -> str:
@@ -201,6 +200,7 @@ def _describe(
             for layer in placement.experts
         ],
         "layouts": [row for name, each in placement.layouts.items() for row in _describe_layout(name, each)],
+        "collectives": totals(messages_in([node for piece in pieces for node in piece.nodes], exchanged(ir))),
         "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
         "overrides": ir.overrides.describe(ir.graph, ir.setting.skeleton),
         "notes": [*ir.notes, *_schedule_notes(estimator)],

@@ -96,7 +96,7 @@ def _transfer(transfer: dict[str, Any], stage_of: dict[int, int], name_pieces: b
 
 def _footer(plan: dict[str, Any]) -> list[str]:
     lines = [f"tied: {' = '.join(each['names'])} on {_stages(each['stages'])}" for each in plan["tied"]]
-    lines += [*_experts(plan["experts"]), *layout_lines(plan)]
+    lines += [*expert_lines(plan["experts"]), *layout_lines(plan)]
     lines += [
         f"leaf: {folded_paths(run)} is not traced: {run[0]['reason']}"
         for run in fold_runs(plan["leaves"], ("reason",))
@@ -124,13 +124,18 @@ def layout_lines(plan: dict[str, Any]) -> Iterator[str]:
             continue
         shares = [_few([f"{start}:{stop}" for start, stop in own], ",") or "none" for own in row["ranges"]]
         yield f"sharded on {row['axis']}: {paths}, dimension {row['dim']} ({_few(shares, ' | ')})"
+    for row in plan["collectives"]:
+        yield (
+            f"collectives: {row['kind']} on {row['axis']}, {row['forward']} forward and {row['backward']} "
+            f"backward for each microbatch, in which a rank sends {short_bytes(row['bytes'])}"
+        )
 
 
 def _few(items: list[str], separator: str) -> str:
     return separator.join(items if len(items) <= 4 else [*items[:2], "...", items[-1]])
 
 
-def _experts(layers: list[dict[str, Any]]) -> list[str]:
+def expert_lines(layers: list[dict[str, Any]]) -> list[str]:
     lines = []
     for paths, members in _across_blocks(layers, ("count", "degree")):
         count, degree = members[0]["count"], members[0]["degree"]

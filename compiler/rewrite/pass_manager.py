@@ -9,7 +9,7 @@ from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.well_formed import verify_structure
 from stagecut.compiler.rewrite.host_reads import mirror_sources
-from stagecut.compiler.rewrite.verifier import verify_placement, verify_values
+from stagecut.compiler.rewrite.verifier import verify_axes, verify_placement, verify_values
 
 #: Called with the name of each finished pass, the IR and the seconds that the pass took.
 Observer = Callable[[str, IR, float], None]
@@ -92,4 +92,5 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
         if observer:
             observer(name, ir, time.perf_counter() - start)
     ir.overrides.settle(ir.graph, ir.lowered.graph, ir.setting.skeleton)
+    verify_axes(ir)
     mirror_sources(ir)

@@ -4,9 +4,12 @@ from typing import Any
 
 from torch import fx
 
+from stagecut.compiler.collectives.variance import Unsound, Variance, VarianceCheck
+from stagecut.compiler.errors import PassError
 from stagecut.compiler.graph.nodes import TensorSpec, info
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.well_formed import BrokenNode
+from stagecut.compiler.model.axes import CONTEXT, added
 
 
 def verify_values(ir: IR) -> None:
@@ -23,11 +26,30 @@ def verify_values(ir: IR) -> None:
         raise BrokenNode(output, f"returns {loss} as the loss, which is {value} and not one number.")
 
 
+def verify_axes(ir: IR) -> None:
+    """What must hold after the last pass: the ranks of each axis together get the model's gradients."""
+    if not (axes := added(ir.axes)):
+        return
+    divided = frozenset(axis.name for axis in axes if axis.size > 1)
+
+    def of_weight(name: str) -> Variance:
+        layout = ir.layouts[name]
+        varies = frozenset(each.axis.name for each in layout.sliced)
+        partial = varies | (divided & {CONTEXT, *(axis.name for axis in layout.summed)})
+        return Variance(varies, partial if ir.setting.skeleton.is_trainable(name) else None)
+
+    result: Any = ir.graph.output_node().args[0]
+    try:
+        VarianceCheck(axes, of_weight).run(ir.graph, result[0] if ir.with_loss else None, result[1])
+    except Unsound as error:
+        where = info(error.node).origin.path or "the model"
+        raise PassError(
+            f"The passes would give wrong results: in {where}, {BrokenNode(error.node, error.problem)}"
+        ) from None
+
+
 def verify_placement(ir: IR) -> None:
     nodes = list(ir.graph.nodes)
-    members = {member for layer in ir.experts.values() if layer.degree > 1 for member in layer.members}
-    for node in nodes:
-        _verify_experts_enclosed(node, members)
     if all(info(node).piece is None for node in nodes):
         return
     previous = 0
@@ -47,14 +69,3 @@ def verify_placement(ir: IR) -> None:
             if info(node).pin not in (None, ir.piece_stages[group.piece]):
                 stage = ir.piece_stages[group.piece]
                 raise BrokenNode(node, f"is pinned to stage {info(node).pin} but placed on stage {stage}.")
-
-
-def _verify_experts_enclosed(node: fx.Node, members: set[str]) -> None:
-    call = info(node).call
-    if node.op == "call_module" and node.target in members:
-        raise BrokenNode(
-            node, "calls a partitioned expert outside its layer's own forward. Leave that layer unchanged."
-        )
-    if members and call and call.as_graph:
-        for inner in call.body.nodes:
-            _verify_experts_enclosed(inner, members)

@@ -1,12 +1,14 @@
 """The strict NCCL model: one queue of batches per rank, and no send completes without its receive."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 import networkx as nx
 
+from stagecut.compiler.collectives.experts import SAME_EXPERT_CALLS
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.axes import EXPERT
 from stagecut.compiler.schedules.actions import Action, Exchange, Kind, Link, Transfer
 
 Instruction = Action | Exchange
@@ -51,9 +53,10 @@ class Traffic:
 def check_deadlock(steps: Sequence[Sequence[Instruction]], links: Iterable[Link]) -> None:
     """Refuse steps that hang, or deliver the wrong tensor, under the strict model.
 
-    Collectives inside actions add no cycle. Replicas run these same steps, so a cycle through several of
-    them is also a cycle in one. And if a collective queues behind an earlier exchange, so does every
-    later exchange, which is the only way that another stage can wait for that action.
+    Collectives inside actions add no cycle once `check_collectives` has passed. The ranks of an axis run
+    these same steps, so a cycle through several of them is also a cycle in one. And if a collective queues
+    behind an earlier exchange, so does every later exchange, which is the only way that another stage can
+    wait for that action.
     """
     stage_of = {
         step.piece: stage for stage, own in enumerate(steps) for step in own if isinstance(step, Action)
@@ -72,6 +75,17 @@ def check_deadlock(steps: Sequence[Sequence[Instruction]], links: Iterable[Link]
             + "".join(f"  {line}\n" for line in cycle)
             + "Post opposing transfers in one batch, or in the same order on both stages."
         )
+
+
+def check_collectives(axis: str, by_rank: Mapping[int, Sequence[str]]) -> None:
+    """A backend matches collectives by their order alone, so each rank of an axis must make the same."""
+    for made in zip_longest(*by_rank.values(), fillvalue="no more collectives"):
+        if len(set(made)) > 1:
+            ways = " and ".join(f"rank {rank} to {each}" for rank, each in zip(by_rank, made, strict=True))
+            fix = SAME_EXPERT_CALLS if axis == EXPERT else "Have the passes do the same on every rank."
+            raise StagecutError(
+                f"The ranks of {axis} would hang, as they come to different steps: {ways}. {fix}"
+            )
 
 
 class _WaitGraph:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.collectives import while_summing
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.private.modules import parameters_of
@@ -202,10 +203,10 @@ class WeightGradients:
             return product.whole(weight)
         if torch.is_grad_enabled() or not _takes_direct_writes(weight):
             return product.whole(weight)
-        if self._pending is None:
-            product.add_to(weight)
-        else:
+        if self._pending is not None:
             self._pending.add(weight, product)
+        elif not any(while_summing(each, partial(product.add_to, weight)) for each, _ in node.next_functions):
+            product.add_to(weight)
         return None
 
 

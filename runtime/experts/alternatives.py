@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.model.overrides import ForwardOverride
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
 from stagecut.runtime.experts.collectives import attached, with_gradient
 from stagecut.runtime.experts.rounds import Rounds
@@ -18,16 +17,24 @@ from stagecut.runtime.experts.rounds import Rounds
 class Alternatives:
     """That module's forward. A rank calls, with no tokens, each layer that only other ranks call."""
 
-    def __init__(self, rounds: Rounds, device: torch.device) -> None:
-        self._rounds, self._device = rounds, device
-        self._layers: list[Callable[..., Tensor]] = []
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds, self._device = rounds, rounds.device
+        self._layers: list[Any] = []
         #: The arguments of this rank's last call, without their rows.
         self._no_tokens: Any = None
         #: The empty results of the running forward, if there is one.
         self._served: list[Tensor] | None = None
 
-    def add(self, experts: nn.Module) -> None:
-        self._layers.append(ForwardOverride(experts, partial(self._call, len(self._layers))).inner)
+    def add(self) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Returns a function from the next layer's forward to one that first serves the earlier layers."""
+        index = len(self._layers)
+        self._layers.append(None)
+
+        def in_turn(forward: Callable[..., Any]) -> Callable[..., Any]:
+            self._layers[index] = forward
+            return partial(self._call, index, forward)
+
+        return in_turn
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         served = self._served = []

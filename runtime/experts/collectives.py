@@ -16,7 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from stagecut.compiler.collectives.experts import SAME_EXPERT_CALLS
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.structure import flatten, unflatten
 
 _MOST_DIMENSIONS = 12
@@ -26,6 +28,34 @@ _DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torc
 def with_gradient(link: Tensor, needed: bool) -> Tensor:
     """The link, or the start of a new chain if a backward is needed and the link has none."""
     return link if link.requires_grad or not needed else torch.empty_like(link, requires_grad=True)
+
+
+class Headers:
+    """The numbers that ranks swap before they move rows. One size serves all layers, so any two can meet."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, layers: Sequence[ExpertLayer]) -> None:
+        self.group, self.device = group, device
+        self._callers = [None, *dict.fromkeys(layer.caller for layer in layers)]
+        # A notice has a number for each dimension, and grouped rows a count for each expert.
+        shares = [layer.count // layer.degree for layer in layers if layer.kind in ("grouped", "embedded")]
+        self.width = 6 + max([_MOST_DIMENSIONS, *shares])
+
+    def blank(self) -> Tensor:
+        """A row to tell each rank, and a row to hear from each."""
+        return torch.zeros(2, self.group.size(), self.width, dtype=torch.long, device=self.device)
+
+    def swap(self, table: Tensor, caller: str | None) -> Tensor:
+        """Fills in what is heard, and returns the table on the host. None ends a series of calls."""
+        told, heard = table
+        told[:, -1].fill_(self._callers.index(caller))
+        dist.all_to_all_single(heard, told, group=self.group)
+        # The layer's only host sync: an all-to-all needs its sizes on the host.
+        on_host = table.cpu()
+        if len(numbers := sorted(set(on_host[1, :, -1].tolist()))) > 1:
+            paths = " and ".join(repr(self._callers[number]) for number in numbers if number)
+            problem = f"different MoE layers at once: {paths}" if numbers[0] else f"{paths} unequally often"
+            raise StagecutError(f"Ranks that share experts called {problem}. {SAME_EXPERT_CALLS}")
+        return on_host
 
 
 @dataclass(frozen=True)
@@ -91,8 +121,8 @@ class Notice:
 
 def announce(
     payloads: Sequence[Tensor | None],
-    group: dist.ProcessGroup,
-    device: torch.device,
+    headers: Headers,
+    caller: str,
     subject: int = 0,
     needs_backward: bool = False,
 ) -> list[Notice]:
@@ -113,10 +143,9 @@ def announce(
                 payload.dim(),
                 *payload.shape,
             ]
-        rows.append(row + [0] * (5 + _MOST_DIMENSIONS - len(row)))
-    told = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
-    heard = torch.empty_like(told)
-    dist.all_to_all_single(heard, told, group=group)
+        rows.append(row + [0] * (headers.width - len(row)))
+    table = torch.tensor([rows, rows], device="cpu").to(headers.device, non_blocking=True)
+    heard = headers.swap(table, caller)[1]
     return [
         Notice(about, bool(backward), bool(trained), _DTYPES[code] if code >= 0 else None, tuple(shape[:dim]))
         for about, backward, trained, code, dim, *shape in heard.tolist()
@@ -152,12 +181,12 @@ class ExchangePayloads(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, group: dist.ProcessGroup, notices: list[Notice], link: Tensor, *payloads: Tensor | None
+        ctx: Any, headers: Headers, caller: str, notices: list[Notice], link: Tensor, *payloads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        ctx.group = group
+        ctx.headers, ctx.caller = headers, caller
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(link)
-        arrived = _deliver(payloads, notices, group, link.device)
+        arrived = _deliver(payloads, notices, headers.group, link.device)
         pairs = zip(arrived, notices, strict=True)
         ctx.mark_non_differentiable(*(each for each, told in pairs if each is not None and not told.trained))
         return torch.empty_like(link), *arrived
@@ -166,8 +195,8 @@ class ExchangePayloads(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (link,) = ctx.saved_tensors
-        notices = announce(gradients, ctx.group, link.device)
-        return None, None, None, *_deliver(gradients, notices, ctx.group, link.device)
+        notices = announce(gradients, ctx.headers, ctx.caller)
+        return None, None, None, None, *_deliver(gradients, notices, ctx.headers.group, link.device)
 
 
 def attached(output: Any, link: Tensor) -> Any:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from stagecut.compiler.collectives.experts import Exchange
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
@@ -33,19 +33,20 @@ class Route:
 
 
 class TokenExchange:
-    """The forward of a fused or routed layer."""
+    """For a fused or routed layer."""
 
     def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
         self.layer, self.local, self.rounds = layer, local, rounds
-        self._number = rounds.number_layer(layer.path)
 
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    def phases(self, args: Any, kwargs: Any) -> Exchange:
         call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
         self.rounds.settle()
         route = self._route(call)
         link, tokens, choices, weights = self.dispatch(call, route)
+        forward = yield
         results, sample = self.experts(forward, call, route, tokens, choices, weights)
-        return call.shaped_like(self.combine(call, route, link, results), sample)
+        yield
+        yield call.shaped_like(self.combine(call, route, link, results), sample)
 
     def _route(self, call: ExpertCall) -> Route:
         layer, group, choices = self.layer, self.rounds.group, call.choices
@@ -56,20 +57,17 @@ class TokenExchange:
         needs = (call.tokens.requires_grad, call.weights.requires_grad, self.local.trained)
         facts = [not recording, *(recording and need for need in needs)]
 
-        # What this rank tells each rank, and hears from each: rows, choices, facts for all, and the layer.
-        table = choices.new_zeros(2, layer.degree, 4 + len(facts))
-        told, heard = table
+        # What this rank tells each rank, and hears from each: rows, choices, and facts for all.
+        table = self.rounds.headers.blank()
+        told = table[0]
         told[:, 0] = goes_to.sum(dim=1)
         told[:, 1] = chosen.sum(dim=(1, 2))
         told[:, 2] = ((choices < 0) | (choices > layer.count)).sum()
         for column, fact in enumerate(facts, start=3):
             if fact:
                 told[:, column].fill_(1)
-        told[:, -1].fill_(self._number)
-        dist.all_to_all_single(heard, told, group=group)
-        # The layer's only host sync: an all-to-all needs its sizes on the host.
-        (sent, *_), (received, *columns, layers) = table.transpose(1, 2).cpu().tolist()
-        self.rounds.require_same_layer(layers)
+        on_host = self.rounds.headers.swap(table, layer.path)[..., : 3 + len(facts)]
+        (sent, *_), (received, *columns) = on_host.transpose(1, 2).tolist()
         local_choices, strays, not_recording, tokens_trained, weights_trained, experts_trained = map(
             sum, columns
         )

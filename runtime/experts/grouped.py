@@ -1,12 +1,11 @@
 """Dispatch, experts, combine: for experts whose caller has already said which expert each row is for."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from stagecut.compiler.collectives.experts import Exchange
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
@@ -17,19 +16,19 @@ from stagecut.runtime.experts.rounds import Rounds
 
 
 class GroupExchange:
-    """The forward of a grouped or embedded layer."""
+    """For a grouped or embedded layer."""
 
     def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
         self.layer, self.local, self.rounds = layer, local, rounds
-        self._number = rounds.number_layer(layer.path)
 
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    def phases(self, args: Any, kwargs: Any) -> Exchange:
         names = sorted(kwargs, key=self.local.position_of)
         call = read_call(self.layer, [*args, *(kwargs[name] for name in names)])
         self.rounds.settle()
         traffic, heard, counts, rows_trained, trained = self._route(call)
         link = with_gradient(torch.empty(0, device=call.rows.device), rows_trained)
         link, arrived = ExchangeRows.apply(traffic, (rows_trained,), link, call.rows)
+        forward = yield
 
         # Rows arrive by sender, and each sender's by expert.
         experts = torch.arange(len(counts), device=arrived.device).repeat(self.layer.degree)
@@ -48,11 +47,12 @@ class GroupExchange:
                 "partitioned they must return a result for each row. Use an expert degree of 1."
             )
         results = output.flatten(0, -2).index_select(0, order.argsort())
+        yield
 
         _, returned = ExchangeRows.apply(
             traffic.reversed(), (trained,), with_gradient(link, trained), results
         )
-        return call.shaped_like(returned, output)
+        yield call.shaped_like(returned, output)
 
     def _route(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], bool, bool]:
         """The traffic; how many rows arrive for each expert, by sender and in all; and whether any rank
@@ -61,19 +61,15 @@ class GroupExchange:
         recording = torch.is_grad_enabled()
         facts = [not recording, recording and call.rows.requires_grad, recording and self.local.trained]
 
-        table = call.counts.new_zeros(2, layer.degree, share + 2 + len(facts))
+        table = self.rounds.headers.blank()
         told, heard = table
         told[:, :share] = call.counts.view(layer.degree, share)
         told[:, share] = (call.counts.sum() != len(call.rows)) | (call.counts < 0).any()
         for column, fact in enumerate(facts, start=share + 1):
             if fact:
                 told[:, column].fill_(1)
-        told[:, -1].fill_(self._number)
-        dist.all_to_all_single(heard, told, group=group)
-        # The layer's only host sync: an all-to-all needs its sizes on the host.
-        on_host = table.cpu()
-        self.rounds.require_same_layer(on_host[1, :, -1].tolist())
-        *counts, miscounted, not_recording, rows_trained, experts_trained, _ = on_host[1].sum(dim=0).tolist()
+        on_host = self.rounds.headers.swap(table, layer.path)[..., : share + 1 + len(facts)]
+        *counts, miscounted, not_recording, rows_trained, experts_trained = on_host[1].sum(dim=0).tolist()
 
         trained = bool(rows_trained or experts_trained)
         if miscounted:

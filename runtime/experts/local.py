@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.moe import COUNTS_CHOICES, COUNTS_EXPERTS, whole_numbers
-from stagecut.compiler.model.overrides import ForwardOverride, own_forward
+from stagecut.compiler.model.overrides import own_forward
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.runtime.experts.call import ExpertCall
@@ -36,9 +35,17 @@ class LocalExperts:
             return
         members = [model.get_submodule(path) for path in layer.members]
         self._holders = [members[index] for index in self.held]
-        for index, member in enumerate(members):
-            if index not in self.held:
-                ForwardOverride(member, partial(_absent_member, layer.members[index], self._holders[0]))
+
+    def absent_member(self, path: str, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Another rank's expert. Loops may call it with no rows, and a local one gives the result's shape."""
+        given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        if given is None or given.numel():
+            raise StagecutError(
+                f"The expert {path!r} is on another rank, but was called on tokens that did not choose it. "
+                "Give each expert only its own tokens, or use an expert degree of 1."
+            )
+        with torch.no_grad():
+            return self._holders[0].forward(*args, **kwargs)
 
     def _find_per_expert_state(self) -> None:
         count, module = self._layer.count, self._module
@@ -152,15 +159,3 @@ def _replaced(entries: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[N
         yield
     finally:
         entries.update(before)
-
-
-def _absent_member(path: str, stand_in: nn.Module, _: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Another rank's expert. Loops may call it with no rows, and a local one gives that result's shape."""
-    given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    if given is None or given.numel():
-        raise StagecutError(
-            f"The expert {path!r} is on another rank, but was called on tokens that did not choose it. "
-            "Give each expert only its own tokens, or use an expert degree of 1."
-        )
-    with torch.no_grad():
-        return stand_in.forward(*args, **kwargs)

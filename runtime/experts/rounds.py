@@ -10,62 +10,61 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.model.overrides import ForwardOverride
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.experts.collectives import ExchangePayloads, Notice, announce, attached, with_gradient
+from stagecut.runtime.experts.collectives import (
+    ExchangePayloads,
+    Headers,
+    Notice,
+    announce,
+    attached,
+    with_gradient,
+)
 
 _NOBODY = -1
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Member:
     path: str
     owner: int
-    forward: Callable[..., Any]
+    forward: Any = None
 
 
 @dataclass
 class _Visit:
     """One running forward of a module that calls members."""
 
+    caller: str
     link: Tensor
     recording: bool
 
 
 class Rounds:
-    """The forward of every module that calls members. One serves a whole model."""
+    """The state of the talk on the expert group. One serves a whole model."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self._device = group, device
+    def __init__(self, headers: Headers) -> None:
+        self.headers, self.group, self.device = headers, headers.group, headers.device
         self._members: list[_Member] = []
         self._visits: list[_Visit] = []
-        self._layer_paths: list[str] = []
 
-    def number_layer(self, path: str) -> int:
-        """A number by which the group's ranks tell each other which layer they are in."""
-        self._layer_paths.append(path)
-        return len(self._layer_paths) - 1
+    def add_member(self, path: str, owner: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Returns a function from the member's own forward to the one that asks its owner."""
+        index = len(self._members)
+        self._members.append(_Member(path, owner))
 
-    def require_same_layer(self, numbers: Sequence[int]) -> None:
-        if len(set(numbers)) > 1:
-            paths = " and ".join(repr(self._layer_paths[number]) for number in sorted(set(numbers)))
-            raise StagecutError(
-                f"Ranks that share experts called different MoE layers at once: {paths}. They must all call "
-                "the same layers in the same order, with no tokens if need be. Give each replica's "
-                "microbatches the same kinds of input, or use an expert degree of 1."
-            )
+        def asking(forward: Callable[..., Any]) -> Callable[..., Any]:
+            self._members[index].forward = forward
+            return partial(self._ask, index)
 
-    def add_member(self, module: nn.Module, path: str, owner: int) -> None:
-        override = ForwardOverride(module, partial(self._ask, len(self._members)))
-        self._members.append(_Member(path, owner, override.inner))
+        return asking
 
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def visit(self, caller: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The forward of a module that calls members."""
         self.settle()
-        visit = _Visit(torch.empty(0, device=self._device), torch.is_grad_enabled())
+        visit = _Visit(caller, torch.empty(0, device=self.device), torch.is_grad_enabled())
         self._visits.append(visit)
         try:
             output = forward(*args, **kwargs)
@@ -80,7 +79,7 @@ class Rounds:
         while self._visits and self._round(_NOBODY, None, needs_backward) is not None:
             pass
 
-    def _ask(self, index: int, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _ask(self, index: int, /, *args: Any, **kwargs: Any) -> Tensor:
         member, values = self._members[index], (*args, *kwargs.values())
         if not self._visits:
             raise StagecutError(
@@ -114,7 +113,9 @@ class Rounds:
 
     def dispatch(self, payloads: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
         visit = self._visits[-1]
-        visit.link, *arrived = ExchangePayloads.apply(self.group, notices, visit.link, *payloads)
+        visit.link, *arrived = ExchangePayloads.apply(
+            self.headers, visit.caller, notices, visit.link, *payloads
+        )
         return arrived
 
     def experts(self, requests: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
@@ -130,7 +131,7 @@ class Rounds:
         self, payloads: Sequence[Tensor | None], subject: int = _NOBODY, needs_backward: bool = False
     ) -> list[Notice]:
         visit = self._visits[-1]
-        notices = announce(payloads, self.group, self._device, subject, needs_backward)
+        notices = announce(payloads, self.headers, visit.caller, subject, needs_backward)
         needed = visit.recording and any(notice.needs_backward for notice in notices)
         visit.link = with_gradient(visit.link, needed)
         return notices

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
@@ -45,6 +46,9 @@ class Variant:
     #: The units that it calls, in order.
     route: tuple[Unit, ...]
     route_digest: int
+    #: By axis, the collectives of a forward pass, and a digest of those.
+    collectives: dict[str, list[str]]
+    collective_digests: dict[str, int]
 
 
 class Variants:
@@ -111,6 +115,8 @@ class Variants:
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
         lowered, check = ir.lowered, Check(ir, pieces)
+        nodes = (node for piece in pieces for node in piece.nodes)
+        collectives = order_by_axis(nodes, by_caller(self._compilation.placement.experts))
         return Variant(
             pieces,
             interpreters,
@@ -124,4 +130,6 @@ class Variants:
             check,
             route := tuple(unit_calls(pieces)),
             digest(route),
+            collectives,
+            {axis: digest(made) for axis, made in collectives.items()},
         )

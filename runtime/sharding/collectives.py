@@ -3,18 +3,16 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from stagecut.compiler.execution.collectives import all_gather_into, reduce_scatter_into
 
 #: Smaller tensors travel together in one copy; larger ones travel alone and in place.
 _SMALL_BYTES = 1 << 20
 _BATCH_BYTES = 32 << 20
 _SUM_TAG, _GATHER_TAG = 1, 2
-# Newer torch renamed these two, and warns at the old names.
-_all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +62,7 @@ def gather_rows(rows: torch.Tensor, group: dist.ProcessGroup) -> list[dist.Work]
     parts = rows.view(torch.uint8)
     own = parts[group.rank()]
     if not rows.is_cpu:
-        return [_all_gather(parts.view(-1), own, group=group, async_op=True)]
+        return [all_gather_into(parts.view(-1), own, group=group, async_op=True)]
     # Gloo's own all-gather and reduce-scatter take over twice as long as these messages.
     peers = [peer for peer in range(group.size()) if peer != group.rank()]
     receives = [group.recv([parts[peer]], peer, _GATHER_TAG) for peer in peers]
@@ -83,7 +81,7 @@ def sum_rows(rows: torch.Tensor, group: dist.ProcessGroup) -> Callable[[], torch
     else:
         total, others = rows.new_empty(rows.shape[1]), []
         real = rows.dtype.to_real()  # NCCL has no complex numbers.
-        works = [_reduce_scatter(total.view(real), rows.view(-1).view(real), group=group, async_op=True)]
+        works = [reduce_scatter_into(total.view(real), rows.view(-1).view(real), group=group, async_op=True)]
 
     def wait() -> torch.Tensor:
         wait_for(works)

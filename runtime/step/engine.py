@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from stagecut.compiler.execution.environment import Environment
+from stagecut.compiler.execution.lockstep import AllRanks
+from stagecut.compiler.execution.ranks import OwnRank, Ranks
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.model.placement import Placement
@@ -31,7 +33,7 @@ from stagecut.compiler.schedules import (
 from stagecut.compiler.structure import unflatten
 from stagecut.runtime.backward.weight_gradients import WeightGradients
 from stagecut.runtime.batches import digest
-from stagecut.runtime.experts import distribute_experts
+from stagecut.runtime.experts.partitioned import PartitionedExperts
 from stagecut.runtime.job.agreement import barrier, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
@@ -58,16 +60,14 @@ class Engine:
         self._model, self._mesh, self._store, self._watch = compilation.model, mesh, store, watch
         self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
         self._last_rank = mesh.rank_of(self._piece_stages[-1])
-        for layer in compilation.placement.experts:
-            if (
-                layer.degree > 1
-                and not mesh.alone
-                and mesh.stage in compilation.placement.holders[layer.parameters[0]]
-            ):
-                distribute_experts(self._model, layer, mesh)
         self.weight_gradients = WeightGradients(compilation.objective.conventions.transposed_linears())
         environment = Environment(
-            self._model, mesh.device, compilation.ir.overrides, mesh, self.weight_gradients
+            self._model,
+            mesh.device,
+            compilation.ir.overrides,
+            mesh,
+            self.weight_gradients,
+            _ranks(compilation, mesh),
         )
         install_overrides(environment)
         self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
@@ -192,6 +192,13 @@ class Engine:
             seed = gather_objects(seed, mesh.host_group)[mesh.rank - mesh.rank % mesh.width]
         with forked_torch_rng(device, seed):
             yield
+
+
+def _ranks(compilation: Compilation, mesh: Mesh) -> Ranks:
+    model, placement = compilation.model, compilation.placement
+    if mesh.alone:
+        return AllRanks(placement.axes, placement.layouts, model, mesh.device)
+    return OwnRank(placement.axes, mesh, PartitionedExperts(model, placement.experts, mesh))
 
 
 def _is_as_planned(placement: Placement, variant: Variant) -> bool:

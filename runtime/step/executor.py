@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.interpreter import Interpreter
+from stagecut.compiler.execution.lockstep import each_rank
 from stagecut.compiler.execution.mirrored import mirror
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.partition.pieces import spec_of
@@ -132,7 +133,8 @@ class Execution:
             )
         for target, sent in flight.sent.items():
             gradients = self.transport.take(Transfer(action.piece, target, action.microbatch, True), action)
-            seeds += zip(sent, gradients, strict=True)
+            for root, gradient in zip(sent, gradients, strict=True):
+                seeds += zip(each_rank(root), each_rank(gradient), strict=True)
         seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
         self._begin(action)
         split = action.kind is Kind.INPUT_GRAD
@@ -196,11 +198,16 @@ def _exists(model: nn.Module, name: str) -> bool:
 def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
     """The receiver made room for the compiled shape, and sends back only the gradients it expects to."""
     spec = spec_of(node)
-    if value.shape != spec.shape or value.dtype != spec.dtype or value.requires_grad > spec.requires_grad:
+    for each in each_rank(value):
+        if each.shape == spec.shape and each.dtype == spec.dtype and each.requires_grad <= spec.requires_grad:
+            continue
+        fix = "cut elsewhere, or make the module around it a leaf"
+        if info(node).varies:
+            fix = "cut elsewhere, or give what crosses a cut the same shape on all ranks of an axis"
         raise StagecutError(
             f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with "
-            f"requires_grad={spec.requires_grad}, but is {value.dtype} {list(value.shape)} with "
-            f"requires_grad={value.requires_grad}. It depends on something that lowering cannot see: "
-            "cut elsewhere, or make the module around it a leaf."
+            f"requires_grad={spec.requires_grad}, but is {each.dtype} {list(each.shape)} with "
+            f"requires_grad={each.requires_grad}. It depends on something that lowering cannot see: "
+            f"{fix}."
         )
     return value

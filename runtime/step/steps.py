@@ -21,6 +21,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.collective_order import Orders, require_same_order
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
 from stagecut.runtime.step.routes import Route, Routes
 
@@ -59,6 +60,7 @@ class _Tally(NamedTuple):
     program: int
     item_counts: Stated
     routes: frozenset[int]
+    collectives: Orders
 
 
 class StepPlanner:
@@ -96,7 +98,8 @@ class StepPlanner:
             work = self._with_targets(microbatches, variants, goal)
             stated = stated_in(_by_item_count(batch, work))
             weight, routes = sum(each.weight for each in work), frozenset(self._routes_of(work.values()))
-            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes)
+            orders = [each.collective_digests for each in work.values()]
+            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes, orders)
 
         def lower() -> tuple[_Work, _Tally]:
             try:
@@ -120,8 +123,9 @@ class StepPlanner:
         if work is None or None in tallies or any(changes):
             work, counted = together(lower, mesh.host_group)
             tallies = tuple(counted)
-        sizes, weights, programs, item_counts, routes = zip(*tallies, strict=True)
+        sizes, weights, programs, item_counts, routes, orders = zip(*tallies, strict=True)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
+        require_same_order(mesh, orders, list(work.values()))
         total = sum(weight for rank, weight in enumerate(weights) if mesh.lead_of(rank) == rank)
         recounted = share_out(_by_item_count(batch, work), item_counts, total)
         fillers = self._fillers(list(work), sizes, goal)

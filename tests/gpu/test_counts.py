@@ -12,9 +12,9 @@ from torch import nn
 
 import stagecut as sc
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.testing import count_step
+from tests.support.experts import exchange_tokens
 from tests.support.layouts import passes_for
 from tests.support.models import WIDTH, batch_for, tiny
 
@@ -226,7 +226,7 @@ def exchange_of_a_layer():
     device = torch.device("cuda", torch.cuda.current_device())
     model = nn.ModuleDict({"experts": Gains()}).to(device, torch.bfloat16)
     layer = ExpertLayer("experts", "fused", 8, caller="experts", parameters=("experts.gains",), degree=2)
-    distribute_experts(model, layer, Mesh(1, 2, device, timedelta(seconds=60)))
+    exchange_tokens(model, [layer], Mesh(1, 2, device, timedelta(seconds=60)))
     tokens = torch.ones(3, WIDTH, device=device, dtype=torch.bfloat16, requires_grad=True)
     indices = torch.tensor([[0, 1, 2, 7], [4, 5, 6, 3], [3, 2, 1, 4]], device=device)
     # Added one by one in bf16, each 1 after the 256 would be lost.

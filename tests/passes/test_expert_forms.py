@@ -1,5 +1,7 @@
 """Each form that experts take in transformers or research code, from lowering to gradients on two ranks."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -258,9 +260,60 @@ def other_layers_are_refused():
     model = Net(Normed, "plain")
     model.blocks = nn.ModuleList(ByModality() for _ in range(2))
     trial = Trial(model, passes_for(1, 2, blocks=[ByModality]), with_kinds(0, 0, 1), microbatches=1)
-    with pytest.raises(sc.StagecutError, match=r"0\.text\.experts' and 'blocks\.0\.vision\.experts"):
+    with pytest.raises(sc.StagecutError, match=r"0\.text\.experts' and .*'blocks\.0\.vision\.experts"):
         trial.step(with_kinds(0, 0), with_kinds(1, 1))
 
 
 def test_replicas_that_call_different_layers_are_told_both(ranks):
     ranks.run(2, other_layers_are_refused)
+
+
+class Again(nn.Module):
+    """Calls its layer once more if the batch says so, or if the activations do."""
+
+    def __init__(self, by):
+        super().__init__()
+        self.by, self.layer = by, Block(Normed, "plain")
+
+    def forward(self, tokens, kinds):
+        result = self.layer(tokens, kinds)
+        signal = kinds.sum() if self.by == "batch" else kinds.sum() + 0 * result.sum()
+        return self.layer(result, kinds) if signal > 0 else result
+
+
+def extra_calls_are_refused(by, message):
+    model = Net(Normed, "plain")
+    model.blocks[1] = Again(by)
+    trial = Trial(model, passes_for(1, 2), with_kinds(0, 0), microbatches=1)
+    trial.train(with_kinds(0, 1), with_kinds(1, 1), steps=1)
+    with pytest.raises(sc.StagecutError, match=message):
+        trial.step(with_kinds(0, 0), with_kinds(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("by", "message"),
+    [
+        ("batch", "rank 0 to no more collectives and rank 1 to the MoE layer 'blocks.1.layer.experts'"),
+        ("activations", "'blocks.1.layer.experts' unequally often"),
+    ],
+)
+def test_a_replica_that_calls_the_last_layer_once_more_is_told(ranks, by, message):
+    ranks.run(2, extra_calls_are_refused, by, message, timeout=120)
+
+
+def test_the_exchange_is_in_the_graph_and_in_the_predicted_step():
+    def compiled(degree):
+        target = sc.Target(world_size=2, microbatches=1)
+        return sc.compile(Net(Normed, "plain"), passes_for(1, degree), example=batch(0), target=target)
+
+    whole, divided = compiled(1), compiled(2)
+    steps = re.findall(r"= (dispatch|combine)\(|(local experts)$", str(divided.ir), re.MULTILINE)
+    assert ["".join(each) for each in steps] == ["dispatch", "local experts", "combine"] * 2
+    assert "dispatch" not in str(whole.ir)
+    # The first layer's tokens need no gradient. Three tokens in four have an expert on the other rank.
+    tokens, indices, weights = 6 * WIDTH * 4, 6 * 2 * 8, 6 * 2 * 4
+    nbytes = 0.75 * (7 * tokens + 2 * indices + 4 * weights)
+    row = {"axis": "expert", "kind": "all-to-all", "forward": 10, "backward": 5, "bytes": nbytes}
+    assert divided.plan.to_dict()["collectives"] == [row]
+    seconds = [each.plan.to_dict()["prediction"]["step_seconds"] for each in (whole, divided)]
+    assert seconds[1] - seconds[0] == pytest.approx(15 * divided.ir.machine.overhead, rel=0.05)

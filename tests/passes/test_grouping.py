@@ -113,8 +113,7 @@ def test_experts_are_found_inside_a_leaf_and_leave_the_rest_in_place():
     program = sc.compile(tiny("deepseek_v3"), passes_for(2, 2, leaves=["model.layers"]))
     experts = [layer["path"] for layer in program.plan.to_dict()["experts"]]
     assert experts == [f"model.layers.{index}.mlp.experts" for index in (1, 2, 3)]
-    steps = [line.split()[0] for line in program.plan.format("ops").splitlines() if f"{experts[0]}:" in line]
-    assert steps[:3] == ["dispatch", "experts", "combine"]
+    assert "expert exchange (from ExpertPartition): 3 DeepseekV3" in str(program.plan)
     roles = {name: each.role for name, each in sc.Pipeline(program).parameter_info().items()}
     prefix = "model.layers.1.mlp."
     assert roles[prefix + "experts.down_proj"] == "expert"

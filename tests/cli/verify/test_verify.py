@@ -1,4 +1,6 @@
+import json
 import math
+import re
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from stagecut.cli.verify import command as verify_command
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing import shrink_config
 from stagecut.testing.compare import measure
+from tests.passes.test_guide import MISTAKES, PAGE, PASSES, SETUP
 from tests.support import plain
 
 PLAIN = ["tests.support.plain:Stack", "--example", "tests.support.plain:rows"]
@@ -191,3 +194,24 @@ def test_what_cannot_run_is_refused(verify, flags, message):
     status, printed = verify(*PLAIN, *flags.split())
     assert status == 2
     assert message in printed
+
+
+@pytest.mark.parametrize(
+    ("mistake", "status", "printed"),
+    [
+        (("", ""), 0, "x tensor 2"),
+        (MISTAKES[0][:2], 2, "nothing would sum"),
+        (MISTAKES[2][:2], 1, "MISMATCH"),
+    ],
+    ids=["right", "no all-reduce", "other columns"],
+)
+def test_the_guides_split_mlps_match_and_mistakes_in_them_do_not(verify, tmp_path, mistake, status, printed):
+    exec(SETUP, setup := {"__name__": "guide"})
+    config = setup["config"].to_dict() | {"num_hidden_layers": 2, "architectures": ["LlamaForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    name = f"mine_{status}"
+    (tmp_path / f"{name}.py").write_text(PASSES[-1].rpartition("print(")[0].replace(*mistake))
+    (tmp_path / "job.toml").write_text(re.search(r"`(passes = .*)`", PAGE)[1].replace("mine", name))
+    flags = ["--config", tmp_path / "job.toml", "--stages", 1, "--steps", 1]
+    found, text = verify(tmp_path / "config.json", *flags)
+    assert (found, printed in text) == (status, True), text

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.runtime.experts import distribute_experts
 from stagecut.runtime.experts.copies import Copies
 from stagecut.runtime.job.mesh import Mesh
+from tests.support.experts import exchange_tokens
 
 WIDTH, COUNT = 16, 4
 
@@ -131,12 +131,15 @@ def split(name, mesh):
     for weight in reference.parameters():
         nn.init.normal_(weight, std=0.2)
     model = copy.deepcopy(reference)
+    layers = []
     for path, kind in kinds.items():
         experts = model.get_submodule(path)
         members = () if kind == "fused" else tuple(f"{path}.{key}" for key, _ in experts.named_children())
         caller = path.rpartition(".")[0] if kind == "looped" else path
-        layer = ExpertLayer(path, kind, COUNT, caller, (), members, mesh.expert_degree)
-        distribute_experts(model, layer, mesh)
+        layers.append(ExpertLayer(path, kind, COUNT, caller, (), members, mesh.expert_degree))
+    exchange_tokens(model, layers, mesh)
+    for layer in layers:
+        experts, members = model.get_submodule(layer.path), layer.members
         held = layer.held_by(mesh.expert_rank)
         for key, weight in list(experts.named_parameters(recurse=False)):
             setattr(experts, key, nn.Parameter(weight.detach()[held.start : held.stop].clone()))
