@@ -234,6 +234,7 @@ class Pipeline:
         """Restores weights, optimizer state and random state, and returns the `extra` that was saved."""
         with self._watch.guard():
             if self._store.without_master:
+                self._store.lacks_masters()
                 self._store.add_masters(trained_in(folder, self._mesh))
             extra = load_checkpoint(folder, self._training_state(), optimizer)
             self._store.weights_changed()

@@ -89,20 +89,24 @@ class ParameterStore:
             len(stages) > 1 for stages in placement.holders.values()
         )
         self._training = False
+        self._changing: set[str] = set()
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
         self._frozen_writes = self._watch_frozen()
 
     def _watch_frozen(self) -> FrozenWrites:
         return FrozenWrites([self._held[name] for name in self.without_master if name in self._held])
 
+    def lacks_masters(self) -> bool:
+        """Whether a weight of this rank was taken over frozen and changes now. Ask once a step."""
+        self._changing |= {held.shard.info.name for held in self._frozen_writes.updated()}
+        members = (self._held[name] for name in self.without_master if name in self._held)
+        self._changing |= {held.shard.info.name for held in members if held.public.requires_grad}
+        return bool(self._changing)
+
     def add_masters(self, trained_before: Collection[str] = ()) -> None:
-        """Collective. Gives an fp32 master to each weight that was taken over frozen and changes now."""
-        if not (names := self.without_master):
-            return
-        updated = self._frozen_writes.updated()
-        members = map(self._held.get, names)
-        trained = [held is not None and (held.public.requires_grad or held in updated) for held in members]
-        flags = any_rank(trained, self._mesh.host_group)
+        """Collective. Gives an fp32 master to each weight that `lacks_masters` found on any rank."""
+        names, changing, self._changing = self.without_master, self._changing, set()
+        flags = any_rank([name in changing for name in names], self._mesh.host_group)
         wanted = {name for name, flag in zip(names, flags, strict=True) if flag or name in trained_before}
         self.without_master = [name for name in names if name not in wanted]
         for name in wanted:

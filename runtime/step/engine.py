@@ -124,7 +124,6 @@ class Engine:
             if self._compilation.skeleton.frozen != self._frozen:
                 self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
-            store.add_masters()
             if not mesh.alone and (train or (mesh.width > 1 and any(map(_draws, jobs)))):
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)

@@ -27,7 +27,7 @@ class Profile:
         self.step_seconds = max(rank[-1].end for rank in laps)
         self.predicted_seconds = prediction.step_seconds
         count = max(piece_stages) + 1
-        self._replicas = max(1, len(laps) // count)
+        self._per_stage = max(1, len(laps) // count)
         self.stages = [
             {
                 "measured": self._measured(stage, piece_stages),
@@ -37,8 +37,10 @@ class Profile:
         ]
 
     def _measured(self, stage: int, piece_stages: Sequence[int]) -> dict[str, float]:
-        """The mean over the stage's replicas. In one process, a stage is idle while the others run."""
-        ranks = self._laps if len(self._laps) == 1 else self._laps[stage * self._replicas :][: self._replicas]
+        """The mean over the stage's ranks. In one process, a stage is idle while the others run."""
+        ranks = (
+            self._laps if len(self._laps) == 1 else self._laps[stage * self._per_stage :][: self._per_stage]
+        )
         seconds = {phase.value: 0.0 for phase in Phase}
         for lap in (lap for rank in ranks for lap in rank):
             is_own = lap.action is None or piece_stages[lap.action.piece] == stage
@@ -64,7 +66,7 @@ class Profile:
         """Writes all ranks' laps in Chrome's trace format, which Perfetto opens. Any rank can."""
         events: list[dict[str, Any]] = []
         for rank, laps in enumerate(self._laps):
-            name = f"rank {rank} (stage {rank // self._replicas})" if len(self._laps) > 1 else "all stages"
+            name = f"rank {rank} (stage {rank // self._per_stage})" if len(self._laps) > 1 else "all stages"
             events.append({"ph": "M", "name": "process_name", "pid": rank, "tid": 0, "args": {"name": name}})
             for lap in laps:
                 # Whole microseconds, so that rounding cannot make neighbours overlap.

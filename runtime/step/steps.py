@@ -92,7 +92,8 @@ class StepPlanner:
             known = choice.known(microbatches)
             identity = digest((batch_digest(batch), scale)) if mesh.world_size > mesh.replicas else 0
             work, tally = (None, None) if known is None else weigh(microbatches, known)
-            return (microbatches, work), (identity, frozen != self._frozen_here, tally)
+            changed = self._store.lacks_masters() or frozen != self._frozen_here
+            return (microbatches, work), (identity, changed, tally)
 
         def weigh(microbatches: list[Microbatch], variants: list[Variant]) -> tuple[_Work, _Tally]:
             work = self._with_targets(microbatches, variants, goal)
@@ -120,6 +121,7 @@ class StepPlanner:
         )
         if any(changes):
             self._agree_on_frozen(frozen)
+            self._store.add_masters()
         if work is None or None in tallies or any(changes):
             work, counted = together(lower, mesh.host_group)
             tallies = tuple(counted)
