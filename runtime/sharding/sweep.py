@@ -39,6 +39,11 @@ def call_with_backward_hook(
     return result
 
 
+def _is_light(buckets: Iterable[Bucket]) -> bool:
+    """They have no matrix, as a norm. Such a unit is too quick to hide a transfer, and takes no memory."""
+    return not any(bucket.has_matrix for bucket in buckets)
+
+
 @dataclass(eq=False)
 class _Visit:
     """One call of a unit on the route of a piece."""
@@ -48,7 +53,6 @@ class _Visit:
     gathered: list[GatheredBucket]
     #: The buckets whose gradients are complete, within the piece, after its backward.
     completed: list[Bucket]
-    #: It has no matrix, as a norm. Such a unit is too quick to hide a transfer, and takes no memory.
     is_light: bool
     following: list["_Visit"] = field(default_factory=list)
 
@@ -87,7 +91,7 @@ class Sweep:
                 len(visits),
                 [bucket for bucket in read if isinstance(bucket, GatheredBucket)],
                 [bucket for bucket in read if bucket not in seen[unit.piece]],
-                not any(bucket.has_matrix for bucket in read),
+                _is_light(read),
             )
             for earlier in visits[-2:]:
                 earlier.following.append(visit)
@@ -197,7 +201,7 @@ class Sweep:
         """One unit's sums run at a time, which bounds the memory of whole gradients."""
         if buckets := [bucket for bucket in buckets if bucket.sum.members]:
             # After a light unit, the sums before it have had no compute to run beside yet.
-            if any(each.has_matrix for each in buckets) or not any(each.has_matrix for each in self._latest):
+            if _is_light(self._latest) or not _is_light(buckets):
                 while self._summing:
                     self._summing.pop().sum.wait()
             self._summing += buckets
