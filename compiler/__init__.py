@@ -12,8 +12,10 @@ from stagecut.compiler.collectives.functions import (
 from stagecut.compiler.cost.estimates import Estimator, Prediction
 from stagecut.compiler.cost.measuring import measure_groups
 from stagecut.compiler.errors import StagecutError, near_matches, printable, require_choice, require_count
+from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import Cost, is_under, specs
+from stagecut.compiler.graph.nodes import Cost, info, is_under, specs
+from stagecut.compiler.graph.primitives import set_item, tensor_inputs
 from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.patterns import operation_name
@@ -31,6 +33,7 @@ __all__ = [
     "Axis",
     "Cost",
     "Estimator",
+    "Flow",
     "Group",
     "ParameterLayout",
     "Partition",
@@ -46,6 +49,7 @@ __all__ = [
     "as_selectors",
     "flatten",
     "has_hooks",
+    "info",
     "is_under",
     "measure_groups",
     "near_matches",
@@ -57,7 +61,9 @@ __all__ = [
     "require_count",
     "saved_partition",
     "scatter",
+    "set_item",
     "short_bytes",
     "specs",
+    "tensor_inputs",
     "unflatten",
 ]

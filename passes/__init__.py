@@ -2,12 +2,14 @@
 
 from stagecut.passes.block_grouping import BlockGrouping
 from stagecut.passes.compile_blocks import CompileBlocks
+from stagecut.passes.division.kernels import KernelRule
 from stagecut.passes.expert_partition import ExpertPartition
 from stagecut.passes.fuse_kernels import FuseKernels
 from stagecut.passes.fused_loss.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
 from stagecut.passes.recompute.recompute import Recompute
 from stagecut.passes.stage_assignment.stage_assignment import StageAssignment
+from stagecut.passes.tensor_parallel.tensor_parallel import TensorParallel
 
 __all__ = [
     "BlockGrouping",
@@ -15,7 +17,9 @@ __all__ = [
     "ExpertPartition",
     "FuseKernels",
     "FusedLoss",
+    "KernelRule",
     "LeafFusion",
     "Recompute",
     "StageAssignment",
+    "TensorParallel",
 ]

@@ -1,4 +1,4 @@
-"""The private names of `torch.compile` that passes need. They are slow to import, so that waits."""
+"""The private names of torch that passes need. Those of `torch.compile` are slow to import, so that waits."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -27,3 +27,8 @@ def eager_backend(partition: Callable[..., Any]) -> Callable[[torch.fx.GraphModu
     from torch._dynamo.backends.debugging import boxed_nop
 
     return aot_autograd(fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True)
+
+
+def operator_of(kernel: Any) -> Any:
+    """The operator that a graph records for what `torch.library.custom_op` returns. Else `kernel`."""
+    return getattr(kernel, "_opoverload", kernel)

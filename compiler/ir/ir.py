@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,10 @@ from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import GraphCall
 from stagecut.compiler.graph.groups import Group, find_groups
 from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_info, info
+from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import MACHINES, Machine
-from stagecut.compiler.ir import cutting, experts, patterns, queries
+from stagecut.compiler.ir import bodies, cutting, experts, patterns, queries
 from stagecut.compiler.ir.effects import keep_for_effect
 from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.overrides import Overrides, replace_node, wrapping
@@ -224,6 +225,30 @@ class IR:
         return not (
             self.overrides.needing_forward(node.target) or own_forward(self.modules[str(node.target)])
         )
+
+    def flattened(self, node: fx.Node, keeps: Callable[[fx.Node], bool] = lambda _: False) -> fx.Graph:
+        """A copy of what a call does, to edit, with every call in it opened that can be.
+
+        It has a placeholder for each of the call's `tensor_inputs`, and returns None for a result that
+        nothing reads. Leaves, the callers of experts and the calls that it `keeps` stay closed.
+        """
+        if reason := self.why_closed(node):
+            raise StagecutError(f"{info(node).origin.path or 'The model'} cannot be opened: {reason}.")
+        callers = {layer.caller for layer in self.experts.values()}
+
+        def stays_closed(each: fx.Node) -> bool:
+            return bool(each.target in callers or info(each).leaf or self.why_closed(each) or keeps(each))
+
+        return bodies.flattened(node, stays_closed, self.inference)
+
+    def likeness(self, node: fx.Node) -> Hashable:
+        """Equal for calls that can share one flattened graph."""
+        inside = self.setting.skeleton.subtree(self.info(node).origin.path)
+        return bodies.likeness(node), tuple(bool(self.overrides.needing_forward(path)) for path in inside)
+
+    def replace_inside(self, node: fx.Node, graph: fx.Graph, inputs: Sequence[fx.Node] | None = None) -> None:
+        """Runs a graph from `flattened`, of this call or an alike one, in its place. Edit the graph first."""
+        bodies.replace_inside(node, graph, tensor_inputs(node) if inputs is None else inputs, self.inference)
 
     def weightless(self, node: fx.Node) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
         """A module that does what the node does, and its arguments, all on fake tensors: to analyse."""

@@ -1,0 +1,66 @@
+"""Applies the steps to their graph."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import fx
+
+from stagecut.compiler import Axis, info, specs
+from stagecut.passes.division.conversions import Converter, is_local
+from stagecut.passes.division.propagation import Analysis, wishes
+from stagecut.passes.division.states import SHARED, WHOLE, State
+from stagecut.passes.division.steps import Editor, Step, is_tensor, shape, torch_name
+
+_FRESH = (torch.zeros, torch.ones, torch.empty, torch.full)
+
+
+def rewrite(
+    analysis: Analysis, steps: Mapping[fx.Node, Step], given: Mapping[fx.Node, State], axis: Axis
+) -> None:
+    """Makes the graph that of one rank. Its inputs and weights come whole, or in the states `given`."""
+    held = {
+        node: given.get(node, WHOLE) if node.op in ("placeholder", "get_attr") else steps[node].item(0)
+        for node in analysis.nodes
+    }
+    wanted = {node: wishes(node, steps) for node in analysis.nodes}
+    private = {node for node in analysis.nodes if info(node).effects.writes or node.target in _FRESH}
+    made: dict[tuple[fx.Node, State, bool], fx.Node] = {}
+
+    def convert(source: fx.Node, want: State, user: fx.Node) -> fx.Node:
+        have, trains = held[source], specs(source)[0].requires_grad and _has_gradient(user)
+        # A value that is written later must be converted anew for each reader.
+        if (source, want, trains) in made and not info(user).effects.writes and source not in analysis.fixed:
+            return made[source, want, trains]
+        value = source
+        if not is_local(have, want, trains):
+            # One exchange serves all readers.
+            hubs = (hub for hub in (WHOLE, SHARED) if hub in wanted[source] and hub not in (have, want))
+            if want is not WHOLE and (hub := next(hubs, None)):
+                value, have = convert(source, hub, user), hub
+        made[source, want, trains] = Converter(Editor(user, axis), trains).convert(value, have, want)
+        return made[source, want, trains]
+
+    for node in analysis.nodes:
+        step, editor = steps[node], Editor(node, axis)
+        is_view = (
+            torch_name(node) == "view" and specs(node)[0].dtype == specs(node.all_input_nodes[0])[0].dtype
+        )
+        if is_view and node not in analysis.fixed:
+            # A slice or an exchange may have changed the strides.
+            editor.become("reshape", node.args[0], shape(node))
+        written = (
+            node.all_input_nodes[0] if info(node).effects.writes and node not in analysis.fixed else None
+        )
+        local = {each: convert(each, want, node) for each, want in step.wants.items() if is_tensor(each)}
+        if written is not None and (local[written] is not written or written not in private):
+            local[written] = editor.call("clone", local[written])
+        node.args, node.kwargs = fx.map_arg(
+            (node.args, node.kwargs), lambda each, to=local: to.get(each, each)
+        )  # type: ignore[misc]
+    for node in analysis.nodes:
+        if edit := steps[node].edit:
+            edit(Editor(node, axis))
+
+
+def _has_gradient(user: fx.Node) -> bool:
+    return user.op == "output" or info(user).context.grad

@@ -1,0 +1,1 @@
+"""`TensorParallel`, and how it chooses what to divide."""
