@@ -24,7 +24,6 @@ from stagecut.compiler.model.axes import added
 from stagecut.compiler.model.blocks import count_calls
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.partition.late_weights import lend_units, open_unplanned_functions
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.partition.placing import place, units_of
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
@@ -165,11 +164,7 @@ class Compilation:
                 substitutions=self._substitutions,
             )
             self._refuse_new_leaves(ir)
-            if self.target.zero > 1:
-                open_unplanned_functions(ir, self.placement)
             run_passes(ir, self.passes)
-            if self.target.zero > 1:
-                lend_units(ir, self.placement)
         pieces = cut_into_pieces(ir, with_loss)
         for unit in units_of(pieces).values():
             stage = self.placement.piece_stages[unit.piece]

@@ -37,8 +37,6 @@ class Weights(Protocol):
 def unit_name(piece: int, node: fx.Node) -> str | None:
     """The name under which the runtime gathers the weights that the node reads."""
     call = info(node).call
-    if lent := (info(node).lent_units or {}).get(piece):
-        return lent
     if node.op == "call_module" or is_weight(node):
         return f"{piece}:{node.target}" if is_weight(node) or (call and call.parameters) else None
     return f"{piece}:{call.parameters[0]}+" if call and call.parameters else None

@@ -213,8 +213,6 @@ class NodeInfo:
     call: Call | None = None
     #: It is a `get_attr` of a parameter.
     weight: bool = False
-    #: For a weight that the plan did not see read here: by piece, the unit that gathers it.
-    lent_units: dict[int, str] | None = None
     #: The opened calls that it came from, outermost first.
     scopes: tuple[Scope, ...] = ()
     #: Why passes should leave this call whole.
