@@ -43,15 +43,17 @@ _LIMITS = {
     re.compile(r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"): 2,
     re.compile(r"(mamba_)?n_groups?|num_expert_group"): 2,
     re.compile(r"topk_group|cross_attn_k"): 1,
-    re.compile(r"\w+_rank|\w*state_size|\w*d_state|num_latents"): 16,
+    re.compile(r"\w+_rank|\w*state_size|\w*d_state|num_latents|latent_query_num"): 16,
     re.compile(r"rotary_dim|sliding_window(_size)?|(mamba_)?chunk_size"): 8,
     re.compile(r"max_position_embeddings|n_positions|max_seq_len"): 512,
 }
 #: In a config that only joins its parts. A merged patch is four of the language model's width.
 _PROJECTOR_WIDTHS = {
     "projector_hidden_size": _WIDTH,
+    "projection_hidden_size": _WIDTH,
     "vision_hidden_size": _WIDTH,
     "merged_hidden_size": 4 * _WIDTH,
+    "out_hidden_size": 4 * _WIDTH,
 }
 _RANDOM = re.compile(r"\w*(drop|jitter|noise)\w*|mask_(time|feature)_prob")
 
