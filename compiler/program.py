@@ -14,7 +14,7 @@ from stagecut.compiler.cost.estimates import schedule_costs
 from stagecut.compiler.errors import PassError, StagecutError, fix_for
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.ir.overrides import rewritten_modules
+from stagecut.compiler.ir.overrides import is_rewritten
 from stagecut.compiler.ir.pinned import Pinned
 from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
@@ -198,7 +198,7 @@ class Compilation:
 
     def _refuse_new_leaves(self, ir: IR) -> None:
         for path, reason in untraceable_modules(ir).items():
-            if has_hooks(self.skeleton.modules[path]) and path in rewritten_modules(self.ir.graph):
+            if has_hooks(self.skeleton.modules[path]) and is_rewritten(self.ir.graph, path):
                 raise StagecutError(
                     f"A pass has rewritten {path}, but with its new hook it must run its own forward: "
                     f"{reason}. Remove the hook, or use a forward hook that returns nothing and reads only "

@@ -27,8 +27,7 @@ class Environment:
     device: torch.device
     #: The IR's overrides by module path.
     overrides: Mapping[str, tuple[Override, ...]] = field(default_factory=dict)
-    #: These two are None outside a Pipeline.
-    mesh: Any = None
+    #: None outside a Pipeline.
     weight_gradients: SplitBackward | None = None
     ranks: Ranks = field(default_factory=Ranks)
 

@@ -30,6 +30,7 @@ from stagecut.compiler.ir.overrides import Overrides
 from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.private.modules import has_hooks
 
 
 def _exchanging(module: nn.Module, forward: Callable[..., Any], environment: Any) -> Callable[..., Any]:
@@ -55,9 +56,14 @@ class ExchangeInsertion:
     """Each call around the experts then runs as its graph. One that must run as Python is left as it is."""
 
     def __init__(
-        self, layers: Collection[ExpertLayer], axis: Axis, overrides: Overrides, author: str
+        self,
+        layers: Collection[ExpertLayer],
+        axis: Axis,
+        modules: Mapping[str, nn.Module],
+        overrides: Overrides,
+        author: str,
     ) -> None:
-        self._axis, self._overrides, self._author = axis, overrides, author
+        self._axis, self._modules, self._overrides, self._author = axis, modules, overrides, author
         self._layers = {layer.caller: layer for layer in layers}
         self._choosers = {layer.chooser for layer in layers} - {None}
         self._bodies: dict[Hashable, tuple[fx.Graph, str, bool]] = {}
@@ -77,7 +83,7 @@ class ExchangeInsertion:
             is_plain = not (call.flat or details.overrides or self._overrides.needing_forward(call.path))
             if (
                 is_plain
-                and not layer.chooser
+                and not (layer.chooser or has_hooks(self._modules[call.path]))
                 and all(each.target is not rebuild for each in node.all_input_nodes)
             ):
                 make_exchange(node, self._axis, self._author)

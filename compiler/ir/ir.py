@@ -427,7 +427,7 @@ class IR:
             self.fold(layer.caller for layer in layers)
             if not self.pinned:
                 experts.add_overrides(self.overrides, layers, self.author)
-            experts.ExchangeInsertion(layers, axis, self.overrides, self.author).run(self.graph)
+            experts.ExchangeInsertion(layers, axis, self.modules, self.overrides, self.author).run(self.graph)
 
     def __str__(self) -> str:
         rows = self.overrides.describe(self.graph, self.setting.skeleton)

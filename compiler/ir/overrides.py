@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.hook_calls import HookCall
 from stagecut.compiler.graph.nodes import (
     Call,
     NodeInfo,
@@ -16,6 +17,8 @@ from stagecut.compiler.graph.nodes import (
     TensorSpec,
     has_info,
     info,
+    is_graph_call,
+    is_under,
     move_path,
     set_info,
 )
@@ -89,13 +92,8 @@ def _calls(graph: fx.Graph, old: str = "", new: str = "") -> Iterator[tuple[str,
     """The nodes that run, also inside changed calls, each with its module's path."""
     for node in filter(has_info, graph.nodes):
         yield move_path(info(node).origin.path, old, new), node
-        if (call := info(node).call) and _is_graph(node):
+        if (call := info(node).call) and is_graph_call(node):
             yield from _calls(call.body, call.body_path, move_path(call.path, old, new))
-
-
-def _is_graph(node: fx.Node) -> bool:
-    call = info(node).call
-    return call is not None and call.as_graph and not call.opaque
 
 
 def _bypassed(paths: set[str], graph: fx.Graph, lowered: fx.Graph, skeleton: Skeleton) -> set[str]:
@@ -104,7 +102,7 @@ def _bypassed(paths: set[str], graph: fx.Graph, lowered: fx.Graph, skeleton: Ske
     skipped: set[str] = set()
     for path, node in _calls(graph):
         skipped.update(scope.target for scope in info(node).scopes if scope.op == "call_module")
-        if node.op == "call_module" and (info(node).is_replaced or _is_graph(node)):
+        if node.op == "call_module" and (info(node).is_replaced or is_graph_call(node)):
             skipped.add(path)
         elif node.op == "call_module":
             entered.update(skeleton.subtree(path))
@@ -112,11 +110,34 @@ def _bypassed(paths: set[str], graph: fx.Graph, lowered: fx.Graph, skeleton: Ske
     return paths & skipped | (missing and missing & count_calls(lowered).keys())
 
 
-def rewritten_modules(graph: fx.Graph) -> set[str]:
-    """The modules whose code runs as a part of some call's graph."""
-    calls = [call for node in filter(_is_graph, graph.nodes) if (call := info(node).call)]
+def is_rewritten(graph: fx.Graph, path: str) -> bool:
+    """Whether the module's own forward would miss a pass's work. Experts are exchanged there too."""
+    calls = [call for node in filter(is_graph_call, graph.nodes) if (call := info(node).call)]
     inside = (each for call in calls for each in _calls(call.body, call.body_path, call.path))
-    return {path for path, node in inside if node.op != "call_module" or _is_graph(node)}
+    if any(is_under(at, path) and info(node).origin.source.startswith("pass ") for at, node in inside):
+        return True
+    found = (info(node).call for at, node in _calls(graph) if at == path and is_graph_call(node))
+    return any(call and not call.experts for call in found)
+
+
+def refuse_hooks_on_parts(graph: fx.Graph) -> None:
+    """A hook that observes is owed the values of the untouched model, and not one rank's part of them."""
+
+    @functools.cache
+    def has_hook(body: fx.Graph) -> bool:
+        return any(map(fires, body.nodes))
+
+    def fires(node: fx.Node) -> bool:
+        call = info(node).call
+        return isinstance(node.target, HookCall) or (call is not None and has_hook(call.body))
+
+    for path, node in _calls(graph):
+        if info(node).varies and not is_graph_call(node) and fires(node):
+            raise StagecutError(
+                f"A hook in {path or 'the model'} would see only one rank's part of a value that is divided "
+                f"on {info(node).varies[0]}. Remove it, or put it on a module around that one, whose "
+                "arguments and result are whole."
+            )
 
 
 def wrapping(wrapper: Callable[..., Any], author: str, label: str | None) -> Override:

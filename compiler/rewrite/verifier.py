@@ -8,6 +8,7 @@ from stagecut.compiler.collectives.variance import Unsound, Variance, VarianceCh
 from stagecut.compiler.errors import PassError
 from stagecut.compiler.graph.nodes import TensorSpec, info
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.ir.overrides import refuse_hooks_on_parts
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.model.axes import CONTEXT, added
 
@@ -46,6 +47,7 @@ def verify_axes(ir: IR) -> None:
         raise PassError(
             f"The passes would give wrong results: in {where}, {BrokenNode(error.node, error.problem)}"
         ) from None
+    refuse_hooks_on_parts(ir.graph)
 
 
 def verify_placement(ir: IR) -> None:

@@ -52,9 +52,11 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, compilation: Compilation, environment: Environment, weights: Weights) -> None:
-        self._compilation, self._environment, self._weights = compilation, environment, weights
-        self._mesh: Mesh = environment.mesh
+    def __init__(
+        self, compilation: Compilation, mesh: Mesh, weights: Weights, environment: Environment
+    ) -> None:
+        self._compilation, self._mesh, self._weights = compilation, mesh, weights
+        self._environment = environment
         self._cache: dict[Any, list[Variant]] = {}
         self._edits = Edits(compilation.skeleton)
         self.lessons = compilation.lessons

@@ -8,9 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stagecut.compiler.execution.environment import Environment
-from stagecut.compiler.execution.lockstep import AllRanks
-from stagecut.compiler.execution.ranks import OwnRank, Ranks
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.model.placement import Placement
@@ -33,7 +30,6 @@ from stagecut.compiler.schedules import (
 from stagecut.compiler.structure import unflatten
 from stagecut.runtime.backward.weight_gradients import WeightGradients
 from stagecut.runtime.batches import digest
-from stagecut.runtime.experts.partitioned import PartitionedExperts
 from stagecut.runtime.job.agreement import barrier, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
@@ -41,6 +37,7 @@ from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.environment import environment_of
 from stagecut.runtime.step.executor import Execution
 from stagecut.runtime.step.profile import Profile
 from stagecut.runtime.step.steps import Goal, MicrobatchRun, StepPlanner
@@ -61,17 +58,10 @@ class Engine:
         self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
         self._last_rank = mesh.rank_of(self._piece_stages[-1])
         self.weight_gradients = WeightGradients(compilation.objective.conventions.transposed_linears())
-        environment = Environment(
-            self._model,
-            mesh.device,
-            compilation.ir.overrides,
-            mesh,
-            self.weight_gradients,
-            _ranks(compilation, mesh),
-        )
+        environment = environment_of(compilation, mesh, self.weight_gradients)
         install_overrides(environment)
         self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
-        self.planner = StepPlanner(compilation, environment, store)
+        self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self._frozen: frozenset[str] | None = None
         self._is_as_planned = functools.lru_cache(maxsize=64)(
@@ -191,13 +181,6 @@ class Engine:
             seed = gather_objects(seed, mesh.host_group)[mesh.rank - mesh.rank % mesh.width]
         with forked_torch_rng(device, seed):
             yield
-
-
-def _ranks(compilation: Compilation, mesh: Mesh) -> Ranks:
-    model, placement = compilation.model, compilation.placement
-    if mesh.alone:
-        return AllRanks(placement.axes, placement.layouts, model, mesh.device)
-    return OwnRank(placement.axes, mesh, PartitionedExperts(model, placement.experts, mesh))
 
 
 def _is_as_planned(placement: Placement, variant: Variant) -> bool:

@@ -64,10 +64,11 @@ class _Tally(NamedTuple):
 
 
 class StepPlanner:
-    def __init__(self, compilation: Compilation, environment: Environment, store: ParameterStore) -> None:
-        mesh: Mesh = environment.mesh
+    def __init__(
+        self, compilation: Compilation, mesh: Mesh, store: ParameterStore, environment: Environment
+    ) -> None:
         self._compilation, self._mesh, self._store = compilation, mesh, store
-        self._variants = Variants(compilation, environment, store)
+        self._variants = Variants(compilation, mesh, store, environment)
         self._routes = Routes(mesh)
         target = compilation.target
         self._fixed_count = (

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from stagecut.runtime.backward.weight_gradients import WeightGradients
+from tests.support.weight_gradients import take_over
 
 
 def stack():
@@ -25,7 +25,7 @@ def test_bf16_is_as_close_to_the_truth_as_autograd(sum_dtype, defer):
     exact = copy.deepcopy(plain).double()
     for parameter in (*ours.parameters(), *plain.parameters()):
         parameter.grad_dtype = sum_dtype
-    grads = WeightGradients(ours, (Conv1D,), min_elements=0)
+    grads = take_over(ours)
     for _ in range(4):
         for model in (plain, exact):
             model(tokens).square().mean().backward()

@@ -11,4 +11,4 @@ from stagecut.runtime.experts.partitioned import PartitionedExperts
 def exchange_tokens(model, layers, mesh):
     add_overrides(overrides := Overrides(), layers, "a test")
     ranks = OwnRank((), mesh, PartitionedExperts(model, layers, mesh))
-    install_overrides(Environment(model, mesh.device, overrides, mesh, ranks=ranks))
+    install_overrides(Environment(model, mesh.device, overrides, ranks=ranks))

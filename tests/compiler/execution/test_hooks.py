@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import stagecut as sc
-from tests.support.layouts import Trial
+from stagecut.compiler import all_gather, scatter
+from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.plain import Stack, rows
 from tests.support.rewriting import rewriting_passes
@@ -117,3 +118,41 @@ def test_a_hook_that_begins_to_change_values_is_refused():
     results[0] = rows(2)[0]
     with pytest.raises(sc.StagecutError, match=r"hook on blocks\.1 has begun to change values"):
         trial.pipe.train_step(rows())
+
+
+@pytest.mark.parametrize("path", ["blocks.0.linear", "blocks.0.dropout"])
+def test_a_hook_that_would_see_one_ranks_part_is_refused(path):
+    def divide_rows(ir):
+        axis = ir.add_axis("rows", 2)
+        with ir.opened("blocks.0"):
+            (first,), (last,) = ir.find("blocks.0.linear"), ir.find("blocks.0.dropout")
+            with ir.graph.inserting_before(first):
+                first.args = (ir.graph.call_function(scatter, (first.args[0], axis, 0)),)
+            with ir.graph.inserting_after(last):
+                whole = ir.graph.call_function(all_gather, (last, axis, 0))
+            last.replace_all_uses_with(whole, lambda user: user is not whole)
+        for name in ("weight", "bias"):
+            ir.sum_gradient(f"blocks.0.linear.{name}", axis)
+
+    trial = Trial(Stack(2), passes_for(1, extra=[divide_rows]), rows(2))
+    reads_numbers(trial.model.blocks[0], [])
+    trial.step(rows())
+    reads_numbers(trial.model.get_submodule(path), [])
+    with pytest.raises(sc.StagecutError, match=f"hook in {path} would see only one rank's part"):
+        trial.pipe.train_step(rows())
+
+
+def test_hooks_in_and_around_partitioned_experts_fire():
+    def hooked(model):
+        first, second, log = *model.model.layers, []
+        reads_numbers(first.mlp.experts, log)
+        first.mlp.experts.register_forward_hook(lambda _, args, output: output * 2)
+        second.mlp.register_full_backward_hook(lambda _, __, gradients: log.append(gradients[0].sum().item()))
+        return log
+
+    batch = batch_for("mixtral")
+    trial = Trial(tiny("mixtral", num_hidden_layers=2), passes_for(1, degree=2), batch, microbatches=1)
+    ours, theirs = hooked(trial.model), hooked(trial.reference)
+    trial.step(batch)
+    assert len(ours) == 2
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)

@@ -11,20 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.model.overrides import set_forward
-from stagecut.runtime.backward.weight_gradients import WeightGradients
 from tests.support.models import DENSE, MOE, batch_for, tiny
 from tests.support.oracle import assert_same, gradients, split
+from tests.support.weight_gradients import take_over
 
 both_ways = pytest.mark.parametrize("defer", [False, True], ids=["at_once", "deferred"])
-
-
-def take_over(model):
-    grads = WeightGradients((Conv1D,))
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-            set_forward(module, grads.forward_of(module, module.forward))
-    return grads
 
 
 def train(model, losses, defer):
