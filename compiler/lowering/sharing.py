@@ -46,8 +46,8 @@ class Sharing:
                 if not isinstance(change.holder, Cache):
                     self._learn(writer, change)
         for line in self._second:
-            if change := next(filter(_counts, line.call.checkpointed), None):
-                name = min(change.names, default="an object")
+            if again := next(filter(_counts, line.call.checkpointed), None):
+                name = min(again.names, default="an object")
                 cause = f"checkpoint changes {name} a second time"
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
 
