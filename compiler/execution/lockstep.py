@@ -23,6 +23,7 @@ from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import info, is_graph_call
 from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.model.layouts import ParameterLayout
+from stagecut.compiler.private.modules import parameters_of
 
 Indices = Mapping[str, int]
 
@@ -114,7 +115,7 @@ class AllRanks(Ranks):
                 if self._layouts[name].sliced:
                     whole = self._model.get_parameter(name)
                     local = self._local(name, whole, indices)
-                    for held in (module._parameters for module in self._model.modules()):
+                    for held in (parameters_of(module) for module in self._model.modules()):
                         for key in [key for key, each in held.items() if each is whole]:
                             stack.callback(held.__setitem__, key, whole)
                             held[key] = local  # type: ignore[assignment]

@@ -19,11 +19,11 @@ from stagecut.compiler.graph.nodes import (
 )
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.script import UNSHARE, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Branch, flatten, unflatten
 
 

@@ -30,6 +30,9 @@ from stagecut.compiler.model.objective import LOSS, Objective, own_loss, why_no_
 from stagecut.compiler.model.packing import bounds_in, lengths_in
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
+from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
+from stagecut.compiler.private.tensors import gradient_hooks
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
 
@@ -90,13 +93,9 @@ class Session:
                 self.calls, setting.objective.conventions, setting.real
             )
             self.hooks = HookRecorder(self.calls)
-        hooked: list[Any] = [*skeleton.modules.values(), *skeleton.model.parameters()]
-        self.backward_hooks = [
-            hook
-            for each in hooked
-            for hooks in (each._backward_hooks, getattr(each, "_backward_pre_hooks", None))
-            for hook in (hooks or {}).values()
-        ]
+        self.backward_hooks = [hook for each in skeleton.modules.values() for hook in backward_hooks(each)]
+        for parameter in skeleton.model.parameters():
+            self.backward_hooks += (gradient_hooks(parameter) or {}).values()
         #: How the host gets the value of each buffer and tensor attribute.
         self.state_expressions: dict[str, Expression] = {}
         for name in self.fake_model.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:
@@ -114,7 +113,7 @@ class Session:
         journal, skeleton = self.trace.scribe.journal, self.setting.skeleton
         # A hook's handle removes it from the model's own table, not the fake model's.
         for module in skeleton.modules.values():
-            for hooks in filter(None, (module._forward_hooks, module._forward_pre_hooks)):
+            for hooks in filter(None, (forward_hooks(module), forward_pre_hooks(module))):
                 journal.watch_hooks(hooks)
         with self.fake_model.worn():
             try:
@@ -143,7 +142,7 @@ class Session:
             yield
 
     def _count_saved(self, tensor: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             self.trace.observer.count_saved(tensor)
 
 
@@ -385,7 +384,7 @@ def _input_names(microbatch: Any) -> list[str]:
 
 
 def _live_tensor(attributes: dict[str, Any], name: str) -> torch.Tensor:
-    return attributes[name] if name in attributes else attributes["_buffers"][name]  # type: ignore[no-any-return]
+    return attributes[name] if name in attributes else attributes[BUFFERS][name]  # type: ignore[no-any-return]
 
 
 def _host_value(attributes: dict[str, Any], name: str) -> torch.Tensor:
@@ -431,7 +430,7 @@ def _uncompiled() -> Iterator[None]:
 @contextlib.contextmanager
 def _kernel_failures_unlogged() -> Iterator[None]:
     """torch logs a traceback for each kernel that fake tensors cannot run, though lowering goes on."""
-    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    logger, thread = logging.getLogger(FAKE_TENSOR_LOGGER), threading.get_ident()
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
         return record.thread != thread

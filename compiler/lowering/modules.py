@@ -25,7 +25,6 @@ from stagecut.compiler.lowering.expert_calls import (
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import find_side_output, held_elsewhere
@@ -41,6 +40,7 @@ from stagecut.compiler.private.modules import (
     has_forward_hooks,
     hooked_forward,
 )
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import attributes_of, identical
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stagecut.compiler.graph.nodes import Cost
 from stagecut.compiler.hardware.attention_cost import (
@@ -17,15 +16,13 @@ from stagecut.compiler.hardware.attention_cost import (
 )
 from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
+from stagecut.compiler.private.dispatch import TorchDispatchMode, schema_of
+from stagecut.compiler.private.tensors import storage_id
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _NO_TRAFFIC = ("empty", "detach", "_unsafe_view", "lift_fresh")
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 @dataclass
@@ -90,7 +87,7 @@ class KernelObserver(TorchDispatchMode):
         if func.namespace == "prim" or func.is_view:
             return result
         name = func.overloadpacket.__name__
-        schema = func._schema
+        schema = schema_of(func)
         named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | (kwargs or {})
         written = [
             named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write

@@ -14,7 +14,6 @@ from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.gradients import gradients_in_forward
-from stagecut.compiler.lowering.observer import storage_id
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.trace import Trace, source_line
@@ -27,6 +26,7 @@ from stagecut.compiler.private.dispatch import (
     TensorBase,
     count_dispatch_modes,
 )
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000

@@ -19,7 +19,7 @@ from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
-from stagecut.compiler.lowering.observer import KernelObserver, storage_id
+from stagecut.compiler.lowering.observer import KernelObserver
 from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.targets import Targets
@@ -30,7 +30,7 @@ from stagecut.compiler.private.dispatch import (
     no_torch_function,
     unset_fake_temporarily,
 )
-from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.private.tensors import storage_id, version_of
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
