@@ -9,8 +9,7 @@ import functools
 import inspect
 import itertools
 import queue
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -26,7 +25,9 @@ from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.script import USE_RECOMPUTE
 from stagecut.compiler.lowering.trace import source_line
+from stagecut.compiler.lowering.unobserved import profiled
 from stagecut.compiler.model.conventions import Conventions
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.journal import differences
 from stagecut.compiler.python_state.output import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
@@ -60,16 +61,8 @@ class FunctionWatcher:
         }
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
-        sys.setprofile(self._event)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):
-                previous.enable()
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return profiled(self._event)
 
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
@@ -205,7 +198,7 @@ class FunctionWatcher:
     def _is_buffer(self, name: str) -> bool:
         path, _, attribute = name.rpartition(".")
         modules = self.trace.fake_model.modules
-        return path in modules and attribute in modules[path]._buffers
+        return path in modules and attribute in buffers_of(modules[path])
 
     def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """Only its results get a gradient, and no value that leaves it by the side."""

@@ -204,6 +204,8 @@ class Script:
     hooks: dict[str, dict[Any, Any]] = field(default_factory=dict)
     #: The modules whose calls a rehearsal meets.
     cued: set[str] = field(default_factory=set)
+    #: Those whose `forward` it may run.
+    exposed: list[nn.Module] = field(default_factory=list)
 
     def calls(self) -> list[Line]:
         return [line for line in self.lines if line.call]

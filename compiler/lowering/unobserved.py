@@ -1,7 +1,9 @@
 """Hides compiling from torch's tools that watch a run, such as `FlopCounterMode`."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from stagecut.compiler.private.dispatch import no_dispatch_modes
 from stagecut.compiler.private.modules import global_forward_hooks
@@ -27,3 +29,16 @@ def unobserved() -> Iterator[None]:
     finally:
         for hooks, key, hook in hidden:
             hooks[key] = hook
+
+
+@contextlib.contextmanager
+def profiled(hook: Callable[..., Any]) -> Iterator[None]:
+    """Takes this thread's profile hook from any profiler, and hands it back."""
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):
+            previous.enable()

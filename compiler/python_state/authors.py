@@ -24,7 +24,8 @@ class Authors:
             vars(sys.modules[name]) for name in {each["__module__"] for each in spaces} & {*sys.modules}
         ]
         #: The caches of the libraries that define the model's classes.
-        self.caches = [each for space in spaces for each in space.values() if type(each) is holders.CACHE]
+        found = (each for space in spaces for each in space.values() if type(each) is holders.CACHE)
+        self.caches = [holders.Cache(each) for each in found]
 
     def is_own(self, name: Any) -> bool:
         """Whether the Python module of this name is the user's."""

@@ -13,8 +13,9 @@ from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.lowering.rehearsal import Outcome, Rehearsal
+from stagecut.compiler.lowering.rehearsal import Rehearsal
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
@@ -80,6 +81,13 @@ class Check:
         self.watched = any(
             line.call.names or (line.kind == "function" and not line.call.absent) for line in entered
         )
+        # The user's code may call any module's `forward` directly. A library's leaves the skipped ones alone.
+        skipped = (
+            [] if self.watched else [line for line in met if line.kind == "module" and not line.call.entered]
+        )
+        hidden = {each for line in skipped for each in self._skeleton.subtree(line.target)}
+        hidden -= {line.target for line in entered}
+        script.exposed = [module for path, module in script.modules.items() if path not in hidden]
         self._lines = [line for line in script.lines if line.parent is None or line.parent.call.entered]
         # What one call's recording stands for is right while the others' attributes stay as they are.
         paths = {each for line in shared for each in self._skeleton.subtree(line.target)}

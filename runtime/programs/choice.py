@@ -7,7 +7,7 @@ from typing import Self
 
 from stagecut.compiler.errors import LoweringError, StagecutError
 from stagecut.compiler.lowering.expressions import guards_hold
-from stagecut.compiler.lowering.rehearsal import Outcome
+from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.holders import Draws
 from stagecut.runtime.batches import Microbatch, digest
@@ -89,10 +89,9 @@ class Choice:
         return None
 
     def _accept(self, microbatch: Microbatch, key: Hashable, variant: Variant, outcome: Outcome) -> _Checked:
-        has_effects = outcome.changes or outcome.output.held or outcome.journal.overlooked
-        if microbatch.is_filler and has_effects:
+        if microbatch.is_filler and outcome.has_effects:
             outcome.journal.undo()
-        elif has_effects:
+        elif outcome.has_effects:
             self._done.append(outcome)
             self._steady.clear()
         elif not (outcome.hands_over or (outcome.given and self._lessons.unpredictable)):

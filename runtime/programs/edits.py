@@ -1,5 +1,7 @@
 """Notices modules and parameters that are replaced, added or removed between steps."""
 
+import operator
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -8,6 +10,8 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.modules import CHILDREN, PARAMETERS, children_of, parameters_of
+
+_TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
 
 
 class Edits:
@@ -25,12 +29,10 @@ class Edits:
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
 
     def _identities(self) -> list[Any]:
-        found: list[Any] = []
-        for module in self._modules:
-            state = module.__dict__
-            found += (type(module), *state[CHILDREN], *map(id, state[CHILDREN].values()))
-            found += map(id, state[PARAMETERS].values())
-        return found
+        """It runs before every step, so its loops are all in C."""
+        tables = list(filter(None, chain.from_iterable(map(_TABLES, map(vars, self._modules)))))
+        members = chain.from_iterable(map(operator.methodcaller("values"), tables))
+        return [*map(type, self._modules), *chain.from_iterable(tables), *map(id, members)]
 
     def follow(self) -> bool:
         """Says whether the model has changed."""

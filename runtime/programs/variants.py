@@ -1,7 +1,9 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
@@ -14,6 +16,7 @@ from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
 from stagecut.compiler.partition.placing import unit_calls
+from stagecut.compiler.private.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.runtime.batches import Microbatch, digest
@@ -24,6 +27,8 @@ from stagecut.runtime.programs.recurrence import Recurrence
 
 _MAX_SIGNATURES = 256
 _MAX_BRANCHES = 32
+_HOOKS = operator.itemgetter(FORWARD_HOOKS, FORWARD_PRE_HOOKS)
+_TRAINING = operator.attrgetter("training")
 
 
 @dataclass(eq=False)
@@ -68,9 +73,12 @@ class Variants:
         if self._edits.follow():
             self.forget()
         modules = self._compilation.skeleton.modules.values()
+        # Each hook's number is unique.
+        hooks = chain.from_iterable(filter(None, chain.from_iterable(map(_HOOKS, map(vars, modules)))))
         return (
             Context.current(self._mesh.device.type),
-            tuple([(each.training, *each._forward_hooks, *each._forward_pre_hooks) for each in modules]),
+            bytes(map(bool, map(_TRAINING, modules))),
+            tuple(hooks),
         )
 
     def key(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Hashable:

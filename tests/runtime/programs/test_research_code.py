@@ -112,13 +112,18 @@ def test_a_fake_tensor_that_a_library_keeps_is_useless():
         kept.get() + 1
 
 
-def test_a_cache_in_the_batch_is_refused_and_left_empty():
+def cache_is_refused():
     from transformers import DynamicCache
 
     pipe, cache = Trial(tiny("llama"), passes_for(2)).pipe, DynamicCache()
     with pytest.raises(sc.StagecutError, match="past_key_values"):
         pipe({"input_ids": batch_for("llama")["input_ids"], "past_key_values": cache})
     assert cache.get_seq_length() == 0
+
+
+def test_a_cache_in_the_batch_is_refused_and_left_empty(ranks):
+    cache_is_refused()
+    ranks.run(2, cache_is_refused)
 
 
 def test_draws_of_another_thread_are_not_the_models():

@@ -83,10 +83,31 @@ def branches_on_values(world, module, x):
     return x * 1.5 if x.sum() > 0 else x
 
 
-NEED_VALUES = (remembers, branches_on_values)
+def draws_globally(world, module, x):
+    return x * random.uniform(0.9, 1.1)
+
+
+def counts_in_a_long_list(world, module, x):
+    world.counts[0][0] += 1
+    return x + 1 / world.counts[0][0]
+
+
+def logs_a_number(world, module, x):
+    world.numbers.append(x.mean().item())
+    return x
+
+
+def empties_the_log(world, module, x):
+    count = len(world.numbers)
+    world.numbers.clear()
+    return x + count / 8
+
+
+NEED_VALUES = (remembers, branches_on_values, logs_a_number)
 PIECES = [
     reads_a_setting, reads_its_module, branches_on_a_flag, counts, counts_in_its_module, counts_in_a_buffer,
-    averages_in_a_buffer, uses_a_cache, draws, draws_an_array, hooks_a_tensor, keeps_a_tensor, *NEED_VALUES,
+    averages_in_a_buffer, uses_a_cache, draws, draws_an_array, hooks_a_tensor, keeps_a_tensor,
+    draws_globally, counts_in_a_long_list, empties_the_log, *NEED_VALUES,
 ]  # fmt: skip
 PLACES = ("first", "middle", "blocks", "hook", "loss")
 EDITS = [
@@ -100,6 +121,7 @@ EDITS = [
 
 def build(pieces, edits, recompute):
     world = types.SimpleNamespace(settings={"gain": [1.0]}, flag=False, calls=0)
+    world.numbers, world.counts = [], [[0], *[None] * 5000]
     world.generator, world.numpy = random.Random(0), np.random.default_rng(0)
     world.ramp = functools.lru_cache(lambda width: torch.linspace(0.5, 1.5, width))
 

@@ -1,0 +1,125 @@
+"""Compares the arguments of a rehearsed call with those in the script."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecut.compiler.graph.primitives import add_hook, is_pending
+from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
+from stagecut.compiler.lowering.outcome import Outcome
+from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
+from stagecut.compiler.private.modules import parameters_of
+from stagecut.compiler.structure import Branch, Given, Slot, flatten, parts_of
+
+
+class Comparison:
+    """Puts into the outcome each value that is an input of the graph, or should become one."""
+
+    def __init__(
+        self, script: Script, tensors: dict[Role, torch.Tensor], outcome: Outcome, stop: Callable[[str], None]
+    ) -> None:
+        """`stop` is called with a difference that no input can mend, and raises."""
+        self._script, self._tensors, self._outcome, self._stop = script, tensors, outcome, stop
+
+    def match(self, line: Line, arguments: Any) -> None:
+        self._compare(line, line.arguments, arguments)
+
+    def _compare(self, line: Line, expected: Any, value: Any) -> None:
+        kind = type(expected)
+        if kind is Slot:
+            role = line.inputs[expected.index]
+            if self._tensors.get(role, self) is not value:
+                self._meet(line, role, value)
+        elif kind is Branch:
+            self._compare_parts(line, expected, value)
+        elif kind is Given and not line.specialised and _fits(expected.example, value, line):
+            self._give(expected, value)
+        elif not same_value(expected.example if kind is Given else expected, value):
+            self._differ(line, expected, value)
+
+    def _give(self, given: Given, value: Any) -> None:
+        if self._script.writes_arrays and is_array(value):
+            value = value.copy() if isinstance(value, np.ndarray) else value.clone()
+        self._outcome.given[given] = value
+
+    def _compare_parts(self, line: Line, expected: Branch, value: Any) -> None:
+        kind = type(value)
+        if kind is not expected.kind:
+            self._stop(f"an argument of {line.site[2]} is a {kind.__name__} now ({line.site[1]})")
+        layouts = expected.items
+        if kind is tuple or kind is list:
+            keys, items = None, value
+        elif kind is dict:
+            keys, items = tuple(value), value.values()
+        else:
+            keys, items, attributes = parts_of(value)
+            keys = (keys, [name for name, _ in attributes])
+            items = (*items, *(item for _, item in attributes))
+            layouts += tuple(item for _, item in expected.attributes)
+            keys = expected.keys if keys == (expected.keys, [name for name, _ in expected.attributes]) else ()
+        if keys != expected.keys or len(items) != len(layouts):
+            self._stop(f"{line.site[2]} has other arguments now ({line.site[1]})")
+        for layout, item in zip(layouts, items, strict=True):
+            if layout is not item:
+                self._compare(line, layout, item)
+
+    def _meet(self, line: Line, role: Role, value: Any) -> None:
+        """A tensor that no line has answered with."""
+        if role in self._tensors or not isinstance(value, torch.Tensor) or is_pending(value):
+            self._stop(f"{line.site[2]} is given another tensor ({line.site[1]})")
+        if role.name:
+            path, _, name = role.name.rpartition(".")
+            module = self._script.modules[path]
+            if name in parameters_of(module):
+                fits = parameters_of(module)[name] is value
+            else:
+                fits = _like(role, value) and getattr(module, name, None) is value
+                self._outcome.state[role.name] = value
+        elif role.outside is None:
+            fits = True
+        else:
+            old = role.outside
+            fits = _like(role, value) and (value.device, value.requires_grad) == (
+                old.device,
+                old.requires_grad,
+            )
+            if role.given and not line.specialised:
+                self._give(role.given, value)
+            elif fits and value is not old:
+                self._vary(line, f"{line.site[2]} is given a new tensor ({line.site[1]})", role.given is None)
+        if not fits:
+            self._stop(f"{line.site[2]} is given another tensor ({line.site[1]})")
+        self._tensors[role] = value
+
+    def _differ(self, line: Line, expected: Any, value: Any) -> None:
+        old = expected.example if type(expected) is Given else expected
+        problem = f"an argument of {line.site[2]} went from {_brief(old)} to {_brief(value)} ({line.site[1]})"
+        operation = line.site[2] if line.kind == "torch" else None
+        if line.target == RESULT or not may_vary(operation, value) or not _fits(old, value, line):
+            self._stop(problem)
+        self._vary(line, problem, type(expected) is not Given)
+
+    def _vary(self, line: Line, problem: str, mendable: bool) -> None:
+        """Goes on, to find all that must become inputs of the graph."""
+        if line.specialised or not mendable:
+            self._stop(problem)
+        self._outcome.varying.add(line.site)
+        self._outcome.note(problem)
+
+
+def _like(role: Role, tensor: torch.Tensor) -> bool:
+    return tensor.shape == role.shape and tensor.dtype == role.dtype
+
+
+def _fits(old: Any, new: Any, line: Line) -> bool:
+    if line.target is add_hook:
+        return callable(new)
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return (old.shape, old.dtype) == (new.shape, new.dtype)
+    return type(old) is type(new) and not flatten(new)[0]
+
+
+def _brief(value: Any) -> str:
+    return repr(value)[:40] if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
