@@ -107,6 +107,7 @@ class Compilation:
         self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
         groups = {group.key: group.piece for group in self.ir.groups()}
+        groups = self._skipped_blocks({path.rpartition(".")[0] for path, _ in groups}) | groups
         self._pinned = Pinned(
             self.ir.piece_stages,
             groups,
@@ -116,6 +117,17 @@ class Compilation:
             self.placement.layouts,
         )
         self._setting = replace(setting, whole=untraceable_modules(self.ir), moves_attributes=False)
+
+    def _skipped_blocks(self, stacks: set[str]) -> dict[tuple[str, int], int]:
+        """A block that the example skips, as layer drop does, runs in the piece that has its weights."""
+        piece_of = {name: unit.piece for unit in self.placement.units for name in unit.parameters}
+        called = count_calls(self.ir.lowered.graph)
+        return {
+            (path, 0): piece_of[name]
+            for path in self.ir.repeated_blocks()
+            if not called[path] and path.rpartition(".")[0] in stacks
+            for name in self.skeleton.parameters_under(path)[:1]
+        }
 
     def _note_unused_blocks(self) -> None:
         called = count_calls(self.ir.lowered.graph)

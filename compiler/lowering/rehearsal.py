@@ -24,8 +24,8 @@ from stagecut.compiler.lowering.arguments import (
     removable,
     show_conversion,
 )
-from stagecut.compiler.lowering.hooks import hooks_cued
 from stagecut.compiler.lowering.comparison import Comparison
+from stagecut.compiler.lowering.hooks import hooks_cued
 from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Script, modes
@@ -139,7 +139,7 @@ class Rehearsal(TorchFunctionMode):
             if not self._begin(line, (args, kwargs)):
                 return self._answer(line)
             module = self._script.modules[path]
-            self._journal.watch(module)
+            (self._journal.watch if self._watched else self._journal.watch_library_module)(module)
         if self._script.in_bf16 and path:
             args, kwargs = cast_arguments(module, args, kwargs)
         with hooks_cued(self._script, path, self._hook):

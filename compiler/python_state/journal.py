@@ -151,6 +151,23 @@ class Journal:
         """Adds a starting point. With `deep`, all attributes are followed, whether code names them or not."""
         self._follow([(value, name)], deep)
 
+    def watch_library_module(self, module: nn.Module) -> None:
+        """Its attributes, buffers and small containers. That is enough where no code of the user runs."""
+        attributes, buffers = vars(module), vars(module)["_buffers"]
+        self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
+        self._add(holders.Attributes(buffers), dict)
+        self.owners[id(buffers)] = module
+        pending = [attributes[name] for name in attributes.keys() - _TORCH_KEEPS]
+        for value in pending:
+            is_new = (
+                type(value) in _CONTAINERS
+                and len(value) <= _SMALL
+                and (id(value), Holder) not in self._holders
+            )
+            if is_new and (holder := holders.holder_of(value, in_full=True)):
+                self._add(holder, Holder)
+                pending += holders.parts(value, in_full=True)
+
     def watch_hooks(self, hooks: dict[int, Any]) -> None:
         if any(self._is_users_hook(*each) for each in hooks.items()):
             self._add(holders.SomeAttributes(hooks, self._is_users_hook), dict)

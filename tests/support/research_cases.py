@@ -781,6 +781,17 @@ def blocks_that_draw_from_random():
 
 
 @right
+def block_that_the_example_skips():
+    def run(self, x):
+        for index, block in enumerate(self.blocks):
+            x = x if index == self.skipped else block(x)
+        return x
+
+    model = net(run, skipped=3)
+    return Case(model, edit=lambda step: setattr(model, "skipped", 3 - step), lowerings=4)
+
+
+@right
 def leaves_that_draw_from_random():
     class Layer(Block):
         def forward(self, x):
