@@ -25,7 +25,8 @@ def encoder_paths(models: list[tuple[str, Any]]) -> tuple[str, ...]:
 def lengths_by_row(config: Any, batch: dict[str, Any]) -> dict[str, list[int]]:
     """A processor joins the images of all rows. The placeholder tokens show how many each row has."""
     tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim}
-    tokens, found = tensors.get("input_ids"), {}
+    tokens = tensors.get("input_ids")
+    found: dict[str, list[int]] = {}
     for attribute, pixels, grids in _MEDIA:
         placeholder = getattr(config, attribute, None)
         if tokens is None or tokens.ndim != 2 or not isinstance(placeholder, int) or pixels not in tensors:

@@ -26,4 +26,4 @@ def keep_for_effect(node: fx.Node) -> None:
             "whose result nothing uses."
         )
     if node.target is not effect:
-        node.target, node.args = effect, (node.target, *node.args)
+        node.target, node.args = effect, (node.target, *node.args)  # type: ignore[arg-type]

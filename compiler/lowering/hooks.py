@@ -92,7 +92,8 @@ class HookRecorder:
             random = any(info(node).effects.random for node in frame.graph.nodes)
             effects = Effects(random=random, state=(join_path(call.path, PYTHON_STATE),))
             details = NodeInfo(frame.origin, (), effects, frame.context)
-            trace.emit("call_function", call, *trace.argument(line.arguments, inputs), details)
+            args, kwargs = trace.argument(line.arguments, inputs)
+            trace.emit("call_function", call, args, kwargs, details)
             frame.release()
         return result
 

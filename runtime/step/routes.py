@@ -1,7 +1,6 @@
 """Replicas that run different parts of a model must still gather and sum its weights in one order."""
 
 import difflib
-import functools
 import operator
 from collections.abc import Sequence
 
@@ -33,7 +32,9 @@ class Routes:
 def merged(routes: Sequence[Route]) -> Route:
     """A short route that has each of these in it, with gaps."""
     units = joined_units(unit for route in routes for unit in route)
-    names = functools.reduce(_interleaved, ([unit.name for unit in route] for route in routes), [])
+    names: list[str] = []
+    for route in routes:
+        names = _interleaved(names, [unit.name for unit in route])
     return tuple(units[name] for name in names)
 
 
