@@ -14,9 +14,7 @@ from types import CodeType, FrameType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 
 from stagecut.compiler.errors import LoweringError, Reason
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
@@ -27,15 +25,22 @@ from stagecut.compiler.lowering.script import USE_RECOMPUTE
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import profiled
 from stagecut.compiler.model.conventions import Conventions
-from stagecut.compiler.private.modules import buffers_of
+from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
+from stagecut.compiler.private.modules import CONVERT, buffers_of
+from stagecut.compiler.private.watched import (
+    CHECKPOINT,
+    CONVERSIONS,
+    ENTER_NO_GRAD,
+    FUNCTION_APPLY,
+    REENTRANT_CHECKPOINT,
+    applied,
+    checkpointed_arguments,
+    converted_module,
+)
 from stagecut.compiler.python_state.journal import differences
 from stagecut.compiler.python_state.output import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
-_CONVERSIONS = tuple(
-    getattr(nn.Module, name).__code__
-    for name in ("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda")
-)
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 
 
@@ -46,14 +51,14 @@ class FunctionWatcher:
         self._kernels = _by_code(conventions.attention_kernels())
         self._positions = _by_code(conventions.position_builders(self.trace.fake_model.skeleton.model))
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
-            torch.autograd.Function.apply.__func__.__code__: self._autograd_function,  # type: ignore[attr-defined]
-            inspect.unwrap(checkpoint).__code__: self._checkpoint,
-            CheckpointFunction.forward.__code__: self._reentrant_checkpoint,
+            FUNCTION_APPLY: self._autograd_function,
+            CHECKPOINT: self._checkpoint,
+            REENTRANT_CHECKPOINT: self._reentrant_checkpoint,
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
-            torch.no_grad.__enter__.__code__: self._no_grad,
+            ENTER_NO_GRAD: self._no_grad,
             FakeTensor.tolist.__code__: self._tolist,
-            **dict.fromkeys(_CONVERSIONS, self._conversion),
+            **dict.fromkeys(CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
             **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),
             **dict.fromkeys(self._kernels, self._attention_kernel),
@@ -69,12 +74,12 @@ class FunctionWatcher:
             self.trace.scribe.entering(frame)
             handler = self._on_call.get(frame.f_code)
             if handler:
-                with torch._C.DisableTorchFunction():
+                with no_torch_function():
                     on_return = handler(frame)
                 if on_return:
                     self._open.append((frame, on_return))
         elif event == "return" and self._open and self._open[-1][0] is frame:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 self._open.pop()[1](result)
         elif event == "c_call":
             self._builtin(frame, result)
@@ -104,7 +109,7 @@ class FunctionWatcher:
             )
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
-        function, args, kwargs = (frame.f_locals[name] for name in ("cls", "args", "kwargs"))
+        function, args, kwargs = applied(frame)
         if function is CheckpointFunction:
             return None
         reason = "it has its own backward"
@@ -160,7 +165,7 @@ class FunctionWatcher:
 
     def _conversion(self, frame: FrameType) -> Callable[[Any], None] | None:
         """`child.to(dtype)` nearly always changes nothing, but torch would swap the fake model's tensors."""
-        module, trace = frame.f_locals["self"], self.trace
+        module, trace = converted_module(frame), self.trace
         if trace.running_for_real or not any(module is each for each in trace.fake_model.modules.values()):
             return None
 
@@ -174,8 +179,8 @@ class FunctionWatcher:
             trace.scribe.script.converted.add(module)
             return show_conversion(module, convert)
 
-        vars(module)["_apply"] = require_no_change
-        return lambda _: vars(module).pop("_apply")
+        vars(module)[CONVERT] = require_no_change
+        return lambda _: vars(module).pop(CONVERT)
 
     def _checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """What changes inside it changes again in the backward pass, which only the real one repeats."""
@@ -205,7 +210,7 @@ class FunctionWatcher:
         trace, known = self.trace, len(self.trace.frame.values)
 
         def detach_the_rest(result: Any) -> None:
-            spared = {id(each) for each in (*tensors_in(result), *tensors_in(frame.f_locals["args"]))}
+            spared = {id(each) for each in (*tensors_in(result), *tensors_in(checkpointed_arguments(frame)))}
             for tracked in trace.frame.values[known:]:
                 tensor, node = tracked.tensor(), tracked.nodes[trace.frame]
                 is_made = node.op not in ("placeholder", "get_attr") and not tracked.unreachable
@@ -220,11 +225,11 @@ class FunctionWatcher:
     def _no_grad(self, frame: FrameType) -> Callable[[Any], None] | None:
         """A reentrant checkpoint turns gradients off only until it recomputes; record them as on."""
         caller = frame.f_back
-        if caller is None or caller.f_code is not CheckpointFunction.forward.__code__:
+        if caller is None or caller.f_code is not REENTRANT_CHECKPOINT:
             return None
-        needed = any(tensor.requires_grad for tensor in tensors_in(caller.f_locals["args"]))
+        needed = any(tensor.requires_grad for tensor in tensors_in(checkpointed_arguments(caller)))
         enabled = needed and self.trace.frame.context.grad
-        return lambda _: torch._C._set_grad_enabled(enabled)
+        return lambda _: set_grad_enabled(enabled)
 
 
 def _by_code(functions: tuple[Callable[..., Any], ...]) -> dict[CodeType, Callable[..., Any]]:

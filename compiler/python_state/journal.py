@@ -153,7 +153,7 @@ class Journal:
 
     def watch_library_module(self, module: nn.Module) -> None:
         """Its attributes, buffers and small containers. That is enough where no code of the user runs."""
-        attributes, buffers = vars(module), vars(module)["_buffers"]
+        attributes, buffers = vars(module), vars(module)[BUFFERS]
         self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
         self._add(holders.Attributes(buffers), dict)
         self.owners[id(buffers)] = module
