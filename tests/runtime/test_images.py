@@ -5,7 +5,7 @@ import torch
 
 import stagecut as sc
 from stagecut.compiler.program import Compilation
-from tests.support.images import batch_for, tiny
+from tests.support.images import VIDEO_TOKEN, batch_for, tiny
 from tests.support.layouts import Trial, passes_for
 from tests.support.oracle import assert_same, gradients, reference_step
 
@@ -132,3 +132,17 @@ def test_a_frozen_encoder_in_bf16_stays_close():
     for name, expected in gradients(trial.reference).items():
         assert (found[name] is None) == (expected is None), name
         assert expected is None or (found[name] - expected).norm() < 0.1 * expected.norm(), name
+
+
+def test_a_cut_encoder_runs_twice_only_if_it_did_in_the_example():
+    kind = "qwen2_vl"
+    images, both = batch_for(kind, ONE_EACH), batch_for(kind, ONE_EACH)
+    is_video = both["mm_token_type_ids"][1].bool()
+    both["input_ids"][1, is_video], both["mm_token_type_ids"][1, is_video] = VIDEO_TOKEN, 2
+    both["pixel_values"], both["pixel_values_videos"] = both["pixel_values"].chunk(2)
+    both["image_grid_thw"], both["video_grid_thw"] = both["image_grid_thw"].chunk(2)
+    trial = Trial(tiny(kind, layers=2), passes_for(2, cuts=["model.visual.blocks.1"]), images)
+    with pytest.raises(sc.StagecutError, match="Compile with an example= that has the same inputs"):
+        trial.pipe.train_step(sc.Microbatches([both]))
+    trial = Trial(tiny(kind, layers=2), passes_for(2, cuts=["model.visual.blocks.1"]), both)
+    trial.step(sc.Microbatches([both, images]))

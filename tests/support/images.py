@@ -3,7 +3,8 @@
 import torch
 import transformers
 
-_PATCH, _SIDE, IMAGE_TOKEN, _IGNORED = 2, 4, 60, -100
+IMAGE_TOKEN, VIDEO_TOKEN = 60, 61
+_PATCH, _SIDE, _IGNORED = 2, 4, -100
 _TEXT = {
     "vocab_size": 64,
     "hidden_size": 16,
@@ -30,13 +31,13 @@ _VISION = {
 
 def tiny(kind, layers=4, vision_layers=2):
     text, vision = _TEXT | {"num_hidden_layers": layers}, _VISION[kind] | {"patch_size": _PATCH}
+    tokens = {"image_token_id": IMAGE_TOKEN}
     if kind == "llava":
         vision |= {"num_hidden_layers": vision_layers}
     else:
         text, vision = text | _ROPE, vision | {"depth": vision_layers}
-    config = transformers.AutoConfig.for_model(
-        kind, text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN
-    )
+        tokens["video_token_id"] = VIDEO_TOKEN
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **tokens)
     torch.manual_seed(0)
     return transformers.AutoModelForImageTextToText.from_config(config).train()
 
