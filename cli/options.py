@@ -4,7 +4,7 @@ import argparse
 import inspect
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -17,7 +17,15 @@ from stagecut import StagecutError, Target
 from stagecut.cli.config_file import nearest
 from stagecut.cli.models import import_object
 from stagecut.cli.text_files import read_text
-from stagecut.compiler.model.axes import DATA, Axis, MeshShape, added, ranks_per_stage_replica, with_axis
+from stagecut.compiler.model.axes import (
+    DATA,
+    Axis,
+    MeshError,
+    MeshShape,
+    added,
+    ranks_per_stage_replica,
+    with_axis,
+)
 from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.program import Program
 
@@ -99,11 +107,20 @@ class Layout:
 
     @property
     def processes(self) -> int:
-        return self.stages * MeshShape(self.stages, self.replicas, self.axes).ranks_per_stage
+        return self.stages * self.replicas * ranks_per_stage_replica(self.axes)
 
-    def fitted(self, program: Program) -> "Layout":
-        """With the axes that the passes turned out to add, whether they declared them or not."""
-        return replace(self, axes=added(program.ir.axes))
+    def compiled(self, compile_for: Callable[["Layout"], Program]) -> tuple["Layout", Program]:
+        """The layout with the axes that the passes add, whether they declare them or not, and its program."""
+        try:
+            program = compile_for(self)
+            fitted = replace(self, axes=added(program.ir.axes))
+            if fitted.processes == self.processes:
+                return fitted, program
+        except MeshError as error:
+            fitted = replace(self, axes=added(error.axes))
+            if fitted.processes == self.processes:
+                raise
+        return fitted, compile_for(fitted)
 
     def passes(self) -> list[Any]:
         passes = [_build_pass(name, options, self.folder) for name, options in self.entries]

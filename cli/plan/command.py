@@ -75,10 +75,7 @@ def run(args: argparse.Namespace) -> int:
             )
             subject = replace(subject, attention="sdpa")
         job = {"optimizer": args.optimizer, "device": device}
-        program = _compile(subject, layout, layout.target(**job))
-        if (fitted := layout.fitted(program)).processes != layout.processes:
-            program = _compile(subject, fitted, fitted.target(**job))
-    plan = program.plan
+        plan = layout.compiled(lambda each: _compile(subject, each, each.target(**job)))[1].plan
     for note in notes:
         errors.print(note, soft_wrap=True)
     data = plan.to_dict()

@@ -112,10 +112,14 @@ def start_pipeline(
     """`planned` is a checkpoint whose placement to keep, since another one would round differently."""
     rows = math.ceil(options.batch_size / layout.replicas / (layout.microbatches or layout.stages))
     example = work.collator.batch([work.training.longest()] * rows).inputs
-    world_size = 1 if options.in_process else layout.processes
-    target = layout.target(optimizer=options.optimizer, world_size=world_size, device=device.type)
-    program = sc.compile(trainee.model, layout.passes(), example=example, target=target)
-    if (fitted := layout.fitted(program)).processes != layout.processes:
+
+    def compile_for(each: Layout) -> sc.Program:
+        world_size = 1 if options.in_process else each.processes
+        target = each.target(optimizer=options.optimizer, world_size=world_size, device=device.type)
+        return sc.compile(trainee.model, each.passes(), example=example, target=target)
+
+    fitted, program = layout.compiled(compile_for)
+    if fitted.processes != layout.processes and not options.in_process:
         raise sc.StagecutError(
             f"The passes add the axes {fitted.axes}, but the ranks were counted for {layout.axes}. "
             "Give each pass an attribute `mesh_axes` that lists those which it adds."

@@ -100,10 +100,10 @@ def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> t
                 else "Pass --shrink for a small model of the same structure."
             )
         )
-    program = trial.compile(trial.model())
-    if (fitted := trial.layout.fitted(program)).processes > trial.layout.processes:
-        _require_few_processes(fitted)
-        return _check_before_starting(replace(trial, layout=fitted), is_shrunk, notes)
+    layout, program = trial.layout.compiled(lambda each: replace(trial, layout=each).compile(trial.model()))
+    if layout.processes != trial.layout.processes:
+        _require_few_processes(layout)
+        return _check_before_starting(replace(trial, layout=layout), is_shrunk, notes)
     plan = program.plan.to_dict()
     _require_repeatable(trial.in_fp32())
     mesh = [f"{len(plan['stages'])} stage(s)", f"{trial.layout.replicas} replica(s)", *added_axes(plan)]

@@ -24,6 +24,12 @@ class Axis:
         return self.name
 
 
+class MeshError(StagecutError):
+    """The number of processes does not fit the stages and the axes."""
+
+    axes: tuple[Axis, ...] = ()
+
+
 def with_axis(axes: Iterable[Axis], new: Axis) -> tuple[Axis, ...]:
     """The axes and `new`, outermost first. Those that talk most come last, where ranks are neighbours."""
     if not isinstance(new.name, str) or not new.name.isidentifier() or new.name in (STAGE, DATA, REPLICA):
@@ -98,13 +104,17 @@ class MeshShape:
         least = stages * ranks_per_stage_replica(self.axes)
         others = "".join(f" x {axis.name} {axis.size}" for axis in added(self.axes) if axis.size > 1)
         if world_size % least:
-            raise StagecutError(
+            error = MeshError(
                 f"{stages} stages{others} do not divide {world_size} processes. Start a multiple of {least} "
                 f"processes, or change StageAssignment(stages=){' or the size of an axis' * bool(others)}."
             )
-        if self.replicas % degree:
-            raise StagecutError(
+        elif self.replicas % degree:
+            error = MeshError(
                 f"Expert degree {degree} does not divide the {self.replicas} data replica(s) that "
                 f"{world_size} processes give in {stages} stages{others}. Start a multiple of "
                 f"{least * degree} processes, or change ExpertPartition(degree=)."
             )
+        else:
+            return
+        error.axes = self.axes
+        raise error

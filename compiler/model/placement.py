@@ -67,7 +67,8 @@ def expert_layouts(
 ) -> dict[str, ParameterLayout]:
     """The layouts that change when the layer's experts are divided."""
     axis, changed = Axis(EXPERT, layer.degree), {}
-    owner_of = {path: index * layer.degree // layer.count for index, path in enumerate(layer.members)}
+    members = layer.members
+    owner_of = {members[each]: rank for rank in range(axis.size) if members for each in layer.held_by(rank)}
     for name in layer.parameters if axis.size > 1 else ():
         layout = layouts[name]
         if layer.members:

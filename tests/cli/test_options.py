@@ -5,6 +5,7 @@ import pytest
 
 from stagecut import StagecutError
 from stagecut.cli.options import add_layout_arguments, layout_from
+from stagecut.compiler import Axis, Pass
 from stagecut.passes import BlockGrouping, ExpertPartition, FuseKernels, LeafFusion, StageAssignment
 
 
@@ -38,6 +39,26 @@ def test_flags_become_passes_and_options_that_reach_a_rank():
 def test_what_is_left_out_is_worked_out(monkeypatch, flags, world, stages, replicas):
     monkeypatch.setenv("WORLD_SIZE", str(world or 0))
     assert (layout(flags).stages, layout(flags).replicas) == (stages, replicas)
+
+
+class Declaring(Pass):
+    mesh_axes = (Axis("tensor", 2),)
+
+    def run(self, ir):
+        ir.add_axis("tensor", 2)
+
+
+def test_an_axis_that_a_pass_declares_takes_its_share_of_the_processes(monkeypatch):
+    parser = argparse.ArgumentParser()
+    add_layout_arguments(parser)
+    args = parser.parse_args(["--stages", "2"])
+    args.passes = ["LeafFusion", "BlockGrouping", f"{__name__}:Declaring"]
+    assert layout_from(args).processes == 4
+    monkeypatch.setenv("WORLD_SIZE", "12")
+    assert layout_from(args).replicas == 3
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    with pytest.raises(StagecutError, match="2 stages x 1 replicas x tensor 2 need 4"):
+        layout_from(args)
 
 
 def test_counts_that_do_not_fit(monkeypatch):

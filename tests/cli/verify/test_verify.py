@@ -137,6 +137,17 @@ def test_a_pass_that_is_wrong_only_in_bf16_is_caught(verify, tmp_path):
     assert "10 gradient(s) differ in step 1 in bf16" in printed
 
 
+def test_the_ranks_of_an_axis_that_a_pass_adds_are_counted(verify, tmp_path, capsys):
+    where, config = "tests.support.sharded", tmp_path / "job.toml"
+    config.write_text(f'passes = ["LeafFusion", "BlockGrouping", "{where}:divide_heads"]')
+    job = [f"{where}:model", "--example", f"{where}:batch", "--config", str(config)]
+    status, printed = verify(*job, "--steps", 1)
+    assert status == 0, printed
+    assert "2 stage(s) x 1 replica(s) x tensor 2" in printed
+    assert main(["plan", *job, "--replicas", "3"]) == 0
+    assert "12 processes (3 replicas x tensor 2)" in capsys.readouterr().out
+
+
 def test_frozen_weights_match_in_bf16_although_they_are_rounded(verify):
     status, printed = verify(f"{__name__}:PartlyFrozen", *PLAIN[1:], "--precision", "bf16", "--steps", 2)
     assert status == 0, printed

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stagecut as sc
-from stagecut.compiler import Axis
+from stagecut.compiler import Axis, all_reduce, replicate, specs
 from stagecut.compiler.model.layouts import ParameterLayout, Sharding, joined
 from stagecut.passes import BlockGrouping, LeafFusion
 from stagecut.runtime.sharding.regions import Selection
@@ -28,12 +28,38 @@ def compiled(the_pass, model=None):
     return sc.compile(model, passes, example=torch.ones(3, 4), loss=lambda output, _: output.sum())
 
 
+def test_the_reads_of_a_sharded_weight_have_the_shape_of_index_0():
+    def shard(ir):
+        axis = ir.add_axis("tensor", 2)
+        with ir.opened("0"):
+            (up,), (down,) = ir.find("0.up"), ir.find("0.down")
+            with ir.graph.inserting_before(up):
+                up.update_arg(0, ir.graph.call_function(replicate, (up.args[0], axis)))
+            with ir.graph.inserting_after(down):
+                total = ir.graph.call_function(all_reduce, (down, axis))
+            down.replace_all_uses_with(total, lambda user: user is not total)
+            for name, dim in (("0.up.weight", 0), ("0.up.bias", 0), ("0.down.weight", -1)):
+                ir.shard(name, axis, dim)
+
+    ir = compiled(shard).ir
+    first, second = ir.find(Block)
+    assert [ir.info(each).call.as_graph for each in (first, second)] == [True, False]
+    (up,) = ir.inside(first).find_nodes(op="call_module", target="0.up")
+    assert specs(up)[0].shape == (3, 4)
+    assert [specs(each)[0].shape for each in ir.inside(up).find_nodes(op="get_attr")] == [(4, 4), (4,)]
+    assert ir.info(up).cost.weight_grad > 0
+    assert ir.info(first).cost.total < ir.info(second).cost.total
+
+
 def test_axes_are_ordered_with_tensor_last():
     def add(ir):
-        for name in ("tensor", "context", "mine", "tensor"):
-            assert ir.add_axis(name, 2) == Axis(name, 2)
+        for name, size in (("tensor", 2), ("context", 1), ("mine", 3), ("tensor", 2)):
+            assert ir.add_axis(name, size) == Axis(name, size)
 
-    assert list(compiled(add).plan.to_dict()["mesh"]) == ["stage", "data", "mine", "context", "tensor"]
+    program = compiled(add)
+    assert [axis.name for axis in program.ir.axes] == ["mine", "context", "tensor"]
+    sizes = [("stage", 1), ("data", 1), ("mine", 3), ("context", 1), ("tensor", 2)]
+    assert list(program.plan.to_dict()["mesh"].items()) == sizes
 
 
 @pytest.mark.parametrize(

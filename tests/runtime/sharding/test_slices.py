@@ -10,7 +10,7 @@ from torch import nn
 
 from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.model.layouts import Sharding
-from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.job.mesh import Mesh, pick_device
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.sharding.store import ParameterStore
 from tests.runtime.sharding.test_store import place
@@ -26,8 +26,8 @@ def weights():
     return nn.Sequential(nn.ParameterDict({name: torch.randn(shape) for name, shape in SHAPES.items()}))
 
 
-def take_over(axes, edits, zero, degree=1):
-    model, mesh = weights(), Mesh(1, degree, torch.device("cpu"), timedelta(seconds=60), axes)
+def take_over(axes, edits, zero, degree=1, device="cpu"):
+    model, mesh = weights(), Mesh(1, degree, pick_device(device), timedelta(seconds=60), axes)
     placement = place(model, 1, pieces=(("0",),))
     layouts = {name: replace(each, **edits.get(name[2:], {})) for name, each in placement.layouts.items()}
     return model, mesh, ParameterStore(model, replace(placement, axes=axes, layouts=layouts), mesh, zero=zero)
@@ -115,11 +115,11 @@ def test_slices_of_divided_experts(ranks):
     ranks.run(4, sums_every_term_once, (Axis("context", 2),), {"matrix": {"shardings": (experts,)}}, 2)
 
 
-def norm_of_a_divided_3_and_a_replicated_4():
+def norm_of_a_divided_3_and_a_replicated_4(device="cpu"):
     axis = Axis("tensor", 2)
     edits = {"vector": {"shardings": (Sharding(axis, 0, ((range(3),), (range(3, 6),))),)}}
-    model, mesh, store = take_over((axis,), edits, zero=0)
-    part = torch.tensor([[1.0, 2.0, 0.0], [0.0, 0.0, 2.0]])[mesh.rank]
+    model, mesh, store = take_over((axis,), edits, zero=0, device=device)
+    part = torch.tensor([[1.0, 2.0, 0.0], [0.0, 0.0, 2.0]], device=mesh.device)[mesh.rank]
     step(model, store, lambda held: held["vector"] @ part + 4 * held["scalar"])
     return store.clip_grad_norm_(10.0).item()
 
