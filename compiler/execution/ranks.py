@@ -92,7 +92,7 @@ def own_stream(
 ) -> Function:
     """A random node that differs between ranks draws from a stream for these indices."""
     details = info(node)
-    if not (details.effects.random and details.varies) or is_graph_call(node):
+    if not ((details.effects.random or details.divided) and details.varies) or is_graph_call(node):
         return function
     return functools.partial(_drawing_apart, [indices[name] for name in details.varies], device, function)
 

@@ -374,8 +374,10 @@ class IR:
         """Has a random node draw other numbers on each rank of the axis, though its inputs are the same."""
         if axis not in self.axes:
             raise StagecutError(f"{axis!r} is no axis of this IR. Pass what ir.add_axis returns.")
-        if self.info(node).effects.random and axis.size > 1:
-            info(node).divided += (axis.name,)
+        details = self.info(node)
+        # A kernel that cannot be opened may draw without lowering seeing it.
+        if axis.size > 1 and (details.effects.random or (details.call and details.call.opaque)):
+            details.divided += (axis.name,)
 
     def recompute(self, node: fx.Node) -> None:
         """Drops a call's activations, and computes them again in the backward pass."""

@@ -4,7 +4,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, CompileBlocks, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, CompileBlocks, LeafFusion, Recompute, StageAssignment
+from tests.compiler.collectives.test_collectives import Wide, every_collective, split_wide
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same
@@ -104,3 +105,27 @@ def test_a_hook_in_a_changed_block_that_is_compiled_still_fires():
         model.blocks[1].linear.register_forward_hook(lambda _, __, out, log=log: log.append(out.sum().item()))
     trial.step(rows())
     torch.testing.assert_close(*logs, rtol=1e-4, atol=1e-5)
+
+
+def collectives_compile_whole(world_size):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    for divide in (every_collective((3, 1), (5, 3)), split_wide):
+        for last in (CompileBlocks(backend=backend), Recompute(selective=True)):
+            torch._dynamo.reset()
+            model = Stack(2, Wide) if divide is split_wide else Stack(2)
+            Trial(model, [LeafFusion(), BlockGrouping(), divide, last, StageAssignment(1)], rows()).step(
+                rows(8)
+            )
+        if world_size == 1:
+            return
+    assert len(graphs) == 2
+
+
+def test_a_block_with_collectives_is_one_graph(ranks):
+    ranks.run(2, collectives_compile_whole, 2)
+    collectives_compile_whole(1)
