@@ -1,6 +1,7 @@
 """The nodes that take tokens to the ranks of their experts and back."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -23,26 +24,28 @@ class Experts(Protocol):
     def operation(self, function: Callable[..., Any], path: str) -> Callable[..., Any]: ...
 
 
-def dispatch(axis: Axis, /, *args: Any, **kwargs: Any) -> Exchange:
-    """Takes the arguments of the experts' module. Where one process holds all experts, nothing moves."""
+@dataclass
+class _InPlace:
+    """The call of a process that holds all experts. In lock step it is run once for each rank."""
 
-    def in_place() -> Exchange:
-        forward = yield
-        result = forward(*args, **kwargs)
-        yield
-        yield result
-
-    next(exchange := in_place())
-    return exchange
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-def local_experts(module: nn.Module, exchange: Exchange) -> Exchange:
+def dispatch(axis: Axis, /, *args: Any, **kwargs: Any) -> Exchange | _InPlace:
+    """Takes the arguments of the experts' module. On real ranks `Experts.operation` runs instead."""
+    return _InPlace(args, kwargs)
+
+
+def local_experts(module: nn.Module, exchange: Exchange | _InPlace) -> Iterator[Tensor]:
+    if isinstance(exchange, _InPlace):
+        return iter([module.forward(*exchange.args, **exchange.kwargs)])
     exchange.send(module.forward)
     return exchange
 
 
-def combine(axis: Axis, exchange: Exchange) -> Tensor:
-    return next(exchange)  # type: ignore[no-any-return]
+def combine(axis: Axis, results: Iterator[Tensor]) -> Tensor:
+    return next(results)
 
 
 def end_of_expert_calls(axis: Axis) -> None:

@@ -13,7 +13,6 @@ from stagecut.compiler.collectives.experts import combine, dispatch, end_of_expe
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.dataflow import is_weight, read_inputs
 from stagecut.compiler.graph.nodes import (
-    Call,
     Effects,
     NodeInfo,
     Override,
@@ -63,7 +62,9 @@ class ExchangeInsertion:
         overrides: Overrides,
         author: str,
     ) -> None:
-        self._axis, self._modules, self._overrides, self._author = axis, modules, overrides, author
+        self._axis, self._modules, self._author = axis, modules, author
+        #: The modules whose forward an override needs.
+        self._overridden = {path for path in overrides if overrides.needing_forward(path)}
         self._layers = {layer.caller: layer for layer in layers}
         self._choosers = {layer.chooser for layer in layers} - {None}
         self._bodies: dict[Hashable, tuple[fx.Graph, str, bool]] = {}
@@ -79,21 +80,18 @@ class ExchangeInsertion:
         assert call is not None
         if call.path in self._choosers:
             return False
+        is_overridden = bool(details.overrides) or call.path in self._overridden
         if node.op == "call_module" and (layer := self._layers.get(call.path)):
-            is_plain = not (call.flat or details.overrides or self._overrides.needing_forward(call.path))
-            if (
-                is_plain
-                and not (layer.chooser or has_hooks(self._modules[call.path]))
-                and all(each.target is not rebuild for each in node.all_input_nodes)
-            ):
+            has_objects = any(each.target is rebuild for each in node.all_input_nodes)
+            needs_python = is_overridden or layer.chooser or has_hooks(self._modules[call.path])
+            if is_changed := not (needs_python or call.flat or has_objects):
                 make_exchange(node, self._axis, self._author)
-                return True
-            return False
-        if (not call.as_graph and self._needs_python(details)) or call.opaque:
+            return is_changed
+        if call.opaque or (not call.as_graph and (is_overridden or details.leaf or details.effects.state)):
             return self._end_calls(node)
         key = (
             call.body,
-            tuple(path[len(call.path) :] for path in self._overrides if self._is_needed(path, call)),
+            frozenset(path[len(call.path) :] for path in self._overridden if is_under(path, call.path)),
         )
         if key not in self._bodies:
             body = body_of(call)
@@ -103,13 +101,6 @@ class ExchangeInsertion:
             details.call = replace(call, body=body, body_path=path, as_graph=True)
             details.effects = replace(details.effects, axes=tuple({*details.effects.axes, self._axis.name}))
         return is_changed
-
-    def _is_needed(self, path: str, call: Call) -> bool:
-        return is_under(path, call.path) and bool(self._overrides.needing_forward(path))
-
-    def _needs_python(self, details: NodeInfo) -> bool:
-        own = self._overrides.needing_forward(details.origin.path)
-        return bool(details.leaf or details.overrides or details.effects.state or own)
 
     def _end_calls(self, node: fx.Node) -> bool:
         details = info(node)

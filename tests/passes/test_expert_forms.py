@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import stagecut as sc
+from stagecut.compiler import all_reduce, replicate
 from stagecut.passes import Recompute
 from stagecut.testing import example_batch, shrink_config, turn_off_dropout
 from tests.support.layouts import Trial, passes_for
@@ -317,3 +318,38 @@ def test_the_exchange_is_in_the_graph_and_in_the_predicted_step():
     assert divided.plan.to_dict()["collectives"] == [row]
     seconds = [each.plan.to_dict()["prediction"]["step_seconds"] for each in (whole, divided)]
     assert seconds[1] - seconds[0] == pytest.approx(15 * divided.ir.machine.overhead, rel=0.05)
+
+
+def divide_hidden_units(ir):
+    """Each rank of a second axis has half of every expert's hidden units."""
+    axis = ir.add_axis("tensor", 2)
+    with ir.opened(Block):
+        for node in ir.find(Columns):
+            ir.shard(f"{node.target}.weight", axis, 2)
+            with ir.graph.inserting_before(node):
+                node.args = tuple(ir.graph.call_function(replicate, (each, axis)) for each in node.args)
+            with ir.graph.inserting_after(node):
+                total = ir.graph.call_function(all_reduce, (node, axis))
+            node.replace_all_uses_with(total, lambda user, total=total: user is not total)
+
+
+class Columns(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(COUNT, WIDTH, 10) / 2)
+
+    def forward(self, tokens, indices, weights):
+        hidden = torch.einsum("th,tkhf->tkf", tokens, self.weight[indices]).tanh()
+        return torch.einsum("tkf,tkhf,tk->th", hidden, self.weight[indices], weights)
+
+
+def experts_on_two_axes_match():
+    *passes, assignment = passes_for(1, 2)
+    trial = Trial(Net(Columns, "plain"), [*passes, divide_hidden_units, assignment], batch(0))
+    assert str(trial.pipe.plan.format("ops")).count("= dispatch(expert") == 2
+    trial.train(*map(batch, range(trial.pipe.data_size)), steps=2)
+
+
+def test_partitioned_experts_can_be_sharded_on_another_axis(ranks):
+    experts_on_two_axes_match()
+    ranks.run(4, experts_on_two_axes_match)

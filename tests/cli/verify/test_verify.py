@@ -222,7 +222,7 @@ def test_the_guides_split_mlps_match_and_mistakes_in_them_do_not(verify, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config))
     name = f"mine_{status}"
     (tmp_path / f"{name}.py").write_text(PASSES[-1].rpartition("print(")[0].replace(*mistake))
-    (tmp_path / "job.toml").write_text(re.search(r"`(passes = .*)`", PAGE)[1].replace("mine", name))
+    (tmp_path / "job.toml").write_text(re.search(r"`(passes = .*?)`", PAGE)[1].replace("mine", name))
     flags = ["--config", tmp_path / "job.toml", "--stages", 1, "--steps", 1]
     found, text = verify(tmp_path / "config.json", *flags)
     assert (found, printed in text) == (status, True), text
