@@ -124,7 +124,7 @@ class Layout:
 
     def passes(self) -> list[Any]:
         passes = [_build_pass(name, options, self.folder) for name, options in self.entries]
-        return [*passes[:-1], stagecut.passes.FuseKernels(), passes[-1]] if self.fuses_kernels else passes
+        return [*passes[:2], stagecut.passes.FuseKernels(), *passes[2:]] if self.fuses_kernels else passes
 
     def pipeline_options(self) -> dict[str, Any]:
         """Keyword arguments for `Pipeline`."""

@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from stagecut.compiler import IR, Pass
+from stagecut.compiler import IR, Pass, operation_name
 
 _ARITHMETIC = {"add", "mul", "pow", "tanh", "__rmul__", "__radd__", "__pow__"}
 _GELU = "fused tanh GELU"
@@ -20,12 +20,17 @@ class FuseKernels(Pass):
     def run(self, ir: IR) -> None:
         if ir.pinned:
             return
-        kinds = {
-            ir.info(node).origin.module_class for node in _calls(ir, ir.graph, set()) if _has_tanh(ir, node)
-        }
+        calls = list(_calls(ir, ir.graph, set()))
+        kinds = {ir.info(node).origin.module_class for node in calls if _has_tanh(ir, node)}
+        inlined = {kind for node in calls for kind in _inlined_with_tanh(ir, node)} - kinds
         for path, module in ir.modules.items():
-            if type(module) in kinds and _is_unconfigured(module) and _is_tanh_gelu(module):
-                ir.override(path, _GELU, _fuse_gelu, optional=True)
+            if type(module) in kinds | inlined and _is_unconfigured(module) and _is_tanh_gelu(module):
+                if type(module) in kinds:
+                    ir.override(path, _GELU, _fuse_gelu, optional=True)
+                else:
+                    ir.note(
+                        f"FuseKernels must come earlier to swap {type(module).__name__}: a pass opened it."
+                    )
 
 
 def _calls(ir: IR, graph: fx.Graph, seen: set[fx.Graph]) -> Iterator[fx.Node]:
@@ -48,8 +53,17 @@ def _has_tanh(ir: IR, node: fx.Node) -> bool:
     return "tanh" in names and names <= _ARITHMETIC
 
 
+def _inlined_with_tanh(ir: IR, node: fx.Node) -> Iterator[type]:
+    call = ir.info(node).call
+    for each in call.body.nodes if call and call.as_graph else ():
+        if operation_name(each.target) == "tanh":
+            yield ir.info(each).origin.module_class
+
+
 def _is_unconfigured(module: nn.Module) -> bool:
     """A setting could change after the swap. Libraries leave private marks, which forward does not name."""
+    if [*module.children(), *module.parameters(), *module.buffers()]:
+        return False
     own = vars(module).keys() - vars(nn.Module()).keys()
     named = getattr(getattr(module.forward, "__code__", None), "co_names", ())
     return all(name.startswith("_") for name in own) and vars(module).keys().isdisjoint(named)

@@ -64,8 +64,9 @@ class Overrides(dict[str, tuple[Override, ...]]):
         found = self.get(path, ()) if isinstance(path, str) else ()
         return [each for each in found if not (each.optional or each.holds_in_graph)]
 
-    def settle(self, graph: fx.Graph, lowered: fx.Graph, skeleton: Skeleton) -> None:
-        """Once the passes are done: drops or refuses the overrides of forwards that no longer run."""
+    def settle(self, graph: fx.Graph, lowered: fx.Graph, skeleton: Skeleton) -> list[str]:
+        """After the passes: drops or refuses the overrides of forwards that do not run, and returns notes."""
+        notes = []
         paths = {path for path, own in self.items() if not all(each.holds_in_graph for each in own)}
         for path in sorted(_bypassed(paths, graph, lowered, skeleton) if paths else ()):
             if needed := self.needing_forward(path):
@@ -77,6 +78,9 @@ class Overrides(dict[str, tuple[Override, ...]]):
             for override in self[path]:
                 if override.optional:
                     self.discard(path, override)
+                    kind = skeleton.entries[path].kind.__name__
+                    notes.append(f"A {kind} that a pass has changed goes without {override.label}.")
+        return notes
 
     def describe(self, graph: fx.Graph, skeleton: Skeleton) -> list[dict[str, Any]]:
         """These and the graph's own, as rows of a plan."""

@@ -91,6 +91,7 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             raise PassError(f"The pass {name} left a broken IR: {error}") from error
         if observer:
             observer(name, ir, time.perf_counter() - start)
-    ir.overrides.settle(ir.graph, ir.lowered.graph, ir.setting.skeleton)
+    for note in ir.overrides.settle(ir.graph, ir.lowered.graph, ir.setting.skeleton):
+        ir.note(note)
     verify_axes(ir)
     mirror_sources(ir)

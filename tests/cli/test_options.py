@@ -19,7 +19,7 @@ def test_flags_become_passes_and_options_that_reach_a_rank():
     made = layout("--stages 3 --experts 2 --chunks 2 --zero 3 --precision bf16 --memory 8GiB")
     made = pickle.loads(pickle.dumps(made))
     assignment = StageAssignment(3, chunks=2, memory="8GiB")
-    assert made.passes() == [LeafFusion(), BlockGrouping(), ExpertPartition(2), FuseKernels(), assignment]
+    assert made.passes() == [LeafFusion(), BlockGrouping(), FuseKernels(), ExpertPartition(2), assignment]
     assert made.pipeline_options() == {"zero": 3, "precision": "bf16"}
     assert made.processes == made.target().world_size == 6
 

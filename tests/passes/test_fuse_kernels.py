@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import stagecut as sc
-from stagecut.passes import FuseKernels
+from stagecut.passes import FuseKernels, StageAssignment, TensorParallel
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.plain import Block, Stack, rows
@@ -54,7 +54,15 @@ def test_the_plan_names_the_swaps_that_are_made():
 
     assert swaps(None) == ["override: fused tanh GELU (from FuseKernels): 4 NewGELUActivation"]
     assert swaps(passes_for(1)) == []
-    assert swaps(passes_for(1, extra=[FuseKernels(), change_one]))[0].endswith("3 NewGELUActivation")
+    assert swaps(passes_for(1, extra=[FuseKernels(), change_one])) == [
+        "override: fused tanh GELU (from FuseKernels): 3 NewGELUActivation",
+        "A NewGELUActivation that a pass has changed goes without fused tanh GELU.",
+    ]
+    first, last = passes_for(1)[:2], StageAssignment(1)
+    assert swaps([*first, FuseKernels(), TensorParallel(2), last]) == swaps(None)
+    assert swaps([*first, TensorParallel(2), FuseKernels(), last]) == [
+        "FuseKernels must come earlier to swap NewGELUActivation: a pass opened it."
+    ]
 
 
 def test_rotary_tables_are_made_once_a_step():

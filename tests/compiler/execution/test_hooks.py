@@ -5,6 +5,7 @@ import torch
 
 import stagecut as sc
 from stagecut.compiler import all_gather, scatter
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment, TensorParallel
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.plain import Stack, rows
@@ -156,3 +157,25 @@ def test_hooks_in_and_around_partitioned_experts_fire():
     trial.step(batch)
     assert len(ours) == 2
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def hooked_under_tensor_parallelism():
+    def hooked(model):
+        first, second, log = *model.model.layers, []
+        for module in (first.mlp.up_proj, first.mlp.act_fn, first.self_attn.o_proj, second.mlp, second):
+            reads_numbers(module, log)
+        return log
+
+    batch, passes = batch_for("llama"), [LeafFusion(), BlockGrouping(), TensorParallel(2), StageAssignment(1)]
+    for late in (False, True):
+        model = tiny("llama", num_hidden_layers=2)
+        ours = [] if late else hooked(model)
+        trial = Trial(model, passes, batch)
+        trial.reference = tiny("llama", num_hidden_layers=2)
+        ours, theirs = hooked(model) if late else ours, hooked(trial.reference)
+        trial.step(batch)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_hooks_see_whole_values_under_tensor_parallelism(ranks):
+    ranks.run(2, hooked_under_tensor_parallelism)
