@@ -18,7 +18,6 @@ from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import TensorSpec, info
 from stagecut.compiler.ir.ir import IR
-from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
 from stagecut.compiler.private.modules import buffers_of, parameters_of
@@ -90,9 +89,7 @@ class _Bench:
     def __init__(self, ir: IR) -> None:
         setting, take_over = ir.setting, ir.target._measuring.weight_gradients
         self._ir, self._device = ir, setting.device
-        self._fake_model = fake_model = FakeModel(
-            setting.skeleton, setting.device, setting.dtypes, lambda: None
-        )
+        self._fake_model = fake_model = ir.fake_model()
         self._model = fake_model.modules[""]
         #: Every place where the fake model holds each of its weightless tensors.
         self._slots: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)

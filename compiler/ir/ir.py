@@ -250,12 +250,17 @@ class IR:
         """Runs a graph from `flattened`, of this call or an alike one, in its place. Edit the graph first."""
         bodies.replace_inside(node, graph, tensor_inputs(node) if inputs is None else inputs, self.inference)
 
+    def fake_model(self) -> FakeModel:
+        """The model on fake tensors, with each weight as the graph reads it."""
+        setting, shapes = self.setting, self.layouts.graph_shapes
+        return FakeModel(setting.skeleton, setting.device, setting.dtypes, lambda: None, shapes=shapes)
+
     def weightless(self, node: fx.Node) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
         """A module that does what the node does, and its arguments, all on fake tensors: to analyse."""
         call = self.info(node).call
         if node.op != "call_module" or call is None or info(node).is_replaced:
             raise StagecutError(f"node {node.name} does not run a module's own forward.")
-        fake_model = FakeModel(self.setting.skeleton, self.setting.device, self.setting.dtypes, lambda: None)
+        fake_model = self.fake_model()
         args, kwargs = map_tensors(
             lambda each: fake_model.fake(each.shape, each.dtype, each.requires_grad, each.is_cpu),
             self.inference.fake_arguments(node),

@@ -58,7 +58,9 @@ class FakeModel:
         dtypes: Mapping[str, torch.dtype],
         on_index_read: Callable[[], None],
         on_buffer_set: Callable[[str, str, Any], None] | None = None,
+        shapes: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
+        """`shapes` has those of the weights that a graph reads a slice of."""
         self._on_buffer_set, self._is_worn = on_buffer_set, False
         self.skeleton, self.device = skeleton, device
         self.in_bf16 = torch.bfloat16 in dtypes.values()
@@ -75,7 +77,8 @@ class FakeModel:
         }
         self._attributes = {path: {} if on_buffer_set else vars(each) for path, each in self.modules.items()}
         for name, spec in skeleton.parameters.items():
-            fake = self.fake(spec.shape, dtypes.get(name, spec.dtype), skeleton.is_trainable(name))
+            shape = (shapes or {}).get(name, spec.shape)
+            fake = self.fake(shape, dtypes.get(name, spec.dtype), skeleton.is_trainable(name))
             mark_as_parameter(fake)
             self._name(fake, name)
         for path, entry in skeleton.entries.items():

@@ -5,7 +5,14 @@ import torch
 from torch import nn
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, Recompute, StageAssignment
+from stagecut.passes import (
+    BlockGrouping,
+    ExpertPartition,
+    LeafFusion,
+    Recompute,
+    StageAssignment,
+    TensorParallel,
+)
 from stagecut.testing import check_pass
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
@@ -100,3 +107,12 @@ def test_selective_recomputation_takes_a_changed_block_whole():
     trial = Trial(tiny("llama", num_hidden_layers=2), passes, batch)
     trial.step(batch)
     assert "selective recomputation (from Recompute): model.layers.0, model.layers.1" in str(trial.pipe.plan)
+
+
+def test_a_divided_block_can_be_estimated_and_timed():
+    def kept(*more, **options):
+        passes = [LeafFusion(), BlockGrouping(), TensorParallel(2), *more, StageAssignment(1, **options)]
+        ir = sc.compile(tiny("llama", num_hidden_layers=2), passes, example=batch_for("llama")).ir
+        return ir.info(ir.find(role="block")[0]).cost.saved_bytes
+
+    assert 0 < kept(Recompute(selective=True)) < kept(balance="measured")
