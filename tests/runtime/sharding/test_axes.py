@@ -7,14 +7,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from safetensors.torch import load_file
 
 import stagecut as sc
+from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment, TensorParallel
 from stagecut.runtime.optim.elementwise import is_elementwise
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.weights.files import WeightFiles
 from tests.support import sharded
 from tests.support.layouts import Trial
+from tests.support.models import tiny
 from tests.support.oracle import assert_same
 
 QKV = "blocks.0.qkv.weight"
@@ -155,16 +158,19 @@ def regions_read(folder):
     return [call.args[3].slices[0] for call in read.call_args_list if call.args[2] == QKV]
 
 
+def make_up_gradients(pipe, seed):
+    """The same in every layout, to the bit, since Muon would magnify any rounding."""
+    generator = torch.Generator().manual_seed(seed)
+    for shard in pipe._shards.values():
+        shard.parameter.grad = torch.zeros_like(shard.parameter)
+        shard.held.read(torch.randn(shard.info.shape, generator=generator), local_part(shard.parameter.grad))
+
+
 def muon_steps(tensor, **options):
     pipe = pipeline(sharded.model(), tensor=tensor, **options)
     optimizer = sc.Muon(pipe, lr=0.1)
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(2):
-        for shard in pipe._shards.values():
-            shard.parameter.grad = torch.zeros_like(shard.parameter)
-            shard.held.read(
-                torch.randn(shard.info.shape, generator=generator), local_part(shard.parameter.grad)
-            )
+    for seed in range(2):
+        make_up_gradients(pipe, seed)
         optimizer.step()
     state = pipe.full_state_dict()
     for name, shard in pipe._shards.items():
@@ -174,6 +180,34 @@ def muon_steps(tensor, **options):
 
 def test_muon_orthogonalises_the_whole_matrix(ranks):
     assert_same(ranks.run(4, partial(muon_steps, 2, zero=1))[0], muon_steps(1))
+
+
+def resumes_experts(folder):
+    """Loads published weights, takes a Muon step on made-up gradients, and writes both kinds of folder."""
+    with torch.device("meta"):
+        model = tiny("mixtral", num_hidden_layers=1)
+    passes = [LeafFusion(), BlockGrouping(), ExpertPartition(2), TensorParallel(2), StageAssignment(1)]
+    pipe = sc.Pipeline(sc.compile(model, passes), zero=3, weights=folder / "published")
+    assert pipe.plan.to_dict()["layouts"]
+    optimizer = sc.Muon(pipe, lr=0.1)
+    make_up_gradients(pipe, seed=0)
+    optimizer.step()
+    if dist.is_initialized():
+        pipe.save(folder / "checkpoint", optimizer)
+        pipe.save_pretrained(folder / "export")
+    else:
+        stepped = pipe.full_state_dict()
+        assert_same(transformers.MixtralForCausalLM.from_pretrained(folder / "export").state_dict(), stepped)
+        optimizer.state.clear()
+        pipe.load(folder / "checkpoint", optimizer)
+    make_up_gradients(pipe, seed=1)
+    optimizer.step()
+    return pipe.full_state_dict()
+
+
+def test_sharded_experts_load_step_save_and_export_as_whole_ones(ranks, tmp_path):
+    tiny("mixtral", num_hidden_layers=1).save_pretrained(tmp_path / "published")
+    assert_same(ranks.run(4, resumes_experts, tmp_path)[0], resumes_experts(tmp_path))
 
 
 def bf16_gradients(tensor):
