@@ -18,7 +18,9 @@ from stagecut.cli.config_file import nearest
 from stagecut.cli.models import import_object
 from stagecut.cli.text_files import read_text
 from stagecut.compiler.model.axes import (
+    CONTEXT,
     DATA,
+    TENSOR,
     Axis,
     MeshError,
     MeshShape,
@@ -30,6 +32,7 @@ from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.program import Program
 
 _ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
+_TENSOR, _CONTEXT = "TensorParallel", "ContextParallel"
 _ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
 _JOB_FLAGS = ("microbatches", "schedule", "zero", "precision")
 
@@ -45,12 +48,17 @@ def count(text: str) -> int:
 
 
 def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "layout (processes = stages x replicas x any axes that passes add)"
-    ).add_argument
+    add = parser.add_argument_group("layout (processes = stages x replicas x context x tensor)").add_argument
     add("--stages", type=count, metavar="N", help="pipeline stages")
     add("--replicas", type=count, metavar="N", help="data replicas (default: as many as --experts, or 1)")
     add("--experts", type=count, metavar="N", help="divide each MoE layer's experts over N of the replicas")
+    add("--tensor", type=count, metavar="N", help="divide each block's matrices over N ranks")
+    add(
+        "--sequence-parallel",
+        action=argparse.BooleanOptionalAction,
+        help="with --tensor, also divide norms and residuals by tokens",
+    )
+    add("--context", type=count, metavar="N", help="divide each row's tokens over N ranks")
     add("--chunks", type=count, metavar="N", help="pieces of the model on each stage (default: planned)")
     add("--cuts", nargs="+", metavar="MODULE", help="the module that begins each piece but the first")
     add("--balance", metavar="BY", help="even out compute (default), measured, parameters or blocks")
@@ -162,6 +170,8 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
         job["precision"] = None
     world = int(os.environ.get("WORLD_SIZE", 0))
     stages = assignment.get("stages") or planned.get("stages") or _stages_of_cuts(assignment, job["schedule"])
+    # A listed pass of the user's own may be what gave the plan its axes.
+    _put_axes(entries, args, planned.get("mesh", {}) if args.passes is None else {})
     declaring = [
         _build_pass(name, options, folder)
         for name, options in entries
@@ -221,6 +231,22 @@ def _put(entries: list[PassEntry], name: str, options: dict[str, Any], position:
             own.update(options)
             return
     entries.insert(position, (name, options))
+
+
+def _put_axes(entries: list[PassEntry], args: argparse.Namespace, mesh: Mapping[str, int]) -> None:
+    """Adds the passes of --tensor and --context, ahead of any that wrap the blocks."""
+    sequence = {} if args.sequence_parallel is None else {"sequence": args.sequence_parallel}
+    for name, axis, more in ((_TENSOR, TENSOR, sequence), (_CONTEXT, CONTEXT, {})):
+        names, degree = [listed for listed, _ in entries], getattr(args, axis) or mesh.get(axis)
+        if name in names or (degree or 1) > 1:
+            earlier = [at for at, each in enumerate(names) if each in ("BlockGrouping", _TENSOR)]
+            position = earlier[-1] + 1 if earlier else [*names, _ASSIGNMENT].index(_ASSIGNMENT)
+            _put(entries, name, ({"degree": degree} if degree else {}) | more, position)
+    if args.sequence_parallel and dict(entries).get(_TENSOR, {}).get("degree", 1) == 1:
+        raise StagecutError(
+            "--sequence-parallel divides tokens over the ranks of --tensor. Add --tensor 2 or more, or "
+            "use --context, which keeps the weights whole."
+        )
 
 
 def _entries(declared: Any, path: str | None) -> list[PassEntry]:
@@ -290,22 +316,21 @@ def _saved_job(path: str, assignment: dict[str, Any], schedule: str | None) -> d
     if not same_stages or schedule not in (None, "auto", saved["schedule"]):
         return {}
     job = {name: saved.get(name) for name in ("microbatches", "zero", "precision")}
-    return job | {"stages": stages, "replicas": _planned_replicas(saved, stages)}
+    return job | _planned_ranks(saved, stages)
 
 
-def _planned_replicas(plan: Mapping[str, Any], stages: int) -> int:
+def _planned_ranks(plan: Mapping[str, Any], stages: int) -> dict[str, Any]:
     """Plans from before there were axes have no mesh."""
-    return int(plan["mesh"][DATA] if "mesh" in plan else plan.get("world_size", 1) // stages)
+    mesh = plan.get("mesh") or {DATA: plan.get("world_size", 1) // stages}
+    return {"stages": stages, "replicas": int(mesh[DATA]), "mesh": {name: int(mesh[name]) for name in mesh}}
 
 
 def _planned_job(path: str) -> dict[str, Any]:
     """The options that a plan was made for. It pins the schedule itself."""
     try:
         plan = json.loads(read_text(path))
-        stages = len(plan["stages"])
-        return {name: plan.get(name) for name in ("microbatches", "zero", "precision")} | {
-            "stages": stages,
-            "replicas": _planned_replicas(plan, stages),
+        return _planned_ranks(plan, len(plan["stages"])) | {
+            **{name: plan.get(name) for name in ("microbatches", "zero", "precision")},
             "degree": max((int(layer["degree"]) for layer in plan.get("experts", ())), default=1),
         }
     except (ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError) as error:

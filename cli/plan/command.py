@@ -2,6 +2,7 @@
 
 import argparse
 import html
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from stagecut.cli.main import console
 from stagecut.cli.options import Layout, add_layout_arguments, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.compiler import printable
+from stagecut.compiler.model.axes import CONTEXT, DATA, STAGE
 
 _LENGTH = 512
 _STDOUT = "-"
@@ -122,7 +124,7 @@ def _show(output: Console, formatted: str, data: dict[str, Any]) -> None:
     text.highlight_regex(r"(?m)\A.*|^stage \d+|^memory per rank.*|^predicted step", "bold")
     text.highlight_regex(r"(?m)^ +-> .*", "cyan")
     output.print(text, soft_wrap=True)
-    if len(data["stages"][0]["ranks"]) > 1:
+    if data["mesh"][DATA] * data["mesh"][CONTEXT] > 1:
         output.print("", _owners(data), sep="\n")
     if output.is_terminal:
         output.print("", _balance(data), sep="\n")
@@ -131,15 +133,22 @@ def _show(output: Console, formatted: str, data: dict[str, Any]) -> None:
 def _owners(data: dict[str, Any]) -> Table:
     """Which ranks hold which experts, and over which ranks ZeRO spreads each kind of weight."""
     sharded = ", ".join(("optimizer state", "gradients", "parameters")[: data["zero"]])
-    table = Table("stage", "weights", "ranks", "held as", box=None, pad_edge=False)
+    sizes = {name: size for name, size in data["mesh"].items() if name != STAGE}
+    places = [dict(zip(sizes, each, strict=True)) for each in itertools.product(*map(range, sizes.values()))]
+    # Each index of these axes has weights of its own, which are spread in the same way.
+    slicing = [name for name, size in sizes.items() if name not in (DATA, CONTEXT) and size > 1]
+    heading = " ".join(["ranks", *(f"at {name} 0" for name in slicing)])
+    table = Table("stage", "weights", heading, "held as", box=None, pad_edge=False)
     for stage in data["stages"]:
+        placed = zip(stage["ranks"], places, strict=True)
+        replicas = {rank: at[DATA] for rank, at in placed if not any(at[name] for name in slicing)}
         layers = [each for each in data["experts"] if stage["index"] in each["stages"] and each["degree"] > 1]
-        holders = {"all but experts" if layers else "all": stage["ranks"]}
+        holders = {"all but experts" if layers else "all": list(replicas)}
         for layer in layers:
             degree, share = layer["degree"], layer["count"] // layer["degree"]
             for part in range(degree):
                 span = f"s {part * share}-{(part + 1) * share - 1}" if share > 1 else f" {part}"
-                holders[f"expert{span}"] = stage["ranks"][part::degree]
+                holders[f"expert{span}"] = [rank for rank, at in replicas.items() if at % degree == part]
         for weights, ranks in holders.items():
             how = "whole" if len(ranks) == 1 else f"shards of {sharded}" if sharded else "a copy on each"
             listed = ranks if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]

@@ -67,7 +67,7 @@ def _require_few_processes(layout: Layout) -> None:
     if layout.processes > _MAX_PROCESSES:
         raise StagecutError(
             f"The layout needs {layout.processes} processes, and verify starts at most {_MAX_PROCESSES}. "
-            "Use fewer --stages or --replicas."
+            "Lower --stages, --replicas, --context or --tensor."
         )
 
 

@@ -6,13 +6,21 @@ import pytest
 from stagecut import StagecutError
 from stagecut.cli.options import add_layout_arguments, layout_from
 from stagecut.compiler import Axis, Pass
-from stagecut.passes import BlockGrouping, ExpertPartition, FuseKernels, LeafFusion, StageAssignment
+from stagecut.passes import (
+    BlockGrouping,
+    ExpertPartition,
+    FuseKernels,
+    LeafFusion,
+    Recompute,
+    StageAssignment,
+    TensorParallel,
+)
 
 
-def layout(flags):
+def layout(flags, passes=None):
     parser = argparse.ArgumentParser()
     add_layout_arguments(parser)
-    return layout_from(parser.parse_args(flags.split()))
+    return layout_from(parser.parse_args(flags.split(), argparse.Namespace(passes=passes)))
 
 
 def test_flags_become_passes_and_options_that_reach_a_rank():
@@ -34,11 +42,29 @@ def test_flags_become_passes_and_options_that_reach_a_rank():
         ("--stages 2", 8, 2, 4),
         ("--replicas 2", 8, 4, 2),
         ("--experts 4", 8, 2, 4),
+        ("--tensor 4", 8, 2, 1),
+        ("--tensor 2 --stages 2", 8, 2, 2),
     ],
 )
 def test_what_is_left_out_is_worked_out(monkeypatch, flags, world, stages, replicas):
     monkeypatch.setenv("WORLD_SIZE", str(world or 0))
     assert (layout(flags).stages, layout(flags).replicas) == (stages, replicas)
+
+
+def test_the_flags_of_the_axes_add_passes_or_override_listed_ones():
+    made = layout("--tensor 4 --sequence-parallel --stages 2", ["BlockGrouping", "Recompute"])
+    assert made.passes() == [BlockGrouping(), TensorParallel(4, True), Recompute(), StageAssignment(2)]
+    assert made.processes == 8
+    listed = ["BlockGrouping", {"name": "TensorParallel", "degree": 4, "sequence": True}]
+    assert layout("--tensor 2", listed).passes()[1] == TensorParallel(2, sequence=True)
+    assert layout("--no-sequence-parallel", listed).passes()[1] == TensorParallel(4)
+    with pytest.raises(StagecutError, match="Add --tensor 2 or more"):
+        layout("--sequence-parallel")
+
+
+def test_a_run_folder_tells_layouts_apart_by_their_axes():
+    assert repr(layout("--tensor 1 --context 1 --no-sequence-parallel")) == repr(layout(""))
+    assert len({repr(layout(each)) for each in ("", "--tensor 2", "--tensor 2 --sequence-parallel")}) == 3
 
 
 class Declaring(Pass):

@@ -44,6 +44,16 @@ def test_options_reach_the_plan(capsys, llama):
     assert (plan["microbatches"], plan["schedule"], plan["optimizer"]) == (6, "gpipe", "sgd")
 
 
+def test_a_plan_gives_its_tensor_degree_back_and_names_the_experts_ranks(capsys, tmp_path):
+    tiny_config("mixtral").save_pretrained(tmp_path)
+    job, file = [str(tmp_path), "--length", "8"], str(tmp_path / "plan.json")
+    assert main(["plan", *job, "--tensor", "2", "--experts", "2", "--replicas", "4", "--json", file]) == 0
+    words = " ".join(capsys.readouterr().out.split())
+    assert "ranks at tensor 0" in words
+    assert "1 experts 2-3 10, 14 a copy on each" in words
+    assert planned(capsys, *job, "--plan", file)["mesh"] == {"stage": 2, "data": 4, "context": 1, "tensor": 2}
+
+
 def test_an_edited_plan_pins_the_placement(capsys, tmp_path):
     plan = planned(capsys, *PLAIN, "--cuts", "blocks.1", "blocks.2", "--replicas", "2", "--zero", "2")
     first, second, third = (stage["modules"] for stage in plan["stages"])

@@ -149,6 +149,16 @@ def test_replicas_with_uneven_and_empty_batches_match_one_process(models, settin
         assert result.eval_losses == pytest.approx(alone.eval_losses, rel=1e-4)
 
 
+@pytest.mark.parametrize("layout", [{"tensor": 2, "sequence_parallel": True}])
+def test_divided_blocks_train_and_export_as_one_process_does(settings, ranks, cache, layout):  # noqa: F811
+    alone, divided = settings(output="alone"), settings()
+    losses = train(alone).losses
+    for result in ranks.run(2, train_here, divided, layout, cache):
+        assert result.losses == pytest.approx(losses, rel=1e-4)
+    # Adam turns the rounding of a gradient near zero into a part of its step of 1e-2.
+    torch.testing.assert_close(weights(divided), weights(alone), rtol=0, atol=1e-3)
+
+
 def train_and_count(*arguments):
     return counted(lambda _: train_here(*arguments))[1]
 
