@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, CompileBlocks, LeafFusion, Recompute, StageAssignment
-from tests.compiler.collectives.test_collectives import Wide, every_collective, split_wide
+from tests.compiler.collectives.test_collectives import Wide, every_collective, logging, split_wide
 from tests.support.layouts import Trial
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same
@@ -129,3 +129,13 @@ def collectives_compile_whole(world_size):
 def test_a_block_with_collectives_is_one_graph(ranks):
     ranks.run(2, collectives_compile_whole, 2)
     collectives_compile_whole(1)
+
+
+@pytest.mark.parametrize("last", [CompileBlocks(backend="aot_eager"), Recompute(selective=True)])
+def test_a_kept_node_in_a_compiled_block_runs_once(last):
+    torch._dynamo.reset()
+    log = []
+    Trial(Stack(2), [LeafFusion(), BlockGrouping(), logging(log), last, StageAssignment(1)], rows()).step(
+        rows(8)
+    )
+    assert len(set(log)) == len(log) == 4

@@ -167,6 +167,22 @@ def test_a_split_backward_still_puts_the_weights_products_off(ranks):
         assert sorted(events[4:]) == ["down", "down", "up", "up"]
 
 
+def test_a_block_is_timed_and_analysed_on_one_ranks_slices():
+    widths = set()
+
+    def watch(ir):
+        for node in ir.find(role="block"):
+            widths.add(len(ir.weightless(node)[0].module.up.weight))
+
+    passes = [LeafFusion(), BlockGrouping(), split_wide, watch]
+    sc.compile(Stack(2, Wide), [*passes, StageAssignment(1)], example=rows())
+    assert widths == {1 << 13}
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        sc.compile(Stack(2, Wide), [*passes[:-1], StageAssignment(2, balance="measured")], example=rows())
+    shapes = [each.input_shapes[0] for each in profile.function_events if each.name == "aten::tanh"]
+    assert shapes[-1] == [4, 1 << 13]
+
+
 def test_the_plan_and_the_prediction_have_the_traffic():
     def plan(*extra):
         passes = [LeafFusion(), BlockGrouping(), *extra, StageAssignment(1)]
