@@ -10,6 +10,7 @@ collect_ignore = ["gpu"]
 
 #: `make test-slow` runs these files and the downloads, and `make test` the rest.
 SLOW = {
+    "cli/train/test_data.py",
     "cli/train/test_train.py",
     "cli/verify/test_verify.py",
     "compiler/plan/test_plan_page.py",

@@ -96,7 +96,8 @@ def _describe(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        # Its `save_pretrained` refuses settings that loading accepts, such as a temperature without sampling.
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _adapter_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:

@@ -42,6 +42,11 @@ def layer_overrides(config_values: dict[str, Any]) -> dict[int, dict[str, Any]]:
     return getattr(config_values.get("_heterogeneity_spec"), "per_layer_overrides", {})
 
 
+def attention_of(config: Any) -> str:
+    """The attention implementation of a built model's text layers."""
+    return config.get_text_config()._attn_implementation or ""
+
+
 def flash_attention() -> Callable[..., Any]:
     """The function through which every model reaches a flash kernel."""
     from transformers.modeling_flash_attention_utils import _flash_attention_forward

@@ -50,6 +50,12 @@ def locate(weights: str | os.PathLike[str], commit: str | None = None) -> Path:
     return found.parent
 
 
+def fetch_present(name: str, commit: str, files: tuple[str, ...]) -> list[Path]:
+    """Those of the files that the model has."""
+    with _failures_explained(name, commit):
+        return [found for file in files if (found := _first_file(name, commit, (file,)))]
+
+
 def _first_file(name: str, revision: str | None, files: tuple[str, ...]) -> Path | None:
     """Fetches the first of the files that the model has. None only if the hub has said that it has none."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from stagecut import StagecutError
-from stagecut.cli.data.reading import Reading
-from stagecut.cli.data.sources import Source
+from stagecut.cli.data.remarks import Remarks
+from stagecut.cli.data.rows import Example, digest
+from stagecut.cli.data.sources import Source, described
 from stagecut.cli.data.tokens import Encoder
+
+_LISTS = ("input_ids", "labels", "lengths")
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,21 @@ class Corpus:
     rows: np.ndarray
     #: Of the tokens alone, so the same data in another file or format has the same one.
     checksum: str
-    #: What was read, and what was lost to the length limit.
+    #: What was read, and what did not reach the tokens.
     notes: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, positions: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-        """The tokens and labels of some rows."""
-        chosen = self.table[self.rows[list(positions)].tolist()]
-        return list(zip(chosen["input_ids"], chosen["labels"], strict=True))
+    def __iter__(self) -> Iterator[Example]:
+        for first in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self.take(range(len(self))[first : first + _ROWS_AT_ONCE])
 
-    def longest(self) -> tuple[list[int], list[int]]:
+    def take(self, positions: Sequence[int]) -> list[Example]:
+        chosen = self.table[self.rows[list(positions)].tolist()]
+        return [Example(*row) for row in zip(*(chosen[name] for name in _LISTS), strict=True)]
+
+    def longest(self) -> Example:
         return self.take([int(self.table.data.column("length").to_numpy()[self.rows].argmax())])[0]
 
     def hold_out(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
@@ -49,50 +56,36 @@ class Corpus:
         return replace(self, rows=kept), replace(self, rows=held, notes=())
 
 
-def load_corpus(names: Sequence[str], reading: Reading, encoder: Encoder) -> Corpus:
+def load_corpus(sources: Sequence[Source], encoder: Encoder) -> Corpus:
     """The first rank to ask tokenises the data. The others, and later runs, find it in the cache."""
-    sources = [Source(name, reading) for name in names]
-    for source in sources:
-        next(iter(source))
-    table = _tokenised(sources, reading, encoder)
-    lengths, shortened, emptied, sums = (
-        table.data.column(name).to_numpy() for name in ("length", "shortened", "emptied", "checksum")
-    )
+    table = _tokenised(sources, encoder)
+    lengths, sums = (table.data.column(name).to_numpy() for name in ("length", "checksum"))
     rows = np.flatnonzero(lengths)
-    limit = f"--max-length {encoder.max_length}"
     if not len(rows):
-        raise StagecutError(f"No record of {', '.join(names)} has a token to learn within {limit}. Raise it.")
-    columns = dict.fromkeys(" + ".join(each.columns.names) for each in sources if each.columns)
-    label = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-    notes = [f"{label} ({', '.join(columns)}): {len(rows):,} rows, {lengths.sum():,} tokens"]
-    if shortened.any():
-        notes.append(f"{shortened.sum():,} record(s) lose their end to {limit}")
-    if emptied.any():
-        notes.append(f"{emptied.sum():,} record(s) are left out, with nothing to learn within {limit}")
-    return Corpus(table, rows, hashlib.sha256(sums[rows].tobytes()).hexdigest()[:16], tuple(notes))
+        raise encoder.nothing_to_learn(", ".join(each.name for each in sources))
+    notes = (f"{described(sources)}: {len(rows):,} rows, {lengths.sum():,} tokens", *table[-1]["remarks"])
+    return Corpus(table, rows, hashlib.sha256(sums[rows].tobytes()).hexdigest()[:16], notes)
 
 
-def _tokenised(sources: list[Source], reading: Reading, encoder: Encoder) -> Any:
+def _tokenised(sources: Sequence[Source], encoder: Encoder) -> Any:
+    """A last row, without tokens, has the remarks."""
     import datasets
 
     def generate() -> Iterator[dict[str, Any]]:
-        for row in encoder.rows(itertools.chain.from_iterable(sources)):
-            digest = hashlib.blake2b(np.array(row.input_ids + row.labels, "<i4").tobytes(), digest_size=7)
-            yield {
-                "input_ids": row.input_ids,
-                "labels": row.labels,
-                "length": len(row.input_ids) + encoder.seq2seq * len(row.labels),
-                "shortened": row.shortened,
-                "emptied": row.emptied,
-                "checksum": int.from_bytes(digest.digest()),
-            }
+        def stored(row: Example, remarks: list[str]) -> dict[str, Any]:
+            numbers = {"length": encoder.length(row), "checksum": int.from_bytes(digest(row))}
+            return {name: getattr(row, name) for name in _LISTS} | numbers | {"remarks": remarks}
 
-    tokens, number = datasets.List(datasets.Value("int32")), datasets.Value("int64")
-    features = dict.fromkeys(["input_ids", "labels"], tokens)
-    features |= dict.fromkeys(["length", "shortened", "emptied", "checksum"], number)
+        remarks = Remarks()
+        yield from (stored(row, []) for row in encoder.rows(itertools.chain.from_iterable(sources), remarks))
+        yield stored(Example([], []), remarks.lines())
+
+    features = dict.fromkeys(_LISTS, datasets.List(datasets.Value("int32")))
+    features |= dict.fromkeys(["length", "checksum"], datasets.Value("int64"))
+    features["remarks"] = datasets.List(datasets.Value("string"))
     try:
         return datasets.Dataset.from_generator(
-            generate, datasets.Features(features), fingerprint=_cache_key(sources, reading, encoder)
+            generate, datasets.Features(features), fingerprint=_cache_key(sources, encoder)
         )
     except datasets.exceptions.DatasetGenerationError as error:
         if isinstance(error.__cause__, StagecutError):
@@ -100,19 +93,20 @@ def _tokenised(sources: list[Source], reading: Reading, encoder: Encoder) -> Any
         raise
     except OSError as error:
         raise StagecutError(
-            f"The tokens cannot be cached: {error}. Make room, or set HF_DATASETS_CACHE to another folder."
+            f"The tokens cannot be cached: {error}. Make room, set HF_DATASETS_CACHE to another folder, or "
+            "use --stream."
         ) from error
 
 
-def _cache_key(sources: list[Source], reading: Reading, encoder: Encoder) -> str:
+def _cache_key(sources: Sequence[Source], encoder: Encoder) -> str:
     tokenizer = encoder.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = [
-        [source.fingerprint() for source in sources],
-        reading,
+        [(source.name, source.reading, source.fingerprint()) for source in sources],
         replace(encoder, tokenizer=type(tokenizer).__name__),
         backend.to_str() if backend else tokenizer.get_vocab(),
         [getattr(tokenizer, name, None) for name in ("chat_template", "special_tokens_map", "tgt_lang")],
+        "strftime_now" in str(tokenizer.chat_template) and encoder.today,
         # Another release may read the same file differently.
         [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
     ]

@@ -13,8 +13,11 @@ class Reading:
     prompt_column: tuple[str, ...] = ()
     completion_column: str | None = None
     chat_column: str | None = None
+    tokens_column: str | None = None
     encoding: str | None = None
     text_unit: str = "line"
     #: Of a hub data set.
     subset: str | None = None
     split: str = "train"
+    #: Whether it is read over the network as it is needed, and not downloaded first.
+    stream: bool = False

@@ -1,5 +1,6 @@
-"""Finds the columns to train on, and turns a row of them into a checked record."""
+"""Turns a row of a file into a checked record."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -8,15 +9,24 @@ from decimal import Decimal
 from typing import Any
 
 from stagecut import StagecutError
+from stagecut.cli.data.columns import MASK_COLUMNS, Columns, plain_name
 from stagecut.cli.data.lines import MAX_RECORD_CHARACTERS, too_long
-from stagecut.cli.data.reading import Reading
+from stagecut.cli.data.rows import IGNORED
 
-_CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
-_PAIR_COLUMNS = (("prompt", "completion"), ("prompt", "response"))
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
+#: Turns whose content is a call as JSON, and turns with a call's result.
+CALL_ROLES = ("function_call", "tool_call")
+RESULT_ROLES = ("tool", "function", "ipython", "observation", "function_response", "tool_response")
+_ROLES = ("system", "developer", "user", "assistant", *CALL_ROLES, *RESULT_ROLES)
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _MESSAGE_KEYS = {"from": "role", "value": "content"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# The prompt of Stanford Alpaca, which programs that serve such models write too.
+_ALPACA = (
+    "Below is an instruction that describes a task{}. "
+    "Write a response that appropriately completes the request."
+)
+_ALPACA_INPUT = ", paired with an input that provides further context"
 
 Message = dict[str, Any]
 
@@ -24,14 +34,16 @@ Message = dict[str, Any]
 @dataclass(frozen=True)
 class Text:
     text: str
-    where: str = field(default="", compare=False)
+    where: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Pair:
     prompt: str
     completion: str
-    where: str = field(default="", compare=False)
+    where: str = field(default="", compare=False, repr=False)
+    #: What a causal model reads between the two.
+    gap: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -40,50 +52,57 @@ class Chat:
     #: The indices of the assistant's turns to learn.
     answers: list[int]
     tools: Any = None
-    where: str = field(default="", compare=False)
-
-
-Record = Text | Pair | Chat
+    where: str = field(default="", compare=False, repr=False)
+    #: From columns beside the messages: a system prompt, and variables for the template.
+    system: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: By message, the texts of a content that was a list. The message has them joined.
+    parts: Mapping[int, list[str]] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
-class Columns:
-    #: "text", "chat" or "pair". A pair's last name is the completion's.
-    kind: str
-    names: tuple[str, ...]
+class Instruction:
+    """A record in Alpaca's columns. `history` has earlier instructions, each with its output."""
+
+    instruction: str
+    input: str
+    output: str
+    system: str = ""
+    history: tuple[tuple[str, str], ...] = ()
+    where: str = field(default="", compare=False, repr=False)
+
+    def as_chat(self) -> Chat:
+        texts = [*itertools.chain(*self.history), _paragraphs(self.instruction, self.input), self.output]
+        roles = itertools.cycle(["user", "assistant"])
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return Chat(messages, list(range(1, len(messages), 2)), None, self.where, self.system)
+
+    def as_pair(self, seq2seq: bool) -> Pair:
+        if seq2seq:
+            texts = [self.system, *itertools.chain(*self.history), self.instruction, self.input]
+        else:
+            texts = [self.system or _ALPACA.format(_ALPACA_INPUT if self.input else "")]
+            texts += [f"### Instruction:\n{asked}\n\n### Response:\n{said}" for asked, said in self.history]
+            texts += [f"### Instruction:\n{self.instruction}", self.input and f"### Input:\n{self.input}"]
+            texts += ["### Response:\n"]
+        return Pair(_paragraphs(*texts), self.output, self.where)
 
 
-def plain_name(name: object) -> str:
-    return " ".join(str(name).split()).casefold()
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: list[int]
+    #: None to learn every token.
+    labels: list[int] | None = None
+    #: In a record that was packed, where each sequence after the first begins.
+    starts: tuple[int, ...] = ()
+    where: str = field(default="", compare=False, repr=False)
 
 
-def find_columns(names: Iterable[object], reading: Reading) -> Columns | None:
-    present = {plain_name(name) for name in names}
-    return next((each for each in _candidates(reading) if present.issuperset(each.names)), None)
+Record = Text | Pair | Chat | Instruction | Tokens
 
 
-def no_columns(where: str, names: Iterable[object], reading: Reading) -> StagecutError:
-    found = ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "none"
-    wanted = "; ".join(" and ".join(each.names) for each in _candidates(reading))
-    return StagecutError(
-        f"{where}: the columns are {found}, but training needs one of: {wanted}. Name yours with "
-        "--text-column, with --prompt-column and --completion-column, or with --chat-column."
-    )
-
-
-def _candidates(reading: Reading) -> list[Columns]:
-    if reading.text_column:
-        return [Columns("text", (plain_name(reading.text_column),))]
-    if reading.chat_column:
-        return [Columns("chat", (plain_name(reading.chat_column),))]
-    if reading.prompt_column or reading.completion_column:
-        names = [*(reading.prompt_column or ["prompt"]), reading.completion_column or "completion"]
-        return [Columns("pair", tuple(map(plain_name, names)))]
-    return [
-        *(Columns("chat", (name,)) for name in _CHAT_COLUMNS),
-        *(Columns("pair", names) for names in _PAIR_COLUMNS),
-        Columns("text", ("text",)),
-    ]
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def is_blank(value: object) -> bool:
@@ -109,14 +128,82 @@ def to_record(row: Iterable[tuple[object, Any]], columns: Columns, where: str) -
     if columns.kind == "text":
         return Text(_text(last, columns.names[0], where), where)
     if columns.kind == "chat":
-        return _chat([], _messages(last, where), cells.get("tools"), where)
+        return _chat([], last, cells, where)
+    if columns.kind == "tokens":
+        return _tokens(cells, columns.names[0], where)
     if is_blank(last) or all(map(is_blank, prompts)):
         empty = columns.names[-1 if is_blank(last) else 0]
         raise StagecutError(f"{where}: {empty!r} is empty. Fill it in, or remove the record.")
-    if len(prompts) == 1 and isinstance(prompts[0], list) and isinstance(last, list):
-        return _chat(_messages(prompts[0], where), _messages(last, where), cells.get("tools"), where)
-    texts = [_text(cells[name], name, where) for name in columns.names if not is_blank(cells[name])]
-    return Pair("\n\n".join(texts[:-1]), texts[-1], where)
+    if columns.kind == "pair" and len(prompts) == 1 and _are_messages(prompts[0]) and _are_messages(last):
+        return _chat(prompts[0], last, cells, where)
+    *texts, answer = [_text(cells[name], name, where) for name in columns.names if not is_blank(cells[name])]
+    if columns.kind == "instruction":
+        more = _paragraphs(*(_optional_text(cells, name, where) for name in ("input", "context")))
+        return Instruction(texts[0], more, answer, _system(cells, where), _history(cells, where), where)
+    is_apart = len(prompts) == 1 or texts[-1][-1].isspace() or answer[0].isspace()
+    return Pair(_paragraphs(*texts), answer, where, "" if is_apart else "\n\n")
+
+
+def _are_messages(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value)))
+
+
+def _optional_text(cells: Mapping[str, Any], name: str, where: str) -> str:
+    return "" if is_blank(cells.get(name)) else _text(cells[name], name, where)
+
+
+def _optional_json(cells: Mapping[str, Any], name: str, where: str) -> Any:
+    return None if is_blank(cells.get(name)) else parsed(cells[name], name, where)
+
+
+def _system(cells: Mapping[str, Any], where: str) -> str:
+    return _optional_text(cells, "system", where) or _optional_text(cells, "system_prompt", where)
+
+
+def _history(cells: Mapping[str, Any], where: str) -> tuple[tuple[str, str], ...]:
+    pairs = _optional_json(cells, "history", where) or []
+    if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
+        raise StagecutError(f"""{where}: 'history' must be a list like [["instruction", "output"], ...].""")
+    return tuple((_text(asked, "history", where), _text(said, "history", where)) for asked, said in pairs)
+
+
+def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
+    def numbers(column: str, length: int | None = None) -> list[int] | None:
+        values = _optional_json(cells, column, where)
+        if values is None:
+            return None
+        if not isinstance(values, list) or not all(isinstance(each, int) for each in values):
+            raise StagecutError(f"{where}: {column!r} must be a list of whole numbers, like [1, 2, 3].")
+        if wrong := [each for each in values if each < 0 and (column, each) != ("labels", IGNORED)]:
+            raise StagecutError(
+                f"{where}: {column!r} has {wrong[0]}. Only a label may be negative: {IGNORED}."
+            )
+        if length not in (None, len(values)):
+            raise StagecutError(
+                f"{where}: {column!r} has {len(values)} values for {length} tokens. Match them."
+            )
+        return values
+
+    ids, labels = numbers(name) or [], numbers("labels")
+    # A sequence-to-sequence model's labels have a length of their own.
+    is_aligned = labels is None or len(labels) == len(ids)
+    for mask in filter(None, (numbers(each, len(ids)) for each in MASK_COLUMNS if is_aligned)):
+        labels = [label if learnt else IGNORED for label, learnt in zip(labels or ids, mask, strict=True)]
+    positions = numbers("position_ids", len(ids))
+    if lengths := numbers("seq_lengths"):
+        if sum(lengths) > len(ids):
+            raise StagecutError(
+                f"{where}: 'seq_lengths' add up to more than its {len(ids)} tokens. Match them."
+            )
+        positions = [at for length in [*lengths, len(ids) - sum(lengths)] for at in range(length)]
+    if attended := numbers("attention_mask", len(ids)):
+        ids, positions = (
+            list(itertools.compress(ids, attended)),
+            list(itertools.compress(positions or (), attended)),
+        )
+        labels = list(itertools.compress(labels, attended)) if labels and is_aligned else labels
+    starts = tuple(at for at, (a, b) in enumerate(itertools.pairwise(positions or ()), 1) if b <= a)
+    return Tokens(ids, labels, starts, where)
 
 
 def _text(value: object, name: str, where: str) -> str:
@@ -134,9 +221,12 @@ def _text(value: object, name: str, where: str) -> str:
     return value
 
 
-def _chat(context: list[Message], turns: list[Message], tools: Any, where: str) -> Chat:
+def _chat(prompt: Any, completion: Any, cells: Mapping[str, Any], where: str) -> Chat:
+    context, turns = _messages(prompt, where), _messages(completion, where)
+    messages, roles_learnt = context + turns, ("assistant", *CALL_ROLES)
+    parts = {index: texts for index, each in enumerate(messages) if (texts := each.pop("parts"))}
     answers = [
-        index for index, each in enumerate(turns, len(context)) if each["role"] == "assistant" and index
+        index for index, each in enumerate(turns, len(context)) if each["role"] in roles_learnt and index
     ]
     if not answers:
         roles = ", ".join(dict.fromkeys(each["role"] for each in turns)) or "none"
@@ -144,23 +234,28 @@ def _chat(context: list[Message], turns: list[Message], tools: Any, where: str) 
             f"{where}: the chat has no assistant turn that answers another (its roles: {roles}). "
             "Add one, or remove the record."
         )
-    if sum(len(each["content"]) for each in context + turns) > MAX_RECORD_CHARACTERS:
+    if sum(len(each["content"]) for each in messages) > MAX_RECORD_CHARACTERS:
         raise too_long(where)
-    return Chat(context + turns, answers, None if is_blank(tools) else _parsed(tools, "tools", where), where)
+    tools = _optional_json(cells, "tools", where)
+    tools = _optional_json(cells, "functions", where) if tools is None else tools
+    options = _optional_json(cells, "chat_template_kwargs", where) or {}
+    if not isinstance(options, Mapping):
+        raise StagecutError(f"{where}: 'chat_template_kwargs' must be a JSON object.")
+    return Chat(messages, answers, tools, where, _system(cells, where), options, parts)
 
 
-def _parsed(value: Any, what: str, where: str) -> Any:
+def parsed(value: Any, what: str, where: str) -> Any:
     """A table's cell holds a list as JSON."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise StagecutError(
-            f"{where}: the {what} are not valid JSON ({error}). Write a JSON list."
+            f"{where}: the {what} are not valid JSON ({error}). Write them as `json.dumps` does."
         ) from error
 
 
 def _messages(value: Any, where: str) -> list[Message]:
-    value = _parsed(value, "messages", where)
+    value = parsed(value, "messages", where)
     if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
         raise StagecutError(
             f'{where}: a chat must be a list like [{{"role": "user", "content": "..."}}, ...].'
@@ -169,18 +264,31 @@ def _messages(value: Any, where: str) -> list[Message]:
 
 
 def _message(given: Mapping[str, Any], where: str) -> Message:
-    # Arrow gives every message the keys of all the others, as None.
     named = {plain_name(key): value for key, value in given.items() if value is not None}
     message = {_MESSAGE_KEYS.get(key, key): value for key, value in named.items()}
-    if "role" not in message or not ("content" in message or "tool_calls" in message):
+    if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
         raise StagecutError(f"{where}: a message needs a role and content, and has: {', '.join(named)}.")
     role, content = plain_name(message["role"]), message.get("content", "")
     role = _ROLE_ALIASES.get(role, role)
     if role not in _ROLES:
         # Many templates drop such a turn without a word.
         raise StagecutError(f"{where}: the role {role[:40]!r} is unknown. Use one of: {', '.join(_ROLES)}.")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+    parts = None
+    if (
+        role in (*CALL_ROLES, *RESULT_ROLES)
+        and isinstance(content, Mapping | list)
+        and not _are_texts(content)
+    ):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
+        if not _are_texts(content):
             raise StagecutError(f"{where}: a part of its content is not text. Remove images and audio.")
-        content = "".join(part["text"] for part in content)
-    return {**message, "role": role, "content": _text(content, "content", where)}
+        parts = [part["text"] for part in content]
+        content = "".join(parts)
+    return {**message, "role": role, "content": _text(content, "content", where), "parts": parts}
+
+
+def _are_texts(parts: Any) -> bool:
+    return isinstance(parts, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
+    )

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stagecut import StagecutError
+from stagecut.cli.data.columns import find_columns, no_columns, plain_name
 from stagecut.cli.data.lines import MAX_RECORD_CHARACTERS, place, read_lines, too_long
 from stagecut.cli.data.reading import Reading
-from stagecut.cli.data.records import find_columns, no_columns, plain_name
 
 _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter to find, and its commas are text.

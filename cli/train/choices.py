@@ -1,6 +1,6 @@
 """What a command may leave open: the device, the precision and a hub model's commit."""
 
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from stagecut.cli.attention import require_runnable
 from stagecut.cli.models import commit_of
 from stagecut.cli.options import Layout
-from stagecut.cli.train.folder import COMMIT, MODEL, Run, RunFolder
+from stagecut.cli.train.folder import COMMIT, DATE, FORMAT, MODEL, Run, RunFolder
 from stagecut.cli.train.options import TrainOptions
 from stagecut.runtime.job.agreement import together
 from stagecut.runtime.job.mesh import join_job, new_host_group, pick_device
@@ -20,6 +20,9 @@ class Choices(NamedTuple):
     #: The branch, tag or commit that was asked for when the run began.
     revision: str | None
     commit: str | None
+    #: The run folder's format, and the day on which the run began.
+    format: int
+    today: date
     #: Lines that tell the user.
     notes: list[str]
 
@@ -47,7 +50,9 @@ def _choices(options: TrainOptions, layout: Layout, device: str, earlier: Run | 
     """A run that has begun goes on as it began, whatever the default or the hub's branch is now."""
     by_default, notes = layout.on(device)
     precision, revision, commit, name = by_default.precision, options.revision, None, str(options.model)
+    version, today = FORMAT, date.today()
     if earlier:
+        version, today = earlier.version, date.fromisoformat(earlier.fixed.get(DATE, today.isoformat()))
         begun, asked = earlier.adjustable["--precision"], earlier.adjustable.get("--revision")
         if layout.is_precision_open and begun != (precision or "fp32"):
             precision = None if begun == "fp32" else begun
@@ -56,4 +61,13 @@ def _choices(options: TrainOptions, layout: Layout, device: str, earlier: Run | 
             revision, commit = asked, earlier.fixed.get(COMMIT)
     require_runnable(options.attention, device, precision)
     commit = commit or commit_of(name, revision)
-    return Choices(precision, revision, commit, notes + [f"model: {name} at commit {commit}"] * bool(commit))
+    if version == 1 and options.pack:
+        notes = [*notes, "packing: as this run began, the records of a row attend to earlier ones."]
+    return Choices(
+        precision,
+        revision,
+        commit,
+        version,
+        today,
+        notes + [f"model: {name} at commit {commit}"] * bool(commit),
+    )

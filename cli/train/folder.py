@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 from stagecut import StagecutError
 
 RUN_FILE = "stagecut-run.json"
-#: Two keys of `Run.fixed`. Older runs have no commit.
-MODEL, COMMIT = "the model", "the model's commit"
-_VERSION = 1
+#: Keys of `Run.fixed`. Older runs have no commit and no date.
+MODEL, COMMIT, DATE = "the model", "the model's commit", "the date"
+#: A run keeps its format, which also says how its records become rows.
+FORMAT = 2
 _LOCK_FILE, _NEXT_FILE = ".stagecut-lock", ".stagecut-next"
 _LITTER = {_LOCK_FILE, _NEXT_FILE, ".DS_Store", "Thumbs.db", "lost+found"}
 _CHECKPOINT = re.compile(r"step-(\d+)")
@@ -33,6 +34,7 @@ class Run:
     checkpoints: list[int] = field(default_factory=list)
     #: The step whose model is in the folder.
     finished: int | None = None
+    version: int = FORMAT
 
 
 class RunFolder:
@@ -50,7 +52,7 @@ class RunFolder:
             names = sorted(set(os.listdir(self.path)) - _LITTER) if self.path.exists() else []
             if RUN_FILE in names:
                 values = json.loads(file.read_bytes())
-                if values.pop("version") > _VERSION:
+                if values["version"] > FORMAT:
                     raise StagecutError(f"{file} is from a newer stagecut. Upgrade to resume this run.")
                 return Run(**values)
         except OSError as error:
@@ -93,7 +95,7 @@ class RunFolder:
     def write(self, run: Run) -> None:
         """Replaces the run file in one step, and then deletes the checkpoints that it does not list."""
         with (self.path / _NEXT_FILE).open("w") as file:
-            file.write(json.dumps({"version": _VERSION, **asdict(run)}, indent=2) + "\n")
+            file.write(json.dumps({"version": run.version} | asdict(run), indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
         os.replace(self.path / _NEXT_FILE, self.path / RUN_FILE)

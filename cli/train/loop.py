@@ -1,6 +1,7 @@
 """One rank's training loop. Every rank takes the same decisions, from values that all of them share."""
 
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -15,17 +16,20 @@ import torch
 import torch.distributed as dist
 
 from stagecut import Pipeline, StagecutError
-from stagecut.cli.data.batches import Batch, Order
-from stagecut.cli.data.corpus import Corpus
+from stagecut.cli.data.batches import Batch
+from stagecut.cli.data.rows import Example
 from stagecut.cli.options import Layout
 from stagecut.cli.train.choices import agreed_choices
+from stagecut.cli.train.companions import copy_companions
 from stagecut.cli.train.folder import Run, RunFolder
-from stagecut.cli.train.model import load_trainee
+from stagecut.cli.train.model import Trainee, load_trainee
 from stagecut.cli.train.optimizer import build_optimizer, learning_rate
 from stagecut.cli.train.options import TrainOptions
 from stagecut.cli.train.progress import Reporter, StepRecord
-from stagecut.cli.train.setup import Prepared, describe_run, load_work, start_pipeline
+from stagecut.cli.train.resume import load_newest, newest_plan
+from stagecut.cli.train.setup import describe_run, start_pipeline
 from stagecut.cli.train.signals import StopRequest
+from stagecut.cli.train.work import Work, load_work
 
 
 @dataclass
@@ -41,9 +45,12 @@ class TrainResult:
     signal: int = 0
 
 
+def is_first_rank() -> bool:
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
 def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
-    joined = dist.is_initialized()
-    first = (dist.get_rank() if joined else int(os.environ.get("RANK", 0))) == 0
+    joined, first = dist.is_initialized(), is_first_rank()
     reporter, folder = Reporter(first), RunFolder(options.output)
     with contextlib.ExitStack() as stack:
         if not first:
@@ -51,11 +58,12 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
         device, choices = agreed_choices(options, layout, folder)
         options = replace(options, revision=choices.revision)
         layout = replace(layout, precision=choices.precision)
-        trainee = load_trainee(options, choices.commit)
-        work = load_work(options, trainee, show_progress=first and sys.stderr.isatty())
+        trainee = load_trainee(options, choices.commit, choices.format, choices.today)
+        work = load_work(options, trainee.collator, show_progress=first and sys.stderr.isatty())
+        trainee.stop_at(work.stops)
         if first:
             stack.enter_context(folder.locked())
-        run = describe_run(options, layout, trainee, work)
+        run = describe_run(options, layout, trainee, work, choices.format)
         earlier, changes = folder.continued(run)
         if earlier and earlier.finished == work.steps:
             reporter.say(
@@ -63,16 +71,17 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
             )
             return TrainResult(folder.path, work.steps, work.steps)
         run.checkpoints = earlier.checkpoints if earlier else []
-        start = max(run.checkpoints, default=0)
         same_layout = earlier is not None and earlier.layout == run.layout
         torch.manual_seed(options.seed)
         pipe = start_pipeline(
-            options, layout, trainee, work, device, folder.checkpoint(start) if same_layout else None
+            options, layout, trainee, work, device, newest_plan(folder, run) if same_layout else None
         )
-        loop = _Loop(options, work, pipe, folder, run, reporter)
-        reporter.say(f"{pipe.plan}\n\n{_summary(options, work, choices.notes)}")
-        if start:
-            pipe.load(folder.checkpoint(start), loop.optimizer)
+        loop = _Loop(options, trainee, work, pipe, folder, run, reporter)
+        reporter.say("\n".join([f"{pipe.plan}\n", *choices.notes, *work.notes]))
+        start = 0
+        if run.checkpoints:
+            work.training.restore(load_newest(pipe, loop.optimizer, folder, run, reporter))
+            start = run.checkpoints[-1]
             reporter.say("; ".join([f"Resuming after step {start}", *changes]) + ".")
             if options.trace_step and options.trace_step <= start:
                 reporter.say(f"--trace-step {options.trace_step} has gone by, so no trace is written.")
@@ -82,23 +91,12 @@ def train_on_this_rank(options: TrainOptions, layout: Layout) -> TrainResult:
     return result
 
 
-def _summary(options: TrainOptions, work: Prepared, notes: list[str]) -> str:
-    lines = notes + [f"data: {note}" for note in work.training.notes]
-    if work.evaluation is not None:
-        lines += [
-            f"evaluation: {note}"
-            for note in work.evaluation.notes or [f"{len(work.evaluation):,} of those rows"]
-        ]
-    epochs = work.rows / len(work.training)
-    lines.append(f"{work.steps:,} step(s) of {options.batch_size} row(s): {epochs:.3g} epoch(s)")
-    return "\n".join(lines)
-
-
 class _Loop:
     def __init__(
         self,
         options: TrainOptions,
-        work: Prepared,
+        trainee: Trainee,
+        work: Work,
         pipe: Pipeline,
         folder: RunFolder,
         run: Run,
@@ -107,7 +105,8 @@ class _Loop:
         self._options, self._work, self._pipe = options, work, pipe
         self._folder, self._run, self._reporter = folder, run, reporter
         self.optimizer = build_optimizer(pipe, options)
-        self._order = Order(len(work.training), options.seed)
+        self._companions, self._remarked = trainee.companions, 0
+        self._microbatches: int = pipe.plan.to_dict()["microbatches"]
 
     def run(self, start: int) -> TrainResult:
         options, steps, folder = self._options, self._work.steps, self._folder
@@ -139,7 +138,10 @@ class _Loop:
     def _train(self, step: int) -> StepRecord:
         options, work, began = self._options, self._work, time.perf_counter()
         positions = range((step - 1) * options.batch_size, min(step * options.batch_size, work.rows))
-        batch = self._batch(work.training, [self._order[position] for position in positions])
+        batch = self._batch(work.training.rows(positions))
+        for line in work.remarks.lines()[self._remarked :]:
+            self._reporter.say(f"data, so far: {line}")
+            self._remarked += 1
         is_traced = step == options.trace_step
         loss_tensor = self._traced(batch, step) if is_traced else self._pipe.train_step(batch.inputs)
         norm = self._pipe.clip_grad_norm_(options.clip or math.inf).item()
@@ -159,23 +161,23 @@ class _Loop:
         return profile.loss
 
     def _evaluate(self, result: TrainResult, stop: StopRequest) -> None:
-        corpus, size = self._work.evaluation, self._options.batch_size
-        if corpus is None:
+        if not self._work.evaluation:
             return
+        rest = itertools.chain.from_iterable(self._work.evaluation)
         total, targets = 0.0, 0
-        for first in range(0, len(corpus), size):
+        while rows := list(itertools.islice(rest, self._options.batch_size)):
             if self._agreed(stop):
                 self._reporter.say("The evaluation was cut short by a signal.")
                 return
-            batch = self._batch(corpus, list(range(first, min(first + size, len(corpus)))))
+            batch = self._batch(rows)
             total += self._pipe.eval_step(batch.inputs).item() * batch.targets
             targets += batch.targets
         self._require_finite(result.step, {"evaluation loss": total})
         result.eval_losses[result.step] = total / targets
         self._reporter.evaluated(result.step, total / targets)
 
-    def _batch(self, corpus: Corpus, positions: list[int]) -> Batch:
-        return self._work.collator.batch(corpus.take(positions), self._pipe.data_rank, self._pipe.data_size)
+    def _batch(self, rows: list[Example]) -> Batch:
+        return self._work.collator.batch(rows, self._pipe.data_rank, self._pipe.data_size, self._microbatches)
 
     def _require_finite(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -188,13 +190,14 @@ class _Loop:
                 )
 
     def _save(self, step: int) -> None:
-        self._pipe.save(self._folder.checkpoint(step), self.optimizer)
+        self._pipe.save(self._folder.checkpoint(step), self.optimizer, self._work.training.state())
         self._run.checkpoints = [*self._run.checkpoints, step][-self._options.keep_checkpoints :]
         self._on_first_rank(lambda: self._folder.write(self._run))
         self._reporter.say(f"Saved {self._folder.checkpoint(step)}")
 
     def _export(self) -> None:
         path = self._folder.path
+        self._on_first_rank(lambda: copy_companions(self._companions, path))
         self._on_first_rank(lambda: self._work.collator.encoder.tokenizer.save_pretrained(path))
         self._pipe.save_pretrained(path)
         self._run.finished = self._work.steps

@@ -1,16 +1,23 @@
 """The weightless model to train, with its adapter, its tokenizer and its limits."""
 
 import contextlib
-import warnings
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from stagecut import StagecutError
+from stagecut.adapter.private import attention_of
+from stagecut.cli.data.batches import Collator
+from stagecut.cli.data.format_1 import Format1Encoder
 from stagecut.cli.data.tokens import Encoder
 from stagecut.cli.models import build_model, is_factory, load_config, task_of
 from stagecut.cli.text_files import read_text
+from stagecut.cli.train.companions import find_companions, processor_template
+from stagecut.cli.train.folder import FORMAT
+from stagecut.cli.train.lora import with_lora
 from stagecut.cli.train.options import TrainOptions
+from stagecut.cli.train.packing import require_records_apart
 
 _DEFAULT_LENGTH = 1024
 
@@ -18,14 +25,24 @@ _DEFAULT_LENGTH = 1024
 @dataclass(frozen=True)
 class Trainee:
     model: Any
-    encoder: Encoder
+    collator: Collator
     #: A hub name or an absolute path, which means the same from any working folder.
     name: str
     #: None unless it is on the hub.
     commit: str | None
+    #: Files to copy to the output.
+    companions: list[Path]
+
+    def stop_at(self, tokens: list[int]) -> None:
+        """Adds to the tokens at which the exported model's generation stops."""
+        stops = _stops(self.model)
+        if added := [each for each in tokens if each not in stops]:
+            self.model.generation_config.eos_token_id = [*stops, *added]
 
 
-def load_trainee(options: TrainOptions, commit: str | None) -> Trainee:
+def load_trainee(
+    options: TrainOptions, commit: str | None, version: int = FORMAT, today: date | None = None
+) -> Trainee:
     spec = str(options.model)
     if is_factory(spec):
         raise StagecutError(
@@ -43,6 +60,9 @@ def load_trainee(options: TrainOptions, commit: str | None) -> Trainee:
         raise StagecutError(f"--pack is for causal models, and {spec} is sequence-to-sequence. Drop it.")
     source = str(options.tokenizer or name)
     tokenizer = _tokenizer(source, commit if source == name else None, options)
+    companions = find_companions(name, commit, config.get_text_config() is not config)
+    if not options.chat_template and source == name:
+        tokenizer.chat_template = processor_template(companions) or tokenizer.chat_template
     model: Any = build_model(
         spec,
         task=task,
@@ -56,11 +76,23 @@ def load_trainee(options: TrainOptions, commit: str | None) -> Trainee:
 
         with contextlib.suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(name, revision=commit)
-    _check_generation_config(model)
     if task == "causal" and getattr(model, "loss_type", None) is None:
         model.loss_type = "ForCausalLM"  # What transformers falls back to, with a warning on every rank.
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    encoder = Encoder(tokenizer, _max_length(config, options), vocabulary, task == "seq2seq", options.pack)
+    encoder = (Format1Encoder if version == 1 else Encoder)(
+        tokenizer,
+        _max_length(config, options),
+        vocabulary,
+        task == "seq2seq",
+        options.pack,
+        _stops(model),
+        # Whoever loads an adapter gets the generation config of its base.
+        may_add_stops=not options.lora_rank,
+        today=today or date.today(),
+    )
+    is_flash = "flash" in attention_of(model.config)
+    if options.pack and version > 1:
+        require_records_apart(options, config, task, commit, is_flash)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise StagecutError(f"{type(model).__name__} has no gradient checkpointing. Drop the flag.")
@@ -68,9 +100,9 @@ def load_trainee(options: TrainOptions, commit: str | None) -> Trainee:
         enable()
         model.disable_input_require_grads()
     if options.lora_rank:
-        model = _with_lora(model, task, options)
+        model = with_lora(model, task, options)
         model.active_peft_config.base_model_name_or_path, model.active_peft_config.revision = name, commit
-    return Trainee(model, encoder, name, commit)
+    return Trainee(model, Collator(encoder, options.pad_multiple, is_flash), name, commit, companions)
 
 
 def _task(config: Any, spec: str) -> str:
@@ -84,18 +116,9 @@ def _task(config: Any, spec: str) -> str:
     )
 
 
-def _check_generation_config(model: Any) -> None:
-    """transformers loads sampling settings that it refuses to save, which would fail after the last step."""
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:
-        from transformers import GenerationConfig
-
-        kept = {k: v for k, v in model.generation_config.to_diff_dict().items() if k.endswith("token_id")}
-        model.generation_config = GenerationConfig(**kept)
-        warnings.warn(
-            "The model's generation config is not valid, so only its tokens are kept.", stacklevel=2
-        )
+def _stops(model: Any) -> tuple[int, ...]:
+    tokens = model.generation_config.eos_token_id
+    return () if tokens is None else (tokens,) if isinstance(tokens, int) else tuple(tokens)
 
 
 def _tokenizer(name: str, commit: str | None, options: TrainOptions) -> Any:
@@ -126,49 +149,3 @@ def _max_length(config: Any, options: TrainOptions) -> int:
             f"--max-length {options.max_length} is over the model's {limit} positions. Lower it."
         )
     return options.max_length or min(limit, _DEFAULT_LENGTH)
-
-
-def _with_lora(model: Any, task: str, options: TrainOptions) -> Any:
-    import peft
-
-    paths = [path for path, _ in model.named_modules()]
-    for target in options.lora_targets:
-        if not any(f".{path}".endswith(f".{target}") for path in paths):
-            weighted = (
-                path for path, each in model.named_modules() if getattr(each, "weight", None) is not None
-            )
-            names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in weighted))
-            raise StagecutError(f"--lora-targets {target} matches no module. The model has: {names}.")
-    rank = options.lora_rank or 0
-    config = peft.LoraConfig(
-        task_type="SEQ_2_SEQ_LM" if task == "seq2seq" else "CAUSAL_LM",
-        r=rank,
-        lora_alpha=options.lora_alpha or 2 * rank,
-        lora_dropout=options.lora_dropout or 0.0,
-        target_modules=list(options.lora_targets) or _linear_layers(model),
-    )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
-    except (ValueError, TypeError) as error:
-        raise StagecutError(f"peft cannot adapt this model: {error} Name other --lora-targets.") from error
-    if fused := getattr(adapted.active_peft_config, "target_parameters", None):
-        raise StagecutError(
-            f"LoRA on routers and fused experts ({', '.join(sorted(fused))}) cannot be compiled. "
-            "Name other --lora-targets, such as the attention projections."
-        )
-    return adapted
-
-
-def _linear_layers(model: Any) -> list[str]:
-    """All but the head. peft's "all-linear" would also take fused experts."""
-    from torch import nn
-    from transformers.pytorch_utils import Conv1D
-
-    head = model.get_output_embeddings()
-    return [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-    ]

@@ -49,10 +49,16 @@ class TrainOptions:
     data: Name | Sequence[Name] = _option(
         "data", str, (), "text, JSON, CSV or Parquet files, or a hub name", many=True
     )
+    data_weights: Sequence[float] = _option(
+        "data", float, (), "mix: each --data name's share of the rows", many=True, least=0
+    )
+    stream: bool = _option("data", bool, False, "read the data while training, and store none of it")
+    preview: bool = _option("data", bool, False, "show the first rows as the model reads them; train nothing")
     text_column: str | None = _option("data", str, None, "learn all of this column")
     prompt_column: str | Sequence[str] = _option("data", str, (), "context; several are joined", many=True)
     completion_column: str | None = _option("data", str, None, "learn this column, given the prompt")
     chat_column: str | None = _option("data", str, None, "learn the assistant's turns in this column")
+    tokens_column: str | None = _option("data", str, None, "learn this column of token numbers")
     chat_template: Name | None = _option("data", str, None, "a Jinja file in place of the tokenizer's")
     text_unit: str = _option("data", str, "line", "one record of a text file", choices=TEXT_UNITS)
     encoding: str | None = _option("data", str, None, "of files that are not UTF-8 or UTF-16, such as cp1252")
@@ -124,7 +130,7 @@ class TrainOptions:
         self._check_together()
 
     def _check_together(self) -> None:
-        for name in ("data", "output"):
+        for name in ("data",) if self.preview else ("data", "output"):
             if not getattr(self, name):
                 raise StagecutError(
                     f"{flag(name)} is missing. Training needs --data FILE and --output FOLDER."
@@ -137,14 +143,22 @@ class TrainOptions:
             ("eval_fraction", "eval_data"),
             ("eval_fraction", "eval_split"),
             ("lora_rank", "from_scratch"),
-            ("text_column", "chat_column", "prompt_column"),
-            ("text_column", "chat_column", "completion_column"),
+            ("text_column", "chat_column", "tokens_column", "prompt_column"),
+            ("text_column", "chat_column", "tokens_column", "completion_column"),
+            ("stream", "eval_fraction"),
         ):
             if len(given := [flag(name) for name in names if getattr(self, name)]) > 1:
                 raise StagecutError(f"{' and '.join(given)} exclude each other. Give one of them.")
         for name in ("lora_alpha", "lora_dropout", "lora_targets"):
             if getattr(self, name) and not self.lora_rank:
                 raise StagecutError(f"{flag(name)} has no effect without LoRA. Add --lora-rank.")
+        if self.stream and not self.steps and not self.preview:
+            raise StagecutError("--stream cannot count the rows of an epoch. Give --steps.")
+        if self.data_weights and (len(self.data_weights) != len(self.data) or 0 in self.data_weights):  # type: ignore[arg-type]
+            raise StagecutError(
+                "--data-weights needs one number above 0 for each name in --data. Put a pattern of files in "
+                "quotes, as in 'web/*.jsonl', to give them one weight."
+            )
         if self.eval_every and not (self.eval_data or self.eval_split or self.eval_fraction):
             raise StagecutError("--eval-every has nothing to evaluate. Add --eval-data or --eval-fraction.")
         try:

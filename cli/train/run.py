@@ -9,12 +9,13 @@ import torch.distributed as dist
 
 from stagecut import StagecutError
 from stagecut.cli.config_file import nearest
-from stagecut.cli.data.sources import Source
+from stagecut.cli.data.sources import open_sources
 from stagecut.cli.options import Layout, add_layout_arguments, layout_from
 from stagecut.cli.train.folder import RunFolder
 from stagecut.cli.train.launch import launch
-from stagecut.cli.train.loop import TrainResult, train_on_this_rank
+from stagecut.cli.train.loop import TrainResult, is_first_rank, train_on_this_rank
 from stagecut.cli.train.options import TrainOptions
+from stagecut.cli.train.preview import preview
 
 
 def train(options: TrainOptions, layout: Layout | None = None, **layout_options: Any) -> TrainResult:
@@ -26,6 +27,8 @@ def train(options: TrainOptions, layout: Layout | None = None, **layout_options:
     if layout is not None and layout_options:
         raise StagecutError(f"layout= and {', '.join(layout_options)} both set the layout. Give one of them.")
     layout = layout or _layout(layout_options)
+    if options.preview:
+        return preview(options, is_first_rank())
     least = layout.replicas * (layout.microbatches or 1)
     if options.batch_size < least:
         raise StagecutError(
@@ -43,7 +46,7 @@ def train(options: TrainOptions, layout: Layout | None = None, **layout_options:
     RunFolder(options.output).read()
     for name in (*options.data, *options.eval_data):  # type: ignore[misc]
         if Path(name).is_file():
-            next(iter(Source(str(name), options.reading())))
+            open_sources([str(name)], options.reading())
     if world or options.in_process or layout.processes == 1:
         return train_on_this_rank(options, layout)
     result, signal = launch(layout.processes, options.timeout, train_on_this_rank, options, layout)

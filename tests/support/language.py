@@ -1,5 +1,6 @@
 """Tiny language models and data for the tests of `stagecut train`."""
 
+import itertools
 import json
 import shutil
 import string
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 PAIRS = [
@@ -64,3 +65,21 @@ def letter_tokenizer(template=None):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="_", eos_token="$", chat_template=template
     )
+
+
+def byte_tokenizer(template=None):
+    """A token for each byte and for each role's name in angle brackets. `$`, token 0, ends a record."""
+    letters = ["$", *sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {"$"})]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(letters)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([f"<{name}>" for name in ("system", "user", "assistant", "tool", "end")])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="$", chat_template=template)
+
+
+def marked(tokenizer, row):
+    """A row's text, with brackets around what is learnt."""
+    learnt = [False, *(label != -100 for label in row.labels[1:])]
+    runs = itertools.groupby(zip(learnt, row.input_ids, strict=True), key=lambda each: each[0])
+    texts = [(is_learnt, tokenizer.decode([token for _, token in run])) for is_learnt, run in runs]
+    return "".join(f"[{text}]" if is_learnt else text for is_learnt, text in texts)
