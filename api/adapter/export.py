@@ -1,4 +1,4 @@
-"""The folders that transformers' and peft's own `save_pretrained` would write."""
+"""The folders that transformers', diffusers' and peft's own `save_pretrained` would write."""
 
 import copy
 import re
@@ -21,6 +21,8 @@ from stagecut.runtime.weights.stored import Stored
 _ADAPTER_FILE = "adapter_model.safetensors"
 # `from_pretrained` applies an adapter that it finds beside the weights.
 _STALE = re.compile(rf"{WEIGHT_FILES.pattern}|adapter_model\.safetensors|adapter_config\.json")
+_DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
+_DIFFUSERS_STALE = re.compile(rf"(diffusion_pytorch_)?{WEIGHT_FILES.pattern}")
 
 
 def folder_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
@@ -29,7 +31,23 @@ def folder_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequen
         return _adapter_format(model, metas, aliases)
     if is_pretrained(model):
         return _pretrained_format(model, metas, aliases)
+    if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        return _diffusers_format(model, metas, aliases)
     return Format([[name] for name in metas])
+
+
+def _diffusers_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+    """Its `from_pretrained` ties nothing, and so needs every name of a weight."""
+    encode = partial(_under_names, aliases)
+    return Format([[name] for name in metas], encode, model.save_config, _DIFFUSERS_FILE, _DIFFUSERS_STALE)
+
+
+def _under_names(names: Mapping[str, Sequence[str]], tensors: Tensors) -> Tensors:
+    return {
+        path: tensor.clone() if number else tensor
+        for name, tensor in tensors.items()
+        for number, path in enumerate(names[name])
+    }
 
 
 def _pretrained_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
@@ -44,13 +62,7 @@ def _pretrained_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequenc
         if paths := [path for path in paths if path not in skipped]:
             saved_as[name] = paths
 
-    def own_names(tensors: Tensors) -> Tensors:
-        return {
-            path: tensor.clone() if number else tensor
-            for name, tensor in tensors.items()
-            for number, path in enumerate(saved_as[name])
-        }
-
+    own_names = partial(_under_names, saved_as)
     skeleton = MetaModel(model)
     for name, meta in metas.items():
         for path in aliases[name]:
@@ -94,6 +106,10 @@ def _describe(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtype
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
         # Its `save_pretrained` refuses settings that loading accepts, such as a temperature without sampling.
@@ -110,18 +126,22 @@ def _adapter_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[s
     [(adapter, config)] = model.peft_config.items()
     prefix = "base_model.model." if is_pretrained(model) else ""
 
-    def select(tensors: Tensors) -> Tensors:
+    def select(tensors: Tensors, embeddings: bool | str) -> Tensors:
         state = {path: tensor for name, tensor in {**metas, **tensors}.items() for path in aliases[name]}
-        return get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+        return get_peft_model_state_dict(model, state, adapter, save_embedding_layers=embeddings)
+
+    # peft adds the embeddings if they were resized or adapted, and may ask the hub to find that out.
+    saved_metas = select({}, "auto")
+    has_embeddings = len(saved_metas) > len(select({}, False))
 
     def encode(tensors: Tensors) -> Tensors:
-        return {prefix + key: tensor.clone() for key, tensor in select(tensors).items()}
+        return {prefix + key: tensor.clone() for key, tensor in select(tensors, has_embeddings).items()}
 
     def describe(folder: Path) -> None:
         saved = copy.deepcopy(config)
         saved.inference_mode = True
         saved.save_pretrained(folder)
 
-    chosen = {id(meta) for meta in select({}).values()}
+    chosen = {id(meta) for meta in saved_metas.values()}
     names = [name for name, meta in metas.items() if id(meta) in chosen]
     return Format([names], encode, describe, _ADAPTER_FILE, re.compile(re.escape(_ADAPTER_FILE)))

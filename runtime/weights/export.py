@@ -17,7 +17,7 @@ from stagecut.runtime.job.host_messages import receive, send
 from stagecut.runtime.job.hypercube import children, parent, subtree
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.regions import Region
-from stagecut.runtime.weights.files import INDEX_FILE, SINGLE_FILE
+from stagecut.runtime.weights.files import SINGLE_FILE
 
 Tensors = dict[str, torch.Tensor]
 #: The boxes of each tensor that this rank has to supply.
@@ -43,6 +43,10 @@ class Format:
     single_file: str = SINGLE_FILE
     #: The files of an earlier save that a loader would mix with this one's.
     stale: re.Pattern[str] = WEIGHT_FILES
+
+    @property
+    def index_file(self) -> str:
+        return f"{self.single_file}.index.json"
 
 
 def export(
@@ -142,20 +146,24 @@ class _Writer:
         return files
 
     def write(self, tensors: Tensors, number: int, count: int) -> None:
-        file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else self._format.single_file
+        file = self._format.single_file
+        if count > 1:
+            file = f"{Path(file).stem}-{number:05}-of-{count:05}.safetensors"
         encoded = {key: tensor.contiguous() for key, tensor in self._format.encode(tensors).items()}
         save_file(encoded, self.staging / file, metadata={"format": "pt"})
         self._homes.update(dict.fromkeys(encoded, file))
         self._bytes += sum(tensor.nbytes for tensor in encoded.values())
         if number == count > 1:
             index = {"metadata": {"total_size": self._bytes}, "weight_map": self._homes}
-            (self.staging / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+            (self.staging / self._format.index_file).write_text(
+                json.dumps(index, indent=2, sort_keys=True) + "\n"
+            )
 
     def publish(self) -> None:
         """What a loader opens first goes first and comes last, so a kill never leaves a loadable mixture."""
 
         def is_entry(file: Path) -> bool:
-            return file.name in (INDEX_FILE, self._format.single_file)
+            return file.name in (self._format.index_file, self._format.single_file)
 
         for file in sorted(self._folder.iterdir(), key=is_entry, reverse=True):
             if self._format.stale.fullmatch(file.name):

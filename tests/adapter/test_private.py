@@ -114,6 +114,11 @@ def test_a_config_tells_its_classes_and_how_its_layers_differ():
     assert private.layer_overrides(vars(uneven)) == {1: {"intermediate_size": 6}}
 
 
+def test_a_built_model_tells_its_attention():
+    assert private.attention_of(tiny("llama", attn_implementation="eager").config) == "eager"
+    assert private.attention_of(tiny("llama").config) == "sdpa"
+
+
 def test_a_fingerprint_follows_the_contents():
     first, same, other = (private.fingerprint_of(datasets.Dataset.from_dict({"a": [x]})) for x in (1, 1, 2))
     assert first == same != other

@@ -163,6 +163,38 @@ def test_a_failure_reaches_every_rank_and_leaves_the_earlier_save(ranks, tmp_pat
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_adapter_keeps_embeddings_that_were_resized(tmp_path, is_tied):
+    peft = pytest.importorskip("peft")
+    tiny("llama", tie_word_embeddings=is_tied).save_pretrained(tmp_path / "base")
+
+    def resized():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+        return model
+
+    model = peft.get_peft_model(
+        resized(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    )
+    with pytest.warns(UserWarning, match="has been resized"):
+        save(model, tmp_path / "ours")
+    with pytest.warns(UserWarning, match="has been resized"):
+        model.save_pretrained(tmp_path / "theirs")
+    assert_same(*(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("ours", "theirs")))
+    reloaded = peft.PeftModel.from_pretrained(resized(), tmp_path / "ours")
+    assert_same(reloaded(**batch_for("llama")).logits, model(**batch_for("llama")).logits)
+
+
+def test_diffusers_loads_its_model_from_one_file_or_several(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    for file_bytes in (10**9, 5000, 10**9):
+        model = diffusers.UNet2DModel(**blocks, layers_per_block=1, norm_num_groups=2)
+        save(model, tmp_path, file_bytes=file_bytes)
+        assert (len(list(tmp_path.iterdir())) > 2) == (file_bytes == 5000)
+        assert_same(diffusers.UNet2DModel.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
 def test_a_peft_model_saves_its_adapter(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
