@@ -71,20 +71,21 @@ def _read_inside(node: fx.Node) -> tuple[str, ...]:
     return call.parameters if call else ()
 
 
+def _read_whole(ir: IR, calls: Mapping[fx.Node, DividedCall]) -> Iterator[str]:
+    for node in (each for each in ir.graph.nodes if each not in calls):
+        yield from [str(node.target)] if info(node).weight else _read_inside(node)
+
+
 def weight_reads(ir: IR, calls: Mapping[fx.Node, DividedCall]) -> Iterator[tuple[str, State]]:
-    for node in ir.graph.nodes:
-        if node in calls:
-            yield from calls[node].reads(node)
-        else:
-            yield from ((name, WHOLE) for name in _read_inside(node))
-            yield from [(str(node.target), WHOLE)] * info(node).weight
+    for node, divided in calls.items():
+        yield from divided.reads(node)
+    yield from ((name, WHOLE) for name in _read_whole(ir, calls))
 
 
 def apply(ir: IR, calls: Mapping[fx.Node, DividedCall], stored: Mapping[str, State], axis: Axis) -> None:
     """A value stays divided between calls if all of its readers take it so. Otherwise it is gathered."""
-    for node in (each for each in ir.graph.nodes if each not in calls):
-        for name in _read_inside(node):
-            _require_stored_as(name, WHOLE, stored)
+    for name in _read_whole(ir, calls):
+        _require_stored_as(name, WHOLE, stored)
     store(ir, axis, stored)
     for divided in dict.fromkeys(calls.values()):
         divided.rewrite(stored, axis, ir)

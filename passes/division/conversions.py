@@ -33,6 +33,7 @@ class Converter:
     def convert(self, value: fx.Node, have: State, want: State) -> fx.Node:
         if have == want:
             return value
+        assert want is not PARTIAL, "only a step makes terms"
         if isinstance(have, Split):
             return self._from_split(value, have, want)
         if isinstance(want, Split):

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
+import torch
+from torch import fx, nn
 
 from stagecut.compiler import StagecutError, info, specs
-from stagecut.passes.division.labels import Label, Labels, labelled
-from stagecut.passes.division.steps import is_tensor
+from stagecut.passes.division.labels import Label, Labels, is_pointwise, labelled
+from stagecut.passes.division.steps import is_tensor, torch_name
 from stagecut.passes.private import operator_of
 
 _PATTERN = re.compile(r"(\.\.\.)?[a-z_]*")
@@ -79,6 +80,30 @@ def kernel_name(kernel: Any) -> str:
     if isinstance(kernel, str) or hasattr(kernel, "overloads"):
         return str(kernel)
     return f"{getattr(kernel, '__module__', '')}.{getattr(kernel, '__qualname__', kernel)}"
+
+
+def is_spelled_out_activation(node: fx.Node, module: nn.Module) -> bool:
+    """Whether a module is a run of pointwise operations, whose constants do not follow from its shapes."""
+    call, effects = info(node).call, info(node).effects
+    inner = list(call.body.nodes)[1:-1] if call and not (call.flat or call.as_graph) else []
+    if (
+        len(inner) < 3
+        or len(node.args) != 1
+        or node.kwargs
+        or effects.random
+        or effects.writes
+        or effects.state
+    ):
+        return False
+    if (
+        not all(is_pointwise(torch_name(each) or "") for each in inner)
+        or not specs(node)[0].dtype.is_floating_point
+    ):
+        return False
+    rank = len(specs(node)[0].shape)
+    with torch.no_grad():
+        one, many = (module.forward(torch.full([size] * rank, 0.7, device="cpu")) for size in (1, 2))
+    return torch.allclose(one, many)
 
 
 _HEADS = "__h_"

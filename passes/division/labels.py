@@ -94,6 +94,7 @@ def _along(position: int, default: int | None = None) -> Callable[[fx.Node], Lab
     def rule(node: fx.Node) -> Labels | None:
         dim = argument(node, position, "dim", node.kwargs.get("dims", default))
         dims = dim if isinstance(dim, list | tuple) else [dim]
+        dims = [*dims, *node.args[2:]] if node.target == "flip" else dims
         ranks = {len(spec.shape) for each in (node, *node.all_input_nodes) for spec in specs(each)}
         if not dims or not all(isinstance(each, int) for each in dims) or len(ranks) > 1:
             return None
@@ -238,7 +239,7 @@ def _permutation(node: fx.Node) -> Labels | None:
 def _stack(node: fx.Node) -> Labels | None:
     dims: Any = node.args[0]
     kept = _dims(node)
-    del kept[argument(node, 1, "dim", node.kwargs.get("axis", 0))]
+    del kept[argument(node, 1, "dim", 0)]
     return labelled(node, [(source, kept) for source in dims])
 
 

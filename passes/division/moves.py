@@ -102,7 +102,7 @@ def _cat(node: fx.Node, need: Split) -> Step | None:
     sources: Any = node.args[0]
     if any(len(shape(source)) != len(shape(node)) for source in sources):
         return None
-    if argument(node, 1, "dim", node.kwargs.get("axis", 0)) % len(shape(node)) != need.dim:
+    if argument(node, 1, "dim", 0) % len(shape(node)) != need.dim:
         return Step(need, dict.fromkeys(sources, need))
     wants: dict[fx.Node, State] = {}
     for source, window in zip(sources, _windows([shape(each)[need.dim] for each in sources]), strict=True):

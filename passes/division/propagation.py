@@ -72,7 +72,7 @@ class Analysis:
         for node in reversed(self.nodes):
             if node.op == "output":
                 steps[node] = Step(WHOLE, dict.fromkeys(self.results, WHOLE) | dict(results or {}))
-            elif node in self.fixed and not is_item(node):
+            elif (node in self.fixed or self._is_kept_together(node)) and not is_item(node):
                 steps[node] = Step.undivided(node)
             elif node.op in ("placeholder", "get_attr"):
                 steps[node] = Step(join(wishes(node, steps)), {})
@@ -82,11 +82,14 @@ class Analysis:
                 steps[item] = Step(steps[node].item(item.args[1]), {})  # type: ignore[arg-type]
         return steps
 
+    def _is_kept_together(self, node: fx.Node) -> bool:
+        """Whether it has no one tensor as its result, nor several that can be converted one by one."""
+        apart = node.users and all(is_item(user) and user not in self.fixed for user in node.users)
+        return not (is_tensor(node) or apart)
+
     def _needs(self, node: fx.Node, steps: Mapping[fx.Node, Step]) -> Needs:
         if is_tensor(node):
             return [join(wishes(node, steps))]
-        if not node.users or any(not is_item(user) or user in self.fixed for user in node.users):
-            return [WHOLE]
         asked: list[list[State]] = [[] for _ in specs(node)]
         for item in node.users:
             asked[item.args[1]] += wishes(item, steps)  # type: ignore[index]

@@ -27,18 +27,20 @@ def rewrite(
     made: dict[tuple[fx.Node, State, bool], fx.Node] = {}
 
     def convert(source: fx.Node, want: State, user: fx.Node) -> fx.Node:
-        have, trains = held[source], specs(source)[0].requires_grad and _has_gradient(user)
+        have, records = held[source], user.op == "output" or info(user).context.grad
+        # Under no_grad a view of a whole weight still claims a gradient, and its collective sends nothing.
+        trains, key = specs(source)[0].requires_grad and (records or have is WHOLE), (source, want, records)
         # A value that is written later must be converted anew for each reader.
-        if (source, want, trains) in made and not info(user).effects.writes and source not in analysis.fixed:
-            return made[source, want, trains]
+        if key in made and source not in analysis.fixed:
+            return made[key]
         value = source
         if not is_local(have, want, trains):
             # One exchange serves all readers.
             hubs = (hub for hub in (WHOLE, SHARED) if hub in wanted[source] and hub not in (have, want))
             if want is not WHOLE and (hub := next(hubs, None)):
                 value, have = convert(source, hub, user), hub
-        made[source, want, trains] = Converter(Editor(user, axis), trains).convert(value, have, want)
-        return made[source, want, trains]
+        made[key] = Converter(Editor(user, axis), trains).convert(value, have, want)
+        return made[key]
 
     for node in analysis.nodes:
         step, editor = steps[node], Editor(node, axis)
@@ -52,15 +54,10 @@ def rewrite(
             node.all_input_nodes[0] if info(node).effects.writes and node not in analysis.fixed else None
         )
         local = {each: convert(each, want, node) for each, want in step.wants.items() if is_tensor(each)}
-        if written is not None and (local[written] is not written or written not in private):
+        if written is not None and (held[written] != step.wants[written] or written not in private):
             local[written] = editor.call("clone", local[written])
-        node.args, node.kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda each, to=local: to.get(each, each)
-        )  # type: ignore[misc]
+        inputs = {each: each for each in node.all_input_nodes} | local
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
     for node in analysis.nodes:
         if edit := steps[node].edit:
             edit(Editor(node, axis))
-
-
-def _has_gradient(user: fx.Node) -> bool:
-    return user.op == "output" or info(user).context.grad

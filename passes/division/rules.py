@@ -11,8 +11,14 @@ from torch import fx
 
 from stagecut.compiler import IR, all_reduce, info, replicate, set_item, specs
 from stagecut.passes.division.indices import coarsened, joined
-from stagecut.passes.division.kernels import BUILT_IN, KernelRule, kernel_name, kernel_of
-from stagecut.passes.division.labels import Labels, is_depthwise, is_pointwise, labels_of
+from stagecut.passes.division.kernels import (
+    BUILT_IN,
+    KernelRule,
+    is_spelled_out_activation,
+    kernel_name,
+    kernel_of,
+)
+from stagecut.passes.division.labels import Labels, is_depthwise, labels_of
 from stagecut.passes.division.moves import CUTS, MOVES, RESHAPES, cut, reshaped
 from stagecut.passes.division.states import PARTIAL, SHARED, Split, State, join
 from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, shape, torch_name
@@ -24,23 +30,26 @@ class Rules:
 
     def __init__(self, declared: Mapping[Any, KernelRule]) -> None:
         self._declared = BUILT_IN | {kernel_name(kernel): rule for kernel, rule in declared.items()}
+        #: The names of the declared kernels that no graph has called so far.
+        self.unused = [kernel_name(kernel) for kernel in declared]
+        self._activations: set[fx.Node] = set()
         self._labels: dict[fx.Node, Labels | None] = {}
 
     def flattened(self, ir: IR, node: fx.Node) -> fx.Graph:
-        """The call's graph. Kernels with a rule stay calls, as do fused activations, which get one."""
+        """The call's graph. Kernels with a rule stay calls, and so do activations that a pass might fuse."""
 
         def is_kernel(each: fx.Node) -> bool:
-            call, name = info(each).call, kernel_name(kernel_of(each))
+            call = info(each).call
             if call is None or call.parameters:
                 return False
-            is_fused = any(override.author == "FuseKernels" for override in ir.overrides.get(call.path, ()))
-            if is_fused and all(
-                is_pointwise(torch_name(inner) or "") for inner in list(call.body.nodes)[1:-1]
-            ):
-                self._declared.setdefault(name, KernelRule({0: "..."}, "..."))
-            return name in self._declared
+            if each.op == "call_module" and is_spelled_out_activation(each, ir.modules[call.path]):
+                self._activations.add(each)
+            return each in self._activations or kernel_name(kernel_of(each)) in self._declared
 
-        return ir.flattened(node, is_kernel)
+        graph = ir.flattened(node, is_kernel)
+        called = {kernel_name(kernel_of(each)) for each in graph.nodes}
+        self.unused = [name for name in self.unused if name not in called]
+        return graph
 
     def labels(self, node: fx.Node) -> Labels | None:
         if node not in self._labels:
@@ -49,6 +58,8 @@ class Rules:
 
     def _find_labels(self, node: fx.Node) -> Labels | None:
         rule, call = self._declared.get(kernel_name(kernel_of(node))), info(node).call
+        if node in self._activations:
+            rule = KernelRule({0: "..."}, "...")
         if rule is None:
             return labels_of(node)
         return None if call and call.parameters else rule.labels(node)
@@ -60,6 +71,7 @@ class Rules:
             return None
         if name in CUTS and (step := cut(node, needs)):
             return step
+        need = need.occupied().plain() if isinstance(need, Split) else need
         if not isinstance(need, Split):
             # Unlike a backward that the user wrote, torch's own are sure to be linear in the gradient.
             is_known = name or node.target is set_item or self.labels(node)

@@ -90,6 +90,11 @@ class Split:
         left = without((range(self.period),), merged(itertools.chain(*self.parts)))
         return replace(self, parts=(merged(self.parts[0] + left), *self.parts[1:]))
 
+    def occupied(self) -> "Split":
+        """With an index for each rank that has none, since many kernels refuse an empty tensor."""
+        some = next((part[0][:1] for part in self.parts if part), range(1))
+        return replace(self, parts=tuple(part or (some,) for part in self.parts))
+
     def includes(self, other: "Split") -> bool:
         if self.dim != other.dim:
             return False

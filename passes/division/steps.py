@@ -90,7 +90,10 @@ def torch_name(node: fx.Node) -> str | None:
 
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    if position < len(node.args):
+        return node.args[position]
+    # torch also takes numpy's word for a dimension.
+    return node.kwargs.get(name, node.kwargs.get("axis", default) if name == "dim" else default)
 
 
 def draws(node: fx.Node) -> bool:

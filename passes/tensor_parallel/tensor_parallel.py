@@ -1,3 +1,4 @@
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -57,7 +58,8 @@ class TensorParallel(Pass):
             raise StagecutError(
                 f"degree={self.degree} divides nothing: no block has a matrix product that is at least "
                 f"{self.degree} wide and can be reached. Use a smaller degree, name other blocks with "
-                f"BlockGrouping(blocks=[...]), or remove TensorParallel. {' '.join(survey.notes())}".strip()
+                f"BlockGrouping(blocks=[...]), or put TensorParallel before the passes that wrap "
+                f"blocks. {' '.join(survey.notes())}".strip()
             )
         if not survey.shares_layouts(stored):
             survey = _Survey(self, ir, stored)
@@ -79,25 +81,31 @@ class _Survey:
         between: dict[fx.Node, Split] = {}
         for node in ir.graph.find_nodes(op="call_module"):
             details, arriving = ir.info(node), tuple(map(between.get, tensor_inputs(node)))
+            layouts = tuple(map((stored or {}).get, details.call.parameters if details.call else ()))
             if reason := details.leaf or ir.why_closed(node):
                 self._closed[reason] += [str(node.target)] * details.block
-            elif details.call and (details.block or any(arriving)):
-                key = ir.likeness(node), arriving, tuple(map((stored or {}).get, details.call.parameters))
-                if key not in known:
-                    known[key] = self._divide(node, arriving)
-                if divided := known[key]:
+            elif details.block or any(arriving) or any(layouts):
+                kind = ir.likeness(node), layouts
+                if (kind, arriving) not in known:
+                    known[kind, arriving] = self._divide(node, arriving, any(layouts))
+                if divided := known[kind, arriving]:
+                    # The first block divides its input itself, and the next ones are handed theirs so.
+                    taken = tuple(each if isinstance(each, Split) else None for each in divided.inputs)
+                    known.setdefault((kind, taken), divided)
                     self.calls[node] = divided
                     between |= {
                         at: each for at, each in divided.results(node).items() if isinstance(each, Split)
                     }
 
-    def _divide(self, node: fx.Node, arriving: tuple[Split | None, ...]) -> DividedCall | None:
+    def _divide(self, node: fx.Node, arriving: tuple[Split | None, ...], must: bool) -> DividedCall | None:
         analysis, ranks = Analysis(self._rules.flattened(self._ir, node), self._rules), self._options.degree
         inputs = dict(zip(analysis.graph.find_nodes(op="placeholder"), arriving, strict=True))
         if not info(node).block:
             # A norm after the last block, say.
             entering = {each: split for each, split in inputs.items() if split}
             if find_products(analysis) or not analysis.follow(entering).keys() >= set(analysis.results):
+                entering = {}
+            if not (entering or must):
                 return None
             steps = by_tokens(analysis, analysis.propagate(lambda *_: None), entering)
             return DividedCall(str(node.target), analysis, steps, entering)
@@ -135,7 +143,15 @@ class _Survey:
         return len(layouts) == len(set(self.calls.values()))
 
     def notes(self) -> list[str]:
-        lines = []
+        lines = [
+            f"the rule for {name} is not used, since no block calls it as an autograd function, a custom "
+            "operator or a module without weights."
+            for name in self._rules.unused
+        ]
+        if self._options.sequence and not any(divided.entering for divided in self.calls.values()):
+            lines.append(
+                "nothing is divided by tokens: there are too few, or no block returns a value like its input."
+            )
         for reason, paths in self._closed.items():
             if paths:
                 others = f", like {len(paths) - 1} more," * (len(paths) > 1)
@@ -146,7 +162,7 @@ class _Survey:
         for divided in self.calls.values():
             for node in self._without_rule[divided]:
                 name = torch_name(node) or kernel_name(kernel_of(node)).rpartition(".")[2]
-                costs[name, info(node).origin.source] += info(node).cost.total
+                costs[name, os.path.basename(info(node).origin.source)] += info(node).cost.total
         total = sum(info(node).cost.total for node in self.calls) or 1.0
         return lines + [
             f"{name} ({source}) has no rule, so each rank computes it whole: "

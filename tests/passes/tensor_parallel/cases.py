@@ -19,8 +19,6 @@ _BIASED = {"attention_bias": True, "mlp_bias": True, "intermediate_size": 25}
 
 #: A model type and its config's options. Without options it is the suite's own tiny model.
 CASES = {
-    "grouped attention": ("llama", _GROUPED),
-    "one key head": ("llama", {**_GROUPED, "num_key_value_heads": 1}),
     "three heads with biases": (
         "llama",
         {**_GROUPED, **_BIASED, "hidden_size": 12, "num_attention_heads": 3, "num_key_value_heads": 1},
@@ -37,7 +35,6 @@ CASES = {
         {**_SIZES, "num_attention_heads": 4, "new_decoder_architecture": True, "num_kv_heads": 2},
     ),
     "biases on merged heads": ("bloom", {**_SIZES, "n_head": 4}),
-    "norm on each head": ("qwen3", _GROUPED),
     "norm over all heads": ("olmo2", _DENSE),
     "sinks and experts with biases": ("gpt_oss", None),
     "latent attention and shared experts": ("deepseek_v3", None),

@@ -9,9 +9,9 @@ from tests.support.layouts import Trial
 
 
 def matches(case, sequence):
-    example = batch(case, rows=1, length=7)
+    example = batch(case, rows=1, length=5)
     trial = Trial(build(case), passes(sequence=sequence), example, microbatches=1)
-    trial.train(example, steps=1)
+    trial.step(example)
     held = dict(trial.pipe.named_parameters())
     whole = dict(trial.reference.named_parameters())
     names = [name for name in whole if re.search(r"\.\d+\.", name)]

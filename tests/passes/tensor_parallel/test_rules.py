@@ -1,0 +1,172 @@
+"""Single operations between a column and a row product, with all ranks in one process."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import stagecut as sc
+from stagecut.passes import BlockGrouping, KernelRule, LeafFusion, StageAssignment, TensorParallel
+from tests.support.layouts import Trial
+
+WIDTH, HIDDEN = 4, 12
+
+
+class Block(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.middle, self.up, self.down = middle, nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.gain = nn.Parameter(torch.randn(HIDDEN))
+
+    def forward(self, x):
+        return x + self.down(self.middle(self.up(x.tanh()), self.gain)) / 4
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def trial(middles, degree=2, **options):
+    torch.manual_seed(0)
+    model, example = Stack(*map(Block, middles)), (torch.randn(2, 5, WIDTH),)
+    passes = [LeafFusion(), BlockGrouping([Block]), TensorParallel(degree, **options), StageAssignment()]
+    done = Trial(model, passes, example, microbatches=1)
+    done.step(example)
+    return done.pipe.plan.to_dict()
+
+
+def heads(x):
+    return x.unflatten(-1, (6, 2))
+
+
+def scan_merged_heads(x, gain):
+    merged = heads(x).transpose(1, 2).reshape(12, 5, 2)
+    return merged.cumsum(1).view(2, 6, 5, 2).movedim(1, 2).flatten(2)
+
+
+def write_slices(x, gain):
+    buffer = heads(x).new_empty(2, 5, 6, 2)
+    buffer[..., :1].copy_(heads(x)[..., 1:])
+    buffer[..., 1] = heads(x).sum(-1)
+    return buffer.flatten(-2)
+
+
+def write_in_place(x, gain):
+    x += gain
+    return functional.relu(x, inplace=True)
+
+
+def write_to_a_view(x, gain):
+    x[:, 0].mul_(2)
+    return x
+
+
+def hook(x, gain):
+    x.register_hook(lambda gradient: gradient / gradient.norm())
+    return x.sin() + x
+
+
+DIVIDED = [
+    lambda x, gain: torch.stack([x[..., 1::2].sin(), x[..., ::2]], -1).flatten(-2),
+    lambda x, gain: torch.cat([x[..., 7:], x[..., :7].sin()], -1),
+    lambda x, gain: torch.cat(x.split([3, 4, 5], -1)[::-1], -1),
+    lambda x, gain: x.chunk(3, -1)[1].repeat_interleave(3, -1),
+    lambda x, gain: x.narrow(-1, 3, 6)[..., None].expand(-1, -1, -1, 2).reshape_as(x),
+    scan_merged_heads,
+    lambda x, gain: torch.einsum("bshd,bthd,bthe->bshe", heads(x), heads(x.sin()), heads(x)).flatten(2),
+    lambda x, gain: functional.layer_norm(heads(x), (2,), gain[:2], eps=0.5).flatten(2),
+    lambda x, gain: functional.layer_norm(x, (HIDDEN,), gain, gain.sin()),
+    lambda x, gain: functional.rms_norm(x, (HIDDEN,), gain),
+    lambda x, gain: x * x.square().mean(-1, keepdim=True).rsqrt() * (1 + gain),
+    lambda x, gain: functional.conv1d(x.mT, gain.view(-1, 1, 1).repeat(1, 1, 3), padding=1, groups=HIDDEN).mT,
+    lambda x, gain: (heads(x) - heads(x).max(-1, keepdim=True).values).softmax(1).flatten(2),
+    lambda x, gain: functional.pad(x[:, [0, 2, 1]], (0, 0, 1, 1)).flip(1).where(x > 0, gain),
+    write_slices,
+    write_in_place,
+]  # fmt: skip
+WHOLE = [
+    lambda x, gain: x.softmax(-1),
+    lambda x, gain: x.roll(1, -1),
+    lambda x, gain: x[..., torch.arange(HIDDEN).flip(0)],
+    lambda x, gain: x / x.amax(),
+    lambda x, gain: x.flip(1, 2),
+    lambda x, gain: x.cumsum(axis=2),
+    write_to_a_view,
+    hook,
+]
+
+
+def gathers(plan):
+    return sum(row["forward"] for row in plan["collectives"] if row["kind"] == "all-gather")
+
+
+def test_operations_with_a_rule_need_no_gather():
+    plan = trial(DIVIDED)
+    assert gathers(plan) == 0
+    assert not [note for note in plan["notes"] if "no rule" in note]
+
+
+@pytest.mark.slow
+def test_uneven_parts_of_units_and_of_tokens():
+    trial(DIVIDED + WHOLE, degree=5, sequence=True)
+
+
+def test_an_operation_without_a_rule_is_computed_whole_and_named():
+    notes = "\n".join(trial(WHOLE)["notes"])
+    for name in ("softmax", "roll"):
+        assert f"{name} (test_rules.py:" in notes
+    assert "% of the blocks' work" in notes
+
+
+class Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(y := x.tanh(), gain)
+        return y * gain
+
+    @staticmethod
+    def backward(ctx, gradient):
+        y, gain = ctx.saved_tensors
+        return gradient * gain * (1 - y**2), (gradient * y).sum((0, 1))
+
+
+class ClipGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
+
+
+@torch.library.custom_op("stagecut_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda ctx, gradient: 2 * gradient)
+KERNELS = [lambda x, gain: Squash.apply(x, gain), lambda x, gain: doubled(x)]
+
+
+def test_a_kernel_is_divided_only_by_a_rule_since_its_backward_may_mix():
+    plan = trial([*KERNELS, lambda x, gain: ClipGradient.apply(x)])
+    assert gathers(plan) == 3
+    rules = {Squash: KernelRule({0: "...c", 1: "c"}, "...c"), doubled: KernelRule({0: "..."}, "...")}
+    plan = trial(KERNELS, rules=rules | {heads: rules[doubled]})
+    assert gathers(plan) == 0
+    assert [note for note in plan["notes"] if "is not used" in note and ".heads" in note]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: TensorParallel(0), "degree"),
+        (lambda: TensorParallel(2, sequence="yes"), "True or False"),
+        (lambda: TensorParallel(2, rules={Squash: "..."}), "KernelRule"),
+        (lambda: KernelRule({0: "aa"}, "a"), "no pattern"),
+        (lambda: KernelRule("...", "..."), "map arguments"),
+        (lambda: trial(KERNELS, rules={Squash: KernelRule({0: "c"}, "...c")}), "3 dimensions"),
+        (lambda: trial(KERNELS, degree=13), "divides nothing"),
+    ],
+)
+def test_refusals(make, message):
+    with pytest.raises(sc.StagecutError, match=message):
+        make()
