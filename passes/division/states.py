@@ -72,6 +72,8 @@ class Split:
 
     def with_period(self, period: int) -> "Split":
         """The same, written for a multiple of its period."""
+        if period == self.period:
+            return self
         parts = tuple(repeated(part, self.period, period // self.period) for part in self.parts)
         return replace(self, period=period, parts=parts)
 

@@ -1,5 +1,6 @@
 """Chooses how each weight is stored, from the states in which the divided graphs read it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -15,13 +16,15 @@ def choose_storage(ir: IR, axis: Axis, reads: Iterable[tuple[str, State]]) -> di
     by_name = defaultdict(list)
     for name, state in reads:
         by_name[name].append(state)
-    joined = {name: join(states) for name, states in by_name.items()}
-    ir.decisions[key] = {
-        name: state.spread().complete() if isinstance(state, Split) else state
-        for name, state in joined.items()
-        if state is not WHOLE
-    }
+    storage = functools.cache(_storage)
+    chosen = {name: storage(*states) for name, states in by_name.items()}
+    ir.decisions[key] = {name: state for name, state in chosen.items() if state is not WHOLE}
     return dict(ir.decisions[key])
+
+
+def _storage(*reads: State) -> State:
+    state = join(reads)
+    return state.spread().complete() if isinstance(state, Split) else state
 
 
 def store(ir: IR, axis: Axis, stored: Mapping[str, State]) -> None:
