@@ -15,7 +15,7 @@ from stagecut.compiler.errors import StagecutError, near_matches, printable, req
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import Cost, info, is_under, specs
-from stagecut.compiler.graph.primitives import set_item, tensor_inputs
+from stagecut.compiler.graph.primitives import RuntimeDevice, set_item, tensor_inputs
 from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.patterns import operation_name
@@ -40,6 +40,7 @@ __all__ = [
     "Pass",
     "PerRank",
     "Prediction",
+    "RuntimeDevice",
     "Selector",
     "StagecutError",
     "all_gather",

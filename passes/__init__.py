@@ -2,6 +2,7 @@
 
 from stagecut.passes.block_grouping import BlockGrouping
 from stagecut.passes.compile_blocks import CompileBlocks
+from stagecut.passes.context_parallel.context_parallel import ContextParallel
 from stagecut.passes.division.kernels import KernelRule
 from stagecut.passes.expert_partition import ExpertPartition
 from stagecut.passes.fuse_kernels import FuseKernels
@@ -14,6 +15,7 @@ from stagecut.passes.tensor_parallel.tensor_parallel import TensorParallel
 __all__ = [
     "BlockGrouping",
     "CompileBlocks",
+    "ContextParallel",
     "ExpertPartition",
     "FuseKernels",
     "FusedLoss",

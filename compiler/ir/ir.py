@@ -105,6 +105,10 @@ class IR:
             self.inference.refresh(node.graph, until=node)
         return info(node)
 
+    def refresh(self, until: fx.Node | None = None) -> None:
+        """Infers shapes and costs again after edits, up to this node. The end of a pass does so by itself."""
+        self.inference.refresh(self.graph, until)
+
     def find(self, selector: Any = None, *, role: str | None = None) -> list[fx.Node]:
         """The calls of a module class or path glob, or of a function such as `torch.tanh`, in order.
 

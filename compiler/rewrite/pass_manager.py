@@ -1,4 +1,4 @@
-"""Runs a list of passes as written, checking the list first and the IR after each."""
+"""Runs a list of passes in order, checking the list first and the IR after each."""
 
 import abc
 import time
@@ -28,6 +28,8 @@ class Pass(abc.ABC):
     needs: ClassVar[tuple[str, ...]] = ()
     gives: ClassVar[tuple[str, ...]] = ()
     precedes: ClassVar[tuple[str, ...]] = ()
+    #: It waits for the later passes that give these facts.
+    follows: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def run(self, ir: IR) -> None: ...
@@ -40,9 +42,21 @@ def pass_name(each: object) -> str:
     return str(getattr(each, "__name__", type(each).__name__))
 
 
+def in_running_order(passes: Sequence[PassLike]) -> list[PassLike]:
+    """As written, but a pass that `follows` a fact comes after the last one that gives it."""
+
+    def turn(position: int) -> tuple[int, bool]:
+        awaited = set(getattr(passes[position], "follows", ()))
+        givers = [at for at, each in enumerate(passes) if awaited.intersection(getattr(each, "gives", ()))]
+        last = max([position, *givers])
+        return last, last > position
+
+    return [passes[position] for position in sorted(range(len(passes)), key=turn)]
+
+
 def check_passes(passes: Sequence[PassLike]) -> None:
     given: dict[str, str] = {}
-    for each in passes:
+    for each in in_running_order(passes):
         name = pass_name(each)
         if isinstance(each, type):
             raise PassError(f"passes holds the class {name}. Pass an instance: {name}().")
@@ -64,7 +78,7 @@ def check_passes(passes: Sequence[PassLike]) -> None:
 
 def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = None) -> None:
     """Stops after a pass that asks for other modules, since the model must then be lowered again."""
-    for position, each in enumerate(passes):
+    for position, each in enumerate(in_running_order(passes)):
         name, start = pass_name(each), time.perf_counter()
         ir.inference.author, ir.substitutions.author = name, position
         try:

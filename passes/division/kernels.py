@@ -57,6 +57,11 @@ class KernelRule:
         return labelled(node, pairs) if len(set(map(len, produced))) == 1 else None
 
 
+def require_rules(rules: Any) -> None:
+    if not isinstance(rules, Mapping) or not all(isinstance(each, KernelRule) for each in rules.values()):
+        raise StagecutError("rules= maps each kernel to its stagecut.passes.KernelRule.")
+
+
 def _letters(pattern: str, rank: int, node: fx.Node) -> list[str]:
     named = pattern.removeprefix("...")
     if rank < len(named) or (rank > len(named) and named == pattern):

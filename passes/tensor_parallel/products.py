@@ -54,7 +54,7 @@ def find_rows(analysis: Analysis, products: dict[fx.Node, Product], ranks: int) 
     The trunk is what reaches the block's results without passing a product. A product that reads the trunk
     itself, such as a gate, ends no branch.
     """
-    trunk = _upstream(analysis, analysis.results, products, through_mixing=True)
+    trunk = upstream(analysis, analysis.results, products, through_mixing=True)
     rows = {}
     for node in (each for each in analysis.nodes if each in trunk and each in products):
         last = products[node]
@@ -63,7 +63,7 @@ def find_rows(analysis: Analysis, products: dict[fx.Node, Product], ranks: int) 
             inner = inner.all_input_nodes[0]
         if inner in products and last.inputs < min(last.outputs, products[inner].inputs):
             node, last = inner, products[inner]  # A low-rank pair, whose first reads the branch.
-        branch = _upstream(analysis, [last.source], products, through_mixing=False)
+        branch = upstream(analysis, [last.source], products, through_mixing=False)
         elements = math.prod(shape(last.source))
         is_gate = any(
             specs(each)[0].dtype.is_floating_point and math.prod(shape(each)) == elements
@@ -71,7 +71,7 @@ def find_rows(analysis: Analysis, products: dict[fx.Node, Product], ranks: int) 
             if is_tensor(each)
         )
         if last.source in analysis.weighted and not is_gate and last.inputs >= ranks:
-            rows[node] = parts_of(last.summed, last.inputs, ranks, _unit(analysis, products, last, ranks))
+            rows[node] = parts_of(last.summed, last.inputs, ranks, unit_of(analysis, products, last, ranks))
     return rows
 
 
@@ -83,7 +83,7 @@ def parts_of(dim: int, size: int, ranks: int, unit: int = 1) -> Split:
     return Split.even(dim, size, ranks, unit)
 
 
-def _upstream(
+def upstream(
     analysis: Analysis, starts: list[fx.Node], products: dict[fx.Node, Product], through_mixing: bool
 ) -> set[fx.Node]:
     found = set(starts)
@@ -98,7 +98,7 @@ def _mixes(analysis: Analysis, node: fx.Node) -> bool:
     return name is None or name in ("scaled_dot_product_attention", "matmul", "bmm", "einsum", "softmax")
 
 
-def _unit(analysis: Analysis, products: dict[fx.Node, Product], row: Product, ranks: int) -> int:
+def unit_of(analysis: Analysis, products: dict[fx.Node, Product], row: Product, ranks: int) -> int:
     """How many of the product's inputs belong together, as a head's do. The first brings the rest along."""
     first = Split.of(row.summed, row.inputs, [[range(1)]] * ranks)
     needs = {row.source: first}

@@ -8,7 +8,7 @@ from torch import fx
 
 from stagecut.compiler import IR, Axis, Pass, StagecutError, info, require_count, tensor_inputs
 from stagecut.passes.division.calls import DividedCall, apply, weight_reads
-from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
+from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of, require_rules
 from stagecut.passes.division.propagation import Analysis
 from stagecut.passes.division.rules import Rules
 from stagecut.passes.division.states import Split, State
@@ -39,10 +39,7 @@ class TensorParallel(Pass):
         require_count("degree", self.degree)
         if not isinstance(self.sequence, bool):
             raise StagecutError(f"sequence={self.sequence!r} is not valid. Use True or False.")
-        if not isinstance(self.rules, Mapping) or not all(
-            isinstance(r, KernelRule) for r in self.rules.values()
-        ):
-            raise StagecutError("rules= maps each kernel to its stagecut.passes.KernelRule.")
+        require_rules(self.rules)
 
     @property
     def mesh_axes(self) -> tuple[Axis, ...]:
