@@ -233,6 +233,9 @@ class NodeInfo:
     varies: tuple[str, ...] = ()
     #: A pass supplied `cost`, so tracing the node again leaves it.
     cost_given: bool = False
+    #: Once it is traced by itself: the places of the inputs that it saves for the backward pass, with None
+    #: for its result, and the bytes that it saves besides.
+    saves: tuple[tuple[int | None, ...], float] | None = None
     #: What the node looked like when the rest was filled in.
     stamp: Any = field(default=None, repr=False)
 

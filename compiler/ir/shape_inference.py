@@ -41,6 +41,7 @@ from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.ir.effects import effect
 from stagecut.compiler.ir.experts import make_exchange, undo_exchange
 from stagecut.compiler.ir.layouts import Layouts
+from stagecut.compiler.ir.saved import count_saved_once, find_saves
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
@@ -77,6 +78,7 @@ class Inference:
 
     def refresh(self, graph: fx.Graph, until: fx.Node | None = None) -> None:
         seen: set[int] = set()
+        saved: set[fx.Node] = set()
         for node in graph.nodes:
             if not has_info(node):
                 if missing := [each for each in node.all_input_nodes if not has_info(each)]:
@@ -90,6 +92,7 @@ class Inference:
                 if node.op not in ("placeholder", "output") and not is_untraced:
                     self._update(node)
                 info(node).stamp = stamp(node)
+            count_saved_once(node, saved)
             if node is until:
                 return
 
@@ -108,7 +111,7 @@ class Inference:
 
     def why_opaque(self, node: fx.Node) -> str | None:
         """Traces a call with no values known, so that any branch on them shows."""
-        traced, _ = self._traced(node)
+        traced, *_ = self._traced(node)
         return traced.call.opaque if traced and traced.call else None
 
     def _inherited(self, node: fx.Node) -> NodeInfo:
@@ -128,6 +131,7 @@ class Inference:
 
     def _update(self, node: fx.Node) -> None:
         details, cost = info(node), info(node).cost
+        details.saves = None
         if details.stamp and details.stamp[:2] != (node.op, node.target):
             if details.call and details.call.flat:
                 details.call = replace(details.call, as_graph=False, side_outputs=(), optional=False)
@@ -199,7 +203,7 @@ class Inference:
 
     def _update_by_tracing(self, node: fx.Node) -> None:
         details, trace, fake_model = info(node), self._session.trace, self._session.fake_model
-        traced, result = self._traced(node)
+        traced, result, given = self._traced(node)
         # A call that had a fixed shape, with these inputs of unknown size, still has.
         absorbed = details.call is not None and not any(spec.dynamic for spec in specs(node))
         known = _dynamic_specs(details.stamp) if absorbed else 0
@@ -222,6 +226,8 @@ class Inference:
             details.effects = Effects(aliases=(0,) if info(inputs[0]).effects.aliases else ())
         elif traced is not None and traced.call is not None:
             details.effects, details.cost = traced.effects, traced.cost
+            if len(given) == len(inputs):
+                details.saves = find_saves(given, result, traced.cost.saved_bytes, trace.observer.is_saved)
             if any(len(specs(each)) != 1 for each in inputs):
                 # The trace counted tensors and the IR counts nodes, so any input may be the one meant.
                 every = tuple(range(len(inputs)))
@@ -242,18 +248,18 @@ class Inference:
             shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
             details.value = shaped if isinstance(details.value, tuple) else shaped[0]
 
-    def _traced(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
+    def _traced(self, node: fx.Node) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
         try:
             with self._session.entered():
                 return self._trace(node)
         except Exception as error:
             raise BrokenNode(node, f"cannot run: {type(error).__name__}: {error}") from error
 
-    def _trace(self, node: fx.Node) -> tuple[NodeInfo | None, Any]:
+    def _trace(self, node: fx.Node) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
         session, context = self._session, info(node).context
         fake_model, trace = session.fake_model, session.trace
         if node.op == "get_attr":
-            return None, operator.attrgetter(str(node.target))(fake_model.modules[""])
+            return None, operator.attrgetter(str(node.target))(fake_model.modules[""]), []
         casting = torch.autocast(
             fake_model.device.type, context.autocast, enabled=context.autocast is not None
         )
@@ -274,7 +280,7 @@ class Inference:
                     with trace.paused():
                         finish(result)
         calls = [info(each) for each in trace.frame.graph.nodes if info(each).call]
-        return (calls[-1] if calls else None), result
+        return (calls[-1] if calls else None), result, tensors_in((args, kwargs))
 
     def fake_arguments(self, node: fx.Node) -> Any:
         made: dict[fx.Node, Any] = {}

@@ -56,6 +56,9 @@ class KernelObserver(TorchDispatchMode):
             self.observed.saved.append(key)
             self.observed.cost += Cost(saved_bytes=self._saved[key].nbytes())
 
+    def is_saved(self, tensor: torch.Tensor) -> bool:
+        return storage_id(tensor) in self._saved
+
     def reprice(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """After a torch call: if it is attention, counts the device's kernel in place of those that ran."""
         kernel: Kernel

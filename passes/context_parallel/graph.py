@@ -95,6 +95,8 @@ class GraphDivision:
         tokens, own = self.tokens, self.tokens.steps[node].item(0)
         if node in tokens.trunk or node in tokens.products or info(node).call or node.op == "placeholder":
             return None
+        if len(tokens.origins[node]) > 1:  # Such as an adapter's sum, whose terms would each need one.
+            return None
         asked = self._asked(node)
         if not isinstance(own, Split) or any(is_within(want, own) for each in asked for want in each):
             return None

@@ -27,25 +27,51 @@ class Tokens:
         self.steps: dict[fx.Node, Step] = {}
         self.splits: dict[fx.Node, Split] = {}
         self.mixed: set[fx.Node] = set()
+        #: For each divided value, the last products before it.
+        self.origins: dict[fx.Node, set[fx.Node]] = {}
         self._by_shape: dict[tuple[int, ...], Split] = {}
         for node, split in entering.items():
             self.add(node, Step(split, {}))
 
     def add(self, node: fx.Node, step: Step) -> None:
         self.steps[node] = step
+        sources = [self.origins[each] for each in node.all_input_nodes if each in self.origins]
+        self.origins[node] = set().union(*sources) if sources and node not in self.products else {node}
         values = {node: step.item(0)} if is_tensor(node) else {
             item: step.item(item.args[1]) for item in node.users if is_item(item)  # type: ignore[arg-type]
         }  # fmt: skip
         for value, state in values.items():
             if isinstance(state, Split):
-                self.splits[value] = state
+                self.splits[value], self.origins[value] = state, self.origins[node]
                 if state.dim < len(shape(value)) - 1:
                     self._by_shape.setdefault(shape(value)[:-1], state)
 
     def walk(self) -> "Tokens":
         for node in self.analysis.nodes[:-1]:
             self.visit(node)
+        for node in (each for each in self.products if each in self.splits):
+            self._exchange_earlier(node)
         return self
+
+    def _exchange_earlier(self, product: fx.Node) -> None:
+        """A gate or a norm over all channels before the product is computed by tokens, if one exchange does."""
+        found: list[tuple[fx.Node, Step]] = []
+        exchanged, readers, best = self.mixed.intersection(product.all_input_nodes), {product}, 0
+        for node in reversed(self.analysis.nodes if exchanged else ()):
+            if node not in exchanged:
+                continue
+            split = self.like(node) if self.can_divide(node) and readers.issuperset(node.users) else None
+            step = self.rules.step(node, [split]) if split else None
+            sources = [each for each in node.all_input_nodes if each in self.mixed or each in self.splits]
+            if not step or any(step.wants.get(each) != split or self.like(each) != split for each in sources):
+                break
+            found.append((node, step))
+            readers.add(node)
+            exchanged = exchanged - {node} | self.mixed.intersection(sources)
+            best = len(found) if len(exchanged) == 1 else best
+        for node, step in reversed(found[:best]):
+            self.mixed.remove(node)
+            self.add(node, step)
 
     def visit(self, node: fx.Node) -> None:
         if node in self.steps or node in self.splits:

@@ -18,5 +18,5 @@ def packed(lengths, seed=0):
     return {**batch, "position_ids": positions, "labels": batch["labels"].masked_fill(positions == 0, IGNORED)}
 
 
-def notes(ir):
-    return [note for note in ir.notes if note.startswith("ContextParallel")]
+def notes(plan):
+    return [note for note in plan.to_dict()["notes"] if note.startswith("ContextParallel")]

@@ -17,9 +17,9 @@ def matches(case):
     example = batch(case, rows=2, length=7, padded=True)
     trial = Trial(build(case), passes(), example, microbatches=1)
     trial.step(example)
-    ir = trial.pipe.ir
-    assert [ir.info(node).effects.axes for node in ir.find(role="block")][-2:] == [("context",)] * 2
-    assert not notes(ir)
+    rows = trial.pipe.plan.to_dict()["collectives"]
+    assert "all-to-all" in [row["kind"] for row in rows]
+    assert not notes(trial.pipe.plan)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def balance_matches(zero):
     batches = [batch_for("mixtral", rows=2, length=7, seed=seed, padded=True) for seed in range(2)]
     trial = Trial(model, passes(after=[ExpertPartition(2)]), batches[0], microbatches=1, zero=zero)
     trial.train(*batches, steps=1)
-    assert not notes(trial.pipe.ir)
+    assert not notes(trial.pipe.plan)
 
 
 @pytest.mark.parametrize("zero", [0, 3])
@@ -82,7 +82,7 @@ def tensor_matches(order, sequence):
     trial.train(packed([3, 5]), steps=1)
     trial.step(packed([6, 2], seed=1))
     assert (trial.pipe.mesh["context"].size(), trial.pipe.mesh["tensor"].size()) == (2, 2)
-    assert not notes(trial.pipe.ir)
+    assert not notes(trial.pipe.plan)
 
 
 @pytest.mark.parametrize(("order", "sequence"), [("before", False), ("after", True)])
@@ -96,7 +96,7 @@ def flash_matches():
         trial = Trial(model, passes(), example, microbatches=1)
         for each in (example, packed([3, 5]), packed([6, 2])):
             trial.step(each)
-        assert not notes(trial.pipe.ir)
+        assert not notes(trial.pipe.plan)
 
 
 def test_flash_attention_gets_whole_rows_of_its_heads(ranks):
