@@ -57,13 +57,14 @@ class Tokens:
         """A gate or a norm over all channels before the product is computed by tokens, if one exchange does."""
         found: list[tuple[fx.Node, Step]] = []
         exchanged, readers, best = self.mixed.intersection(product.all_input_nodes), {product}, 0
+        rows, split = shape(product)[:-1], self.splits[product]
         for node in reversed(self.analysis.nodes if exchanged else ()):
             if node not in exchanged:
                 continue
-            split = self.like(node) if self.can_divide(node) and readers.issuperset(node.users) else None
-            step = self.rules.step(node, [split]) if split else None
+            is_private = is_tensor(node) and self.can_divide(node) and readers.issuperset(node.users)
+            step = self.rules.step(node, [split]) if is_private and shape(node)[:-1] == rows else None
             sources = [each for each in node.all_input_nodes if each in self.mixed or each in self.splits]
-            if not step or any(step.wants.get(each) != split or self.like(each) != split for each in sources):
+            if not step or any(step.wants.get(each) != split or shape(each)[:-1] != rows for each in sources):
                 break
             found.append((node, step))
             readers.add(node)
