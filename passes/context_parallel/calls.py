@@ -33,11 +33,15 @@ class CallDivision:
         self._analysis, self._ir, self._axis, self._is_rewritten = analysis, rules.ir, axis, False
         inputs, output = analysis.graph.find_nodes(op="placeholder"), analysis.nodes[-1]
         returned: Any = output.args[0]
-        tokens = Tokens(analysis, rules, {at: split for at, split in zip(inputs, entering, strict=True) if split})
+        tokens = Tokens(
+            analysis, rules, {at: split for at, split in zip(inputs, entering, strict=True) if split}
+        )
         tokens.walk()
         results: dict[fx.Node, State] = {each: tokens.splits.get(each, SHARED) for each in analysis.results}
         for result in analysis.results if needed else ():
-            results[result] = join(need for need, at in zip(needed, returned, strict=True) if need and at is result)
+            results[result] = join(
+                need for need, at in zip(needed, returned, strict=True) if need and at is result
+            )
         self.division = division = GraphDivision(tokens, axis.size, results)
         self._given: dict[fx.Node, State] = dict.fromkeys(analysis.graph.find_nodes(op="get_attr"), SHARED)
         for each in inputs:

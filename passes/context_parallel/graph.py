@@ -72,7 +72,9 @@ class GraphDivision:
         """A reader that works by tokens takes a mixed value from an exchange, so it is made by channels."""
         steps, tokens = self.steps, self.tokens
         asked = {user: steps[user].wants[value] for user in value.users if value in steps[user].wants}
-        by_tokens = [user for user, want in asked.items() if isinstance(want, Split) and self._is_by_tokens(user)]
+        by_tokens = [
+            user for user, want in asked.items() if isinstance(want, Split) and self._is_by_tokens(user)
+        ]
         if value not in tokens.mixed or not by_tokens:
             return list(asked.values())
         others = [want for user, want in asked.items() if user not in by_tokens]
@@ -139,7 +141,7 @@ class GraphDivision:
         weights = self.trained_weights(node)
         if is_unsure and weights:
             raise StagecutError(
-                f"{info(node).origin.path} cannot be opened, and has a backward or a gradient hook of its own, "
+                f"{info(node).origin.path} cannot be opened, and has its own backward or gradient hook, "
                 f"so the ranks cannot share the gradient of {weights[0]}. Give its autograd function a "
                 "KernelRule in rules=, let the module be opened, or freeze its weights."
             )

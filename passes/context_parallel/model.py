@@ -63,7 +63,10 @@ class ModelDivision:
             if source not in analysis.fixed:
                 entering[stream] = find_tokens(analysis, self._rules, source, self._axis.size)
         if stream is not None:
-            entering = [entering[stream] if each is inputs[stream] else own for each, own in zip(inputs, entering, strict=True)]
+            entering = [
+                entering[stream] if each is inputs[stream] else own
+                for each, own in zip(inputs, entering, strict=True)
+            ]
         return self._divide(node, tuple(entering), ()) if any(entering) else None
 
     def _as_needed(self, node: fx.Node, needs: Needs) -> Step | None:
@@ -81,7 +84,12 @@ class ModelDivision:
         return self._divide(node, (None,) * len(tensor_inputs(node)), needs)
 
     def _divide(self, node: fx.Node, entering: tuple[Split | None, ...], needs: Needs) -> Step | None:
-        key = self._ir.likeness(node), tuple(info(each).value for each in tensor_inputs(node)), entering, needs
+        key = (
+            self._ir.likeness(node),
+            tuple(info(each).value for each in tensor_inputs(node)),
+            entering,
+            needs,
+        )
         if key not in self._known:
             analysis = Analysis(self._rules.flattened(self._ir, node), self._rules)
             self._known[key] = CallDivision(analysis, self._rules, self._axis, entering, needs)
@@ -107,7 +115,10 @@ class ModelDivision:
         for node in (node for division in divisions[1:] for node in division.without_rule):
             costs[self._describe(node)] += info(node).cost.total
         total = sum(info(node).cost.total for node in self._analysis.nodes) or 1.0
-        return [f"{text}, so each rank computes it whole: {cost / total:.1%} of the work." for text, cost in costs.items()]
+        return [
+            f"{text}, so each rank computes it whole: {cost / total:.1%} of the work."
+            for text, cost in costs.items()
+        ]
 
     def _describe(self, node: fx.Node) -> str:
         name = torch_name(node) or kernel_name(kernel_of(node)).rpartition(".")[2]
@@ -137,12 +148,21 @@ def _prepare(ir: IR, analysis: Analysis) -> None:
     if ir.with_loss:
         # A step reads only the loss, so no rank gathers the logits.
         loss, others = output.args[0]  # type: ignore[misc]
-        output.update_arg(0, (loss, tuple(each if each is loss or each not in analysis.weighted else None for each in others)))
+        output.update_arg(
+            0,
+            (loss, tuple(each if each is loss or each not in analysis.weighted else None for each in others)),
+        )
     for node in reversed(analysis.nodes[:-1]):
         details, inputs = info(node), tensor_inputs(node)
         effects = details.effects
         is_pure = not (details.call or effects.writes or effects.state or effects.kept or effects.hooks)
-        if node in analysis.weighted and specs(node) and is_pure and not node.users and not details.read_on_host:
+        if (
+            node in analysis.weighted
+            and specs(node)
+            and is_pure
+            and not node.users
+            and not details.read_on_host
+        ):
             ir.graph.erase_node(node)
             continue
         read = {each for at, each in enumerate(inputs) if at not in effects.unread or details.overrides}

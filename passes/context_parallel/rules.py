@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler import IR, all_gather, all_reduce, info, reduce_scatter, replicate, scatter, specs
+from stagecut.compiler import (
+    IR,
+    PerRank,
+    all_gather,
+    all_reduce,
+    info,
+    reduce_scatter,
+    replicate,
+    scatter,
+    specs,
+)
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
 from stagecut.passes.division.labels import Label, Labels, labelled
@@ -75,6 +85,13 @@ class TokenRules(Rules):
         step = super().step(node, needs)
         if step and isinstance(step.made, Split) and self._is_routed(node):
             return replace(step, edit=lambda _, made=step.made: _shrink(node, made))  # type: ignore[misc]
+        if step and isinstance(made := step.made, Split) and (theirs := uneven_shapes(node, made.dim)):
+
+            def edit(editor: Editor) -> None:
+                shapes = [editor.each(made.shapes(each)) for each in theirs.values]
+                editor.become("reshape", node.args[0], PerRank(theirs.axis, shapes))
+
+            return replace(step, edit=edit)
         return step
 
     def candidates(self, node: fx.Node, source: fx.Node, split: Split) -> list[Split]:
@@ -122,6 +139,16 @@ def moved_dim(node: fx.Node) -> int:
     return int(argument(node, 1 if node.target is take else 2, "dim") % len(shape(node)))
 
 
+def uneven_shapes(node: fx.Node, dim: int) -> PerRank | None:
+    """Those of a reshape on the ranks of another axis, if they differ only after this dimension."""
+    shapes = node.args[-1] if torch_name(node) == "reshape" else None
+    if isinstance(shapes, PerRank) and {tuple(each[: dim + 1]) for each in shapes.values} == {
+        shape(node)[: dim + 1]
+    }:
+        return shapes
+    return None
+
+
 def _across_axes(node: fx.Node, need: Split) -> Step | None:
     """Another axis cuts or joins the tokens too. Each of its equal parts is divided as all the others are."""
     source, axis = node.all_input_nodes[0], argument(node, 1, "axis")
@@ -147,7 +174,9 @@ def _has_class_indices(node: fx.Node) -> bool:
 
 
 def _class_loss(node: fx.Node, split: Split) -> Step | None:
-    source, target, weight = (argument(node, at, name) for at, name in enumerate(("input", "target", "weight")))
+    source, target, weight = (
+        argument(node, at, name) for at, name in enumerate(("input", "target", "weight"))
+    )
     is_deprecated = argument(node, 3, "size_average") is not None or argument(node, 5, "reduce") is not None
     if is_deprecated or not _has_class_indices(node) or split.dim == 1 or len(shape(source)) < 2:
         return None
@@ -170,6 +199,8 @@ def targets(editor: Editor, labels: fx.Node, ignored: int, weight: fx.Node | Non
     """What a mean loss divides by, over all ranks. It is 1 if no label counts, so that no gradient is NaN."""
     counted = editor.call("ne", labels, ignored)
     if weight is not None:
-        counted = editor.call("mul", editor.call(torch.take, weight, editor.call("mul", labels, counted)), counted)
+        counted = editor.call(
+            "mul", editor.call(torch.take, weight, editor.call("mul", labels, counted)), counted
+        )
     total = editor.call(all_reduce, editor.call("sum", counted), editor.axis)
     return editor.call("masked_fill", total, editor.call("eq", total, 0), 1)

@@ -54,22 +54,25 @@ class Tokens:
         return self
 
     def _exchange_earlier(self, product: fx.Node) -> None:
-        """A gate or a norm over all channels before the product is computed by tokens, if one exchange does."""
+        """Computes a gate or a norm before the product by tokens too, if that still takes one exchange."""
         found: list[tuple[fx.Node, Step]] = []
         exchanged, readers, best = self.mixed.intersection(product.all_input_nodes), {product}, 0
         rows, split = shape(product)[:-1], self.splits[product]
+        if any(self.steps[product].wants[each] != split for each in exchanged):
+            return
         for node in reversed(self.analysis.nodes if exchanged else ()):
             if node not in exchanged:
                 continue
             is_private = is_tensor(node) and self.can_divide(node) and readers.issuperset(node.users)
-            step = self.rules.step(node, [split]) if is_private and shape(node)[:-1] == rows else None
+            step = self.rules.step(node, [split]) if is_private else None
             sources = [each for each in node.all_input_nodes if each in self.mixed or each in self.splits]
-            if not step or any(step.wants.get(each) != split or shape(each)[:-1] != rows for each in sources):
+            if not step or step.made != split or any(step.wants.get(each) != split for each in sources):
                 break
             found.append((node, step))
             readers.add(node)
             exchanged = exchanged - {node} | self.mixed.intersection(sources)
-            best = len(found) if len(exchanged) == 1 else best
+            if [shape(each)[:-1] for each in exchanged] == [rows]:
+                best = len(found)
         for node, step in reversed(found[:best]):
             self.mixed.remove(node)
             self.add(node, step)
@@ -116,7 +119,9 @@ class Tokens:
 
     def _serves(self, step: Step, sources: list[fx.Node]) -> bool:
         """Whether each rank has what the step wants of these."""
-        return all(each in self.splits and is_within(step.wants.get(each), self.splits[each]) for each in sources)
+        return all(
+            each in self.splits and is_within(step.wants.get(each), self.splits[each]) for each in sources
+        )
 
 
 def is_within(state: State | None, split: Split) -> bool:

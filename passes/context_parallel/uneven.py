@@ -4,8 +4,18 @@ from typing import Any
 
 from torch import fx
 
-from stagecut.compiler import IR, PerRank, StagecutError, all_gather, all_reduce, info, reduce_scatter, scatter
+from stagecut.compiler import (
+    IR,
+    PerRank,
+    StagecutError,
+    all_gather,
+    all_reduce,
+    info,
+    reduce_scatter,
+    scatter,
+)
 from stagecut.passes.context_parallel.graph import GraphDivision
+from stagecut.passes.context_parallel.rules import uneven_shapes
 from stagecut.passes.context_parallel.tokens import is_within
 from stagecut.passes.division.indices import count
 from stagecut.passes.division.moves import CUTS, MOVES
@@ -26,6 +36,8 @@ def refuse_uneven(division: GraphDivision, ir: IR) -> None:
             uneven.add(node)
         name, states = torch_name(node), [step.item(0), *map(step.wants.get, sources)]
         names_shapes = step.edit and (name in MOVES or name in CUTS)
+        if isinstance(step.made, Split) and uneven_shapes(node, step.made.dim):
+            names_shapes = False
         is_local = step is tokens.steps.get(node) and all(
             not isinstance(step.wants.get(each), Split)
             or (each in tokens.splits and is_within(step.wants[each], tokens.splits[each]))

@@ -15,7 +15,11 @@ def packed(lengths, seed=0):
     """One row of several sequences, whose positions start again."""
     batch = batch_for("llama", rows=1, length=sum(lengths), seed=seed)
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    return {**batch, "position_ids": positions, "labels": batch["labels"].masked_fill(positions == 0, IGNORED)}
+    return {
+        **batch,
+        "position_ids": positions,
+        "labels": batch["labels"].masked_fill(positions == 0, IGNORED),
+    }
 
 
 def notes(plan):
