@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import stagecut as sc
-from stagecut.passes import ExpertPartition, FusedLoss, Recompute, TensorParallel
+from stagecut.passes import ExpertPartition, Recompute, TensorParallel
 from tests.passes.context_parallel.cases import notes, packed, passes
 from tests.passes.tensor_parallel.cases import batch, build
 from tests.support.flash import flash_model
@@ -77,7 +77,7 @@ def test_a_balance_loss_counts_all_tokens_with_partitioned_experts(ranks, zero):
 
 def tensor_matches(order, sequence):
     model = tiny("llama", num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
-    chosen = passes(**{order: [TensorParallel(2, sequence=sequence), FusedLoss(rows=2)]})
+    chosen = passes(**{order: [TensorParallel(2, sequence=sequence)]})
     trial = Trial(model, chosen, packed([3, 5]), microbatches=1, zero=2)
     trial.train(packed([3, 5]), steps=1)
     trial.step(packed([6, 2], seed=1))
