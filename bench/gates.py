@@ -1,6 +1,6 @@
 """Every row's floor and target. A run fails past a floor, and only marks a missed target.
 
-A floor is the last full run's figure with room for noise. It may be stricter than the target.
+A floor is the row's figure with room for noise. It may be stricter than the target.
 """
 
 from dataclasses import dataclass

@@ -4,9 +4,14 @@ A page's examples run in order, in one namespace and an empty folder. Two marks 
 
 - An example whose first line begins with `# Fragment` is only checked for syntax. Say why after a colon.
 - `<!-- follows PAGE -->` runs that page's first example before this page's. Tell the reader so too.
+
+A fence that opens with `text output` holds what the example before it prints.
 """
 
+import contextlib
+import io
 import re
+import shlex
 import sys
 import textwrap
 import types
@@ -15,13 +20,16 @@ from urllib.parse import unquote
 
 import pytest
 import torch
+from transformers import GPT2Config
+
+from stagecut.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: Its examples have a test of their own.
 GUIDE = ROOT / "docs/passes.md"
 
-FENCE = re.compile(r"^( *)(`{3,})[ \t]*(?P<language>\w*).*\n(?P<code>(?s:.*?))^\1\2[ \t]*$", re.MULTILINE)
+FENCE = re.compile(r"^( *)(`{3,})[ \t]*(?P<language>\w*)(?P<mark>.*)\n(?P<code>(?s:.*?))^\1\2[ \t]*$", re.M)
 FOLLOWS = re.compile(r"<!-- follows (\S+) -->")
 LINK = re.compile(r"\]\(<?([^)\s>]+)|^\[[^\]]+\]:\s*(\S+)|\b(?:src|href)=\"([^\"]+)", re.MULTILINE)
 
@@ -40,16 +48,35 @@ def examples(page):
     ]
 
 
+def outputs(page):
+    """What the page says that its examples print, by each one's index."""
+    said, index = {}, -1
+    for fence in FENCE.finditer(read(page)):
+        index += fence["language"].lower() in ("python", "py")
+        if fence["mark"].strip() == "output":
+            said[index] = fence["code"]
+    return said
+
+
+def comparable(text):
+    """Line numbers move with each edit of a page, and with each release of a library."""
+    return re.sub(r"(\.py|\.md):\d+", r"\1", text).strip().splitlines()
+
+
 def run_examples(page, monkeypatch):
     earlier = [page.parent / name for name in FOLLOWS.findall(read(page))]
     sources = [(each, examples(each)[0]) for each in earlier] + [(page, each) for each in examples(page)]
     # Dataclasses and pickle look a class's module up by name.
     script = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", script)
-    for origin, source in sources:
+    said = outputs(page)
+    for index, (origin, source) in enumerate(sources, start=-len(earlier)):
         code = compile(source, str(origin), "exec")
-        if not source.lstrip().startswith("# Fragment"):
-            exec(code, vars(script))
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            if not source.lstrip().startswith("# Fragment"):
+                exec(code, vars(script))
+        if index in said:
+            assert comparable(printed.getvalue()) == comparable(said[index]), printed.getvalue()
     return script
 
 
@@ -97,6 +124,27 @@ def test_a_faulty_example_fails_at_its_line_unless_it_is_a_fragment(tmp_path, mo
     with pytest.raises(NameError) as caught:
         run_examples(page, monkeypatch)
     assert caught.traceback[-1].lineno + 1 == 4
+
+
+def test_an_output_that_the_example_does_not_print_fails(tmp_path, monkeypatch):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nprint(0)\n```\n```python\nprint(1)\n```\n```text output\n1\n```\n")
+    run_examples(page, monkeypatch)
+    page.write_text(read(page).replace("print(1)", "print(2)"))
+    with pytest.raises(AssertionError):
+        run_examples(page, monkeypatch)
+
+
+def test_the_tutorial_shows_the_plan_that_its_command_prints(tmp_path, monkeypatch, capsys):
+    """If this changes, so does the picture: run tools/plan-picture."""
+    fences = [fence["code"] for fence in FENCE.finditer(read(ROOT / "docs/tutorial.md"))]
+    at = next(index for index, code in enumerate(fences) if code.startswith("stagecut plan"))
+    arguments = shlex.split(fences[at])[1:]
+    monkeypatch.chdir(tmp_path)
+    # A folder of the hub model's name stands in for it.
+    GPT2Config(n_layer=6, architectures=["GPT2LMHeadModel"]).save_pretrained(arguments[1])
+    assert main(arguments) == 0
+    assert comparable(capsys.readouterr().out) == comparable(fences[at + 1])
 
 
 def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
