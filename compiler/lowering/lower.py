@@ -124,10 +124,14 @@ class Session:
                 journal.undo()
                 self.trace.scribe.output.close()
 
+    @functools.cached_property
+    def _watcher(self) -> FunctionWatcher:
+        """Making one walks the model, and shape inference records once for each node."""
+        return FunctionWatcher(self.calls, self.setting.objective.conventions)
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        trace = self.trace
-        watcher = FunctionWatcher(self.calls, self.setting.objective.conventions)
+        trace, watcher = self.trace, self._watcher
         with (
             forked_torch_rng(self.setting.device),
             collector_paused(),
