@@ -10,7 +10,12 @@ from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import RuntimeDevice, set_item
 from stagecut.compiler.ir.patterns import operation_name
 
-_FACTORIES = {"zeros": torch.zeros, "ones": torch.ones, "empty": torch.empty, "full": torch.full}
+_FACTORIES: dict[str, Any] = {
+    "zeros": torch.zeros,
+    "ones": torch.ones,
+    "empty": torch.empty,
+    "full": torch.full,
+}
 _SHAPED_AS = {"view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
 
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from stagecut.compiler import set_item, specs
 from stagecut.passes.division.steps import argument, is_tensor, shape, torch_name
+from stagecut.passes.division.subscripts import index_entries, indexed_dims
 
 #: A dimension of the result; a name for one that is summed over; or None for one that is needed whole.
 Label = int | str | None
@@ -65,7 +66,7 @@ _POINTWISE = frozenset(_UNTAGGED.split())
 def is_pointwise(name: str) -> bool:
     if name in _POINTWISE:
         return True
-    packet = getattr(torch.ops.aten, name, None) if name else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name else None
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     return any(torch.Tag.pointwise in each.tags for each in overloads)
 
@@ -250,36 +251,6 @@ def _without_dim(node: fx.Node) -> Labels | None:
     return labelled(node, [(source, kept)])
 
 
-def index_entries(index: Any, rank: int) -> list[Any] | None:
-    """An index with one entry for each dimension, and its Nones. At most one entry is a tensor or a list."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    advanced = [each for each in entries if isinstance(each, fx.Node | list | tuple)]
-    for each in entries:
-        if isinstance(each, fx.Node):
-            known = specs(each)[0].dtype in (torch.int64, torch.int32)
-        elif isinstance(each, slice):
-            known = all(type(bound) in (int, type(None)) for bound in (each.start, each.stop, each.step))
-        elif isinstance(each, list | tuple):
-            known = each is not index and all(type(item) is int for item in each)
-        else:
-            known = type(each) is int or each is None or each is Ellipsis
-        if not known or len(advanced) > 1:
-            return None
-    at = next((at for at, each in enumerate(entries) if each is Ellipsis), len(entries))
-    used = sum(each is not None and each is not Ellipsis for each in entries)
-    return [*entries[:at], *[slice(None)] * (rank - used), *entries[at + 1 :]]
-
-
-def indexed_dims(entries: list[Any]) -> list[tuple[Any, list[int]]]:
-    """Each entry with the dimensions of the result that it gives."""
-    found, at = [], 0
-    for each in entries:
-        width = len(shape(each)) if isinstance(each, fx.Node) else int(type(each) is not int)
-        found.append((each, list(range(at, at + width))))
-        at += width
-    return found
-
-
 def _getitem(node: fx.Node) -> Labels | None:
     source: Any = node.args[0]
     if (entries := index_entries(node.args[1], len(shape(source)))) is None:
@@ -319,6 +290,8 @@ _RULES: dict[str, Callable[[fx.Node], Labels | None]] = {
     **_named("conv1d conv2d conv3d", _convolution),
     **_named("transpose swapaxes swapdims permute movedim moveaxis t getattr", _permutation),
     **_named("select unbind", _without_dim),
+    "view_as_complex": lambda node: labelled(node, [(node.args[0], [*_dims(node), None])]),
+    "view_as_real": lambda node: labelled(node, [(node.args[0], _dims(node)[:-1])]),
     "topk": _along(2, -1),
     "normalize": _along(2, 1),
     "roll": _along(2),

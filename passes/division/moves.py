@@ -11,9 +11,9 @@ from torch import fx
 
 from stagecut.compiler import specs
 from stagecut.passes.division.indices import coarsened, merged, repeated, scaled, shifted, within, wrapped
-from stagecut.passes.division.labels import index_entries, indexed_dims
 from stagecut.passes.division.states import SHARED, Split, State, join
 from stagecut.passes.division.steps import Editor, Step, argument, shape
+from stagecut.passes.division.subscripts import index_entries, indexed_dims
 
 RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
 CUTS = frozenset({"split", "chunk", "tensor_split", "split_with_sizes"})
@@ -172,13 +172,11 @@ def cut(node: fx.Node, needs: Sequence[State | None]) -> Step | None:
     dims = {need.dim for need in needs if isinstance(need, Split)}
     if len(dims) != 1 or len(node.all_input_nodes) > 1:
         return None
-    dim, first = (
-        argument(node, 2, "dim", 0) % len(shape(source)),
-        next(n for n in needs if isinstance(n, Split)),
-    )
+    dim = argument(node, 2, "dim", 0) % len(shape(source))
+    first = next(need for need in needs if isinstance(need, Split))
     if dims != {dim}:
-        need = join(each for each in needs if each is not None)
-        return Step(need, {source: need})
+        common = join(each for each in needs if each is not None)
+        return Step(common, {source: common})
     windows = _windows([spec.shape[dim] for spec in specs(node)])
     if windows[-1].stop != shape(source)[dim]:
         return None

@@ -7,6 +7,7 @@ import copy
 import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -86,7 +87,7 @@ def _with_part_of_biases(
 ) -> Any:
     """Every rank adds the bias, and their results are summed."""
     positional = len(args) - len(keywords)
-    parts = {name: functools.reduce(getattr, name.split("."), module) / ranks for name in names}  # type: ignore[operator]
+    parts = {name: operator.attrgetter(name)(module) / ranks for name in names}
     return torch.func.functional_call(
         module, parts, args[:positional], dict(zip(keywords, args[positional:], strict=True))
     )

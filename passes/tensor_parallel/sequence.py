@@ -44,7 +44,7 @@ def tokens_of(block: BlockDivision, source: fx.Node, arriving: Split | None, ran
     scores = {}
     for dim in (dim for dim, size in enumerate(sizes[:-1]) if size >= ranks):
         split = Split.equal(dim, sizes[dim], ranks)
-        reached = analysis.follow({source: split}, lambda node: block.steps[node].made is WHOLE)
+        reached = analysis.follow({source: split}, lambda node: block.steps[node].made in (WHOLE, SHARED))
         if not read.isdisjoint(reached):
             scores[split] = (split == arriving, len(reached), -split.sizes[0] / split.size)
     return max(scores, key=scores.__getitem__, default=None)

@@ -1,6 +1,6 @@
 """Places the all-reduces of a block, so that they are few and small."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import networkx
 from torch import fx
@@ -58,7 +58,7 @@ def cheapest_gradient_sums(analysis: Analysis, steps: dict[fx.Node, Step]) -> No
     That place is a minimum cut. Of equal ones, it is the nearest to the products that the values feed.
     """
     shared: set[fx.Node] = set()
-    network = networkx.DiGraph()
+    network: networkx.DiGraph[Hashable] = networkx.DiGraph()
     network.add_nodes_from(("whole", "divided"))
     nodes = [node for node in analysis.nodes if node in analysis.activations or node in analysis.weighted]
     for node in nodes:

@@ -73,6 +73,7 @@ DIVIDED = [
     lambda x, gain: torch.cat(x.split([3, 4, 5], -1)[::-1], -1),
     lambda x, gain: x.chunk(3, -1)[1].repeat_interleave(3, -1),
     lambda x, gain: x.narrow(-1, 3, 6)[..., None].expand(-1, -1, -1, 2).reshape_as(x),
+    lambda x, gain: torch.view_as_real(torch.view_as_complex(heads(x)) * 1j).flatten(2),
     scan_merged_heads,
     lambda x, gain: torch.einsum("bshd,bthd,bthe->bshe", heads(x), heads(x.sin()), heads(x)).flatten(2),
     lambda x, gain: functional.layer_norm(heads(x), (2,), gain[:2], eps=0.5).flatten(2),

@@ -105,6 +105,12 @@ def test_only_a_ranks_tokens_pass_between_blocks():
     assert ir.info(ir.find("model.norm")[0]).value.shape == (1, 4, 16)
 
 
+def test_a_block_whose_branches_are_side_by_side_gathers_its_tokens_once():
+    case = "interleaved projections"
+    names = operations(sc.compile(build(case), passes(sequence=True), example=batch(case)).ir)
+    assert [names.count(each) for each in ("all_gather", "reduce_scatter", "all_reduce")] == [1, 1, 0]
+
+
 class Dropping(nn.Module):
     """Its weights pass on a mask of its hidden units, and then one of its result."""
 
