@@ -16,6 +16,7 @@ SLOW = {
     "compiler/plan/test_plan_page.py",
     "passes/context_parallel/test_models.py",
     "passes/tensor_parallel/test_blocks.py",
+    "passes/tensor_parallel/test_tensor_parallel.py",
     "passes/test_compile_blocks.py",
     "passes/test_guide.py",
     "passes/test_recompute.py",

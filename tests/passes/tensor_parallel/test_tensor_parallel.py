@@ -72,7 +72,6 @@ def copies_stay_identical(microbatches):
     assert all(map(torch.equal, *everyones(copies)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_head_norms_and_a_shared_key_head_are_summed_once(ranks, microbatches):
     ranks.run(2, copies_stay_identical, microbatches)
@@ -91,7 +90,6 @@ def any_length_matches():
         trial.train({**example, "shift_labels": example["labels"]}, steps=1)
 
 
-@pytest.mark.slow
 def test_lengths_that_do_not_divide_cross_stages(ranks):
     ranks.run(4, any_length_matches)
 
@@ -150,7 +148,6 @@ def masks():
     return hidden[:32], hidden[32:], whole
 
 
-@pytest.mark.slow
 def test_dropout_is_shared_for_whole_values_and_differs_for_shards_and_replicas(ranks):
     first, second, third, fourth = ranks.run(4, masks)
     assert (first, third) == (second, fourth)
@@ -184,7 +181,6 @@ def resumed(folder, degree):
     return pipe.full_state_dict()
 
 
-@pytest.mark.slow
 def test_a_fused_weight_and_its_adam_state_load_at_other_degrees(ranks, tmp_path):
     expected = ranks.run(2, fused_rows_return, tmp_path / "saved")[0]
     for found in (resumed(tmp_path / "saved", 1), ranks.run(4, resumed, tmp_path / "saved", 4)[0]):
@@ -201,7 +197,6 @@ def flash_matches():
             assert not [note for note in trial.pipe.plan.to_dict()["notes"] if "no rule" in note]
 
 
-@pytest.mark.slow
 def test_flash_attention_is_divided_by_heads(ranks):
     ranks.run(2, flash_matches)
 
@@ -218,7 +213,6 @@ def experts_match(case, order, zero):
     assert local(dict(trial.pipe.named_parameters())[name]).numel() == whole.numel() // 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "order", "zero"),
     [
@@ -240,7 +234,6 @@ def test_alike_blocks_are_analysed_once(sequence):
     assert len({ir.info(node).call.body for node in ir.find(role="block")}) == 1
 
 
-@pytest.mark.slow
 def test_a_weight_that_the_loss_reads_stays_whole():
     model, example = tiny("llama", num_hidden_layers=2), batch_for("llama")
 
