@@ -1,4 +1,4 @@
-"""Compile an unmodified PyTorch model into a pipeline-, expert- and ZeRO-parallel training job."""
+"""Compile an unmodified PyTorch model into a parallel training job."""
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.ir.ir import IR
