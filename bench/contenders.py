@@ -40,18 +40,18 @@ def line_up(work):
     return contenders
 
 
+def passes_with(*more, stages=1):
+    usual = [passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels()]
+    return [*usual, *more, passes.StageAssignment(stages=stages)]
+
+
 def ours(model, work, **options):
     batch = work.batch(dist.get_rank() % work.replicas)
     example = {key: value[: work.rows] for key, value in batch.items()}
     if work.replicas == 1:
         program = sc.compile(model, example=example)
     else:
-        layout = [passes.ExpertPartition(degree=work.replicas), passes.StageAssignment(stages=1)]
-        program = sc.compile(
-            model,
-            passes=[passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels(), *layout],
-            example=example,
-        )
+        program = sc.compile(model, passes_with(passes.ExpertPartition(work.replicas)), example=example)
         options["zero"] = 3
     return Contender.training(sc.Pipeline(program, microbatches=work.microbatches, **options), batch)
 
@@ -119,7 +119,8 @@ def _held_parameters(named, pieces, split):
     return held, [(each, groups[each]) for each in held.values() if each in groups]
 
 
-def transformers_expert_parallel(model, work, experts):
+def distributed_by_transformers(model, sizes, **options):
+    """It divides a model only while it loads one."""
     from transformers.distributed import DistributedConfig
 
     with tempfile.TemporaryDirectory() as own_folder:
@@ -127,10 +128,15 @@ def transformers_expert_parallel(model, work, experts):
         dist.broadcast_object_list(folder)
         model.save_pretrained(folder[0])
         dist.barrier()
-        layout = DistributedConfig(ep_size=work.replicas, fsdp_size=work.replicas)
-        options = {"distributed_config": layout, "experts_implementation": experts, "dtype": DTYPE}
+        options |= {"distributed_config": DistributedConfig(**sizes), "dtype": DTYPE}
         sharded = type(model).from_pretrained(folder[0], **options).train()
         dist.barrier()
+    return sharded
+
+
+def transformers_expert_parallel(model, work, experts):
+    sizes = {"ep_size": work.replicas, "fsdp_size": work.replicas}
+    sharded = distributed_by_transformers(model, sizes, experts_implementation=experts)
     batch = work.batch(dist.get_rank())
 
     def step():

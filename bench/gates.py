@@ -48,6 +48,8 @@ GATES = {
     "t5 against the best by hand": AtLeast(floor=0.95, target=1.1, unit="x"),
     "tiny against even 1F1B": AtLeast(floor=0.8, target=1.0, unit="x"),
     "mixtral against transformers": AtLeast(floor=1.15, target=1.15, unit="x"),
+    "tensor against transformers": AtLeast(floor=1.0, target=1.5, unit="x"),
+    "context against Ulysses": AtLeast(floor=0.85, target=1.0, unit="x"),
     # The training thread's CPU time over the plain model's.
     "host time at ZeRO-0": AtMost(floor=1.4, target=1.2, unit="x"),
     "host time at ZeRO-1": AtMost(floor=1.5, target=1.3, unit="x"),
@@ -55,6 +57,7 @@ GATES = {
     "host time at ZeRO-3": AtMost(floor=2.1, target=1.8, unit="x"),
     # Compiling.
     "compiling Llama-405B against torch's tracer": AtLeast(floor=25, target=10, unit="x"),
+    "compiling Llama-405B with tensor degree 8": AtMost(floor=5, target=5, unit="x"),
     "compiling ten times the blocks": AtMost(floor=12, target=10, unit="x"),
     "a new sequence length": AtMost(floor=0.3, target=0.1, unit=" s"),
     "the check of a step": AtMost(floor=7.5, target=5, unit=" ms"),
@@ -65,6 +68,8 @@ GATES = {
     "predicted peak memory, error": AtMost(floor=15, target=15, unit="%"),
     # Memory.
     "a step's memory at ten times the microbatches": AtMost(floor=1.1, target=1.05, unit="x"),
+    "activations at context degree 2": AtMost(floor=0.6, target=0.6, unit="x"),
+    "Llama-70B at 128k tokens, planned peak": AtMost(floor=72, target=72, unit=" GiB"),
     "start-up with weights=, excess": AtMost(floor=1.1, target=1.1, unit=" blocks"),
     "start-up with weights=, growth": AtMost(floor=0.25, target=0.1, unit=" blocks"),
     "start-up with seed=, excess": AtMost(floor=1.1, target=1.1, unit=" blocks"),

@@ -12,7 +12,7 @@ import transformers
 from torch.distributed.pipelining import SplitPoint, pipeline
 
 import stagecut as sc
-from bench.contenders import OURS, slowed
+from bench.contenders import OURS, passes_with, slowed
 from bench.settings import DEVICE, SLOWDOWN, TOY
 from bench.workloads import WORKLOADS, llama
 from stagecut import passes
@@ -46,13 +46,8 @@ def on_fresh_model(config, function):
     return Contender(lambda: function(fresh.pop(), tokens), prepare=prepare)
 
 
-def compile_into(stages, model, tokens):
-    layout = [
-        passes.LeafFusion(),
-        passes.BlockGrouping(),
-        passes.FuseKernels(),
-        passes.StageAssignment(stages=stages),
-    ]
+def compile_into(stages, model, tokens, more=()):
+    layout = passes_with(*more, stages=stages)
     plan = sc.compile(model, passes=layout, example={"input_ids": tokens, "labels": tokens}).plan
     assert len(plan.to_dict()["stages"]) == stages
 
@@ -149,11 +144,10 @@ def plan_deepseek_v3():
     toy = {"num_hidden_layers": 4, "n_routed_experts": 16}
     with torch.device("meta"):
         model = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**(toy if TOY else {})))
-    layout = [passes.ExpertPartition(degree=degree), passes.StageAssignment(stages=stages)]
     start = time.perf_counter()
     program = sc.compile(
         model,
-        passes=[passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels(), *layout],
+        passes=passes_with(passes.ExpertPartition(degree), stages=stages),
         target=sc.Target(world_size=ranks, zero=3),
     )
     assert len(program.plan.to_dict()["stages"]) == stages

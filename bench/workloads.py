@@ -154,3 +154,16 @@ WORKLOADS = {
         gpu=_mixtral(2048, 5632, 8, 32000, rows=4, length=2048),
     ),
 }
+
+#: For tensor and context parallelism, which divide the key heads too.
+_KEY_HEADS = {"num_key_value_heads": max(2, RANKS)}
+SHORT_ROWS = sized(
+    toy=Workload(llama(16, 32, 2, 64, **_KEY_HEADS), 1, 8),
+    cpu=Workload(llama(512, 1408, 8, 1024, **_KEY_HEADS), 1, 512, microbatches=4),
+    gpu=Workload(llama(4096, 14336, 8, 32000, **_KEY_HEADS), 1, 4096, microbatches=4),
+)
+LONG_ROWS = sized(
+    toy=Workload(llama(16, 32, 2, 64, **_KEY_HEADS), 1, 16, microbatches=1),
+    cpu=Workload(llama(512, 1408, 4, 1024, **_KEY_HEADS), 1, 4096, microbatches=1),
+    gpu=Workload(llama(2048, 5632, 8, 32000, **_KEY_HEADS), 1, 32768, microbatches=1),
+)
