@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler import StagecutError, info, specs
 from stagecut.passes.division.labels import Label, Labels, is_pointwise, labelled
@@ -54,6 +55,11 @@ class KernelRule:
                     for each in _letters(pattern, len(specs(source)[0].shape), node)
                 ]
                 pairs.append((source, own))
+        # A tensor that is also passed without a pattern is needed whole there.
+        others = [
+            each for key, each in (*enumerate(node.args), *node.kwargs.items()) if key not in self.inputs
+        ]
+        fx.map_arg(others, lambda each: pairs.append((each, [])))  # type: ignore[arg-type,return-value]
         return labelled(node, pairs) if len(set(map(len, produced))) == 1 else None
 
 
@@ -105,10 +111,25 @@ def is_spelled_out_activation(node: fx.Node, module: nn.Module) -> bool:
         or not specs(node)[0].dtype.is_floating_point
     ):
         return False
-    rank = len(specs(node)[0].shape)
-    with torch.no_grad():
-        one, many = (module.forward(torch.full([size] * rank, 0.7, device="cpu")) for size in (1, 2))
-    return torch.allclose(one, many)
+    example = torch.ones([1] * len(specs(node)[0].shape), device="cpu")
+    try:
+        with torch.no_grad(), _WithoutSizes():
+            module.forward(example)
+    except _SizeRead:
+        return False
+    return True
+
+
+class _SizeRead(Exception):
+    pass
+
+
+class _WithoutSizes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if type(result) is int or isinstance(result, tuple):
+            raise _SizeRead
+        return result
 
 
 _HEADS = "__h_"

@@ -210,6 +210,8 @@ def _convolution(node: fx.Node) -> Labels | None:
 
 
 def _embedding(node: fx.Node) -> Labels | None:
+    if node.target is torch.embedding:  # It takes the weight first.
+        return None
     if argument(node, 3, "max_norm") is not None or argument(node, 5, "scale_grad_by_freq"):
         return None
     *rows, last = _dims(node)

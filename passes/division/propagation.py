@@ -6,12 +6,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from torch import fx
 
 from stagecut.compiler import Flow, info, specs, tensor_inputs
+from stagecut.passes.division.moves import RESHAPES
 from stagecut.passes.division.rules import Rules
 from stagecut.passes.division.states import WHOLE, Split, State, join
-from stagecut.passes.division.steps import Step, is_item, is_tensor
+from stagecut.passes.division.steps import Step, is_item, is_tensor, torch_name
 
 #: One for each result of a node. None stands for a result that nothing reads.
 Needs = Sequence[State | None]
+#: Whether these copy their input or give a view of it depends on its shape and strides.
+_MAY_COPY = RESHAPES | {"contiguous", "repeat_interleave"}
 
 
 class Analysis:
@@ -28,8 +31,11 @@ class Analysis:
             for node in self.nodes
             if info(node).weight or ((call := info(node).call) and call.parameters)
         )
-        #: Values that must stay whole, since a write or a hook has to reach all who use them.
-        self.fixed = self._find_fixed()
+        flow = Flow(graph)
+        #: Values that must stay whole: a write or a hook has to reach all users, or their strides count.
+        self.fixed = self._find_fixed(flow) | self._find_strided()
+        #: The copies that a later write relies on, and that might be views on a rank.
+        self.copies = self._find_copies(flow)
 
     def _downstream(self, sources: Iterable[fx.Node]) -> set[fx.Node]:
         found = set(sources)
@@ -38,16 +44,18 @@ class Analysis:
                 found.add(node)
         return found
 
-    def _find_fixed(self) -> set[fx.Node]:
+    def _find_fixed(self, flow: Flow) -> set[fx.Node]:
         """A write is like any other operation if only its own result shows it."""
-        flow, order = Flow(self.graph), {node: at for at, node in enumerate(self.nodes)}
+        order = {node: at for at, node in enumerate(self.nodes)}
         read_until: dict[Hashable, int] = defaultdict(int)
         unsafe = set()
         for node in self.nodes:
             effects, inputs = info(node).effects, tensor_inputs(node)
             for memory in (flow.memory_of(inputs[at]) for at in effects.writes):
                 is_plain = effects.writes == (0,) and not info(node).call and is_tensor(node) and node.args
-                if not is_plain or read_until[memory] > order[node]:
+                # Under no_grad the gradient passes a write by, which it could not do for a rank's own copy.
+                is_unrecorded = not info(node).context.grad and _requires_grad(inputs[0])
+                if not is_plain or is_unrecorded or read_until[memory] > order[node]:
                     unsafe.add(memory)
             unsafe.update(flow.memory_of(inputs[at]) for at in effects.hooks)
             last = max(map(order.__getitem__, node.users), default=0)
@@ -59,6 +67,26 @@ class Analysis:
             if flow.memory_of(node) in unsafe
             or any(flow.memory_of(tensor_inputs(node)[at]) in unsafe for at in info(node).effects.writes)
         }
+
+    def _find_strided(self) -> set[fx.Node]:
+        """`as_strided` names its input's strides, which follow from all that came since the last product."""
+        found: set[fx.Node] = set()
+        for node in reversed(self.nodes):
+            name = torch_name(node) or ""
+            if name.startswith("as_strided") or (node in found and name not in ("linear", "addmm")):
+                found.update(node.all_input_nodes)
+        return found
+
+    def _find_copies(self, flow: Flow) -> set[fx.Node]:
+        written_later: set[Hashable] = set()
+        found = set()
+        for node in reversed(self.nodes):
+            effects, inputs = info(node).effects, tensor_inputs(node)
+            written_later.update(flow.memory_of(inputs[at]) for at in effects.writes)
+            is_copy = torch_name(node) in _MAY_COPY and not effects.aliases
+            if is_copy and (flow.memory_of(inputs[0]) in written_later or node in self.fixed):
+                found.add(node)
+        return found
 
     def propagate(
         self, decide: Callable[[fx.Node, Needs], Step | None], results: Mapping[fx.Node, State] | None = None
@@ -116,6 +144,10 @@ class Analysis:
                     found[node] = split
                     break
         return found
+
+
+def _requires_grad(node: fx.Node) -> bool:
+    return any(spec.requires_grad for spec in specs(node))
 
 
 def wishes(node: fx.Node, steps: Mapping[fx.Node, Step]) -> list[State]:

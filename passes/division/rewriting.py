@@ -56,6 +56,8 @@ def rewrite(
         local = {each: convert(each, want, node) for each, want in step.wants.items() if is_tensor(each)}
         if written is not None and (held[written] != step.wants[written] or written not in private):
             local[written] = editor.call("clone", local[written])
+        if node in analysis.copies:
+            local[node.all_input_nodes[0]] = editor.call("clone", local[node.all_input_nodes[0]])
         inputs = {each: each for each in node.all_input_nodes} | local
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
     for node in analysis.nodes:

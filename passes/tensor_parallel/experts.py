@@ -25,6 +25,8 @@ from stagecut.passes.tensor_parallel.products import parts_of
 
 #: The copy's hidden units. Grouped kernels need widths that are multiples of 16 bytes.
 _NARROW = 16
+#: The copy also runs with weights so many times as large, so that a clamp on its result shows.
+_LARGE = 1e3
 
 
 class _Form(NamedTuple):
@@ -58,7 +60,12 @@ def expert_weights(ir: IR, node: fx.Node, ranks: int) -> dict[str, State] | None
         or specs(node)[0].dynamic
     ):
         return None
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"), warnings.catch_warnings():
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        torch.device("cpu"),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         for form in _forms(weights, layer.members, shape(node)[-1]):
@@ -132,36 +139,43 @@ def _adds_up(
             drawn[key] = torch.randn(sizes, dtype=torch.float32) / math.sqrt(max(sizes))
         narrow[name] = drawn[key]
     halves = Split.even(0, _NARROW, 2)
-    args, kwargs = fx.map_arg((node.args, node.kwargs), functools.cache(lambda each: _made_up(each, layer)))  # type: ignore[misc]
+    choices = min(shape(each)[-1] for each in node.all_input_nodes if shape(each))
+    rows = layer.count if layer.kind == "grouped" else max(2, -(-layer.count // choices))
+    inputs = {each: _made_up(each, rows, layer.count) for each in node.all_input_nodes}
+    trained = [each.requires_grad_() for each in inputs.values() if each.is_floating_point()]
 
-    def run(rank: int | None) -> Any:
+    def run(rank: int | None, scale: float) -> list[torch.Tensor]:
+        """The result, and the gradients of the inputs: a backward of the user's own may not add up."""
         memo: dict[int, Any] = {}
         for name, value in narrow.items():
             if rank is not None:
                 state = form.state(name, halves)
                 value = take(value, state.dim, state.parts[rank]) if isinstance(state, Split) else value / 2
-            value = (
-                value.contiguous()
-                if layer.members
-                else value.contiguous().expand(layer.count, *value.shape[1:])
-            )
+            value = (scale * value).contiguous()
+            value = value if layer.members else value.expand(layer.count, *value.shape[1:])
             memo[id(weights[name])] = nn.Parameter(value, requires_grad=False)
-        return (
-            copy.deepcopy(module, memo).train().forward(*copy.deepcopy(args), **copy.deepcopy(dict(kwargs)))
-        )
+        given: Any = fx.map_arg((node.args, node.kwargs), lambda each: inputs[each].clone())
+        result = copy.deepcopy(module, memo).train().forward(*given[0], **given[1])
+        if scale == _LARGE:  # Saturated activations leave gradients that are mostly rounding.
+            return [result]
+        gradient = torch.linspace(1, 2, result.numel(), dtype=result.dtype).view(result.shape)
+        return [result, *torch.autograd.grad(result, trained, gradient, materialize_grads=True)]
+
+    def adds_up(scale: float) -> bool:
+        runs = [run(rank, scale) for rank in (None, 0, 1)]
+        errors = ((first + second - whole, whole) for whole, first, second in zip(*runs, strict=True))
+        return bool(runs[0][0].any()) and all(error.norm() <= 1e-4 * whole.norm() for error, whole in errors)
 
     try:
-        whole = run(None)
-        return bool((run(0) + run(1) - whole).norm() < 1e-4 * whole.norm())
+        return adds_up(1) and adds_up(_LARGE)
     except Exception:  # The model's code raises whatever it likes for weights of the wrong shapes.
         return False
 
 
-def _made_up(source: fx.Node, layer: Any) -> torch.Tensor:
-    """An argument for a few tokens, which all choose the first experts."""
+def _made_up(source: fx.Node, rows: int, experts: int) -> torch.Tensor:
+    """An argument for a few tokens, which between them choose every expert."""
     spec = specs(source)[0]
-    rows = layer.count if layer.kind == "grouped" else 2
     sizes = (*[1] * (len(spec.shape) - 2), rows, spec.shape[-1])
     if spec.dtype.is_floating_point:
         return torch.rand(sizes, dtype=torch.float32) + 0.5
-    return torch.arange(sizes[-1], dtype=spec.dtype).expand(sizes).contiguous()
+    return (torch.arange(math.prod(sizes), dtype=spec.dtype) % experts).view(sizes)

@@ -67,6 +67,39 @@ def hook(x, gain):
     return x.sin() + x
 
 
+def write_under_no_grad(x, gain):
+    with torch.no_grad():
+        x.clamp_(-0.3, 0.3)
+    return x.sin()
+
+
+def write_after_a_copy(x, gain):
+    x += gain
+    copied = x.unflatten(-1, (2, 6)).transpose(1, 2).contiguous()  # With one head, it is a view.
+    x *= 2
+    return x + copied.transpose(1, 2).flatten(2)
+
+
+def write_through_a_reshape(x, gain):
+    x = x.sin()
+    x.reshape(-1)[:50].mul_(2)
+    return x
+
+
+def name_strides(x, gain):
+    return x.transpose(0, 1).sin().as_strided((2, 5, HIDDEN), (5 * HIDDEN, HIDDEN, 1))
+
+
+class ScaleByShape(nn.Module):
+    def forward(self, x):
+        return (x * (x.shape[-1] / x.shape[-2])).sin() + x
+
+
+class WithoutGain(nn.Sequential):
+    def forward(self, x, gain):
+        return super().forward(x)
+
+
 DIVIDED = [
     lambda x, gain: torch.stack([x[..., 1::2].sin(), x[..., ::2]], -1).flatten(-2),
     lambda x, gain: torch.cat([x[..., 7:], x[..., :7].sin()], -1),
@@ -85,6 +118,8 @@ DIVIDED = [
     lambda x, gain: functional.pad(x[:, [0, 2, 1]], (0, 0, 1, 1)).flip(1).where(x > 0, gain),
     write_slices,
     write_in_place,
+    write_after_a_copy,
+    WithoutGain(ScaleByShape()),
 ]  # fmt: skip
 WHOLE = [
     lambda x, gain: x.softmax(-1),
@@ -95,6 +130,10 @@ WHOLE = [
     lambda x, gain: x.cumsum(axis=2),
     write_to_a_view,
     hook,
+    write_under_no_grad,
+    write_through_a_reshape,
+    name_strides,
+    lambda x, gain: x + torch.embedding(x[0, :4], torch.tensor([0, 3, 1, 0, 2])),
 ]
 
 
@@ -154,6 +193,60 @@ def test_a_kernel_is_divided_only_by_a_rule_since_its_backward_may_mix():
     plan = trial(KERNELS, rules=rules | {heads: rules[doubled]})
     assert gathers(plan) == 0
     assert [note for note in plan["notes"] if "is not used" in note and ".heads" in note]
+
+
+class Mix(nn.Module):
+    def forward(self, x, everything):
+        return x * everything.sum(-1, keepdim=True)
+
+
+class MixWithItself(nn.Sequential):
+    def forward(self, x, gain):
+        return self[0](x, x)
+
+
+def test_a_tensor_that_is_also_passed_without_a_pattern_is_whole():
+    trial([MixWithItself(Mix())], rules={Mix: KernelRule({0: "..."}, "...")})
+
+
+class Experts(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.finish, self.num_experts = finish, 5
+        self.up, self.down = (nn.Parameter(torch.randn(5, *each)) for each in [(8, HIDDEN), (HIDDEN, 8)])
+
+    def forward(self, x, indices, weights):
+        result = torch.zeros_like(x)
+        for expert in range(self.num_experts):
+            tokens, choices = torch.where(indices == expert)
+            own = (x[tokens] @ self.up[expert].T).relu() @ self.down[expert].T
+            result.index_add_(0, tokens, self.finish(own, x[tokens], expert) * weights[tokens, choices, None])
+        return result
+
+
+class Routed(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.router, self.experts = nn.Linear(HIDDEN, 5), Experts(finish)
+
+    def forward(self, x, gain):
+        weights, indices = self.router(x.flatten(0, 1)).softmax(-1).topk(2)
+        return self.experts(x.flatten(0, 1), indices, weights).view_as(x)
+
+
+@pytest.mark.parametrize(
+    ("finish", "is_divided"),
+    [
+        (lambda own, x, expert: own, True),
+        (lambda own, x, expert: own.clamp(-7, 7), False),
+        (lambda own, x, expert: own + x if expert == 4 else own, False),
+        (lambda own, x, expert: own + (x - x.detach()), False),
+    ],
+    ids=["plain", "clamped", "last adds its input", "only the gradient differs"],
+)
+def test_experts_are_divided_only_if_their_terms_add_up(finish, is_divided):
+    notes = "\n".join(trial([Routed(finish)])["notes"])
+    assert ("Experts (" not in notes) == is_divided
 
 
 @pytest.mark.parametrize(
