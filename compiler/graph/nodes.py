@@ -189,6 +189,8 @@ class Override:
     optional: bool = False
     #: The module's graph does the same by itself.
     holds_in_graph: bool = False
+    #: What `ir.replace_node` was given.
+    function: Callable[..., Any] | None = None
 
 
 @dataclass(eq=False)
@@ -243,6 +245,11 @@ class NodeInfo:
     def is_replaced(self) -> bool:
         """Whether a pass's function runs in place of the module."""
         return any(each.replaces for each in self.overrides)
+
+    @property
+    def replacement(self) -> Callable[..., Any] | None:
+        """The function that `ir.replace_node` put in the module's place."""
+        return next((each.function for each in self.overrides if each.function), None)
 
 
 def info(node: fx.Node) -> NodeInfo:

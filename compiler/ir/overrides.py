@@ -164,6 +164,7 @@ def replace_node(
         author,
         lambda module, call, environment: functools.partial(function, module),
         replaces=True,
+        function=function,
     )
     details = NodeInfo(
         origin,

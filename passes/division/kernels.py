@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler import StagecutError, info, specs
+from stagecut.passes.division import classes
 from stagecut.passes.division.labels import Label, Labels, is_pointwise, labelled
 from stagecut.passes.division.steps import is_tensor, torch_name
 from stagecut.passes.private import operator_of
@@ -135,6 +136,10 @@ class _WithoutSizes(TorchFunctionMode):
 _HEADS = "__h_"
 #: By `kernel_name`, so that their libraries need not be installed.
 BUILT_IN = {
+    kernel_name(classes.own_indices): KernelRule({0: "..."}, "..."),
+    kernel_name(classes.is_foreign): KernelRule({0: "..."}, "..."),
+    kernel_name(classes.class_statistics): KernelRule({0: "..._", 1: "..."}, "..._"),
+    kernel_name(classes.token_losses): KernelRule({0: "..._", 1: "..."}, "..."),
     "transformers.modeling_flash_attention_utils._flash_attention_forward": KernelRule(
         {"query_states": _HEADS, "key_states": _HEADS, "value_states": _HEADS, "s_aux": "h"}, _HEADS
     ),

@@ -17,9 +17,14 @@ _FRESH = (torch.zeros, torch.ones, torch.empty, torch.full)
 def rewrite(
     analysis: Analysis, steps: Mapping[fx.Node, Step], given: Mapping[fx.Node, State], axis: Axis
 ) -> None:
-    """Makes the graph that of one rank. Its inputs and weights come whole, or in the states `given`."""
+    """Makes the graph that of one rank. Its inputs and weights come whole, or in the states `given`.
+
+    A node without a step stays as it is.
+    """
     held = {
-        node: given.get(node, WHOLE) if node.op in ("placeholder", "get_attr") else steps[node].item(0)
+        node: given.get(node, WHOLE)
+        if node.op in ("placeholder", "get_attr")
+        else steps.get(node, Step(WHOLE, {})).item(0)
         for node in analysis.nodes
     }
     wanted = {node: wishes(node, steps) for node in analysis.nodes}
@@ -42,7 +47,7 @@ def rewrite(
         made[key] = Converter(Editor(user, axis), trains).convert(value, have, want)
         return made[key]
 
-    for node in analysis.nodes:
+    for node in filter(steps.__contains__, analysis.nodes):
         step, editor = steps[node], Editor(node, axis)
         is_view = (
             torch_name(node) == "view" and specs(node)[0].dtype == specs(node.all_input_nodes[0])[0].dtype
@@ -60,6 +65,6 @@ def rewrite(
             local[node.all_input_nodes[0]] = editor.call("clone", local[node.all_input_nodes[0]])
         inputs = {each: each for each in node.all_input_nodes} | local
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
-    for node in analysis.nodes:
+    for node in filter(steps.__contains__, analysis.nodes):
         if edit := steps[node].edit:
             edit(Editor(node, axis))

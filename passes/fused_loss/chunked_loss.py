@@ -15,10 +15,8 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """`cross_entropy(on_logits(head(on_rows(hidden))), labels)`, in `chunks` parts."""
+    """`cross_entropy(on_logits(head(rows)), labels)`, in `chunks` parts."""
 
-    #: Picks and reshapes rows, which commutes with the head.
-    on_rows: Sequence[Transform]
     #: Works on each logit by itself.
     on_logits: Sequence[Transform]
     ignore_index: int
@@ -26,25 +24,30 @@ class ChunkedLoss:
     dtype: torch.dtype
     chunks: int
 
-    def __call__(self, head: nn.Linear, hidden: Tensor, labels: Tensor) -> Tensor:
-        rows, labels = _through(self.on_rows, hidden).flatten(0, -2), labels.reshape(-1)
+    def __call__(self, head: nn.Linear, rows: Tensor, labels: Tensor) -> Tensor:
         if self.chunks == 1:
-            logits = _through(self.on_logits, head(rows))
+            logits = self.scores(head(rows))
             return functional.cross_entropy(
                 logits, labels, ignore_index=self.ignore_index, reduction=self.reduction
             )
-        operands, device = [rows, head.weight, head.bias], rows.device.type
-        if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device)
-            operands = [each if each is None else each.to(dtype) for each in operands]
-        with torch.autocast(device, enabled=False):
-            loss: Tensor = _Chunked.apply(*operands, labels, self, torch.is_grad_enabled())
+        given = operands(head, rows)
+        with torch.autocast(rows.device.type, enabled=False):
+            loss: Tensor = _Chunked.apply(*given, labels, self, torch.is_grad_enabled())
         return loss
+
+    def scores(self, logits: Tensor) -> Tensor:
+        for step in self.on_logits:
+            logits = step(logits)
+        return logits
+
+    def parts(self, rows: Tensor) -> list[slice]:
+        size = math.ceil(len(rows) / self.chunks)
+        return [slice(start, start + size) for start in range(0, len(rows), size)]
 
     def of_chunk(self, logits: Tensor, labels: Tensor, shares: Tensor, train: bool) -> tuple[Tensor, Any]:
         """The summed loss of these rows, and the gradient of their logits. `shares` is 0 where ignored."""
         with torch.set_grad_enabled(train):
-            scores = _through(self.on_logits, logits.requires_grad_(train))
+            scores = self.scores(logits.requires_grad_(train))
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         log_probabilities = scores.log_softmax(1)
         total = -log_probabilities.gather(1, labels).masked_fill_(shares == 0, 0).sum()
@@ -52,6 +55,33 @@ class ChunkedLoss:
             return total, None
         gradient = log_probabilities.exp_().scatter_add_(1, labels, -torch.ones_like(shares)).mul_(shares)
         return total, gradient if scores is logits else torch.autograd.grad(scores, logits, gradient)[0]
+
+
+def operands(head: nn.Linear, rows: Tensor) -> list[Any]:
+    """The rows, weight and bias, as autocast would give them to the head."""
+    found, device = [rows, head.weight, head.bias], rows.device.type
+    if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
+        return [each if each is None else each.to(torch.get_autocast_dtype(device)) for each in found]
+    return found
+
+
+class Gradients:
+    """Those of the rows, weight and bias that `needs` asks for, from the logits' of one chunk at a time."""
+
+    def __init__(self, rows: Tensor, weight: Tensor, needs: Sequence[bool]) -> None:
+        self._rows, self._weight, self._needs = rows, weight, needs
+        self.results: list[Any] = [rows.new_empty(rows.shape) if needs[0] else None, None, None]
+
+    def add(self, part: slice, gradient: Tensor) -> None:
+        rows, weight, bias = self.results
+        if rows is not None:
+            torch.mm(gradient, self._weight, out=rows[part])
+        if self._needs[1]:
+            weight = _add_product(weight, gradient.t(), self._rows[part])
+        if self._needs[2]:
+            precise = torch.promote_types(gradient.dtype, torch.float32)
+            bias = gradient.sum(0, dtype=precise) + (0 if bias is None else bias)
+        self.results = [rows, weight, bias]
 
 
 class _Chunked(torch.autograd.Function):
@@ -68,21 +98,14 @@ class _Chunked(torch.autograd.Function):
         shares = (counted.to(precise) / divisor.clamp(min=1)).unsqueeze(1)
         labels = labels.masked_fill(~counted, 0).unsqueeze(1)
         total = rows.new_zeros((), dtype=precise)
-        grad_rows = rows.new_empty(rows.shape) if needs[0] else None
-        grad_weight = grad_bias = None
-        size = math.ceil(len(rows) / loss.chunks)
-        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+        gradients = Gradients(rows, weight, needs)
+        for part in loss.parts(rows):
             logits = functional.linear(rows[part], weight, bias)
             summed, gradient = loss.of_chunk(logits, labels[part], shares[part], any(needs))
             total += summed
-            if grad_rows is not None:
-                torch.mm(gradient, weight, out=grad_rows[part])
-            if needs[1]:
-                grad_weight = _add_product(grad_weight, gradient.t(), rows[part])
-            if needs[2]:
-                grad_bias = gradient.sum(0, dtype=precise) + (0 if grad_bias is None else grad_bias)
+            gradients.add(part, gradient)
             del logits, gradient
-        ctx.gradients = grad_rows, grad_weight, grad_bias
+        ctx.gradients = gradients.results
         return (total / divisor).to(loss.dtype)
 
     @staticmethod
@@ -98,9 +121,3 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     if total is None:
         return torch.mm(left, right).to(torch.promote_types(left.dtype, torch.float32))
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(torch.mm(left, right))
-
-
-def _through(steps: Sequence[Transform], tensor: Tensor) -> Tensor:
-    for step in steps:
-        tensor = step(tensor)
-    return tensor

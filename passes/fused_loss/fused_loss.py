@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from stagecut.compiler import IR, Cost, Pass, has_hooks, operation_name, require_count, specs
+from stagecut.compiler import IR, Cost, Pass, has_hooks, info, operation_name, require_count, specs
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Transform
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")
@@ -39,12 +39,12 @@ class FusedLoss(Pass):
         if not ir.with_loss:
             ir.note("FusedLoss did not apply: this microbatch has no loss.")
             return
-        for call in [node for node in ir.graph.nodes if _holds_cross_entropy(ir, node)]:
+        for call in [node for node in ir.graph.nodes if holds_cross_entropy(ir, node)]:
             if reason := ir.why_closed(call):
                 ir.note(f"FusedLoss did not apply: the loss cannot be opened, as {reason}.")
                 return
             target = call.target
-            losses = [node for node in ir.open(call) if node.target is functional.cross_entropy]
+            losses = [node for node in _opened(ir, call) if node.target is functional.cross_entropy]
             if not sum(self._try(ir, loss) for loss in losses):
                 ir.fold([target])
         for loss in ir.find(functional.cross_entropy):
@@ -78,11 +78,18 @@ class FusedLoss(Pass):
         width, rows = specs(hidden)[0].shape[-1], math.prod(specs(options["target"])[0].shape)
         chunks = max(1, math.ceil(rows / (self.rows or width)))
         function = ChunkedLoss(
-            on_rows, on_logits, options["ignore_index"], options["reduction"], specs(loss)[0].dtype, chunks
+            on_logits, options["ignore_index"], options["reduction"], specs(loss)[0].dtype, chunks
         )
         cost = sum((ir.info(node).cost for node in (*chain, loss)), Cost())
         pin, path = ir.info(head).pin, str(head.target)
-        fused = ir.replace_node(loss, path, function, hidden, options["target"])
+        with ir.graph.inserting_before(loss):
+            picked, labels = hidden, options["target"]
+            for target, args in on_rows:
+                picked = ir.graph.create_node("call_function", target, (picked, *args))
+            if len(specs(labels)[0].shape) != 1:
+                picked = ir.graph.call_method("flatten", (picked, 0, -2))
+                labels = ir.graph.call_method("flatten", (labels,))
+        fused = ir.replace_node(loss, path, function, picked, labels)
         for node in reversed(chain):
             for user in list(node.users):
                 user.args = fx.map_arg(user.args, lambda each: None if each in chain else each)  # type: ignore[assignment]
@@ -105,19 +112,36 @@ def _parameters(ir: IR, node: fx.Node) -> tuple[str, ...]:
     return call.parameters if call else ()
 
 
-def _holds_cross_entropy(ir: IR, node: fx.Node) -> bool:
+def holds_cross_entropy(ir: IR, node: fx.Node) -> bool:
     body = None if _parameters(ir, node) or ir.info(node).leaf else ir.inside(node)
-    return body is not None and any(each.target is functional.cross_entropy for each in body.nodes)
+    return body is not None and any(
+        each.target is functional.cross_entropy or (info(each).call and holds_cross_entropy(ir, each))
+        for each in body.nodes
+    )
+
+
+def _opened(ir: IR, call: fx.Node) -> list[fx.Node]:
+    """The nodes inside the call, and inside the losses that it calls."""
+    nodes = ir.open(call)
+    inner = [each for each in nodes if holds_cross_entropy(ir, each) and not ir.why_closed(each)]
+    return [each for each in nodes if each not in inner] + [
+        node for each in inner for node in _opened(ir, each)
+    ]
 
 
 def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _options(loss: fx.Node) -> dict[str, Any]:
+def options_of(loss: fx.Node) -> dict[str, Any]:
+    """All the arguments of a cross-entropy, by name."""
     bound = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
     bound.apply_defaults()
-    options = bound.arguments
+    return bound.arguments
+
+
+def _options(loss: fx.Node) -> dict[str, Any]:
+    options = options_of(loss)
     for name, default in (("weight", None), ("size_average", None), ("reduce", None), ("label_smoothing", 0)):
         if options[name] != default:
             raise _NotExact(f"the cross-entropy has {name}=")
@@ -159,9 +183,9 @@ def _check_surroundings(ir: IR, chain: list[fx.Node], loss: fx.Node) -> None:
         node = node.next
 
 
-def _steps(chain: list[fx.Node]) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
+def _steps(chain: list[fx.Node]) -> tuple[list[tuple[Any, tuple[Any, ...]]], tuple[Transform, ...]]:
     """What happens to the logits: what can be done to the head's input instead, and what to each chunk."""
-    on_rows: list[Transform] = []
+    on_rows: list[tuple[Any, tuple[Any, ...]]] = []
     on_logits: list[Transform] = []
     classes = specs(chain[0])[0].shape[-1]
     classes_second = len(specs(chain[-1])[0].shape) > 2 and _moves_classes_second(chain[-1])
@@ -172,16 +196,16 @@ def _steps(chain: list[fx.Node]) -> tuple[tuple[Transform, ...], tuple[Transform
         if name in _CASTS and spec.dtype.is_floating_point and "cpu" not in map(str, rest):
             on_logits.append(operator.methodcaller("to", spec.dtype))
         elif name in _RESHAPES and spec.shape[-1:] == (classes,) and spec.dtype == specs(source)[0].dtype:
-            on_rows.append(operator.methodcaller("reshape", *spec.shape[:-1], -1))
+            on_rows.append((torch.reshape, ((*spec.shape[:-1], -1),)))
         elif name == "getitem" and _keeps_classes(rest[0], len(specs(source)[0].shape)):
-            on_rows.append(operator.itemgetter(rest[0]))
+            on_rows.append((operator.getitem, rest[:1]))
         elif plain and name in ("mul", "div", "tanh") and all(isinstance(each, int | float) for each in rest):
             on_logits.append(operator.methodcaller(name, *rest))
         else:
             raise _NotExact(f"the logits go through {_name(node)}")
     if len(specs(chain[-1])[0].shape) != 2 and not classes_second:
         raise _NotExact("the classes are not the head's outputs")
-    return tuple(on_rows), tuple(on_logits)
+    return on_rows, tuple(on_logits)
 
 
 def _moves_classes_second(node: fx.Node) -> bool:

@@ -18,11 +18,12 @@ from stagecut.passes.tensor_parallel.block import BlockDivision
 from stagecut.passes.tensor_parallel.experts import expert_step, expert_weights
 from stagecut.passes.tensor_parallel.products import find_products
 from stagecut.passes.tensor_parallel.sequence import by_tokens, tokens_of
+from stagecut.passes.tensor_parallel.vocabulary import divide_vocabulary
 
 
 @dataclass(frozen=True)
 class TensorParallel(Pass):
-    """Divides the matrices of each block over `degree` ranks, by heads and by hidden units.
+    """Divides the matrices of each block over `degree` ranks, by heads and hidden units, and the vocabulary.
 
     `sequence` also divides norms, residuals and the values between blocks by tokens. `rules` has a
     `KernelRule` for kernels of your own: autograd functions, custom operators or module classes.
@@ -34,6 +35,7 @@ class TensorParallel(Pass):
     needs: ClassVar = ("groups",)
     gives: ClassVar = ("tensor",)
     precedes: ClassVar = ("tensor", "stages")
+    follows: ClassVar = ("fused loss",)
 
     def __post_init__(self) -> None:
         require_count("degree", self.degree)
@@ -63,6 +65,8 @@ class TensorParallel(Pass):
         for line in survey.notes():
             ir.note(f"TensorParallel: {line}")
         apply(ir, survey.calls, stored, axis)
+        for line in divide_vocabulary(ir, Rules(self.rules), axis, survey.calls):
+            ir.note(f"TensorParallel: {line}")
 
 
 class _Survey:
