@@ -112,6 +112,8 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
                 last_user(node),
                 f"the shape of {node.name} ({details.origin.source}) depends on its values",
             )
+        if details.uneven and node not in flow.rematerialised:
+            forbid(node, last_user(node), f"the shape of {node.name} differs between ranks")
         inputs = tensor_inputs(node) if details.effects.writes or details.effects.hooks else []
         for position in details.effects.writes:
             for view in views[flow.memory_of(inputs[position])]:

@@ -233,6 +233,8 @@ class NodeInfo:
     divided: tuple[str, ...] = ()
     #: The axes on which its value differs between ranks. The verifier fills it in, after the last pass.
     varies: tuple[str, ...] = ()
+    #: A pass gave it other shapes on other ranks, so it cannot cross between stages.
+    uneven: bool = False
     #: A pass supplied `cost`, so tracing the node again leaves it.
     cost_given: bool = False
     #: Once it is traced by itself: the places of the inputs that it saves for the backward pass, with None

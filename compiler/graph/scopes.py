@@ -185,6 +185,7 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
             ]
     for output, value in zip(outputs, values, strict=True):
         if output in inside:
+            info(value).uneven = info(output).uneven
             output.replace_all_uses_with(value, lambda user: user not in inside)
     for node in reversed(members):
         graph.erase_node(node)

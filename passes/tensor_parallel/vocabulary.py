@@ -180,6 +180,8 @@ class _Division:
             or step.edit
             or any(want is not WHOLE or each in parts for each, want in step.wants.items())
         }
+        for node, step in changed.items():
+            info(node).uneven = isinstance(step.made, Split) and len(set(step.made.sizes)) > 1
         store(self._ir, self._axis, stored)
         rewrite(self._analysis, changed, given, self._axis)
         for node, (_, classes) in self._fused.items():

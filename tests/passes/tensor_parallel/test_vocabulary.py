@@ -170,18 +170,11 @@ def test_with_stages_zero_and_the_split_backward(ranks):
     ranks.run(4, layouts_match)
 
 
-def cut_inside_the_head():
-    def pin(ir):
-        ir.pin(ir.find("*.head.base_layer")[0], 0)
-        ir.pin(ir.find("*.head.lora_A.default")[0], 1)
-
-    Trial(with_adapters(Words(tied=False)), passes(stages=2, after=[pin]), words(2), **of_batch(flat)).step(
-        words()
-    )
-
-
-def test_uneven_logits_cross_no_stage(ranks):
-    ranks.run(4, cut_inside_the_head)
+@pytest.mark.parametrize(("degree", "is_uneven"), [(2, True), (1, False)])
+def test_no_cut_falls_where_uneven_logits_would_cross(degree, is_uneven):
+    ir = sc.compile(with_adapters(Words(tied=False)), passes(degree), example=words(), **of_batch(flat)).ir
+    reasons = [group.no_cut for group in ir.groups() if ".head.lora" in group.path]
+    assert ["differs between ranks" in str(each) for each in reasons] == [is_uneven] * 2
 
 
 @pytest.mark.parametrize(
