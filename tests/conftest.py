@@ -17,6 +17,7 @@ SLOW = {
     "passes/context_parallel/test_models.py",
     "passes/tensor_parallel/test_blocks.py",
     "passes/tensor_parallel/test_tensor_parallel.py",
+    "passes/tensor_parallel/test_vocabulary.py",
     "passes/test_compile_blocks.py",
     "passes/test_guide.py",
     "passes/test_recompute.py",

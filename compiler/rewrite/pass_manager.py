@@ -45,11 +45,11 @@ def pass_name(each: object) -> str:
 def in_running_order(passes: Sequence[PassLike]) -> list[PassLike]:
     """As written, but a pass that `follows` a fact comes after the last one that gives it."""
 
-    def turn(position: int) -> tuple[int, bool]:
+    def turn(position: int) -> tuple[int, ...]:
         awaited = set(getattr(passes[position], "follows", ()))
         givers = [at for at, each in enumerate(passes) if awaited.intersection(getattr(each, "gives", ()))]
-        last = max([position, *givers])
-        return last, last > position
+        last = max((turn(at) for at in givers if at != position), default=())
+        return max((*last, position), (position,))
 
     return [passes[position] for position in sorted(range(len(passes)), key=turn)]
 

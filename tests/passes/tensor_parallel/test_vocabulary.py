@@ -240,3 +240,24 @@ def test_a_weight_that_is_needed_whole_stays_so(model, leaves, reason):
     program = check_pass(model, chosen, words(), **of_batch(flat))
     assert not program.ir.layout("embed.weight").shardings
     assert f"each rank holds embed.weight whole: {reason}" in notes(program)
+
+
+def test_the_plan_counts_a_ranks_part_of_the_weights_and_logits():
+    def planned(chosen):
+        model = tiny("llama", num_hidden_layers=1, vocab_size=4001)
+        return sc.compile(model, chosen, example=batch_for("llama")).plan.to_dict()["stages"][0]["memory"]
+
+    whole, divided, fused = map(planned, (passes(1), passes(2), passes(2, after=[FusedLoss(4)])))
+    print(whole, divided, fused)
+    assert 0.45 < divided["activations"] / whole["activations"] < 0.6
+    assert fused["activations"] < 0.3 * divided["activations"]
+    assert 0.45 < sum(divided.values()) / sum(whole.values()) < 0.55
+
+
+def test_hooks_see_whole_embeddings_and_logits():
+    model, seen = Words(), []
+    trial = Trial(model, passes(sequence=True), words(), microbatches=1, **of_batch(flat))
+    for module in (model.embed, model.head, trial.reference.embed, trial.reference.head):
+        module.register_forward_hook(lambda _, args, output: seen.append(output.square().sum().item()))
+    trial.step(words())
+    assert seen[:2] == pytest.approx(seen[2:], rel=1e-5)
