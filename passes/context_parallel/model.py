@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import fx
 
-from stagecut.compiler import IR, Axis, RuntimeDevice, info, specs, tensor_inputs
+from stagecut.compiler import IR, Axis, info, specs, tensor_inputs
 from stagecut.passes.context_parallel.calls import CallDivision, apply_steps
 from stagecut.passes.context_parallel.graph import GraphDivision
 from stagecut.passes.context_parallel.rules import TokenRules
@@ -17,7 +16,8 @@ from stagecut.passes.context_parallel.uneven import refuse_uneven
 from stagecut.passes.division.kernels import kernel_name, kernel_of
 from stagecut.passes.division.propagation import Analysis, Needs
 from stagecut.passes.division.states import SHARED, WHOLE, Split, State
-from stagecut.passes.division.steps import Step, is_item, is_tensor, shape, torch_name
+from stagecut.passes.division.steps import Step, is_tensor, shape, torch_name
+from stagecut.passes.division.unread import drop_unread
 
 
 class ModelDivision:
@@ -30,7 +30,7 @@ class ModelDivision:
         self._ir, self._rules, self._axis = ir, rules, axis
         self._known: dict[Hashable, CallDivision] = {}
         self.calls: dict[fx.Node, CallDivision] = {}
-        _prepare(ir, Analysis(ir.graph, rules))
+        drop_unread(ir, Analysis(ir.graph, rules).weighted)
         self._analysis = analysis = Analysis(ir.graph, rules)
         self._tokens = tokens = Tokens(analysis, rules, {})
         for node in analysis.nodes[:-1]:
@@ -140,43 +140,3 @@ def _stream(node: fx.Node) -> int | None:
     places = [(at, spec) for at, spec in places if not spec.dynamic and not spec.on_host]
     alike = (at for at, spec in places if spec.shape in (each.shape for each in specs(node)))
     return next(alike, places[0][0] if places else None)
-
-
-def _prepare(ir: IR, analysis: Analysis) -> None:
-    """Takes out the reads that would gather a value for nothing: those of its shape, and unused ones."""
-    output = ir.graph.output_node()
-    if ir.with_loss:
-        # A step reads only the loss, so no rank gathers the logits.
-        loss, others = output.args[0]  # type: ignore[misc]
-        output.update_arg(
-            0,
-            (loss, tuple(each if each is loss or each not in analysis.weighted else None for each in others)),
-        )
-    for node in reversed(analysis.nodes[:-1]):
-        details, inputs = info(node), tensor_inputs(node)
-        effects = details.effects
-        is_pure = not (details.call or effects.writes or effects.state or effects.kept or effects.hooks)
-        if (
-            node in analysis.weighted
-            and specs(node)
-            and is_pure
-            and not node.users
-            and not details.read_on_host
-        ):
-            ir.graph.erase_node(node)
-            continue
-        read = {each for at, each in enumerate(inputs) if at not in effects.unread or details.overrides}
-        for source in dict.fromkeys(inputs) if specs(node) else ():
-            if source not in read and source in analysis.weighted and source in node.all_input_nodes:
-                _stand_in(node, source)
-    ir.refresh()
-
-
-def _stand_in(node: fx.Node, source: fx.Node) -> None:
-    if not is_tensor(source) or info(source).weight or specs(source)[0].dynamic or is_item(node):
-        return
-    spec, graph = specs(source)[0], node.graph
-    with graph.inserting_before(node):
-        options = {"dtype": spec.dtype, "device": "cpu" if spec.on_host else RuntimeDevice()}
-        one = graph.call_function(torch.zeros, ((),), options)  # type: ignore[arg-type]
-        node.replace_input_with(source, graph.call_method("expand", (one, spec.shape)))

@@ -9,7 +9,14 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, FusedLoss, LeafFusion, StageAssignment, TensorParallel
+from stagecut.passes import (
+    BlockGrouping,
+    ContextParallel,
+    FusedLoss,
+    LeafFusion,
+    StageAssignment,
+    TensorParallel,
+)
 from stagecut.testing import check_pass
 from tests.passes.tensor_parallel.cases import passes
 from tests.support.layouts import Trial
@@ -248,7 +255,6 @@ def test_the_plan_counts_a_ranks_part_of_the_weights_and_logits():
         return sc.compile(model, chosen, example=batch_for("llama")).plan.to_dict()["stages"][0]["memory"]
 
     whole, divided, fused = map(planned, (passes(1), passes(2), passes(2, after=[FusedLoss(4)])))
-    print(whole, divided, fused)
     assert 0.45 < divided["activations"] / whole["activations"] < 0.6
     assert fused["activations"] < 0.3 * divided["activations"]
     assert 0.45 < sum(divided.values()) / sum(whole.values()) < 0.55
@@ -261,3 +267,12 @@ def test_hooks_see_whole_embeddings_and_logits():
         module.register_forward_hook(lambda _, args, output: seen.append(output.square().sum().item()))
     trial.step(words())
     assert seen[:2] == pytest.approx(seen[2:], rel=1e-5)
+
+
+@pytest.mark.parametrize(("sequence", "fused"), [(False, []), (True, []), (False, [FusedLoss(5)])])
+def test_with_divided_tokens(sequence, fused):
+    model = tiny("llama", num_hidden_layers=1, num_key_value_heads=2, vocab_size=67)
+    chosen = passes(sequence=sequence, before=[ContextParallel(2)], after=fused)
+    program = check_pass(model, chosen, batch_for("llama"))
+    assert "the vocabulary is divided" in notes(program)
+    assert fused or "whole" not in notes(program)
