@@ -52,7 +52,7 @@ def lookup_step(node: fx.Node, rows: Split, summed: bool) -> Step:
         else:
             editor.become("masked_fill", found, foreign, 0)
 
-    wants = {argument(node, 0, "input"): WHOLE, argument(node, 1, "weight"): rows}
+    wants: dict[fx.Node, State] = {argument(node, 0, "input"): WHOLE, argument(node, 1, "weight"): rows}
     return Step(WHOLE if summed else PARTIAL, wants, edit)
 
 
