@@ -68,6 +68,12 @@ def _message(given: Message, where: str) -> Message:
         is_standard = "tool_calls" in given
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_call(parsed(each, "calls", where), is_standard, where) for each in calls]
+    if key := next(
+        (key for key in REASONING_KEYS if message.get(key) and not isinstance(message[key], str | bool)), None
+    ):
+        raise StagecutError(
+            f"{where}: {key!r} holds a {type(message[key]).__name__}, not text. Make it a string."
+        )
     thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
     if reasoning := "\n\n".join(dict.fromkeys(each for each in thoughts if each.strip())):
         message["reasoning"] = reasoning

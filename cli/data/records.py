@@ -126,7 +126,7 @@ def to_record(row: Iterable[tuple[object, Any]], columns: Columns, where: str) -
     if all(map(is_blank, values)):
         return None
     if columns.kind == "text":
-        return Text(_text(last, columns.names[0], where), where)
+        return Text(checked_text(last, columns.names[0], where), where)
     if columns.kind == "chat":
         return _chat([], last, cells, where)
     if columns.kind == "tokens":
@@ -136,7 +136,9 @@ def to_record(row: Iterable[tuple[object, Any]], columns: Columns, where: str) -
         raise StagecutError(f"{where}: {empty!r} is empty. Fill it in, or remove the record.")
     if columns.kind == "pair" and len(prompts) == 1 and _are_messages(prompts[0]) and _are_messages(last):
         return _chat(prompts[0], last, cells, where)
-    *texts, answer = [_text(cells[name], name, where) for name in columns.names if not is_blank(cells[name])]
+    *texts, answer = [
+        checked_text(cells[name], name, where) for name in columns.names if not is_blank(cells[name])
+    ]
     if columns.kind == "instruction":
         more = _paragraphs(*(_optional_text(cells, name, where) for name in ("input", "context")))
         return Instruction(texts[0], more, answer, _system(cells, where), _history(cells, where), where)
@@ -149,7 +151,7 @@ def _are_messages(value: object) -> bool:
 
 
 def _optional_text(cells: Mapping[str, Any], name: str, where: str) -> str:
-    return "" if is_blank(cells.get(name)) else _text(cells[name], name, where)
+    return "" if is_blank(cells.get(name)) else checked_text(cells[name], name, where)
 
 
 def _optional_json(cells: Mapping[str, Any], name: str, where: str) -> Any:
@@ -164,7 +166,13 @@ def _history(cells: Mapping[str, Any], where: str) -> tuple[tuple[str, str], ...
     pairs = _optional_json(cells, "history", where) or []
     if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
         raise StagecutError(f"""{where}: 'history' must be a list like [["instruction", "output"], ...].""")
-    return tuple((_text(asked, "history", where), _text(said, "history", where)) for asked, said in pairs)
+    return tuple(
+        (checked_text(asked, "history", where), checked_text(said, "history", where)) for asked, said in pairs
+    )
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
 
 
 def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
@@ -172,7 +180,7 @@ def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
         values = _optional_json(cells, column, where)
         if values is None:
             return None
-        if not isinstance(values, list) or not all(isinstance(each, int) for each in values):
+        if not isinstance(values, list) or not all(map(_is_whole, values)):
             raise StagecutError(f"{where}: {column!r} must be a list of whole numbers, like [1, 2, 3].")
         if wrong := [each for each in values if each < 0 and (column, each) != ("labels", IGNORED)]:
             raise StagecutError(
@@ -182,7 +190,7 @@ def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
             raise StagecutError(
                 f"{where}: {column!r} has {len(values)} values for {length} tokens. Match them."
             )
-        return values
+        return list(map(int, values))
 
     ids, labels = numbers(name) or [], numbers("labels")
     # A sequence-to-sequence model's labels have a length of their own.
@@ -206,7 +214,7 @@ def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
     return Tokens(ids, labels, starts, where)
 
 
-def _text(value: object, name: str, where: str) -> str:
+def checked_text(value: object, name: str, where: str) -> str:
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str):
@@ -264,7 +272,8 @@ def _messages(value: Any, where: str) -> list[Message]:
 
 
 def _message(given: Mapping[str, Any], where: str) -> Message:
-    named = {plain_name(key): value for key, value in given.items() if value is not None}
+    # pandas writes NaN for a key that only other messages have.
+    named = {plain_name(key): value for key, value in given.items() if value is not None and value == value}
     message = {_MESSAGE_KEYS.get(key, key): value for key, value in named.items()}
     if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
         raise StagecutError(f"{where}: a message needs a role and content, and has: {', '.join(named)}.")
@@ -285,7 +294,7 @@ def _message(given: Mapping[str, Any], where: str) -> Message:
             raise StagecutError(f"{where}: a part of its content is not text. Remove images and audio.")
         parts = [part["text"] for part in content]
         content = "".join(parts)
-    return {**message, "role": role, "content": _text(content, "content", where), "parts": parts}
+    return {**message, "role": role, "content": checked_text(content, "content", where), "parts": parts}
 
 
 def _are_texts(parts: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stagecut import StagecutError
 from stagecut.cli.data.chats import understood, with_function
 from stagecut.cli.data.dialect import MARK, Dialect, sample_call, sample_tool, sample_turn
-from stagecut.cli.data.records import Chat, Message
+from stagecut.cli.data.records import Chat, Message, checked_text
 from stagecut.cli.data.remarks import Remarks
 from stagecut.cli.data.rows import shared_length
 
@@ -67,6 +67,8 @@ class ChatTemplate:
         # Some templates rewrite earlier turns, such as by dropping their reasoning.
         is_one_row = all(turns[-1].after.startswith(each.after) for each in turns)
         rows = [turns] if is_one_row else [[each] for each in turns]
+        for row in rows:
+            checked_text(row[-1].after, "the chat", chat.where)
         self._check(chat, chat.answers[-len(rows) :], [row[-1].after for row in rows], remarks)
         return rows
 

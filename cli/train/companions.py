@@ -8,6 +8,7 @@ from pathlib import Path
 from stagecut import StagecutError
 from stagecut.adapter.weights_hub import fetch_present
 from stagecut.cli.text_files import read_text
+from stagecut.cli.train.options import TrainOptions
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
 #: The hub is asked by name, which also works from the cache alone.
@@ -15,15 +16,19 @@ _PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("audio_tokenizer_config.json", _PROCESSOR_TEMPLATE),
 )
-_LOCAL_PATTERNS = (*_PROCESSOR_FILES, "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*")
+_LICENCES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 
-def find_companions(name: str, commit: str | None, is_multimodal: bool) -> list[Path]:
-    if commit is None:
-        return sorted(
-            each for pattern in _LOCAL_PATTERNS for each in Path(name).glob(pattern) if each.is_file()
-        )
-    return fetch_present(name, commit, _PROCESSOR_FILES if is_multimodal else ())
+def find_companions(options: TrainOptions, name: str, commit: str | None, is_multimodal: bool) -> list[Path]:
+    if commit is not None:
+        return fetch_present(name, commit, _PROCESSOR_FILES if is_multimodal else ())
+    # A processor may have code of its own. The licence is that of the weights.
+    patterns = [
+        *_PROCESSOR_FILES,
+        *["*.py"] * options.trust_remote_code,
+        *_LICENCES * (not options.from_scratch),
+    ]
+    return sorted(each for pattern in patterns for each in Path(name).glob(pattern) if each.is_file())
 
 
 def processor_template(companions: Iterable[Path]) -> str | None:

@@ -60,8 +60,8 @@ def load_trainee(
         raise StagecutError(f"--pack is for causal models, and {spec} is sequence-to-sequence. Drop it.")
     source = str(options.tokenizer or name)
     tokenizer = _tokenizer(source, commit if source == name else None, options)
-    companions = find_companions(name, commit, config.get_text_config() is not config)
-    if not options.chat_template and source == name:
+    companions = find_companions(options, name, commit, config.get_text_config() is not config)
+    if not options.chat_template and source == name and version > 1:
         tokenizer.chat_template = processor_template(companions) or tokenizer.chat_template
     model: Any = build_model(
         spec,
@@ -92,7 +92,7 @@ def load_trainee(
     )
     is_flash = "flash" in attention_of(model.config)
     if options.pack and version > 1:
-        require_records_apart(options, config, task, commit, is_flash)
+        require_records_apart(options, config, task, commit, is_flash, encoder.max_length)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise StagecutError(f"{type(model).__name__} has no gradient checkpointing. Drop the flag.")

@@ -1,8 +1,6 @@
 """Tries on a small model of the same structure whether the records of a packed row stay apart."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ _LENGTHS = (5, 11)
 
 
 def require_records_apart(
-    options: TrainOptions, config: Any, task: str, commit: str | None, is_flash: bool
+    options: TrainOptions, config: Any, task: str, commit: str | None, is_flash: bool, length: int
 ) -> None:
     """Attention may not go by `position_ids`, and a convolution or a recurrence does not."""
     spec, fix = str(options.model), "Drop --pack."
@@ -27,26 +25,34 @@ def require_records_apart(
             small = build_model(
                 spec,
                 task=task,
-                config=shrink_config(config, layers=2, expert_degree=1),
+                config=_small(config, length),
                 trust_remote_code=options.trust_remote_code,
                 device="cpu",
-                attention="sdpa" if is_flash else "eager",
+                attention="eager",
                 commit=commit,
             )
-            with _attention_calls() as calls:
-                fault = _fault(small.eval())
+            fault = _fault(small.eval())
+            is_blind = is_flash and not _attention_gets_positions(small)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise StagecutError(
             f"--pack must keep records apart, and trying that on a small {spec} failed: {cause}. {fix}"
         ) from error
-    if is_flash and not fault and not (calls and all(calls)):
+    if is_blind and not fault:
         fault, fix = (
             "its flash attention is not told where they begin",
             "Use --attention sdpa, or drop --pack.",
         )
     if fault:
         raise StagecutError(f"{spec} cannot keep the records of a packed row apart: {fault}. {fix}")
+
+
+def _small(config: Any, length: int) -> Any:
+    small = shrink_config(config, layers=2, expert_degree=1)
+    # Chunks that a row of `length` tokens would cross must be crossed in the trial too.
+    if (getattr(small.get_text_config(), "attention_chunk_size", None) or length) < length:
+        small.get_text_config().attention_chunk_size = 8
+    return small
 
 
 def _fault(model: Any) -> str | None:
@@ -73,19 +79,21 @@ def _fault(model: Any) -> str | None:
     return None
 
 
-@contextmanager
-def _attention_calls() -> Iterator[list[bool]]:
-    """For each call of sdpa, whether it got the positions. A flash kernel would get the same arguments."""
+def _attention_gets_positions(model: Any) -> bool:
+    """A flash kernel gets no mask, and finds the records by this argument alone."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    calls, sdpa = [], ALL_ATTENTION_FUNCTIONS["sdpa"]
+    calls, positions = [], torch.arange(_LENGTHS[0])[None]
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def watched(
+        module: Any, query: torch.Tensor, key: Any, value: torch.Tensor, *_: Any, **kwargs: Any
+    ) -> Any:
         calls.append(kwargs.get("position_ids") is not None)
-        return sdpa(*args, **kwargs)
+        return query.new_zeros(*query.shape[:-1], value.shape[-1]).transpose(1, 2).contiguous(), None
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = watched
+    ALL_ATTENTION_FUNCTIONS["eager"] = watched
     try:
-        yield calls
+        model(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
     finally:
-        del ALL_ATTENTION_FUNCTIONS["sdpa"]
+        del ALL_ATTENTION_FUNCTIONS["eager"]
+    return bool(calls) and all(calls)

@@ -147,7 +147,7 @@ def test_an_answer_follows_the_context_that_generation_will_see():
 
 
 def test_a_turn_of_weight_0_is_context():
-    messages = [Q, A | {"weight": 0}, Q, A | {"weight": 1}, Q, A | {"train": False}]
+    messages = [Q, A | {"weight": 0}, Q, A | {"weight": float("nan")}, Q, A | {"train": False}]
     assert read(messages, template()) == ["<user>q$<assistant>a$<user>q$<assistant>[a$]"]
     assert "are left out, since every answer has weight 0" in read(messages[:2], template())[0]
     assert read(messages[:2], template(), encoder=Format1Encoder) == ["<user>q$<assistant>[a$]"]
@@ -227,6 +227,8 @@ def test_escaping_and_trimming_drop_nothing():
         ([Q, A], template("{{ m.content if m.role == 'user' }}"), "drops the assistant's text"),
         ([Q, call("{k")], template(calls()), "call to 'f' are not a JSON object"),
         ([Q, turn("function_call", "[1]")], template(calls()), "message 2: a call must be like"),
+        ([Q, A | {"thinking": ["hm"]}], template(), "'thinking' holds a list"),
+        ([Q, call({"k": "\ud83d"})], template(calls()), "half of a character"),
         ([Q, A | {"weight": 0.5}], template(), "message 2: its weight is 0.5"),
         ({"messages": [turn("system", "s"), Q, A], "system": "t"}, template(), "system message differ"),
         ({"messages": [Q, A], "chat_template_kwargs": {"chat_template": "x"}}, template(), "cannot set"),
@@ -295,7 +297,7 @@ A_TO_D = byte_tokenizer()("abcd").input_ids
     ("more", "expected"),
     [
         ({}, ["a[bcd]"]),
-        ({"labels": [-100, -100, *A_TO_D[2:]]}, ["ab[cd]"]),
+        ({"labels": [-100.0, -100, *A_TO_D[2:]]}, ["ab[cd]"]),
         ({"completion_mask": [0, 1, 0, 1]}, ["a[b]c[d]"]),
         ({"attention_mask": [0, 1, 1, 0], "labels": A_TO_D}, ["b[c]"]),
         ({"position_ids": [0, 1, 0, 1]}, ["a[b]", "c[d]"]),

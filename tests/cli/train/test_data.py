@@ -14,6 +14,7 @@ from stagecut.cli.data.rows import Example, packed
 from stagecut.cli.main import main
 from stagecut.cli.train.folder import RunFolder
 from stagecut.cli.train.model import load_trainee
+from stagecut.cli.train.packing import require_records_apart
 from stagecut.cli.training import TrainOptions, train
 from tests.cli.data.test_chats import A, Q, template
 from tests.cli.data.test_tokens import cache  # noqa: F401
@@ -80,6 +81,14 @@ def test_flash_attention_gets_each_packed_microbatch_as_one_row(settings):
 def test_a_model_that_cannot_keep_records_apart_refuses_to_pack(settings, config):
     with pytest.raises(StagecutError, match=r"cannot keep the records of a packed row apart.*Drop --pack"):
         train(settings(config, pack=True))
+
+
+def test_packing_is_refused_if_flash_attention_would_not_follow_the_records(settings):
+    sizes = {"intermediate_size": 8, "intermediate_size_mlp": 8, "num_local_experts": 2, "head_dim": 8}
+    config = transformers.Llama4TextConfig(**SMALL, **sizes, attention_chunk_size=16, pad_token_id=0)
+    assert load_trainee(settings(config, pack=True, max_length=16), None).collator.encoder.pack
+    with pytest.raises(StagecutError, match="its flash attention is not told where they begin"):
+        require_records_apart(settings(), config, "causal", None, is_flash=True, length=16)
 
 
 def test_a_packed_run_of_format_1_resumes_as_it_began(tmp_path, capsys):
