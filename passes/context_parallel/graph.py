@@ -103,7 +103,7 @@ class GraphDivision:
         if not isinstance(own, Split) or any(is_within(want, own) for each in asked for want in each):
             return None
         needs = [join(each) if each else None for each in asked]
-        if not all(need is None or (isinstance(need, Split) and need.dim != own.dim) for need in needs):
+        if not all(need is None or isinstance(need, Split) for need in needs):
             return None
         is_normed = torch_name(node) in ("layer_norm", "rms_norm") and any(
             isinstance(need, Split) and need.dim == len(shape(node)) - 1 for need in needs

@@ -100,6 +100,9 @@ class ModelDivision:
         return step
 
     def apply(self) -> None:
+        for node, step in self._division.steps.items():
+            if isinstance(made := step.made, Split) and len(set(made.sizes)) > 1:
+                info(node).uneven = True
         apply_steps(self._division, self._given, self._axis)
 
     def divides_a_block(self) -> bool:

@@ -19,6 +19,8 @@ from stagecut.compiler import (
     scatter,
     specs,
 )
+from stagecut.passes.context_parallel.losses import is_class_loss
+from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
 from stagecut.passes.division.labels import Label, Labels, labelled
@@ -29,7 +31,6 @@ from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, sh
 from stagecut.passes.division.taking import take
 
 _DEALS = (scatter, reduce_scatter)
-_LOSSES = ("cross_entropy", "nll_loss")
 
 
 class TokenRules(Rules):
@@ -66,7 +67,9 @@ class TokenRules(Rules):
             return labelled(node, [(node.args[0], dims)])
         if self._is_routed(node):
             return labelled(node, [(each, [*dims[:-1], None]) for each in node.all_input_nodes])
-        if torch_name(node) in _LOSSES and dims and _has_class_indices(node):
+        if isinstance(info(node).replacement, ChunkedStatistics):
+            return labelled(node, [(node.args[0], [0, None]), (node.args[1], [0])])
+        if dims and is_class_loss(node):
             source, target = argument(node, 0, "input"), argument(node, 1, "target")
             return labelled(node, [(source, [0, None, *dims[1:]]), (target, dims)])
         return super()._find_labels(node)
@@ -83,9 +86,11 @@ class TokenRules(Rules):
         if node.target in (*_DEALS, all_gather) and isinstance(need, Split) and need.dim == moved_dim(node):
             return _across_axes(node, need)
         step = super().step(node, needs)
-        if step and isinstance(step.made, Split) and self._is_routed(node):
-            return replace(step, edit=lambda _, made=step.made: _shrink(node, made))  # type: ignore[misc]
-        if step and isinstance(made := step.made, Split) and (theirs := uneven_shapes(node, made.dim)):
+        if step is None or not isinstance(made := step.made, Split):
+            return step
+        if self._is_routed(node) or info(node).is_replaced:
+            return replace(step, edit=lambda _: _shrink(node, made))
+        if theirs := uneven_shapes(node, made.dim):
 
             def edit(editor: Editor) -> None:
                 shapes = [editor.each(made.shapes(each)) for each in theirs.values]
@@ -114,24 +119,6 @@ class TokenRules(Rules):
             Split.of(split.dim, length, (within(part, range(start, start + length)) for part in parts))
             for start in dict.fromkeys(starts)
         ]
-
-    def over_tokens(self, node: fx.Node, source: fx.Node, split: Split) -> Step | None:
-        """A sum or a mean over the tokens, of which each rank makes one term."""
-        name = torch_name(node)
-        if not is_tensor(node) or any(specs(each)[0].dynamic for each in (node, *node.all_input_nodes)):
-            return None
-        if name in _LOSSES and source is argument(node, 0, "input") and not shape(node):
-            return _class_loss(node, split)
-        if name not in ("sum", "mean"):
-            return None
-        if argument(node, 1, "dim", node.kwargs.get("axis")) is not None:
-            return self.summed(node, source, split)
-        terms = math.prod(shape(source))
-
-        def edit(editor: Editor) -> None:
-            editor.become("div", editor.call("sum", *node.args, **node.kwargs), terms)
-
-        return Step(PARTIAL, {source: split.owned().complete()}, edit if name == "mean" else None)
 
 
 def moved_dim(node: fx.Node) -> int:
@@ -166,41 +153,3 @@ def _shrink(node: fx.Node, made: Split) -> None:
     details, share = info(node), made.sizes[0] / made.size
     details.value = replace(specs(node)[0], shape=made.shapes(shape(node))[0])
     details.cost = details.cost * share
-
-
-def _has_class_indices(node: fx.Node) -> bool:
-    target = argument(node, 1, "target")
-    return isinstance(target, fx.Node) and not specs(target)[0].dtype.is_floating_point
-
-
-def _class_loss(node: fx.Node, split: Split) -> Step | None:
-    source, target, weight = (
-        argument(node, at, name) for at, name in enumerate(("input", "target", "weight"))
-    )
-    is_deprecated = argument(node, 3, "size_average") is not None or argument(node, 5, "reduce") is not None
-    if is_deprecated or not _has_class_indices(node) or split.dim == 1 or len(shape(source)) < 2:
-        return None
-    split = split.owned().complete()
-    wants: dict[fx.Node, State] = dict.fromkeys(node.all_input_nodes, SHARED)
-    wants |= {source: split, target: split.along(max(0, split.dim - 1))}
-    if argument(node, 6, "reduction", "mean") != "mean":
-        return Step(PARTIAL, wants)
-
-    def edit(editor: Editor) -> None:
-        editor.set(6, "reduction", "sum")
-        labels, ignored = argument(node, 1, "target"), argument(node, 4, "ignore_index", -100)
-        count = targets(editor, labels, ignored, argument(node, 2, "weight") if weight else None)
-        editor.become("div", editor.call(node.target, *node.args, **node.kwargs), count)
-
-    return Step(PARTIAL, wants, edit)
-
-
-def targets(editor: Editor, labels: fx.Node, ignored: int, weight: fx.Node | None = None) -> fx.Node:
-    """What a mean loss divides by, over all ranks. It is 1 if no label counts, so that no gradient is NaN."""
-    counted = editor.call("ne", labels, ignored)
-    if weight is not None:
-        counted = editor.call(
-            "mul", editor.call(torch.take, weight, editor.call("mul", labels, counted)), counted
-        )
-    total = editor.call(all_reduce, editor.call("sum", counted), editor.axis)
-    return editor.call("masked_fill", total, editor.call("eq", total, 0), 1)

@@ -32,7 +32,7 @@ def refuse_uneven(division: GraphDivision, ir: IR) -> None:
         step, sources = division.steps[node], uneven.intersection(node.all_input_nodes)
         if not sources and not _starts_uneven(node, ir):
             continue
-        if node.target not in (all_reduce, all_gather) and not (info(node).call and step.edit):
+        if info(node).uneven or not (node.target in (all_reduce, all_gather) or info(node).call):
             uneven.add(node)
         name, states = torch_name(node), [step.item(0), *map(step.wants.get, sources)]
         names_shapes = step.edit and (name in MOVES or name in CUTS)
@@ -52,6 +52,8 @@ def refuse_uneven(division: GraphDivision, ir: IR) -> None:
 
 
 def _starts_uneven(node: fx.Node, ir: IR) -> bool:
+    if info(node).uneven:
+        return True
     if info(node).weight:
         return any(len(set(map(count, each.ranges))) > 1 for each in ir.layout(str(node.target)).sliced)
     if node.target is take:

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import stagecut as sc
-from stagecut.passes import ExpertPartition, Recompute, TensorParallel
+from stagecut.passes import ExpertPartition, FusedLoss, Recompute, TensorParallel
 from tests.passes.context_parallel.cases import notes, packed, passes
 from tests.passes.tensor_parallel.cases import batch, build
 from tests.support.flash import flash_model
@@ -51,7 +51,7 @@ def test_a_sliding_window_reaches_into_another_ranks_tokens(ranks):
 
 def lengths_match(zero):
     example = batch_for("llama", rows=1)
-    chosen = passes(stages=2, after=[Recompute()])
+    chosen = passes(stages=2, after=[FusedLoss(rows=2), Recompute()])
     trial = Trial(tiny("llama", num_hidden_layers=2), chosen, example, microbatches=1, zero=zero)
     for length in (8, 7, 1):
         example = batch_for("llama", rows=1, length=length)
@@ -77,7 +77,7 @@ def test_a_balance_loss_counts_all_tokens_with_partitioned_experts(ranks, zero):
 
 def tensor_matches(order, sequence):
     model = tiny("llama", num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
-    chosen = passes(**{order: [TensorParallel(2, sequence=sequence)]})
+    chosen = passes(**{order: [TensorParallel(2, sequence=sequence), FusedLoss(rows=2)]})
     trial = Trial(model, chosen, packed([3, 5]), microbatches=1, zero=2)
     trial.train(packed([3, 5]), steps=1)
     trial.step(packed([6, 2], seed=1))
