@@ -14,6 +14,7 @@ SLOW = {
     "cli/train/test_train.py",
     "cli/verify/test_verify.py",
     "compiler/plan/test_plan_page.py",
+    "passes/context_parallel/test_context_parallel.py",
     "passes/context_parallel/test_models.py",
     "passes/tensor_parallel/test_blocks.py",
     "passes/tensor_parallel/test_tensor_parallel.py",

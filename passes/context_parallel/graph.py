@@ -1,5 +1,6 @@
 """Gives each node of one graph its step: by tokens, by heads or channels where tokens mix, or undivided."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from torch import fx
 from stagecut.compiler import StagecutError, info, specs
 from stagecut.passes.context_parallel.tokens import Tokens, is_within
 from stagecut.passes.division.propagation import Needs, wishes
+from stagecut.passes.division.rules import Rules
 from stagecut.passes.division.states import PARTIAL, SHARED, WHOLE, Split, State, join
 from stagecut.passes.division.steps import Step, draws, is_item, is_tensor, shape, torch_name
 from stagecut.passes.tensor_parallel.products import Product, parts_of, unit_of
@@ -23,7 +25,7 @@ class GraphDivision:
         self, tokens: Tokens, ranks: int, results: Mapping[fx.Node, State], as_needed: AsNeeded | None = None
     ) -> None:
         self.tokens, self.analysis, self._ranks = tokens, tokens.analysis, ranks
-        self._as_needed = as_needed or self.by_rule
+        self._as_needed = as_needed or functools.partial(by_rule, tokens.rules)
         self.steps: dict[fx.Node, Step] = {self.analysis.nodes[-1]: Step(WHOLE, results)}
         #: The nodes that a rank computes whole, though it has or needs only a part.
         self.without_rule: list[fx.Node] = []
@@ -46,18 +48,10 @@ class GraphDivision:
         needs = [join(each) if each else None for each in asked]
         step = self._as_needed(node, needs)
         is_part = any(isinstance(need, Split) for need in needs)
-        if step and draws(node) and any(isinstance(each, Split) and each.overlaps for each in _made(step)):
-            # Ranks that share a head must draw the same for it.
-            step = None
-        elif step is None:
+        if step is None:
             gathers = any(map(tokens.is_wide, node.all_input_nodes))
             self.without_rule += [node] * (node in tokens.mixed and _is_float(node) and (is_part or gathers))
         return step
-
-    def by_rule(self, node: fx.Node, needs: Needs) -> Step | None:
-        if not any(isinstance(need, Split) for need in needs) or WHOLE in needs:
-            return None
-        return self.tokens.rules.step(node, needs)
 
     def _asked(self, node: fx.Node) -> list[list[State]]:
         """What the readers of each result ask for."""
@@ -108,7 +102,7 @@ class GraphDivision:
         is_normed = torch_name(node) in ("layer_norm", "rms_norm") and any(
             isinstance(need, Split) and need.dim == len(shape(node)) - 1 for need in needs
         )
-        step = None if is_normed or draws(node) else self.by_rule(node, needs)
+        step = None if is_normed or draws(node) else by_rule(tokens.rules, node, needs)
         sources = [each for each in node.all_input_nodes if each in tokens.splits]
         return step if step and all(isinstance(step.wants.get(each), Split) for each in sources) else None
 
@@ -169,8 +163,13 @@ def _is_undivided(node: fx.Node, step: Step) -> bool:
     return step.made is SHARED and not step.edit and not is_item(node) and {*step.wants.values()} <= {SHARED}
 
 
-def _made(step: Step) -> tuple[State, ...]:
-    return step.made if isinstance(step.made, tuple) else (step.made,)
+def by_rule(rules: Rules, node: fx.Node, needs: Needs) -> Step | None:
+    if not any(isinstance(need, Split) for need in needs) or WHOLE in needs:
+        return None
+    step = rules.step(node, needs)
+    # Ranks that share an index must draw the same for it.
+    is_shared = step and isinstance(made := step.item(0), Split) and made.overlaps
+    return None if is_shared and draws(node) else step
 
 
 def _trains(node: fx.Node) -> bool:

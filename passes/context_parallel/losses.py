@@ -6,20 +6,21 @@ from dataclasses import replace
 
 from torch import Tensor, fx
 
-from stagecut.compiler import IR, all_reduce, info, specs
+from stagecut.compiler import all_reduce, info, specs
+from stagecut.passes.context_parallel.rules import TokenRules, is_class_loss
 from stagecut.passes.division.classes import label_weights
 from stagecut.passes.division.indices import places, without
-from stagecut.passes.division.rules import Rules
 from stagecut.passes.division.states import PARTIAL, SHARED, Split, State
 from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, shape, torch_name
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss
 
 
-def over_tokens(rules: Rules, ir: IR, node: fx.Node, source: fx.Node, split: Split) -> Step | None:
+def over_tokens(rules: TokenRules, node: fx.Node, source: fx.Node, split: Split) -> Step | None:
     if not is_tensor(node) or any(specs(each)[0].dynamic for each in (node, *node.all_input_nodes)):
         return None
     if isinstance(loss := info(node).replacement, ChunkedLoss):
-        return _fused_loss(ir, node, loss, split) if source is node.args[0] and split.dim == 0 else None
+        has_rows = source is node.args[0] and split.dim == 0 and node.graph is rules.ir.graph
+        return _fused_loss(rules, node, loss, split) if has_rows else None
     if is_class_loss(node) and source is argument(node, 0, "input") and not shape(node):
         return _class_loss(node, split)
     if torch_name(node) not in ("sum", "mean"):
@@ -32,11 +33,6 @@ def over_tokens(rules: Rules, ir: IR, node: fx.Node, source: fx.Node, split: Spl
         editor.become("div", editor.call("sum", *node.args, **node.kwargs), terms)
 
     return Step(PARTIAL, {source: split.owned().complete()}, edit if torch_name(node) == "mean" else None)
-
-
-def is_class_loss(node: fx.Node) -> bool:
-    target = argument(node, 1, "target") if torch_name(node) in ("cross_entropy", "nll_loss") else None
-    return isinstance(target, fx.Node) and not specs(target)[0].dtype.is_floating_point
 
 
 def _class_loss(node: fx.Node, split: Split) -> Step | None:
@@ -59,23 +55,26 @@ def _class_loss(node: fx.Node, split: Split) -> Step | None:
     return Step(PARTIAL, wants | {source: split, target: own}, edit)
 
 
-def _fused_loss(ir: IR, node: fx.Node, loss: ChunkedLoss, split: Split) -> Step:
+def _fused_loss(rules: TokenRules, node: fx.Node, loss: ChunkedLoss, split: Split) -> Step:
     share, cost = split.sizes[0] / split.size, info(node).cost
     saved = cost.saved_bytes * share
     if loss.chunks > 1:  # It keeps the weight's gradient, which is as large for any number of rows.
         saved = cost.saved_bytes - specs(node.all_input_nodes[0])[0].nbytes * (1 - share)
     chunks = max(min(loss.chunks, 2), math.ceil(loss.chunks * share))
 
-    def edit(editor: Editor) -> None:
-        rows, labels = node.all_input_nodes
-        labels = _counted_once(editor, labels, split, loss.ignore_index)
+    def sum_instead() -> None:
         summed = replace(loss, reduction="sum", chunks=chunks)
-        term = ir.replace_node(node, str(node.target), summed, rows, labels)
-        ir.set_cost(term, **vars(replace(cost * share, saved_bytes=saved)))
+        term = rules.ir.replace_node(node, str(node.target), summed, *node.args)
+        rules.ir.set_cost(term, **vars(replace(cost * share, saved_bytes=saved)))
+
+    def edit(editor: Editor) -> None:
+        labels = _counted_once(editor, node.all_input_nodes[1], split, loss.ignore_index)
+        node.update_arg(1, labels)
+        rules.last_edits.append(sum_instead)
         if loss.reduction == "mean":
-            after, readers = Editor(term.next, editor.axis), set(term.users)
-            mean = after.call("div", term, _divisor(after, labels, loss.ignore_index, None))
-            term.replace_all_uses_with(mean, readers.__contains__)
+            after, readers = Editor(node.next, editor.axis), set(node.users)
+            mean = after.call("div", node, _divisor(after, labels, loss.ignore_index, None))
+            node.replace_all_uses_with(mean, readers.__contains__)
 
     return Step(PARTIAL, dict.fromkeys(node.all_input_nodes, split), edit)
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from stagecut.compiler import IR, Axis, info, specs, tensor_inputs
 from stagecut.passes.context_parallel.calls import CallDivision, apply_steps
-from stagecut.passes.context_parallel.graph import GraphDivision
+from stagecut.passes.context_parallel.graph import GraphDivision, by_rule
 from stagecut.passes.context_parallel.rules import TokenRules
 from stagecut.passes.context_parallel.tokens import Tokens, find_tokens
 from stagecut.passes.context_parallel.uneven import refuse_uneven
@@ -77,7 +77,7 @@ class ModelDivision:
             return None
         is_part = any(isinstance(need, Split) for need in needs) and WHOLE not in needs
         if not self._can_open(node):
-            return self._rules.step(node, needs) if is_part else None
+            return by_rule(self._rules, node, needs)
         if not is_part and not self._rules.has_own_backward(node):
             return None
         needs = tuple(SHARED if need is WHOLE else need for need in needs)
@@ -104,6 +104,8 @@ class ModelDivision:
             if isinstance(made := step.made, Split) and len(set(made.sizes)) > 1:
                 info(node).uneven = True
         apply_steps(self._division, self._given, self._axis)
+        for edit in self._rules.last_edits:
+            edit()
 
     def divides_a_block(self) -> bool:
         return any(info(node).block for node in self._tokens.steps)

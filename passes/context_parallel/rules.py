@@ -1,7 +1,7 @@
 """The rules that dividing tokens adds: for routed experts, losses, and what another axis has inserted."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from stagecut.compiler import (
     scatter,
     specs,
 )
-from stagecut.passes.context_parallel.losses import is_class_loss
 from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
@@ -37,6 +36,8 @@ class TokenRules(Rules):
     def __init__(self, declared: Mapping[Any, KernelRule], ir: IR) -> None:
         super().__init__(declared)
         self.ir = ir
+        #: Those that infer the whole graph, and so must wait for all the others.
+        self.last_edits: list[Callable[[], None]] = []
         self.trainable = {name for name, each in ir.modules[""].named_parameters() if each.requires_grad}
 
     def is_declared(self, node: fx.Node) -> bool:
@@ -153,3 +154,8 @@ def _shrink(node: fx.Node, made: Split) -> None:
     details, share = info(node), made.sizes[0] / made.size
     details.value = replace(specs(node)[0], shape=made.shapes(shape(node))[0])
     details.cost = details.cost * share
+
+
+def is_class_loss(node: fx.Node) -> bool:
+    target = argument(node, 1, "target") if torch_name(node) in ("cross_entropy", "nll_loss") else None
+    return isinstance(target, fx.Node) and not specs(target)[0].dtype.is_floating_point

@@ -113,7 +113,7 @@ class Tokens:
                 step = self.rules.step(node, [candidate] * len(specs(node)))
                 if step and step.item(0) == candidate and self._serves(step, served):
                     return step
-            if (step := over_tokens(self.rules, self.rules.ir, node, source, split)) and self._serves(step, [source]):
+            if (step := over_tokens(self.rules, node, source, split)) and self._serves(step, [source]):
                 return step
         split = self.like(node) if node in self.products else None
         return self.rules.step(node, [split]) if split and split.dim != self.products[node].dim else None

@@ -65,7 +65,7 @@ def test_lengths_that_do_not_divide_cross_stages(ranks):
 def balance_matches(zero):
     model = tiny("mixtral", num_hidden_layers=2, output_router_logits=True, router_aux_loss_coef=1.0)
     batches = [batch_for("mixtral", rows=2, length=7, seed=seed, padded=True) for seed in range(2)]
-    trial = Trial(model, passes(after=[ExpertPartition(2)]), batches[0], microbatches=1, zero=zero)
+    trial = Trial(model, passes(after=[ExpertPartition(2), FusedLoss(rows=2)]), batches[0], microbatches=1, zero=zero)
     trial.train(*batches, steps=1)
     assert not notes(trial.pipe.plan)
 
