@@ -1,6 +1,5 @@
 """The rules that dividing tokens adds: for routed experts, losses, and what another axis has inserted."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,15 +18,15 @@ from stagecut.compiler import (
     scatter,
     specs,
 )
-from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
 from stagecut.passes.division.labels import Label, Labels, labelled
 from stagecut.passes.division.moves import RESHAPES, reshaped
 from stagecut.passes.division.rules import Rules
-from stagecut.passes.division.states import PARTIAL, SHARED, Split, State
+from stagecut.passes.division.states import Split, State
 from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, shape, torch_name
 from stagecut.passes.division.taking import take
+from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
 
 _DEALS = (scatter, reduce_scatter)
 

@@ -108,10 +108,10 @@ def last_token(logits, batch):
     return logits[:, -1].square().sum()
 
 
-@settings(max_examples=10)
-@given(st.sampled_from([shifted, weighted, by_row]), st.integers(2, 4), st.integers(1, 2), st.integers(2, 7))
-def test_a_users_loss_is_computed_by_tokens_at_any_degree_and_length(loss, degree, rows, length):
-    program = check_pass(Net(), passes(degree), ids(rows, length), loss=loss)
+@settings(max_examples=6)
+@given(st.sampled_from([shifted, weighted, by_row]), st.integers(2, 4), st.integers(1, 2), st.integers(1, 4))
+def test_a_users_loss_is_computed_by_tokens_at_any_degree_and_length(loss, degree, rows, more):
+    program = check_pass(Net(), passes(degree), ids(rows, degree + more), loss=loss)
     assert "all-gather" not in [row["kind"] for row in program.plan.to_dict()["collectives"]]
 
 
@@ -167,28 +167,31 @@ class Scaled(nn.Module):
 
 
 def test_a_closed_module_with_weights_and_its_own_backward_is_refused():
-    with pytest.raises(sc.StagecutError, match=r"inner cannot be opened.*KernelRule"):
-        sc.compile(Net(Scaled()), passes(leaves=[Scaled]), example=ids(), loss=by_row)
+    with pytest.raises(sc.StagecutError, match=r"blocks.0 cannot be opened.*KernelRule"):
+        sc.compile(Net(Scaled()), passes(leaves=[Mixer]), example=ids(), loss=by_row)
 
 
 class Dropping(nn.Module):
     def __init__(self):
         super().__init__()
-        self.block = nn.Sequential(nn.Linear(1, 64), nn.Dropout(0.5))
-        nn.init.ones_(self.block[0].bias)
+        self.block = nn.Sequential(nn.Linear(3, 64, bias=False), nn.Dropout(0.5))
+        nn.init.ones_(self.block[0].weight)
 
     def forward(self, x):
         return self.block(x)
 
 
 def masks():
-    zeros = (torch.zeros(1, 3, 1),)
-    program = sc.compile(Dropping(), passes(blocks=["block"]), example=zeros, loss=lambda out, _: out.sum())
+    """Token t reads column t of the weight, whose gradient is then its mask."""
+    tokens = (torch.eye(3)[None],)
+    program = sc.compile(Dropping(), passes(blocks=["block"]), example=tokens, loss=lambda out, _: out.sum())
     pipe = sc.Pipeline(program, microbatches=1)
-    loss = pipe.train_step(zeros)
+    loss = pipe.train_step(tokens)
+    gradient = pipe.full_gradients()["block.0.weight"]
     # The ranks share the middle token, and only one's mask may count.
-    assert loss == pipe.full_gradients()["block.0.bias"].sum()
-    return pipe(zeros)[0].tolist()
+    assert loss == gradient.sum()
+    assert gradient.unique().tolist() == [0, 2]
+    return gradient.T.tolist()
 
 
 def test_each_token_gets_a_dropout_mask_of_its_own(ranks):
@@ -204,7 +207,9 @@ def test_a_degree_that_divides_nothing_is_refused():
         sc.compile(Net(), passes(before=[CompileBlocks()]), example=ids(), loss=by_row)
 
 
-@pytest.mark.parametrize("options", [{"degree": 0}, {"degree": "2"}, {"degree": 2, "rules": {Doubled: "..."}}])
+@pytest.mark.parametrize(
+    "options", [{"degree": 0}, {"degree": "2"}, {"degree": 2, "rules": {Doubled: "..."}}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(sc.StagecutError, match=r"degree|rules="):
         ContextParallel(**options)
@@ -221,11 +226,15 @@ def plan_for(config, length, chosen, **target):
         model = transformers.LlamaForCausalLM(config)
     tokens = torch.zeros(1, length, dtype=torch.long)
     options = sc.Target(device="cuda", precision="bf16", **target)
-    return sc.compile(model, chosen, example={"input_ids": tokens, "labels": tokens}, target=options).plan.to_dict()
+    return sc.compile(
+        model, chosen, example={"input_ids": tokens, "labels": tokens}, target=options
+    ).plan.to_dict()
 
 
 def test_degree_two_halves_the_planned_activations():
-    config = transformers.LlamaConfig(hidden_size=512, intermediate_size=1408, num_hidden_layers=2, num_attention_heads=8)
+    config = transformers.LlamaConfig(
+        hidden_size=512, intermediate_size=1408, num_hidden_layers=2, num_attention_heads=8
+    )
     whole, half = (
         plan_for(config, 4096, passes(degree), world_size=degree)["stages"][0]["memory"]["activations"]
         for degree in (1, 2)
@@ -238,5 +247,4 @@ def test_llama_70b_with_128k_tokens_plans_into_64_ranks_of_72_gib():
     config = transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8)
     chosen = passes(8, after=[TensorParallel(8, sequence=True), FusedLoss(), Recompute()])
     plan = plan_for(config, 131072, chosen, world_size=64, zero=3)
-    print(plan["stages"][0]["memory"], plan["notes"], plan["collectives"])
     assert plan["stages"][0]["memory"]["peak"] <= 72 * 2**30

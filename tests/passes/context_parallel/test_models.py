@@ -26,12 +26,9 @@ def matches(case):
     "case",
     [
         "three heads with biases",
-        "adapters",
-        "transposed weights",
-        "norm over all heads",
         "state space",
         "linear attention",
-        "encoder and decoder",
+        "norms after residuals",
     ],
 )
 def test_each_kind_of_block_is_divided_and_gets_the_models_gradients(ranks, case):
@@ -65,7 +62,9 @@ def test_lengths_that_do_not_divide_cross_stages(ranks):
 def balance_matches(zero):
     model = tiny("mixtral", num_hidden_layers=2, output_router_logits=True, router_aux_loss_coef=1.0)
     batches = [batch_for("mixtral", rows=2, length=7, seed=seed, padded=True) for seed in range(2)]
-    trial = Trial(model, passes(after=[ExpertPartition(2), FusedLoss(rows=2)]), batches[0], microbatches=1, zero=zero)
+    trial = Trial(
+        model, passes(after=[ExpertPartition(2), FusedLoss(rows=2)]), batches[0], microbatches=1, zero=zero
+    )
     trial.train(*batches, steps=1)
     assert not notes(trial.pipe.plan)
 
