@@ -26,6 +26,7 @@ SLOW = {
     "runtime/test_images.py",
     "runtime/checkpoint/test_failures.py",
     "runtime/job/test_failures.py",
+    "runtime/sharding/test_all_axes.py",
     "runtime/sharding/test_axes.py",
     "test_docs.py",
     "test_gpu_check.py",

@@ -44,6 +44,7 @@ def test_flags_become_passes_and_options_that_reach_a_rank():
         ("--experts 4", 8, 2, 4),
         ("--tensor 4", 8, 2, 1),
         ("--tensor 2 --stages 2", 8, 2, 2),
+        ("--tensor 2 --context 2", 8, 2, 1),
     ],
 )
 def test_what_is_left_out_is_worked_out(monkeypatch, flags, world, stages, replicas):

@@ -149,7 +149,7 @@ def test_replicas_with_uneven_and_empty_batches_match_one_process(models, settin
         assert result.eval_losses == pytest.approx(alone.eval_losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", [{"tensor": 2, "sequence_parallel": True}])
+@pytest.mark.parametrize("layout", [{"tensor": 2, "sequence_parallel": True}, {"context": 2, "zero": 3}])
 def test_divided_blocks_train_and_export_as_one_process_does(settings, ranks, cache, layout):  # noqa: F811
     alone, divided = settings(output="alone"), settings()
     losses = train(alone).losses

@@ -148,12 +148,13 @@ def test_the_ranks_of_an_axis_that_a_pass_adds_are_counted(verify, tmp_path, cap
     assert "12 processes (3 replicas x tensor 2)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flags", "axis"), [("--tensor 2 --sequence-parallel", "tensor")])
-def test_the_flags_of_the_axes(verify, tmp_path, flags, axis):
+def test_the_flags_of_the_axes(verify, tmp_path):
     transformers.Qwen3Config().save_pretrained(tmp_path)
-    status, printed = verify(tmp_path, "--shrink", "--stages", 1, "--steps", 1, *flags.split())
+    status, printed = verify(
+        tmp_path, "--shrink", "--stages", 1, "--steps", 1, "--tensor", 2, "--sequence-parallel"
+    )
     assert status == 0, printed
-    assert f"1 stage(s) x 1 replica(s) x {axis} 2" in printed
+    assert "1 stage(s) x 1 replica(s) x tensor 2" in printed
 
 
 def test_frozen_weights_match_in_bf16_although_they_are_rounded(verify):
