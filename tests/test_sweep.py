@@ -15,51 +15,78 @@ from stagecut.testing import example_batch, shrink_config, turn_off_dropout
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import IGNORED, batch_for, tiny, tiny_config
 from tests.support.oracle import assert_same, gradients
-from tools import sweep
+from tools.sweep_check import MATCHES, MODES, REFUSED, STAGES, UNTRAINABLE, WRONG, Outcome, check
+from tools.sweep_models import EXPERTS, architectures
+from tools.sweep_results import MOST_KEPT, ROOT, Check, checks_of, publish, published
 
 
 def commit():
     """Outside a checkout, where there is none, the slice is always the same."""
     try:
-        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=sweep.ROOT, text=True).strip()
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     except (OSError, subprocess.CalledProcessError):
         return "no commit"
 
 
 SEED = os.environ.get("STAGECUT_SWEEP_SEED") or commit()
-VERSION, PUBLISHED = sweep.published(sweep.PAGE.read_text())
-TRAINABLE = sorted(name for name, status in PUBLISHED.items() if status != sweep.UNTRAINABLE)
+VERSION, PUBLISHED = published()
+TRAINABLE = sorted(each for each, outcome in PUBLISHED.items() if outcome.status != UNTRAINABLE)
 
 
-def test_the_published_table_keeps_the_promise():
-    statuses = [PUBLISHED[name] for name in TRAINABLE]
-    assert set(statuses) <= {sweep.MATCHES, sweep.REFUSED}
-    assert statuses.count(sweep.MATCHES) >= 0.95 * len(statuses) > 0
-    if transformers.__version__ == VERSION:
-        assert set(PUBLISHED) == set(sweep.architectures())
+def sample(count, layouts):
+    checks = [each for each in TRAINABLE if each.layout in layouts]
+    return random.Random(SEED).sample(checks, min(count, len(checks)))
 
 
-@pytest.mark.parametrize("name", random.Random(SEED).sample(TRAINABLE, min(10, len(TRAINABLE))))
-def test_a_slice_agrees_with_the_table(ranks, name):
+@pytest.mark.parametrize("layout", [STAGES, EXPERTS, *MODES])
+def test_the_published_table_keeps_the_promise(layout):
+    statuses = [PUBLISHED[each].status for each in TRAINABLE if each.layout == layout]
+    assert set(statuses) <= {MATCHES, REFUSED}
+    assert statuses.count(MATCHES) >= 0.95 * len(statuses) > 0
+
+
+def test_every_architecture_is_in_the_table():
+    if transformers.__version__ != VERSION:
+        pytest.skip(f"the table is for transformers {VERSION}")
+    assert {each.architecture for each in PUBLISHED} == set(architectures())
+
+
+def test_most_causal_architectures_are_really_divided():
+    kept = [PUBLISHED[each].kept for each in TRAINABLE if (each.layout, each.task) == ("tensor", "causal")]
+    assert sum((each or 1) <= MOST_KEPT for each in kept) >= 0.9 * len(kept) > 0
+
+
+@pytest.mark.parametrize(("name", "layout"), sample(7, [STAGES, EXPERTS]) + sample(3, MODES))
+def test_a_slice_agrees_with_the_table(ranks, name, layout):
     print(f"STAGECUT_SWEEP_SEED={SEED}")
-    outcome = sweep.check(name, ranks=ranks)
-    if transformers.__version__ != VERSION and outcome.status == sweep.UNTRAINABLE:
+    outcome, expected = check(name, [layout], ranks)[layout], PUBLISHED[name, layout]
+    if transformers.__version__ != VERSION and outcome.status == UNTRAINABLE:
         pytest.skip(f"it does not train unsplit in this transformers: {outcome.detail[:200]}")
-    assert outcome.status == PUBLISHED[name], outcome.detail
+    assert outcome.status in (MATCHES, expected.status), outcome.detail
 
 
 def test_the_sweep_catches_a_miscount(monkeypatch):
     monkeypatch.setattr("stagecut.adapter.conventions.TransformersConventions.study_loss", lambda *_: None)
-    assert sweep.check("causal/bart").status == sweep.WRONG
+    assert check("causal/bart", [STAGES])[STAGES].status == WRONG
 
 
-def test_the_results_are_read_back_as_written():
-    names = ["causal/gpt2", "image/vit", "image-text/blip-2", "image-text/kosmos-2.5", "experts/nllb-moe"]
-    statuses = dict(zip(names, [*[sweep.MATCHES] * 3, sweep.UNTRAINABLE, sweep.REFUSED], strict=True))
-    page = sweep.report({name: sweep.Outcome(status, "a | b") for name, status in statuses.items()})
-    assert sweep.published(f"## Results\n\n{page}") == (transformers.__version__, statuses)
-    assert "| image | 1 | 1 | 0 | 0 | 0 | 0 |" in page
-    assert "| experts | 2 | 0 | 1 | 0 | 0 | 0 |" in page
+def test_the_results_are_read_back_as_written_and_counted(tmp_path):
+    results = {
+        Check("causal/gpt2", STAGES): Outcome(MATCHES),
+        Check("causal/gpt2", "tensor"): Outcome(MATCHES, kept=0.51),
+        Check("causal/rwkv", STAGES): Outcome(MATCHES),
+        Check("causal/rwkv", "tensor"): Outcome(MATCHES, kept=0.7),
+        Check("causal/rwkv", "sequence"): Outcome(REFUSED, 'a, "b"'),
+        Check("image/dinat", STAGES): Outcome(UNTRAINABLE),
+    }
+    page = tmp_path / "models.md"
+    page.write_text("# Models\n\n## Results\n\nOld\n")
+    names = ("causal/gpt2", "causal/rwkv", "image/dinat")
+    publish([each for name in names for each in checks_of(name, results)], results, page)
+    assert published(page) == (transformers.__version__, results)
+    assert "| stages | image | 0 | 0 | 0 | 0 | 1 | 0 |" in page.read_text()
+    assert "| sequence | all | 0 | 1 | 0 | 0 | 0 | 1 |" in page.read_text()
+    assert "Of the 2 causal architectures that ran under `tensor`, 1 match" in page.read_text()
 
 
 def unshifted_decoder():

@@ -1,8 +1,9 @@
-"""Trains a shrunken copy of every transformers architecture, against the untouched model.
+"""Trains a shrunken copy of every transformers architecture in each layout, against the untouched model.
 
-python tools/sweep.py                  # all that build/sweep.jsonl does not hold yet
-python tools/sweep.py 'causal/gpt*'    # these, again
-python tools/sweep.py --publish        # and rewrite the results in docs/models.md
+python tools/sweep.py                        # all that build/sweep.jsonl does not hold yet
+python tools/sweep.py 'tensor:*'             # those of them that match LAYOUT:TASK/MODEL_TYPE
+python tools/sweep.py --again 'causal/gpt*'  # these, in every layout, whether they ran or not
+python tools/sweep.py --publish              # and write the results to docs/models.csv and docs/models.md
 """
 
 import argparse
@@ -12,50 +13,36 @@ import gc
 import json
 import multiprocessing
 import os
-import re
 import resource
 import sys
-import textwrap
 import time
 import warnings
+import zlib
+from collections import Counter
 from pathlib import Path
 
 import torch
+import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from stagecut.testing import RankPool
-from tools.sweep_check import (
-    BY_SPLIT,
-    CRASHED,
-    EXPERT_DEGREE,
-    IN_FP64,
-    MATCHES,
-    REFUSED,
-    STATUSES,
-    UNTRAINABLE,
-    WRONG,
-    Outcome,
-    check,
-)
-from tools.sweep_models import EXPERTS, TASKS, architectures
+from tools.sweep_check import CRASHED, STAGES, UNTRAINABLE, WRONG, Outcome, check
+from tools.sweep_models import architectures
+from tools.sweep_results import NOT_RUN, ROOT, Check, Results, checks_of, publish, published
 
-ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "models.md"
-_RESULTS_HEADING = "## Results\n"
 _MAX_BYTES, _MAX_CPU_SECONDS, _MAX_SECONDS = 8 * 2**30, 40, 300
-_PROCESSES = dict.fromkeys(TASKS, 1) | {EXPERTS: EXPERT_DEGREE}
 
 
 def check_apart(name: str) -> Outcome:
-    """`check` in a forked process, with limits on its time and memory."""
+    """The check in two stages, in a forked process, with limits on its time and memory."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     died = "it ran out of time or memory"
 
     def child() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
         resource.setrlimit(resource.RLIMIT_CPU, (_MAX_CPU_SECONDS, _MAX_CPU_SECONDS))
-        writer.send(check(name, lambda: writer.send(Outcome(CRASHED, died))))
+        writer.send(check(name, [STAGES], None, lambda: writer.send(Outcome(CRASHED, died)))[STAGES])
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
@@ -69,90 +56,71 @@ def check_apart(name: str) -> Outcome:
     return outcome
 
 
-def report(results: dict[str, Outcome]) -> str:
-    import transformers
-
-    def having(status: str, task: str = "") -> list[str]:
-        names = [name for name, each in results.items() if each.status == status]
-        return [name for name in names if task in ("", name.partition("/")[0])]
-
-    lines = [f"transformers {transformers.__version__}, torch {torch.__version__.split('+')[0]}, CPU.", ""]
-    lines += [f"| Task | Processes | {' | '.join(map(str.capitalize, STATUSES))} |", "|---" * 7 + "|"]
-    for task in (*_PROCESSES, ""):
-        counts = " | ".join(str(len(having(each, task))) for each in STATUSES)
-        lines.append(f"| {task or 'all'} | {_PROCESSES.get(task, '')} | {counts} |")
-    left_out, matched, refused = (len(having(each)) for each in (UNTRAINABLE, MATCHES, REFUSED))
-    summary = f"Of the {len(results) - left_out} that train unsplit, {matched} match. Refused: {refused}."
-    lines += ["", f"{summary} Left out, and listed at the end: {left_out}."]
-    lines += ["", f"### {MATCHES.capitalize()}"]
-    for task in _PROCESSES:
-        kinds = [name.split("/")[1] + _marks(results[name].detail) for name in having(MATCHES, task)]
-        lines += ["", textwrap.fill(f"**{task}**: {', '.join(kinds)}", 110, break_on_hyphens=False)]
-    for status in filter(having, STATUSES[1:]):
-        lines += ["", f"### {status.capitalize()}", "", "| Architecture | Cause |", "|---|---|"]
-        for name in having(status):
-            cause = textwrap.shorten(results[name].detail, 100 if status == UNTRAINABLE else 300)
-            lines.append(f"| {name} | `{re.sub('[`|]', '', cause)}` |")
-    return "\n".join(lines) + "\n"
-
-
-def _marks(detail: str) -> str:
-    return "†" * (BY_SPLIT in detail) + "‡" * (IN_FP64 in detail)
-
-
-def published(page: str) -> tuple[str, dict[str, str]]:
-    """The version of transformers and each architecture's status, as `report` wrote them."""
-    head, *sections = page.partition(_RESULTS_HEADING)[2].split("\n### ")
-    statuses = {}
-    for section in sections:
-        status, _, body = section.partition("\n")
-        names = re.findall(r"^\| ([\w-]+/\S+) \|", body, re.MULTILINE)
-        for task, kinds in re.findall(r"^\*\*([\w-]+)\*\*:((?:.+\n)+)", body, re.MULTILINE):
-            names += [f"{task}/{kind}" for kind in re.findall(r"[\w.-]+", kinds)]
-        statuses |= dict.fromkeys(names, status.lower())
-    return head.split()[1].rstrip(","), statuses
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("names", nargs="*", default=["*"], help="globs of [LAYOUT:]TASK/MODEL_TYPE, or of [LAYOUT:]STATUS")
+    add("--again", action="store_true", help="also those that have a result")
+    add("--results", type=Path, default=ROOT / "build" / "sweep.jsonl")
+    add("--seconds", type=float, default=float("inf"), help="start no architecture after this long")
+    add("--publish", action="store_true", help="write the results; published ones stay where none is newer")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="globs of TASK/MODEL_TYPE, or statuses, to run again")
-    parser.add_argument("--results", type=Path, default=ROOT / "build" / "sweep.jsonl")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no check after this long")
-    parser.add_argument("--publish", action="store_true", help="rewrite the results in docs/models.md")
-    args, start = parser.parse_args(), time.monotonic()
-    os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="critical")
+    args, start = _arguments(), time.monotonic()
+    os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="critical", PYTHONWARNINGS="ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     args.results.parent.mkdir(exist_ok=True)
     args.results.touch()
     rows = map(json.loads, args.results.read_text().splitlines())
-    results, names = {name: Outcome(*outcome) for name, *outcome in rows}, architectures()
+    done = {Check(name, layout): Outcome(*outcome) for name, layout, *outcome in rows}
+    version, earlier = published()
+    results: Results = (earlier if version == transformers.__version__ else {}) | done
 
-    def is_wanted(name: str) -> bool:
-        keys = (name, results[name].status) if name in results else (name,)
-        return any(fnmatch.filter(keys, each) for each in args.names) if args.names else name not in results
+    def wanted(name: str) -> list[str]:
+        def is_named(each: Check) -> bool:
+            keys = [name, results[each].status if each in results else NOT_RUN]
+            keys += [f"{each.layout}:{key}" for key in keys]
+            return any(fnmatch.filter(keys, glob) for glob in args.names)
 
-    if wanted := list(filter(is_wanted, names)):
-        # The forks inherit the imports and caches of a first run.
-        check("causal/llama")
-        gc.freeze()
-    with RankPool(preload=["transformers.modeling_layers", "transformers.modeling_utils"]) as ranks:
-        for name in wanted:
-            if (began := time.monotonic()) - start > args.seconds:
-                break
-            outcome = check(name, ranks=ranks) if name.startswith(EXPERTS) else check_apart(name)
-            results[name] = outcome
-            print(f"{name} ({time.monotonic() - began:.1f} s): {outcome.status} {outcome.detail}", flush=True)
+        return [
+            each.layout
+            for each in checks_of(name, results)
+            if is_named(each) and (args.again or each not in done)
+        ]
+
+    def record(name: str, outcomes: dict[str, Outcome]) -> None:
+        for layout, outcome in outcomes.items():
+            results[Check(name, layout)] = outcome
+            print(
+                f"{layout}:{name}", *filter(None, (outcome.status, outcome.kept, outcome.detail)), flush=True
+            )
             with args.results.open("a") as file:
-                print(json.dumps([name, *outcome]), file=file)
-    found = [results[name].status if name in results else "not run" for name in names]
-    print(", ".join(f"{found.count(status)} {status}" for status in (*STATUSES, "not run")))
+                print(json.dumps([name, layout, *outcome]), file=file)
+
+    # In this order a sweep that is cut short is a fair sample.
+    names = sorted(filter(wanted, architectures()), key=lambda name: zlib.crc32(name.encode()))
+    if any(STAGES in wanted(name) for name in names):
+        # The forks inherit the imports and caches of a first run.
+        check("causal/llama", [STAGES])
+    gc.freeze()
+    with RankPool(preload=["tools.sweep_warm_up"]) as ranks:
+        for name in names:
+            if time.monotonic() - start > args.seconds:
+                break
+            if STAGES in wanted(name):
+                record(name, {STAGES: check_apart(name)})
+            if layouts := [each for each in wanted(name) if each != STAGES]:
+                record(name, check(name, layouts, ranks))
+    checks = [each for name in architectures() for each in checks_of(name, results)]
+    counts = Counter(results[each].status if each in results else NOT_RUN for each in checks)
+    print(", ".join(f"{count} {status}" for status, count in counts.items()))
     if args.publish:
-        if "not run" in found:
-            parser.error("--publish needs a result for every architecture. Run the sweep to its end.")
-        intro = PAGE.read_text().partition(_RESULTS_HEADING)[0]
-        PAGE.write_text(f"{intro}{_RESULTS_HEADING}\n{report({name: results[name] for name in names})}")
-    return int(WRONG in found or CRASHED in found)
+        publish(checks, results)
+    return int(WRONG in counts or CRASHED in counts)
 
 
 if __name__ == "__main__":

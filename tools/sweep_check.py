@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
+import math
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -15,20 +17,41 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, ExpertPartition, FuseKernels, LeafFusion, StageAssignment
+from stagecut.passes import (
+    BlockGrouping,
+    ContextParallel,
+    ExpertPartition,
+    FuseKernels,
+    LeafFusion,
+    StageAssignment,
+    TensorParallel,
+)
 from stagecut.testing import RankFailure, RankPool
+from stagecut.testing.compare import ATOL, RTOL
 from tools.sweep_inputs import ROWS, Batch, Inputs, find_inputs, halves, loss_of, stand_in_loss
 from tools.sweep_models import EXPERTS, LENGTH, build
 
 MATCHES, REFUSED, WRONG, CRASHED, UNTRAINABLE = "matches", "refused", "wrong", "crashed", "does not train"
 STATUSES = (MATCHES, REFUSED, WRONG, CRASHED, UNTRAINABLE)
-EXPERT_DEGREE = 2
+DEGREE = 2
+#: The layouts are `STAGES`, `EXPERTS` and these.
+MODES = {
+    "tensor": TensorParallel(DEGREE),
+    "sequence": TensorParallel(DEGREE, sequence=True),
+    "context": ContextParallel(DEGREE),
+}
+STAGES = "stages"
 BY_SPLIT, IN_FP64 = "depends on the split", "in fp64"
+
+#: By parameter, and the loss.
+Gradients = dict[str, Any]
 
 
 class Outcome(NamedTuple):
     status: str
     detail: str = ""
+    #: The share of the blocks' weights on the fullest rank.
+    kept: float | None = None
 
 
 class _TargetCounter(TorchDispatchMode):
@@ -42,7 +65,7 @@ class _TargetCounter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _step(model: nn.Module, parts: Iterable[tuple[Batch, float]]) -> dict[str, Any]:
+def _step(model: nn.Module, parts: Iterable[tuple[Batch, float]]) -> Gradients:
     """The loss and gradients of a copy of the untouched model."""
     model, total = copy.deepcopy(model), torch.zeros(())
     torch.manual_seed(0)
@@ -53,7 +76,7 @@ def _step(model: nn.Module, parts: Iterable[tuple[Batch, float]]) -> dict[str, A
     return {"loss": total} | {name: each.grad for name, each in model.named_parameters()}
 
 
-def reference(model: nn.Module, batch: Batch) -> tuple[dict[str, Any], bool]:
+def reference(model: nn.Module, batch: Batch) -> tuple[Gradients, bool]:
     """What a step in two microbatches must give, and whether that is also the whole batch's gradient.
 
     The halves' shares are measured, not assumed: they are the mix that gives the whole batch's gradient.
@@ -78,51 +101,109 @@ def reference(model: nn.Module, batch: Batch) -> tuple[dict[str, Any], bool]:
     return _step(model, zip(parts, (share, 1 - share), strict=True)), is_mean
 
 
-def check(name: str, on_trained: Callable[[], None] = lambda: None, ranks: RankPool | None = None) -> Outcome:
-    """Experts are checked on `ranks`, and all else in this process."""
-    outcome = _check_in(torch.float32, name, on_trained, ranks)
-    if outcome.status == WRONG:
+def check(
+    name: str,
+    layouts: Sequence[str],
+    ranks: RankPool | None = None,
+    on_trained: Callable[[], None] = lambda: None,
+) -> dict[str, Outcome]:
+    """One reference serves all the layouts. `STAGES` runs in this process, and the others on `ranks`."""
+    outcomes = _check_in(torch.float32, name, layouts, ranks, on_trained)
+    if wrong := [layout for layout, each in outcomes.items() if each.status == WRONG]:
         # Sums in another order differ by rounding, which fp64 all but removes. A fault stays.
-        again = _check_in(torch.float64, name, lambda: None, ranks)
-        if again.status == MATCHES:
-            return again._replace(detail=f"{again.detail} {IN_FP64}".strip())
-    return outcome
+        for layout, again in _check_in(torch.float64, name, wrong, ranks, lambda: None).items():
+            if again.status == MATCHES:
+                outcomes[layout] = again._replace(detail=f"{IN_FP64} {again.detail}".strip())
+    return outcomes
 
 
 def _check_in(
-    dtype: torch.dtype, name: str, on_trained: Callable[[], None], ranks: RankPool | None
-) -> Outcome:
-    task = name.partition("/")[0]
+    dtype: torch.dtype,
+    name: str,
+    layouts: Sequence[str],
+    ranks: RankPool | None,
+    on_trained: Callable[[], None],
+) -> dict[str, Outcome]:
     try:
-        model = build(name, dtype)
-        inputs = find_inputs(model, with_images=task == "image-text")
+        model = _built(name, dtype)
+        inputs = find_inputs(model, with_images=name.startswith("image-text"))
         expected, is_mean = reference(model, inputs.batch)
     except Exception as error:
-        return Outcome(UNTRAINABLE, _describe(error))
+        return dict.fromkeys(layouts, Outcome(UNTRAINABLE, _describe(error)))
     on_trained()
-    if task != EXPERTS:
-        outcome = _compare(lambda: _in_two_stages(model, inputs), expected)
-    else:
-        assert ranks is not None, "experts are partitioned over real processes"
-        train = functools.partial(_with_experts_divided, name, dtype, inputs, expected)
+
+    def outcome(layout: str) -> Outcome:
+        job = name, dtype, layout, inputs, expected
+        if layout == STAGES:
+            return _compare(*job)
+        assert ranks is not None, f"{layout} runs on real processes"
         try:
-            outcomes = ranks.run(EXPERT_DEGREE, _compare, train, expected)
+            everyones = ranks.run(DEGREE, _compare, *job)
         except RankFailure as failure:
             return Outcome(CRASHED, _describe(failure)[-300:])
-        outcome = max(outcomes, key=lambda each: STATUSES.index(each.status))
-    return Outcome(MATCHES, BY_SPLIT) if outcome.status == MATCHES and not is_mean else outcome
+        return max(everyones, key=lambda each: (STATUSES.index(each.status), each.kept or 0))
+
+    found = {layout: outcome(layout) for layout in layouts}
+    for layout, each in found.items():
+        if each.status == MATCHES and not is_mean:
+            found[layout] = each._replace(detail=f"{BY_SPLIT} {each.detail}".strip())
+    return found
 
 
-def _compare(train: Callable[[], dict[str, Any]], expected: dict[str, Any]) -> Outcome:
+@functools.lru_cache(maxsize=1)
+def _built(name: str, dtype: torch.dtype) -> nn.Module:
+    """Only copies of it are trained."""
+    return build(name, dtype)
+
+
+def _compare(name: str, dtype: torch.dtype, layout: str, inputs: Inputs, expected: Gradients) -> Outcome:
+    gc.collect()  # The last pipeline's sockets and threads go with it.
+    model, parts = copy.deepcopy(_built(name, dtype)), halves(inputs.batch)
     try:
-        actual = train()
+        if layout == EXPERTS:
+            program, batch = _with_experts_divided(model, inputs, expected), parts[dist.get_rank()]
+        elif layout == STAGES:
+            program = _compile(model, inputs, StageAssignment(stages=2))
+            batch = inputs.batch if inputs.is_guessable else sc.Microbatches(parts)
+        else:
+            # A guessed example would cost one more lowering.
+            given = inputs._replace(is_guessable=False)
+            program, batch = _compile(model, given, MODES[layout], StageAssignment(1)), sc.Microbatches(parts)
+        pipe = sc.Pipeline(program, microbatches=1 if layout == EXPERTS else 2, device="cpu")
+        torch.manual_seed(0)
+        actual = {"loss": pipe.train_step(batch).float()} | pipe.full_gradients()
     except Exception as error:
         return Outcome(REFUSED if isinstance(error, sc.StagecutError) else CRASHED, _describe(error))
     try:
-        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
+        if layout in MODES:
+            _compare_own_slices(program, pipe, expected)
     except (AssertionError, TypeError) as error:
         return Outcome(WRONG, _describe(error))
-    return Outcome(MATCHES)
+    if layout not in MODES:
+        return Outcome(MATCHES)
+    author = f"{type(MODES[layout]).__name__}: "
+    notes = [each.removeprefix(author) for each in pipe.plan.to_dict()["notes"] if each.startswith(author)]
+    return Outcome(MATCHES, _without_folders(" ".join(notes)), _share_kept(program, pipe))
+
+
+def _compare_own_slices(program: sc.Program, pipe: sc.Pipeline, expected: Gradients) -> None:
+    """`full_gradients` takes what several ranks hold from one of them, and a wrong copy would go unseen."""
+    own, slices = {}, {}
+    for name, parameter in pipe.named_parameters():
+        if expected[name] is not None:
+            own[name] = parameter.grad
+            slices[name] = program.ir.layout(name).local(expected[name], {"tensor": pipe.rank}).detach()
+    torch.testing.assert_close(own, slices, rtol=RTOL, atol=ATOL)
+
+
+def _share_kept(program: sc.Program, pipe: sc.Pipeline) -> float | None:
+    """Of the elements of the blocks' weights, those that this rank stores."""
+    whole, own = pipe.parameter_info(), dict(pipe.named_parameters())
+    calls = [program.ir.info(node).call for node in program.ir.find(role="block")]
+    names = {name for call in calls if call for name in call.parameters}
+    total = sum(math.prod(whole[name].shape) for name in names)
+    return round(sum(own[name].numel() for name in names) / total, 3) if total else None
 
 
 def _compile(model: nn.Module, inputs: Inputs, *passes: Any) -> sc.Program:
@@ -133,35 +214,26 @@ def _compile(model: nn.Module, inputs: Inputs, *passes: Any) -> sc.Program:
     )
 
 
-def _train(pipe: sc.Pipeline, batch: Batch) -> dict[str, Any]:
-    torch.manual_seed(0)
-    return {"loss": pipe.train_step(batch).float()} | pipe.full_gradients()
-
-
-def _in_two_stages(model: nn.Module, inputs: Inputs) -> dict[str, Any]:
-    pipe = sc.Pipeline(_compile(model, inputs, StageAssignment(stages=2)), microbatches=2, device="cpu")
-    return _train(pipe, inputs.batch if inputs.is_guessable else sc.Microbatches(halves(inputs.batch)))
-
-
-def _with_experts_divided(
-    name: str, dtype: torch.dtype, inputs: Inputs, expected: dict[str, Any]
-) -> dict[str, Any]:
-    """Each replica takes half of the batch. The classes' names say which modules should be divided."""
-    model = build(name, dtype)
+def _with_experts_divided(model: nn.Module, inputs: Inputs, expected: Gradients) -> sc.Program:
+    """The classes' names say which modules should be divided."""
     wanted = {
         path
         for path, module in model.named_modules()
         if re.search("(?<!Shared)Experts$", type(module).__name__)
         and any(expected.get(key) is not None for key, _ in module.named_parameters(path))
     }
-    program = _compile(model, inputs, ExpertPartition(EXPERT_DEGREE), StageAssignment(stages=1))
+    program = _compile(model, inputs, ExpertPartition(DEGREE), StageAssignment(stages=1))
     if missed := wanted - {layer["path"] for layer in program.plan.to_dict()["experts"]}:
         raise LookupError(f"{min(missed)} was left whole")
-    return _train(sc.Pipeline(program, microbatches=1, device="cpu"), halves(inputs.batch)[dist.get_rank()])
+    return program
+
+
+def _without_folders(text: str) -> str:
+    return re.sub(r"/\S*/", "", " ".join(text.split()))
 
 
 def _describe(error: Exception) -> str:
     if os.environ.get("SWEEP_TRACEBACK"):
         traceback.print_exception(error)
-    text = re.sub(r"/\S*/", "", " ".join(str(error).split()))
+    text = _without_folders(str(error))
     return text if isinstance(error, sc.StagecutError) else f"{type(error).__name__}: {text}"

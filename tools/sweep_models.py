@@ -79,6 +79,12 @@ def architectures() -> list[str]:
     return dense + [f"{EXPERTS}/{kind}" for kind in sorted(_moe_tasks())]
 
 
+def repeats_another(name: str) -> bool:
+    """Whether it is an `experts` architecture that another task builds with the same experts."""
+    task, kind = name.split("/")
+    return task == EXPERTS and _moe_tasks()[kind] in TASKS and kind not in _WITH_EXPERTS
+
+
 def _classes(task: str) -> dict[str, Any]:
     from transformers.models.auto import modeling_auto
 
@@ -129,7 +135,7 @@ def build(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         # A gate that starts at zero would hide whatever is behind it.
         if parameter.is_floating_point() and not parameter.any():
             nn.init.normal_(parameter, std=0.02)
-    if dtype != torch.float32 and asked == EXPERTS:
+    if dtype != torch.float32:
         model.set_experts_implementation("eager")  # type: ignore[operator]
     return model.to(dtype)
 
