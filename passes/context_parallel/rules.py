@@ -27,6 +27,7 @@ from stagecut.passes.division.states import Split, State
 from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, shape, torch_name
 from stagecut.passes.division.taking import take
 from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
+from stagecut.passes.tensor_parallel.experts import mixes_tokens
 
 _DEALS = (scatter, reduce_scatter)
 
@@ -65,7 +66,7 @@ class TokenRules(Rules):
         if node.target in (*_DEALS, all_gather, take):
             dims[moved_dim(node)] = None
             return labelled(node, [(node.args[0], dims)])
-        if self._is_routed(node):
+        if self._is_routed(node) and not mixes_tokens(self.ir, node):
             return labelled(node, [(each, [*dims[:-1], None]) for each in node.all_input_nodes])
         if isinstance(info(node).replacement, ChunkedStatistics):
             return labelled(node, [(node.args[0], [0, None]), (node.args[1], [0])])
@@ -75,7 +76,7 @@ class TokenRules(Rules):
         return super()._find_labels(node)
 
     def _is_routed(self, node: fx.Node) -> bool:
-        """Experts that are called with tokens, and each token's choices, treat every token by itself."""
+        """Whether it calls experts with tokens and each token's choices."""
         layer = self.ir.experts.get(str(node.target)) if node.op == "call_module" else None
         if layer is None or layer.kind not in ("fused", "routed") or not is_tensor(node):
             return False

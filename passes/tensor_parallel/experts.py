@@ -3,6 +3,7 @@
 So each way to divide their weights is tried on a narrow copy. The right one makes the ranks' results add up.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -27,6 +28,8 @@ from stagecut.passes.tensor_parallel.products import parts_of
 _NARROW = 16
 #: The copy also runs with weights so many times as large, so that a clamp on its result shows.
 _LARGE = 1e3
+#: The most tokens that the copy is given.
+_TOKENS = 256
 
 
 class _Form(NamedTuple):
@@ -60,6 +63,36 @@ def expert_weights(ir: IR, node: fx.Node, ranks: int) -> dict[str, State] | None
         or specs(node)[0].dynamic
     ):
         return None
+    with _probing():
+        for form in _forms(weights, layer.members, shape(node)[-1]):
+            if form.units >= ranks and _adds_up(module, weights, form, node, layer):
+                return {name: form.state(name, parts_of(0, form.units, ranks)) for name in weights}
+    return None
+
+
+def mixes_tokens(ir: IR, node: fx.Node) -> bool:
+    """Whether a narrow copy shows that a token's result depends on the others, as under a capacity limit."""
+    layer = ir.experts[str(node.target)]
+    module, rows = ir.modules[layer.path], min(math.prod(shape(node)[:-1]), _TOKENS)
+    weights = dict(module.named_parameters(layer.path))
+    with _probing():
+        # All tokens choose the same experts, so that those fill up.
+        inputs = {
+            each: _made_up(each, rows, min(layer.count, shape(each)[-1])) for each in node.all_input_nodes
+        }
+        last = {each: value[..., rows // 2 :, :] for each, value in inputs.items()}
+        for form in _forms(weights, layer.members, shape(node)[-1]):
+            with contextlib.suppress(Exception):  # The wrong shapes, as in `_adds_up`.
+                narrow = _copy_with(module, _narrow_weights(weights, form, layer), layer)
+                if not torch.allclose(_call(narrow, node, inputs), _call(narrow, node, inputs)):
+                    narrow.eval()  # It has dropout.
+                whole = _call(narrow, node, inputs)[..., rows // 2 :, :]
+                return bool((_call(narrow, node, last) - whole).norm() > 1e-4 * whole.norm())
+    return False
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
     with (
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
@@ -68,10 +101,7 @@ def expert_weights(ir: IR, node: fx.Node, ranks: int) -> dict[str, State] | None
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        for form in _forms(weights, layer.members, shape(node)[-1]):
-            if form.units >= ranks and _adds_up(module, weights, form, node, layer):
-                return {name: form.state(name, parts_of(0, form.units, ranks)) for name in weights}
-    return None
+        yield
 
 
 def expert_step(ir: IR, node: fx.Node, weights: Mapping[str, State]) -> Step:
@@ -120,9 +150,7 @@ def _forms(weights: Mapping[str, torch.Tensor], members: tuple[str, ...], width:
             yield from (_Form(dims_of, factors, units, interleaved) for interleaved in (False, True))
 
 
-def _adds_up(
-    module: nn.Module, weights: Mapping[str, torch.Tensor], form: _Form, node: fx.Node, layer: Any
-) -> bool:
+def _narrow_weights(weights: Mapping[str, torch.Tensor], form: _Form, layer: Any) -> dict[str, torch.Tensor]:
     """All experts of the copy are one and the same, so it is small however many there are."""
     narrow, drawn = {}, {}
     for name, weight in weights.items():
@@ -138,6 +166,27 @@ def _adds_up(
         if key not in drawn:
             drawn[key] = torch.randn(sizes, dtype=torch.float32) / math.sqrt(max(sizes))
         narrow[name] = drawn[key]
+    return narrow
+
+
+def _copy_with(module: nn.Module, values: Mapping[str, torch.Tensor], layer: Any) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for name, weight in module.named_parameters(layer.path):
+        value = values[name].contiguous()
+        value = value if layer.members else value.expand(layer.count, *value.shape[1:])
+        memo[id(weight)] = nn.Parameter(value, requires_grad=False)
+    return copy.deepcopy(module, memo).train()
+
+
+def _call(module: nn.Module, node: fx.Node, inputs: Mapping[fx.Node, torch.Tensor]) -> Any:
+    given: Any = fx.map_arg((node.args, node.kwargs), lambda each: inputs[each].clone())
+    return module.forward(*given[0], **given[1])
+
+
+def _adds_up(
+    module: nn.Module, weights: Mapping[str, torch.Tensor], form: _Form, node: fx.Node, layer: Any
+) -> bool:
+    narrow = _narrow_weights(weights, form, layer)
     halves = Split.even(0, _NARROW, 2)
     choices = min(shape(each)[-1] for each in node.all_input_nodes if shape(each))
     rows = layer.count if layer.kind == "grouped" else max(2, -(-layer.count // choices))
@@ -146,16 +195,13 @@ def _adds_up(
 
     def run(rank: int | None, scale: float) -> list[torch.Tensor]:
         """The result, and the gradients of the inputs: a backward of the user's own may not add up."""
-        memo: dict[int, Any] = {}
+        values = {}
         for name, value in narrow.items():
             if rank is not None:
                 state = form.state(name, halves)
                 value = take(value, state.dim, state.parts[rank]) if isinstance(state, Split) else value / 2
-            value = (scale * value).contiguous()
-            value = value if layer.members else value.expand(layer.count, *value.shape[1:])
-            memo[id(weights[name])] = nn.Parameter(value, requires_grad=False)
-        given: Any = fx.map_arg((node.args, node.kwargs), lambda each: inputs[each].clone())
-        result = copy.deepcopy(module, memo).train().forward(*given[0], **given[1])
+            values[name] = scale * value
+        result = _call(_copy_with(module, values, layer), node, inputs)
         if scale == _LARGE:  # Saturated activations leave gradients that are mostly rounding.
             return [result]
         gradient = torch.linspace(1, 2, result.numel(), dtype=result.dtype).view(result.shape)

@@ -6,7 +6,14 @@ from torch import nn
 from torch.nn import functional
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, KernelRule, LeafFusion, StageAssignment, TensorParallel
+from stagecut.passes import (
+    BlockGrouping,
+    ContextParallel,
+    KernelRule,
+    LeafFusion,
+    StageAssignment,
+    TensorParallel,
+)
 from tests.support.layouts import Trial
 
 WIDTH, HIDDEN = 4, 12
@@ -27,10 +34,10 @@ class Stack(nn.Sequential):
         return super().forward(x).square().mean()
 
 
-def trial(middles, degree=2, **options):
+def trial(middles, degree=2, kind=TensorParallel, **options):
     torch.manual_seed(0)
     model, example = Stack(*map(Block, middles)), (torch.randn(2, 5, WIDTH),)
-    passes = [LeafFusion(), BlockGrouping([Block]), TensorParallel(degree, **options), StageAssignment()]
+    passes = [LeafFusion(), BlockGrouping([Block]), kind(degree, **options), StageAssignment()]
     done = Trial(model, passes, example, microbatches=1)
     done.step(example)
     return done.pipe.plan.to_dict()
@@ -225,9 +232,9 @@ class Experts(nn.Module):
 
 
 class Routed(nn.Module):
-    def __init__(self, finish):
+    def __init__(self, finish, kind=Experts):
         super().__init__()
-        self.router, self.experts = nn.Linear(HIDDEN, 5), Experts(finish)
+        self.router, self.experts = nn.Linear(HIDDEN, 5), kind(finish)
 
     def forward(self, x, gain):
         weights, indices = self.router(x.flatten(0, 1)).softmax(-1).topk(2)
@@ -247,6 +254,18 @@ class Routed(nn.Module):
 def test_experts_are_divided_only_if_their_terms_add_up(finish, is_divided):
     notes = "\n".join(trial([Routed(finish)])["notes"])
     assert ("Experts (" not in notes) == is_divided
+
+
+class LimitedExperts(Experts):
+    def forward(self, x, indices, weights):
+        places = functional.one_hot(indices, 5).sum(1).cumsum(0).gather(1, indices)
+        return super().forward(x, indices, weights * (places <= 3))
+
+
+@pytest.mark.parametrize("kind", [Experts, LimitedExperts])
+def test_experts_with_a_capacity_get_all_tokens(kind):
+    notes = "\n".join(trial([Routed(lambda own, x, expert: own, kind)], kind=ContextParallel)["notes"])
+    assert ("Experts" in notes) == (kind is LimitedExperts)
 
 
 @pytest.mark.parametrize(
