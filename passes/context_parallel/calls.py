@@ -57,7 +57,8 @@ class CallDivision:
 
     def step(self, call: fx.Node) -> Step | None:
         """None if the call is passed one value twice, and wants it in two states."""
-        inputs, wants = tensor_inputs(call), {}
+        inputs = tensor_inputs(call)
+        wants: dict[fx.Node, State] = {}
         for source, state in zip(inputs, self._inputs, strict=True):
             if wants.setdefault(source, state) != state:
                 return None

@@ -115,8 +115,8 @@ class Tokens:
                     return step
             if (step := over_tokens(self.rules, node, source, split)) and self._serves(step, [source]):
                 return step
-        split = self.like(node) if node in self.products else None
-        return self.rules.step(node, [split]) if split and split.dim != self.products[node].dim else None
+        rows = self.like(node) if node in self.products else None
+        return self.rules.step(node, [rows]) if rows and rows.dim != self.products[node].dim else None
 
     def _serves(self, step: Step, sources: list[fx.Node]) -> bool:
         """Whether each rank has what the step wants of these."""

@@ -30,6 +30,8 @@ def refuse_uneven(division: GraphDivision, ir: IR) -> None:
     tokens = division.tokens
     for node in division.analysis.nodes[:-1]:
         step, sources = division.steps[node], uneven.intersection(node.all_input_nodes)
+        if torch_name(node) == "embedding" and _has_whole_rows(table := argument(node, 1, "weight"), ir):
+            sources.discard(table)
         if not sources and not _starts_uneven(node, ir):
             continue
         if info(node).uneven or not (node.target in (all_reduce, all_gather) or info(node).call):
@@ -49,6 +51,11 @@ def refuse_uneven(division: GraphDivision, ir: IR) -> None:
                 f"{info(node).origin.path} is divided unevenly by TensorParallel, so its tokens cannot be "
                 "divided too. Use a tensor degree that divides its heads and hidden units."
             )
+
+
+def _has_whole_rows(table: fx.Node, ir: IR) -> bool:
+    """A look-up in it has one shape, however many rows a rank holds."""
+    return info(table).weight and all(each.dim == 0 for each in ir.layout(str(table.target)).sliced)
 
 
 def _starts_uneven(node: fx.Node, ir: IR) -> bool:
