@@ -15,6 +15,10 @@ class LoweringError(StagecutError):
     """The model's forward cannot be recorded."""
 
 
+class Unsupported(LoweringError):
+    """It does what no leaf would make right either."""
+
+
 class PassError(StagecutError):
     """A pass is out of order, failed, or left a broken IR."""
 

@@ -21,6 +21,7 @@ from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, used
 from stagecut.compiler.graph.nodes import Context, info
 from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
+from stagecut.compiler.graph.switches import with_switches
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.structure import GIVEN
@@ -155,6 +156,8 @@ class _Binder:
         else:
             function, arguments = self._operation(node)
         function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
+        if details.context.switches and details.context.switches != context.switches:
+            function = functools.partial(with_switches, details.context.switches, function)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)
         if details.effects.saves_state:

@@ -24,7 +24,9 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
     callee = overridden(callee, node, environment)
-    if call.optional or not (call.flat or call.opaque):
+    # No rehearsal may have seen what an edit does to the user's own block.
+    is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
+    if call.optional or not (call.flat or is_unsure):
         return callee  # type: ignore[no-any-return]
     side_outputs = [
         side_output if call.returned + index in items else None
@@ -32,7 +34,7 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     ]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]
     # The IR has the shapes of index 0, and other ranks may have smaller ones.
-    has_fixed_shapes = bool(call.opaque) and not info(node).varies
+    has_fixed_shapes = is_unsure and not info(node).varies
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
@@ -40,14 +42,17 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         tensors = _tensors_of(result)
         fits = len(tensors) == call.returned and (
             not has_fixed_shapes
-            or all(tensor.shape == spec.shape for tensor, spec in zip(tensors, expected, strict=False))
+            or all(
+                tensor.shape == spec.shape or spec.dynamic
+                for tensor, spec in zip(tensors, expected, strict=False)
+            )
         )
         if not fits:
             raise StagecutError(
                 f"{call.path or 'The model'} returned tensors of shapes "
                 f"{[tuple(each.shape) for each in tensors]}, but was compiled for "
                 f"{[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
-                "tensor values: make the module around it a leaf, with LeafFusion(leaves=[...])."
+                "values that change: make the module around it a leaf, with LeafFusion(leaves=[...])."
             )
         if not call.flat:
             return result

@@ -87,6 +87,8 @@ class Context:
     autocast: torch.dtype | None = None
     #: Its activations are dropped, and computed again in the backward pass.
     recompute: bool = False
+    #: The values of torch's switches, if the forward pass has set any.
+    switches: tuple[Any, ...] = ()
 
     @classmethod
     def current(cls, device_type: str, recompute: bool = False) -> "Context":

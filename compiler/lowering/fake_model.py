@@ -85,7 +85,11 @@ class FakeModel:
             self.counterparts[id(entry.live)] = self.modules[path]
             for attribute, held in entry.parameters.items():
                 if held is not None:
-                    self.counterparts[id(parameters_of(entry.live).get(attribute))] = self.state[held]
+                    live = parameters_of(entry.live).get(attribute)
+                    self.counterparts[id(live)] = self.state[held]
+                    # Tags such as `_no_weight_decay`.
+                    tags = getattr(live, "__dict__", {}) if on_buffer_set else {}
+                    vars(self.state[held]).update(tags | vars(self.state[held]))
         self.counterparts.pop(id(None), None)
         for path in skeleton.entries:
             self._fill(path, on_index_read)

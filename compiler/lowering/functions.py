@@ -21,6 +21,7 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.scopes import scope_of
 from stagecut.compiler.lowering.script import USE_RECOMPUTE
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import profiled
@@ -38,10 +39,11 @@ from stagecut.compiler.private.watched import (
     converted_module,
 )
 from stagecut.compiler.python_state.journal import differences
-from stagecut.compiler.python_state.output import SENDS
+from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_NODE_HOOKS = ("register_hook", "register_prehook")
 
 
 class FunctionWatcher:
@@ -72,6 +74,7 @@ class FunctionWatcher:
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
             self.trace.scribe.entering(frame)
+            self._note_scope(frame)
             handler = self._on_call.get(frame.f_code)
             if handler:
                 with no_torch_function():
@@ -84,6 +87,12 @@ class FunctionWatcher:
         elif event == "c_call":
             self._builtin(frame, result)
 
+    def _note_scope(self, frame: FrameType) -> None:
+        if reason := scope_of(frame, self.trace.fake_model.skeleton.authors):
+            self.trace.frame.give_up(reason)
+            # If a transform fails on fake tensors, this call is to blame and none inside it.
+            self.trace.frame.guesses += "torch.func" in reason
+
     def _builtin(self, frame: FrameType, function: Any) -> None:
         owner, scribe = getattr(function, "__self__", None), self.trace.scribe
         if function is next:
@@ -92,6 +101,9 @@ class FunctionWatcher:
             self._generator_method(function)
         elif type(owner) is queue.SimpleQueue and function.__name__.startswith("get"):
             scribe.taking(frame, owner)
+        elif function.__name__ in _NODE_HOOKS and isinstance(owner, torch.autograd.graph.Node):
+            if scribe.script.authors.is_own(frame.f_globals.get("__name__")):
+                self.trace.frame.give_up(f"it sets a hook on a grad_fn ({source_line()})")
         elif function.__name__ in SENDS and not isinstance(owner, torch.Tensor):
             scribe.sending()
 

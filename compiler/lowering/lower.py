@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.errors import LoweringError, StagecutError
+from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.lowering.feedback import learn_from_feedback
 from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
+from stagecut.compiler.lowering.scribe import refuse_taking
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
 from stagecut.compiler.lowering.targets import Targets
@@ -145,9 +147,10 @@ class Session:
         ):
             yield
 
-    def _count_saved(self, tensor: torch.Tensor) -> None:
+    def _count_saved(self, tensor: torch.Tensor) -> torch.Tensor | None:
         with no_torch_function():
             self.trace.observer.count_saved(tensor)
+            return tensor.detach() if self.trace.running_for_real else None
 
 
 def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
@@ -158,8 +161,11 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
                 with session.hooks.judged():
                     lowered = _record(session, microbatch, with_loss)
                 _study_effects(session, lowered, microbatch, with_loss)
+                learn_from_feedback(lowered.script, setting.lessons)
         except HooksMisjudged:
             continue
+        except Unsupported:
+            raise
         except Exception as error:
             if not _move_attributes(session):
                 _prepare_retry(session, error)
@@ -205,11 +211,8 @@ def _refuse_taken_items(script: Script) -> None:
         for change in line.call.changes
         if not change.holder.reversible
     )
-    if source := script.taken_from or next(moved, None):
-        raise LoweringError(
-            f"The model takes items from {source}, and lowering cannot put back those that it took. "
-            "Count with a number, index a list, or take the item in the training loop and pass it in."
-        )
+    if source := next(moved, None):
+        refuse_taking(source)
 
 
 def _move_attributes(session: Session) -> bool:
@@ -304,6 +307,8 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
     try:
         loss = function(output, microbatch)
     except Exception as error:
+        if isinstance(error, Unsupported):
+            raise
         if not frame.guesses:
             raise LoweringError(
                 f"loss= failed on the model's output: {type(error).__name__}: {error}"

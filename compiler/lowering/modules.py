@@ -5,6 +5,7 @@ import operator
 import types
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ from stagecut.compiler.private.modules import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import attributes_of, identical
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
@@ -71,6 +73,7 @@ class ModuleRecorder:
         self._likeness = Likeness(self.fake_model)
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
+        self._untagged = self.fake_model.fake((), torch.float32)
         #: The buffers that the graph assigns.
         self._assigned: set[str] = set()
         #: The kind of each confirmed MoE layer, by the class of its caller.
@@ -131,6 +134,7 @@ class ModuleRecorder:
             is_held = held_elsewhere(result, inputs)
             scribe.note_changes()
             scribe.leave(line)
+            self._note_tags(line, frame, result)
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             line.call.changes_arguments = layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
             # The graph would never show its caller a new object that it edits, or numbers that it adds.
@@ -201,6 +205,20 @@ class ModuleRecorder:
             frame.guesses += 1
             return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
         return hooked_forward(module)(*args, **kwargs)
+
+    def _note_tags(self, line: Line, frame: Frame, result: Any) -> None:
+        """A graph carries no attribute that Python sets on a tensor."""
+        for name in [each[1:] for each in line.call.all_names if each.startswith(ASSIGNS)]:
+            if not name or hasattr(self._untagged, name):
+                continue
+            reason = f"it sets {name} on a tensor ({line.call.where({name})})"
+            if ASSIGNS + name in line.call.names:
+                made = (each.tensor() for each in frame.values)
+                tensors = chain(made, self.fake_model.state.values())
+                if any(name in getattr(each, "__dict__", ()) for each in tensors):
+                    frame.give_up(reason)
+            if line.parent and frame.parent and any(name in vars(each) for each in tensors_in(result)):
+                frame.parent.give_up(reason)
 
     def _is_plain_object(self, value: Any) -> bool:
         kind = type(value)

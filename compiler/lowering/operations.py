@@ -4,10 +4,11 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.execution.mirrored import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
@@ -117,6 +118,11 @@ class OperationRecorder(TorchFunctionMode):
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
             return setattr(*args) if trace.running_for_real else None
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            raise Unsupported(
+                f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
+                "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
+            )
         if name == "retain_grad":
             trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
         if func is torch.autograd.grad and not trace.running_for_real:
@@ -277,6 +283,9 @@ class OperationRecorder(TorchFunctionMode):
         if not results:
             if all(expressions):
                 trace.add_guard(guard)
+                if isinstance(real, np.ndarray) and inputs and storage_id(inputs[0]) in trace.state_storages:
+                    # It is the buffer's own memory. A write then fails, and the module runs itself.
+                    real.flags.writeable = False
                 return unflatten(result_layout, []), ()  # The code may edit a list that it is given.
             trace.frame.give_up(f"it reads a tensor's value ({source_line()})")
             trace.frame.guesses += 1

@@ -6,7 +6,7 @@ from typing import Any
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.python_state.journal import Change, Journal
-from stagecut.compiler.python_state.names import ASSIGNS, only_fills
+from stagecut.compiler.python_state.names import ASSIGNS, names_changed, only_fills
 from stagecut.compiler.structure import Given
 
 
@@ -36,7 +36,21 @@ class Reach:
 
     def only_fills(self, change: Change, may_clear: bool) -> bool:
         """Whether it never looks into the container."""
-        return all(only_fills(code, change.names, may_clear) for code, _ in self._journal.entered)
+        return self.only_fills_named(change.names, may_clear)
+
+    def only_fills_named(self, names: set[str], may_clear: bool) -> bool:
+        return all(only_fills(code, names, may_clear) for code, _ in self._journal.entered)
+
+    def places(self, name: str) -> set[int]:
+        return self._journal.places(name)
+
+    def changes(self) -> set[str]:
+        """The names that its code evidently assigns or writes into."""
+        return {name for code, _ in self._journal.entered for name in names_changed(code)}
+
+    def may_change(self) -> set[str]:
+        """Also the containers that it may write into under another name."""
+        return self.assigns() | self.changes() | (self.names & self._journal.containers())
 
     def assigns(self) -> set[str]:
         named = self._journal.named

@@ -1,12 +1,13 @@
 """The last resort for a module that fake tensors cannot run: real tensors with made-up values."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from stagecut.compiler.lowering.trace import Trace, real_tensors
-from stagecut.compiler.private.dispatch import FakeTensor
+from stagecut.compiler.private.dispatch import FakeTensor, no_saved_tensors_hooks
 from stagecut.compiler.private.modules import buffers_of, hooked_forward, parameters_of
 from stagecut.compiler.structure import map_tensors
 
@@ -43,7 +44,9 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
     trace.running_for_real = True
     try:
-        with real_tensors(), trace.observer:
+        # The transforms that differentiate refuse to run under the hooks that count saved tensors.
+        transforms = "torch.func" in str(trace.frame.opaque)
+        with real_tensors(), trace.observer, no_saved_tensors_hooks() if transforms else nullcontext():
             result = hooked_forward(module)(*args, **kwargs)
     finally:
         trace.running_for_real = False

@@ -28,6 +28,7 @@ from stagecut.compiler.lowering.comparison import Comparison
 from stagecut.compiler.lowering.hooks import hooks_cued
 from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.outcome import Outcome
+from stagecut.compiler.lowering.scopes import scope_of
 from stagecut.compiler.lowering.script import RESULT, Line, Script, modes
 from stagecut.compiler.lowering.stand_ins import StandIns
 from stagecut.compiler.lowering.trace import source_line
@@ -59,7 +60,7 @@ class Rehearsal(TorchFunctionMode):
     def __init__(self, script: Script, watched: bool, computes: bool = False) -> None:
         super().__init__()
         self._script, self._lines, self._watched, self._computes = script, script.lines, watched, computes
-        self._output = HeldOutput()
+        self._output = HeldOutput(self._differ_unless_borrowed)
         self._held_before = 0
         self._journal = Journal(script.authors, script.lessons.rewritten, self._output)
         self._outcome = Outcome(self._journal, self._output)
@@ -169,6 +170,8 @@ class Rehearsal(TorchFunctionMode):
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
             self._journal.enter(frame)
+            if scope := scope_of(frame, self._script.authors):
+                self._differ_unless_borrowed(scope)
             if frame.f_code is _APPLY:
                 self._apply(frame)
         elif event == "return" and self._applying and self._applying[-1][0] is frame:
@@ -178,6 +181,11 @@ class Rehearsal(TorchFunctionMode):
                     self._end(line)
                     self._stand_ins.tensors.update(zip(line.results, flatten(result)[0], strict=False))
                     self._returned(line, None)
+
+    def _differ_unless_borrowed(self, problem: str) -> None:
+        """The code does what only a call that runs itself can."""
+        if not self._borrowing:
+            self._outcome.note(problem, self._current or self._lines[0])
 
     def _apply(self, frame: FrameType) -> None:
         """A custom autograd function cannot be skipped, but its arguments count."""
@@ -193,6 +201,8 @@ class Rehearsal(TorchFunctionMode):
         if call.runs_itself or not call.entered:
             self._comparison.match(line, arguments)
         if not call.entered:
+            if self._script.may_steer and self._watched and line.kind == "module":
+                self._note_new(self._journal.changes())
             self._next = line.end
             return False
         if call.runs_itself:
@@ -202,6 +212,12 @@ class Rehearsal(TorchFunctionMode):
             self._borrowing += 1
         self._current = line
         return True
+
+    def _note_new(self, changes: list[Change]) -> None:
+        for change in changes:
+            is_kept = isinstance(change.holder, Cache) or self._journal.is_buffer(change)
+            if not is_kept and not change.names <= self._script.written:
+                self._outcome.note(f"the code has begun to change {min(change.names)}")
 
     def _end(self, line: Line) -> None:
         if self._peek().index < line.end:
@@ -226,7 +242,7 @@ class Rehearsal(TorchFunctionMode):
             name = getattr(target, "__name__", target) or "the model"
             self._stop(f"the code calls {name} where it called {line.site[2]} ({source_line()})")
         if line.modes is not None and line.modes != modes(self._script.device):
-            self._stop(f"gradients or autocast were switched ({line.site[1]})")
+            self._stop(f"gradients, autocast or a setting of torch were switched ({line.site[1]})")
         self._next += 1
         return line
 
@@ -248,20 +264,17 @@ class Rehearsal(TorchFunctionMode):
 
     def _settle(self, batch: list[torch.Tensor]) -> None:
         """Undoes what the step itself will do, and deals with the stand-ins that the Python has kept."""
-        outcome, script = self._outcome, self._script
+        outcome = self._outcome
         for change in reversed(self._borrowed):
             change.undo()
-            is_number = isinstance(change.key, str) and type(change.new.get(change.key)) in (int, float)
-            if is_number and change.key not in script.written:
-                self._outcome.note(f"the code has begun to change {change.key}")
+        self._note_new(self._borrowed)
         self._borrowed.clear()
         for change in self._journal.changes():
             if self._journal.is_buffer(change) or not self._watched:
                 change.undo()
             else:
                 outcome.changes.append(change)
-            if self._watched and not isinstance(change.holder, Cache) and not change.names <= script.written:
-                self._outcome.note(f"the code has begun to change {min(change.names)}")
+        self._note_new(outcome.changes)
         if self._watched and not outcome.problem:
             self._stand_ins.hand_over(outcome, batch, self._computes)
 

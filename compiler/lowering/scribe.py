@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
+from stagecut.compiler.errors import Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import may_vary, with_givens
@@ -16,7 +17,7 @@ from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
-from stagecut.compiler.python_state.holders import Cache, Draws
+from stagecut.compiler.python_state.holders import Cache, Draws, LibraryAttribute
 from stagecut.compiler.python_state.journal import Change
 from stagecut.compiler.python_state.names import first_argument
 from stagecut.compiler.python_state.output import HeldOutput
@@ -48,7 +49,7 @@ class Tracing(Protocol):
 class Scribe:
     def __init__(self, trace: Tracing, lessons: Lessons) -> None:
         self._trace, self.lessons = trace, lessons
-        self.output = HeldOutput()
+        self.output = HeldOutput(lambda reason: trace.frame.give_up(reason), only_text=True)
         self.journal = ThoroughJournal(trace.fake_model.skeleton.authors, lessons.rewritten, self.output)
         self.restart()
 
@@ -84,8 +85,8 @@ class Scribe:
             names = first_argument(frame)
             found = (each for each in names if self.journal.is_one_way(each, frame.f_locals.get(each)))
             name = next((f"the iterator `{each}`" for each in found), None)
-        if name and not self.script.taken_from:
-            self.script.taken_from = f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"
+        if name:
+            refuse_taking(f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})")
 
     def sending(self) -> None:
         """Something leaves the program. A rehearsal of the loss would come this far, and send it again."""
@@ -191,6 +192,10 @@ class Scribe:
             return
         self.current.call.changes += changes
         self._trace.forbid_reuse()
+        for change in changes:
+            if isinstance(change.holder, LibraryAttribute):
+                where = self.current.call.where(change.names)
+                self._trace.frame.give_up(f"it replaces a library's {change.key} ({where})")
         if not self.lessons.opens_state and any(isinstance(each.holder, Draws) for each in changes):
             self.lessons.closed_state = True
             self._trace.frame.give_up(f"it draws random numbers outside torch ({self.current.call.source})")
@@ -202,6 +207,13 @@ class Scribe:
         changed = [change.holder for each in inside if each.call for change in each.call.changes]
         generators = [f"<generator {id(each.value)}>" for each in changed if isinstance(each, Draws)]
         return [join_path(line.path, PYTHON_STATE)] * changes_state + generators
+
+
+def refuse_taking(source: str) -> None:
+    raise Unsupported(
+        f"The model takes items from {source}, and lowering cannot put them back. "
+        "Count with a number, index a list, or take the item in the training loop and pass it in."
+    )
 
 
 def holds_fakes(change: Change) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.journal import Change, Journal
 from stagecut.compiler.structure import Given
@@ -61,6 +62,10 @@ class Lessons:
     loss_changes: int = 0
     #: Whether rehearsing it would do what cannot be undone.
     skips_loss: bool = False
+    #: Whether what a block reads has been edited, so that rehearsals go into the user's blocks.
+    follows_blocks: bool = False
+    #: How often such a block then took another way, though it runs itself.
+    block_changes: int = 0
 
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
@@ -123,6 +128,11 @@ class Line:
 
     def holds(self, other: "Line") -> bool:
         return self.index <= other.index < self.end
+
+    @property
+    def is_in_leaf(self) -> bool:
+        """Whether this call, or one around it, cannot be opened."""
+        return any(each.call.opaque for each in self.outward())
 
     @property
     def path(self) -> str:
@@ -195,8 +205,10 @@ class Script:
     writes_arrays: bool = False
     #: The hooks and custom functions that will run in the backward pass.
     in_backward: list[Any] = field(default_factory=list)
-    #: The first iterator or queue that it took an item from for good, with the line.
-    taken_from: str | None = None
+    #: The names that it reads and that a leaf or the backward pass may change, with the line that reads each.
+    fed_back: dict[str, str] = field(default_factory=dict)
+    #: Whether it has code that changes state which it was not seen to change.
+    may_steer: bool = False
     with_loss: bool = True
     #: Modules that it converts to the dtype and device that they have.
     converted: set[nn.Module] = field(default_factory=set)
@@ -220,6 +232,6 @@ class Script:
         return journal
 
 
-def modes(device: torch.device) -> tuple[bool, Any]:
+def modes(device: torch.device) -> tuple[Any, ...]:
     casting = torch.is_autocast_enabled(device.type)
-    return torch.is_grad_enabled(), casting and torch.get_autocast_dtype(device.type)
+    return torch.is_grad_enabled(), casting and torch.get_autocast_dtype(device.type), switches()

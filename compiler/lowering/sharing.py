@@ -8,6 +8,8 @@ import functools
 from collections import Counter
 from typing import Any
 
+import torch
+
 from stagecut.compiler.errors import Reason, fix_for
 from stagecut.compiler.lowering.arguments import is_array, leaves, same_value
 from stagecut.compiler.lowering.calls import holds_numbers
@@ -55,6 +57,10 @@ class Sharing:
         lessons, name = self._lessons, min(change.names, default="an object")
         if isinstance(change.holder, Array):
             _vary_arrays(self._script, lessons)
+            if isinstance(change.holder.value.base, torch.Tensor) and writer.kind == "module":
+                self._keep_whole(
+                    writer, self._calls[0], change.names, f"it writes to a tensor through {name}"
+                )
         is_state = not change.is_log or writer in self.differing
         for line in writer.outward() if is_state else ():
             line.call.depends_on_state = True
@@ -183,7 +189,7 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
 
 
 def _is_in_leaf(line: Line) -> bool:
-    return line.parent is not None and any(each.call.opaque for each in line.outward())
+    return line.parent is not None and line.is_in_leaf
 
 
 def _counts(change: Change) -> bool:

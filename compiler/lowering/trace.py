@@ -15,6 +15,7 @@ from torch import fx
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
 from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
+from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import FakeModel
@@ -35,7 +36,7 @@ from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tens
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
-_PLUMBING = (os.path.dirname(__file__), os.path.join(_TORCH_LAYERS, "module.py"))
+_PLUMBING = (os.path.dirname(__file__), os.path.join(_TORCH_LAYERS, "module.py"), contextlib.__file__)
 
 
 class Trace:
@@ -58,6 +59,7 @@ class Trace:
         self.running_for_real = False
         self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}
+        self._switches = switches()
         self.scribe = Scribe(self, lessons)
         self.restart()
 
@@ -73,7 +75,11 @@ class Trace:
         self.targets: list[Targets] = []
 
     def context(self) -> Context:
-        return Context.current(self.fake_model.device.type, self.recompute_depth > 0)
+        context = Context.current(self.fake_model.device.type, self.recompute_depth > 0)
+        now, frame = switches(), vars(self).get("frame")
+        if now != self._switches or (frame and frame.context.switches):
+            return replace(context, switches=now)
+        return context
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

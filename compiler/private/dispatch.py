@@ -1,5 +1,7 @@
 """Fake tensors, and the modes through which torch lets Python see its calls and kernels."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,3 +72,15 @@ def mark_as_parameter(fake: torch.Tensor) -> None:
 def keep_from_compiler(subclass: type) -> None:
     """`torch.compile` then ends its graph wherever a tensor of this class is used."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)
+
+
+@contextlib.contextmanager
+def no_saved_tensors_hooks() -> Iterator[None]:
+    """Sets the innermost pair aside."""
+    autograd = torch._C._autograd
+    hooks = autograd._top_saved_tensors_default_hooks(True)
+    autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        autograd._push_saved_tensors_default_hooks(*hooks)

@@ -33,3 +33,23 @@ def checkpointed_arguments(frame: FrameType) -> tuple[Any, ...]:
 def converted_module(frame: FrameType) -> nn.Module:
     """In a frame of one of `CONVERSIONS`."""
     return frame.f_locals["self"]
+
+
+#: What changes how the calls inside it behave, by module and function. A graph cannot hold these.
+SCOPES = {
+    ("torch.autograd.graph", "saved_tensors_hooks.__enter__"): "sets hooks on saved tensors",
+    ("torch.autograd.graph", "register_multi_grad_hook"): "sets a hook on several gradients",
+    ("torch.overrides", "TorchFunctionMode.__enter__"): "enters a torch function mode",
+    ("torch.utils._python_dispatch", "TorchDispatchMode.__enter__"): "enters a dispatch mode",
+    ("torch.autograd.forward_ad", "dual_level.__enter__"): "differentiates in forward mode",
+    ("torch._functorch.vmap", "vmap_impl"): "calls vmap",
+    ("torch._functorch.eager_transforms", "jvp"): "calls a torch.func transform",
+    ("torch._functorch.eager_transforms", "grad_increment_nesting"): "calls a torch.func transform",
+    ("os", "_Environ.__setitem__"): "sets an environment variable",
+}
+_SCOPE_NAMES = frozenset(name for _, name in SCOPES)
+
+
+def scope_entered(frame: FrameType) -> str | None:
+    name = frame.f_code.co_qualname
+    return SCOPES.get((frame.f_globals.get("__name__", ""), name)) if name in _SCOPE_NAMES else None

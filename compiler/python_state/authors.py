@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stagecut.compiler.python_state import holders
+from stagecut.compiler.python_state.iterators import Lookahead
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -17,6 +18,8 @@ class Authors:
         self._vouched = set(vouched)
         self._packages = {package_of(kind.__module__) for kind in classes} - {"torch", *self._vouched}
         self._known: dict[str, bool] = {}
+        #: The iterators in which runs of the model have looked ahead, by id.
+        self.lookaheads: dict[int, Lookahead] = {}
         spaces: list[Mapping[str, Any]] = [
             vars(kind) for kind in classes if package_of(kind.__module__) in self._vouched
         ]
@@ -37,6 +40,12 @@ class Authors:
             known = standard or package in ("stagecut", "torch", "numpy", *self._vouched)
             self._known[name] = not known and (not installed or package in self._packages)
         return self._known[name]
+
+    def is_third_party(self, name: Any) -> bool:
+        """Whether it is a library other than Python's own and those that stagecut is built on."""
+        package = package_of(name)
+        is_base = package in sys.stdlib_module_names or package in ("stagecut", "torch", "numpy")
+        return not (is_base or self.is_own(name) or self.is_vouched(name))
 
     def is_vouched(self, name: Any) -> bool:
         return package_of(name) in self._vouched

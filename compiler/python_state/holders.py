@@ -2,14 +2,18 @@
 
 import array
 import contextvars
+import ctypes
 import functools
 import gc
 import itertools
 import operator
 import random
+import threading
 import types
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
@@ -24,6 +28,7 @@ LONG = 4096
 _LONGEST_COPY = 1 << 17
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 CACHE = type(functools.lru_cache(len))
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _LARGEST_ARRAY = 1 << 24
 #: The one key of a holder that changes as a whole.
 _WHOLE = (None,)
@@ -33,6 +38,8 @@ class Holder:
     """One mutable object. A state is what `read` returns, and a key is a part that can change by itself."""
 
     reversible = True
+    #: Whether a later state can be written again after an earlier one.
+    can_redo = True
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -53,6 +60,38 @@ class Holder:
         return []
 
 
+class Deputy:
+    """Takes the place of an object that is written in C, and so has no attributes that could be shadowed."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def __enter__(self) -> Any:
+        self.real.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.real.__exit__(*error)
+
+
+class Shadow(Deputy):
+    """A function in the place of another, or of none."""
+
+    def __init__(self, real: Any, function: Callable[..., Any]) -> None:
+        super().__init__(real)
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def itself(value: Any) -> Any:
+    return value.real if issubclass(type(value), Deputy) else value
+
+
 class Attributes(Holder):
     """A `__dict__`, or a module's table of buffers."""
 
@@ -62,12 +101,12 @@ class Attributes(Holder):
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         if identical(old, new) and identical(old.values(), new.values()):
             return ()
-        return [key for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)]
+        return [key for key in old | new if itself(old.get(key, ABSENT)) is not itself(new.get(key, ABSENT))]
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:
-            if key in state:
-                self.value[key] = state[key]
+            if (value := itself(state.get(key, ABSENT))) is not ABSENT:
+                self.value[key] = value
             else:
                 self.value.pop(key, None)
 
@@ -96,6 +135,65 @@ class ClassAttributes(Attributes):
                 type.__setattr__(self.value, key, state[key])
             else:
                 type.__delattr__(self.value, key)
+
+
+class LibraryAttribute(Attributes):
+    """One attribute of a library's module or class, which the user's code may patch."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        super().__init__(value)
+        self._name = name
+
+    def read(self) -> Any:
+        return {self._name: vars(self.value).get(self._name)}
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        setattr(self.value, self._name, itself(state[self._name]))
+
+
+class Accessed(Holder):
+    """An object whose state only its own methods show."""
+
+    def __init__(self, value: Any, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        super().__init__(value)
+        self._read, self._write = read, write
+
+    def read(self) -> Any:
+        return self._read()
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        self._write(state)
+
+
+def shared_holder(value: Any) -> Holder | None:
+    """For what threads and processes share. It is watched only once the model's own thread sets it."""
+    if isinstance(value, threading.Event):
+        return Accessed(value, value.is_set, lambda state: value.set() if state else value.clear())
+    if isinstance(value, Synchronized | ctypes.c_int.__base__):  # type: ignore[operator]
+        return Accessed(value, lambda: value.value, functools.partial(setattr, value, "value"))
+    return None
+
+
+def _seeds(value: np.random.SeedSequence) -> Holder:
+    options = value.state
+    return Accessed(
+        value,
+        lambda: value.n_children_spawned,
+        lambda state: type(value).__init__(value, **{**options, "n_children_spawned": state}),
+    )
+
+
+class CellTable:
+    """A closure's cell, as a table with one entry."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return cell_value(self._cell)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._cell.cell_contents = value
 
 
 class Slots(Attributes):
@@ -138,6 +236,8 @@ class _Items(Holder):
 
 
 class _Length(Holder):
+    can_redo = False
+
     def read(self) -> Any:
         return len(self.value)
 
@@ -157,7 +257,7 @@ class _Variable(Holder):
         return cell_value(self.value) if isinstance(self.value, types.CellType) else self.value.get(ABSENT)
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
-        return () if old is new else _WHOLE
+        return () if itself(old) is itself(new) else _WHOLE
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         if not isinstance(self.value, types.CellType):
@@ -165,7 +265,7 @@ class _Variable(Holder):
         elif state is ABSENT:
             del self.value.cell_contents
         else:
-            self.value.cell_contents = state
+            self.value.cell_contents = itself(state)
 
     def gained(self, old: Any, new: Any, key: Any) -> list[Any]:
         return [new]
@@ -250,25 +350,6 @@ class Cache(Holder):
             del self._table[key]
 
 
-class _Position(Holder):
-    """An iterator. Those of sequences can be put back, and some others show that they have moved."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self.reversible = hasattr(value, "__length_hint__") and hasattr(value, "__setstate__")
-
-    def read(self) -> Any:
-        value = self.value
-        if self.reversible:
-            return value.__reduce__()[2:]
-        frame = getattr(value, "gi_frame", None)
-        return (frame.f_lasti, *map(id, frame.f_locals.values())) if frame else repr(value)
-
-    def write(self, state: Any, keys: Collection[Any]) -> None:
-        if self.reversible and state:
-            self.value.__setstate__(*state)
-
-
 def is_large(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.flags.writeable and value.nbytes > _LARGEST_ARRAY
@@ -291,20 +372,26 @@ def holder_of(value: Any, in_full: bool) -> Holder | None:
         if not value.flags.writeable or (is_large(value) and not in_full):
             return None
         return _Objects(value) if value.dtype.hasobject else Array(value)
-    if isinstance(value, CACHE):
-        return Cache(value)
-    return _Position(value) if isinstance(value, Iterator) else None
+    if isinstance(value, np.random.SeedSequence):
+        return _seeds(value)
+    return Cache(value) if isinstance(value, CACHE) else None
 
 
 def parts(value: Any, in_full: bool) -> Collection[Any]:
     """What the value holds other than in attributes."""
-    if isinstance(value, dict | list | tuple | deque):
+    if isinstance(value, dict | list | tuple | deque | set | frozenset):
         if len(value) > LONG and not in_full:
             return ()
-        return value.values() if isinstance(value, dict) else value
+        return [*value, *value.values()] if isinstance(value, dict) else value
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, contextvars.ContextVar):
+        return [value.get(None)]
+    if type(value) in _VIEWS:
+        return gc.get_referents(value)
     if isinstance(value, types.CellType):
         return [cell_value(value)]
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+    if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
         return [value.__self__, getattr(value, "__func__", None)]
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
@@ -313,6 +400,14 @@ def parts(value: Any, in_full: bool) -> Collection[Any]:
     if isinstance(value, staticmethod | classmethod | CACHE):
         return [value.__wrapped__]
     return ()
+
+
+def behind_proxy(proxy: Any) -> Any:
+    """Only a method that is bound to it shows the object."""
+    try:
+        return proxy.__repr__.__self__
+    except (ReferenceError, AttributeError):
+        return None
 
 
 def attributes_of(value: Any) -> list[Any]:

@@ -5,13 +5,16 @@ its code names. The journal follows the same ways just before each function firs
 copy of what it finds. So it never walks a data set that merely hangs on the model.
 """
 
+import argparse
+import gc
 import io
 import logging
 import random
 import sys
 import types
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +34,9 @@ from stagecut.compiler.private.modules import (
 from stagecut.compiler.python_state import holders
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.holders import Holder
-from stagecut.compiler.python_state.names import names_used
-from stagecut.compiler.python_state.output import HeldOutput
+from stagecut.compiler.python_state.iterators import STATELESS, Lookahead, Position, can_look_ahead
+from stagecut.compiler.python_state.names import ASSIGNS, names_used
+from stagecut.compiler.python_state.output import SHADOWED, HeldOutput
 from stagecut.compiler.structure import tensors_in
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
@@ -49,6 +53,9 @@ _ANY_CHILD = frozenset(
 )
 #: Our own objects, and those that other threads work on.
 _NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
+_SETS_SHARED = ("set", "clear", "setvalue")
+_PATCHES = frozenset({"setattr", "patch"})
+_RECORDS = (*_CONTAINERS, types.SimpleNamespace, argparse.Namespace)
 _SMALL = 256
 _NO_NAMES: frozenset[str] = frozenset()
 
@@ -78,6 +85,9 @@ class Change:
     def undo(self) -> None:
         self.holder.write(self.old, (self.key,))
 
+    def redo(self) -> None:
+        self.holder.write(self.new, (self.key,))
+
 
 class Journal:
     def __init__(
@@ -98,13 +108,17 @@ class Journal:
         #: Each holder's state when it was found, and when `take` last looked.
         self._first: dict[Holder, Any] = {}
         self._last: dict[Holder, Any] = {}
-        self._holders: dict[tuple[int, type], Holder] = {}
+        self._holders: dict[tuple[int, Any], Holder] = {}
         self._seen: dict[int, Any] = {}
         self.named: set[str] = {"forward", "__call__"}
         #: Values that are behind a name which no code has used yet.
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         #: Those of them that are attributes of a module, with their names.
         self._unnamed: list[tuple[Any, str]] = []
+        #: The modules and classes of libraries that the code names, and the name of each shared object.
+        self._libraries: list[Any] = []
+        self._shared: dict[int, str] = {}
+        self._lookaheads: dict[int, Lookahead] = {}
         self._spaces: list[Mapping[str, Any]] = []
         self._names_in: dict[types.CodeType, frozenset[str]] = {}
         #: The user's functions that have run, with their globals.
@@ -114,10 +128,15 @@ class Journal:
 
     def enter(self, frame: types.FrameType) -> frozenset[str]:
         """Call it before a function runs. Returns the names that it uses, if it is the user's."""
+        if self._shared and frame.f_code.co_name in _SETS_SHARED:
+            self._watch_shared(frame.f_locals.get("self"))
         names = self._names_in.get(frame.f_code)
         if names is None:
             # What an import does happens once, and must stay.
-            if self._authors.is_own(frame.f_globals.get("__name__")) and _is_importing(frame):
+            module = frame.f_globals.get("__name__")
+            if (self._authors.is_own(module) or self._may_draw(frame.f_code, module)) and _is_importing(
+                frame
+            ):
                 return _NO_NAMES
             names = self.expect(frame.f_code, frame.f_globals)
         return names
@@ -125,14 +144,12 @@ class Journal:
     def expect(self, code: types.CodeType, space: dict[str, Any]) -> frozenset[str]:
         names = _NO_NAMES
         is_own = self._authors.is_own(space.get("__name__"))
-        if "random" in code.co_names and (is_own or self._authors.is_vouched(space.get("__name__"))):
+        if self._may_draw(code, space.get("__name__")):
             self._follow([(random.random, "random"), (np.random.rand, "random")])
             names = frozenset({"random"})
         if is_own:
             names = names_used(code)
             self.entered.append((code, space))
-            if self._output and "print" in names:
-                self._output.hold_print(space)
             new = names - self.named
             self.named |= new
             found = [(each[name], name) for each in self._spaces for name in new if name in each]
@@ -143,9 +160,35 @@ class Journal:
                 found += self._unnamed
             if not new.isdisjoint(_ANY_CHILD):
                 found += [(each, "") for each in self._waiting.pop(CHILDREN, ())]
+            for library in list(self._libraries):
+                found += self._in_library(library, self.named if new & _PATCHES else new)
             self._follow(found + self._in_globals(space))
+            self._hold_builtins(space, names)
         self._names_in[code] = names
         return names
+
+    def _may_draw(self, code: types.CodeType, module: Any) -> bool:
+        """Whether it may use the global generator of `random` or numpy."""
+        if self._authors.is_third_party(module):
+            return any("random" in name for name in code.co_names)
+        return "random" in code.co_names and package_of(module) not in (
+            "stagecut",
+            "torch",
+            "numpy",
+            "random",
+        )
+
+    def _hold_builtins(self, space: dict[str, Any], names: Collection[str]) -> None:
+        if self._output:
+            self._output.hold_builtins(space, names, self._take_item if self._lookaheads else None)
+
+    def _take_item(self, real: Any, iterator: Any, *default: Any) -> Any:
+        ahead = self._lookaheads.get(id(iterator))
+        return ahead.take(*default) if ahead else real(iterator, *default)
+
+    def _watch_shared(self, value: Any) -> None:
+        if id(value) in self._shared and (holder := holders.shared_holder(value)):
+            self._add(holder, Holder).names.add(self._shared[id(value)])
 
     def watch(self, value: Any, name: str = "", deep: bool = False) -> None:
         """Adds a starting point. With `deep`, all attributes are followed, whether code names them or not."""
@@ -186,9 +229,20 @@ class Journal:
         """The names of the lists, dicts and the like that it watches."""
         return {name for each in self._first if isinstance(each.value, _CONTAINERS) for name in each.names}
 
+    def places(self, name: str) -> set[int]:
+        """The ids of the tables that have this name, and of the objects that it leads to."""
+        return {
+            id(holder.value)
+            for holder, state in self._first.items()
+            if name in holder.names or (isinstance(holder, holders.Attributes) and name in state)
+        }
+
     def is_one_way(self, name: str, value: Any) -> bool:
         """Whether it watches an iterator, of this name or this very one, that cannot take an item back."""
-        return any(name in each.names or value is each.value for each in self._first if not each.reversible)
+        one_way = (
+            each for each in self._first if not each.reversible and id(each.value) not in self._lookaheads
+        )
+        return any(name in each.names or value is each.value for each in one_way)
 
     def take(self) -> list[Change]:
         """What has changed since the last call."""
@@ -217,10 +271,12 @@ class Journal:
             kind = type(value)
             if kind in _IMMUTABLE or issubclass(kind, torch.Tensor):
                 continue
+            if kind in weakref.ProxyTypes or kind is holders.Deputy:
+                pending.append((value.real if kind is holders.Deputy else holders.behind_proxy(value), name))
+                continue
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                if self._output:
-                    self._output.hold(value)
+                self._hold(value, name)
                 pending += self._open(value, name, deep)
             if id(value) in self.overlooked and name in self.named:
                 self._named_overlooked(value, name)
@@ -228,6 +284,16 @@ class Journal:
                 self._waiting[name].append(value)
             if name and (holder := self._holders.get((id(value), Holder))):
                 holder.names.add(name)
+
+    def _hold(self, value: Any, name: str) -> None:
+        if self._output:
+            self._output.hold(value, self._authors, self._tables_with(value, name))
+
+    def _tables_with(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+        for holder in list(self._first):
+            table = holders.CellTable(holder.value) if type(holder.value) is types.CellType else holder.value
+            if type(table) in (dict, holders.CellTable) and table.get(name) is value:
+                yield table, name
 
     def _named_overlooked(self, value: Any, name: str) -> None:
         """Code names a value that is not watched in full."""
@@ -238,10 +304,20 @@ class Journal:
         if issubclass(kind, Holder):
             self._add(value, dict)
             return []
+        if shared := holders.shared_holder(value):
+            self._shared[id(value)] = name
+            shared.names.add(name)
+            return (
+                self._behind_names({ASSIGNS + "value": shared}, False) if kind.__module__ == "ctypes" else []
+            )
         if package_of(kind.__module__) in _NOT_FOLLOWED or issubclass(kind, logging.Logger | io.IOBase):
             return []
-        if issubclass(kind, types.ModuleType):
-            return self._in_globals(vars(value)) if self._authors.is_own(value.__name__) else []
+        is_module = issubclass(kind, types.ModuleType)
+        if is_module and self._authors.is_own(value.__name__):
+            return self._in_globals(vars(value))
+        if is_module or (name and issubclass(kind, type) and not self._authors.is_own(value.__module__)):
+            self._libraries.append(value)
+            return self._in_library(value, self.named)
         if issubclass(kind, type):
             found: list[tuple[Any, str]] = []
             for base in value.__mro__:
@@ -254,6 +330,10 @@ class Journal:
         in_full = id(value) in self._rewritten
         found = [(each, name) for each in holders.parts(value, in_full)]
         holder = holders.holder_of(value, in_full)
+        if kind in STATELESS:
+            found += [(each, name) for each in gc.get_referents(value)]
+        elif isinstance(value, Iterator) and not self._authors.is_own(kind.__module__):
+            holder = self._position(value, name)
         if (holders.is_large(value) and not in_full) or (holder and not holder.reversible):
             self.overlooked[id(value)] = value
         if holder:
@@ -279,6 +359,32 @@ class Journal:
             if holders.slot_names(kind):
                 found += self._behind_names(self._first[self._add(holders.Slots(value), object)], deep)
         return [*found, (kind, "")]
+
+    def _position(self, iterator: Any, name: str) -> Holder:
+        position = Position(iterator)
+        if position.reversible or not can_look_ahead(iterator):
+            return position
+        # Only `next` looks ahead. A loop would still move the iterator itself.
+        self._add(position, Iterator).names.add(name)
+        ahead = self._authors.lookaheads.setdefault(id(iterator), Lookahead(iterator))
+        self._lookaheads[id(iterator)] = ahead
+        for code, space in self.entered:
+            self._hold_builtins(space, names_used(code))
+        return ahead
+
+    def _in_library(self, library: Any, names: Set[str]) -> list[tuple[Any, str]]:
+        """Watches what the code may patch, and returns the modules and classes that it names."""
+        found, space, patches = [], vars(library), not self.named.isdisjoint(_PATCHES)
+        for name in {each.removeprefix(ASSIGNS) for each in names} & space.keys():
+            value = space[name]
+            if type(value) in _IMMUTABLE and ASSIGNS + name not in self.named:
+                continue
+            self._hold(value, name)
+            if issubclass(type(value), types.ModuleType | type):
+                found.append((value, name))
+            if patches or ASSIGNS + name in self.named:
+                self._add(holders.LibraryAttribute(library, name), name)
+        return found
 
     def _expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.expect(code, space)
@@ -314,13 +420,17 @@ class Journal:
     def _in_object(self, kind: type, attributes: dict[str, Any], deep: bool) -> list[tuple[Any, str]]:
         """Only a library's methods change what no code names. The rest may be another thread's work."""
         plain = (object, types.SimpleNamespace)
+        # A small record's fields may be read by a name that is computed.
+        records = {name: each for name, each in attributes.items() if type(each) in _RECORDS}
+        self._unnamed += zip(records.values(), records, strict=True)
+        by_any_name = self._behind_names(records, True) if self.named & _BY_ANY_NAME else []
         if deep or not all(base in plain or self._authors.is_own(base.__module__) for base in kind.__mro__):
             self._add(holders.Attributes(attributes), dict)
-            return self._behind_names(
+            return by_any_name + self._behind_names(
                 attributes, deep or kind.__module__.startswith("torch.optim"), small=True
             )
         self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
-        return self._behind_names(attributes, False)
+        return by_any_name + self._behind_names(attributes, False)
 
     def _is_users_attribute(self, name: str, value: Any) -> bool:
         if name in _STAGED:
@@ -334,7 +444,9 @@ class Journal:
     def _in_globals(self, space: dict[str, Any]) -> list[tuple[Any, str]]:
         if (id(space), dict) in self._holders:
             return []
-        self._add(holders.SomeAttributes(space, lambda name, _: name in self.named and name != "print"), dict)
+        self._add(
+            holders.SomeAttributes(space, lambda name, _: name in self.named and name not in SHADOWED), dict
+        )
         self._spaces.append(space)
         return [(space[name], name) for name in self.named & space.keys()]
 
@@ -351,7 +463,7 @@ class Journal:
                 self._waiting[name].append(value)
         return found
 
-    def _add(self, holder: Holder, role: type) -> Holder:
+    def _add(self, holder: Holder, role: Any) -> Holder:
         key = (id(holder.value), role)
         if key not in self._holders:
             self._holders[key] = holder

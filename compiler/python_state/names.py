@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 ASSIGNS = "="
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
+_CHANGES = (*_ADDS_ITEMS, "add", "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -19,6 +20,22 @@ def names_used(code: CodeType) -> frozenset[str]:
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
     return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
+
+
+@functools.lru_cache(maxsize=4096)
+def names_changed(code: CodeType) -> frozenset[str]:
+    """Those that it assigns or writes into, as in `a.b = 1`, `b[0] = 1`, `b.pop()` and `b.mul_(2)`."""
+    steps, found = _steps(code), {name[1:] for name in names_used(code) if name.startswith(ASSIGNS)}
+    last: dict[tuple[int, int], str] = {}
+    for step in steps:
+        is_method = _is_load(step) and (
+            step.argval in _CHANGES or step.argval.rstrip("_") + "_" == step.argval
+        )
+        if is_method or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            found.add(last.get(_start(step), ""))
+        elif _is_load(step) and "CONST" not in step.opname:
+            last[_start(step)] = "" if "FAST" in step.opname else step.argval
+    return frozenset(found - {""})
 
 
 def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:

@@ -1,58 +1,111 @@
-"""Holds back what the model's Python prints or logs, since a run that is undone must leave no text."""
+"""Holds back what the model's Python prints, logs or sends, since a run may be undone."""
 
 import contextlib
+import copy
 import functools
 import io
 import logging
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-#: Functions that send something out of the program, whoever calls them.
-SENDS = frozenset({"write", "writelines", "writerow", "writerows", "put", "put_nowait", "send", "sendall"})
+from stagecut.compiler.python_state.authors import Authors
+from stagecut.compiler.python_state.holders import ABSENT, Deputy, Shadow
+from stagecut.compiler.python_state.senders import PUTS, AppendedFile, is_sent, sending_methods
+from stagecut.compiler.structure import tensors_in
+
+#: The built-in functions that it shadows in the user's modules.
+SHADOWED = ("print", "open", "next")
 
 
 class HeldOutput:
-    """Shadows `print` in the user's modules, and a method of their text files and loggers, in this thread."""
+    """Shadows built-in functions in the user's modules, and methods of what they send to, in this thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_tensor: Callable[[str], None] = lambda _: None, only_text: bool = False) -> None:
+        """`on_tensor` hears of a call that would read a tensor. With `only_text`, what is sent is dropped."""
+        self._on_tensor, self._only_text = on_tensor, only_text
         #: Calling them in order lets the output go.
         self.held: list[Callable[[], Any]] = []
-        self._shadowed: list[tuple[dict[str, Any], str]] = []
+        #: Each table and key, with what was there and what is there now.
+        self._shadowed: list[tuple[Any, str, Any, Any]] = []
+        self._senders: dict[int, Any] = {}
         self._thread = threading.get_ident()
 
-    def hold_print(self, space: dict[str, Any]) -> None:
-        self._shadow(space, "print", print, self._print)
+    def hold_builtins(self, space: dict[str, Any], names: Collection[str], taking: Any = None) -> None:
+        """`taking(next, iterator, ...)` then serves for `next`."""
+        for name, real, holding in zip(
+            SHADOWED, (print, open, next), (self._print, self._open, taking), strict=True
+        ):
+            if name in names and holding and name not in space:
+                self._shadow(space, name, real, holding)
 
-    def hold(self, value: Any) -> None:
+    def hold(self, value: Any, authors: Authors, places: Iterable[tuple[Any, str]] = ()) -> None:
+        """`places` are the tables and keys under which the code finds it."""
         if value is logging:
             value = logging.root
+        if id(value) in self._senders or isinstance(value, type | Deputy):
+            return
+        self._senders[id(value)] = value
         if issubclass(type(value), logging.Logger):
             self._shadow(vars(value), "callHandlers", value.callHandlers, self._log)
         elif issubclass(type(value), io.TextIOBase):
             self._shadow(vars(value), "write", value.write, self._write)
+        elif methods := sending_methods(value, authors):
+            target = value if hasattr(value, "__dict__") else Deputy(value)
+            for name in methods:
+                holding = functools.partial(self._send, name, authors)
+                self._shadow(vars(target), name, getattr(value, name), holding)
+            for table, key in places if target is not value else ():
+                self._replace(table, key, target)
 
     def close(self) -> None:
         while self._shadowed:
-            table, name = self._shadowed.pop()
-            del table[name]
+            table, key, old, new = self._shadowed.pop()
+            if table.get(key) is new and old is ABSENT:
+                del table[key]
+            elif table.get(key) is new:
+                table[key] = old
 
     def release(self) -> None:
         while self.held:
             self.held.pop(0)()
+
+    def _replace(self, table: Any, key: str, value: Any) -> None:
+        self._shadowed.append((table, key, table.get(key, ABSENT), value))
+        table[key] = value
 
     def _shadow(self, table: dict[str, Any], name: str, real: Any, holding: Any) -> None:
         def shadow(*args: Any, **kwargs: Any) -> Any:
             is_ours = threading.get_ident() == self._thread and self._shadowed
             return holding(real, *args, **kwargs) if is_ours else real(*args, **kwargs)
 
-        if name not in table:
-            table[name] = shadow
-            self._shadowed.append((table, name))
+        self._replace(table, name, Shadow(table.get(name, ABSENT), shadow))
 
     def _print(self, real: Any, *values: Any, file: Any = None, flush: bool = False, **options: Any) -> None:
         real(*values, file=(text := io.StringIO()), **options)
-        self.held.append(functools.partial(real, text.getvalue(), end="", file=file, flush=flush))
+        if isinstance(file, AppendedFile):
+            file.write(text.getvalue())
+        else:
+            self.held.append(functools.partial(real, text.getvalue(), end="", file=file, flush=flush))
+
+    def _open(self, real: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        opening = functools.partial(real, file, mode, *args, **kwargs)
+        return AppendedFile(opening, self._hold_sent) if "a" in mode and "+" not in mode else opening()
+
+    def _send(self, name: str, authors: Authors, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(3)
+        if not is_sent(name, caller, authors):
+            return real(*args, **kwargs)
+        if name not in PUTS and tensors_in((args, kwargs)):
+            self._on_tensor(f"it hands a tensor to {name} ({caller.f_code.co_filename}:{caller.f_lineno})")
+        # The code may fill the same dict again before this is sent.
+        args = tuple(copy.copy(each) if type(each) in (dict, list) else each for each in args)
+        return self._hold_sent(functools.partial(real, *args, **kwargs))
+
+    def _hold_sent(self, sending: Callable[[], Any]) -> None:
+        if not self._only_text:
+            self.held.append(sending)
 
     def _log(self, real: Any, record: logging.LogRecord) -> None:
         with contextlib.suppress(TypeError, ValueError):  # The handlers report a wrong format.

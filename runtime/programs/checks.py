@@ -21,12 +21,15 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.python_state.holders import attributes_of, identical
 from stagecut.compiler.python_state.journal import Journal
-from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.python_state.names import ASSIGNS, names_changed
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
+from stagecut.runtime.programs.block_settings import BlockSettings
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
 _RESTLESS = 3
+#: The same for blocks. The shapes of their results are still checked on every call.
+_RESTLESS_BLOCKS = 6
 
 
 class Check:
@@ -49,6 +52,7 @@ class Check:
         #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
         self._fallback: tuple[Journal, Any] | None = None
         self.direct(follow_leaks=False)
+        self._settings = BlockSettings(self.script)
 
     def direct(self, follow_leaks: bool) -> None:
         """With `follow_leaks`, also into blocks that leave values for their callers by the side."""
@@ -81,6 +85,9 @@ class Check:
         self.watched = any(
             line.call.names or (line.kind == "function" and not line.call.absent) for line in entered
         )
+        script.may_steer = any(
+            names_changed(code) - script.written for line in entered for code in line.call.functions
+        )
         # The user's code may call any module's `forward` directly. A library's leaves the skipped ones alone.
         skipped = (
             [] if self.watched else [line for line in met if line.kind == "module" and not line.call.entered]
@@ -98,6 +105,10 @@ class Check:
         if line.target == LOSS:
             return self._lessons.loss_changes < _RESTLESS and not self._lessons.skips_loss
         if line.kind == "function" or (follow_leaks and call.leaks):
+            return True
+        lessons = self._lessons
+        follows = lessons.follows_blocks and lessons.block_changes < _RESTLESS_BLOCKS
+        if follows and line.kind == "module" and call.all_names and not call.opaque:
             return True
         if self._may_leave_something(line):
             return True
@@ -122,6 +133,8 @@ class Check:
             return Outcome(
                 Journal(self.script.authors), problem=None if same else "an attribute or argument changed"
             )
+        if problem := self._settings.problem():
+            return Outcome(Journal(self.script.authors), problem=problem)
         modules = self.script.modules
         if unlike := {
             path for path, old in self._alike.items() if not identical(old, attributes_of(modules[path]))
@@ -133,6 +146,12 @@ class Check:
             self._computes = True
             outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
         return outcome
+
+    def answer(self, microbatch: Microbatch) -> Any:
+        """What a rehearsal would find now. It leaves no trace."""
+        outcome = Rehearsal(self.script, self.watched, self._computes).run(self._objective, microbatch.value)
+        outcome.journal.undo()
+        return outcome.problem, self._lessons.unpredictable or self.value_digest(outcome)
 
     def fall_back(self, microbatch: Microbatch) -> None:
         modules = [self.script.modules[line.path] for line in self.script.calls() if line.call.entered]

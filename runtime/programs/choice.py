@@ -10,7 +10,10 @@ from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.holders import Draws
+from stagecut.compiler.python_state.journal import Journal
 from stagecut.runtime.batches import Microbatch, digest
+from stagecut.runtime.programs.audit import Audit
+from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.variants import Variant, Variants
 
 #: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
@@ -35,6 +38,9 @@ class Choice:
         self._problem: str | None = None
         self._cause: str | None = None
         self._failed: Outcome | None = None
+        self._to_audit: dict[Check, tuple[Journal, Microbatch]] = {}
+        #: To verify once the step has run.
+        self.audits: list[Audit] = []
 
     def __enter__(self) -> Self:
         return self
@@ -45,6 +51,9 @@ class Choice:
         else:
             for outcome in self._done:
                 outcome.output.release()
+            for each in self._variants.authors.lookaheads.values():
+                each.commit()
+            self.audits = [Audit(check, *found) for check, found in self._to_audit.items()]
             self._variants.recurrence.note_step(self._cause)
 
     def known(self, microbatches: list[Microbatch]) -> list[Variant] | None:
@@ -89,6 +98,8 @@ class Choice:
         return None
 
     def _accept(self, microbatch: Microbatch, key: Hashable, variant: Variant, outcome: Outcome) -> _Checked:
+        if variant.check.script.fed_back:
+            self._to_audit[variant.check] = outcome.journal, microbatch
         if microbatch.is_filler and outcome.has_effects:
             outcome.journal.undo()
         elif outcome.has_effects:
@@ -180,6 +191,8 @@ class Choice:
         self._lessons.kept |= outcome.kept
         if outcome.where and outcome.where.target == LOSS and outcome.where.call.runs_itself:
             self._lessons.loss_changes += 1
+        elif outcome.where and any(line.call.runs_itself for line in outcome.where.outward()):
+            self._lessons.block_changes += 1
 
     def _bound(self, found: list[_Checked]) -> list[Variant]:
         """Each program with the values that its microbatch's Python gave."""

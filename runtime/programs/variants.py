@@ -64,7 +64,7 @@ class Variants:
         self._environment = environment
         self._cache: dict[Any, list[Variant]] = {}
         self._edits = Edits(compilation.skeleton)
-        self.lessons = compilation.lessons
+        self.lessons, self.authors = compilation.lessons, compilation.skeleton.authors
         self.recurrence = Recurrence()
         self.has_peers = self._mesh.world_size > self._mesh.replicas
 

@@ -140,6 +140,7 @@ class Engine:
             except BaseException:
                 store.abort_step()
                 raise
+            self.planner.audit()
         return jobs, execution.results
 
     def _shared_output(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> Any:

@@ -106,10 +106,10 @@ def test_compile_leaves_no_trace_even_if_it_fails(case, stages):
 
 
 def test_a_fake_tensor_that_a_library_keeps_is_useless():
-    kept = queue.SimpleQueue()
-    compiled(Case(net(lambda self, x: kept.put(x) or Stack.run(self, x))), 2)
+    library = eval("lambda x: kept.append(x)", {"kept": (kept := []), "__name__": "threading"})
+    compiled(Case(net(lambda self, x: library(x) or Stack.run(self, x))), 2)
     with pytest.raises(sc.StagecutError, match=r"without values.*linear\.py:\d+"):
-        kept.get() + 1
+        kept[0] + 1
 
 
 def cache_is_refused():
@@ -213,7 +213,7 @@ def test_a_refused_step_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "source", [lambda: (each for each in range(1, 99)), itertools.count, lambda: itertools.cycle([1, 1, 2])]
+    "source", [lambda: (each for each in range(1, 99)), lambda: itertools.cycle(each for each in (1, 2))]
 )
 def test_an_iterator_that_cannot_be_put_back_is_refused(source):
     model = net(lambda self, x: Stack.run(self, x * next(self.scales)), scales=source())
@@ -261,7 +261,7 @@ def test_a_new_order_of_blocks_is_refused_with_its_line():
         pipe.train_step(rows())
 
 
-def test_a_loss_that_sends_something_is_not_rehearsed():
+def test_a_loss_sends_once_for_each_microbatch():
     sent = queue.SimpleQueue()
 
     def loss(output, microbatch):
@@ -270,9 +270,8 @@ def test_a_loss_that_sends_something_is_not_rehearsed():
 
     pipe = sc.Pipeline(compiled(Case(net(forward=prediction), loss), 2), microbatches=2)
     pipe.train_step(rows())
-    before = sent.qsize()
     pipe.train_step(rows())
-    assert sent.qsize() == before + 2
+    assert sent.qsize() == 4
 
 
 def test_what_a_failing_model_printed_is_shown(capsys):

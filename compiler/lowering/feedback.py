@@ -1,0 +1,41 @@
+"""Finds state that rehearsed code reads, and that code which no recording shows may write.
+
+Such code is the backward pass, and the branches that a leaf or `loss=` takes on real values. It runs in the
+middle of a step, when the rehearsals of all microbatches are over.
+"""
+
+import functools
+
+from stagecut.compiler.errors import Reason
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.script import Lessons, Line, Script
+from stagecut.compiler.python_state.names import ASSIGNS
+
+IN_THE_LOOP = "Have that code write to a place of its own, and copy from there in the training loop."
+
+
+def learn_from_feedback(script: Script, lessons: Lessons) -> None:
+    """Keeps the model whole where that is sure or costs no cut. The rest is checked after each step."""
+    own = [line for line in script.calls() if line.call.names]
+    readers = [line for line in own if not line.is_in_leaf]
+    reach = functools.cache(lambda line: Reach.of(line, script))
+    writers: list[tuple[Line | None, Reach]] = [(None, Reach(script, (), script.in_backward))]
+    writers += [(line, reach(line)) for line in own if readers and line.is_in_leaf and not line.call.original]
+    for writer, writing in writers:
+        seen = script.written if writer else set()
+        possible, evident = writing.may_change() - seen, writing.changes() - seen
+        for reader in readers:
+            for name in sorted(possible & reader.call.names):
+                if ASSIGNS + name in reader.call.names and name not in evident - writing.assigns():
+                    script.fed_back.setdefault(name, reader.call.where({name}))
+                    continue
+                if reach(reader).only_fills_named({name}, may_clear=True):
+                    continue
+                where = script.fed_back.setdefault(name, reader.call.where({name}))
+                if name not in evident or writing.places(name).isdisjoint(reach(reader).places(name)):
+                    continue
+                if writer is None or not lessons.opens_state:
+                    lessons.closed_state |= writer is not None
+                    author = f"{writer.site[2]} may change" if writer else "the backward pass changes"
+                    reason = Reason.of(f"it reads {name}, which {author} ({where})", IN_THE_LOOP)
+                    lessons.whole.setdefault("", reason)

@@ -1,0 +1,39 @@
+"""Notices edits of what the user's blocks read. A rehearsal skips blocks, and so would not."""
+
+from typing import Any
+
+from stagecut.compiler.lowering.script import Script
+from stagecut.compiler.python_state.holders import Cache, Draws
+
+
+class BlockSettings:
+    """After such an edit a block may return other shapes, or begin to talk to other code."""
+
+    def __init__(self, script: Script) -> None:
+        self._script, self._lessons = script, script.lessons
+        self._followed = self._lessons.follows_blocks
+        skipped = [
+            line
+            for line in script.calls()
+            if line.kind == "module" and line.call.names and not line.call.entered and line.path
+        ]
+        #: The names in code that a rehearsal could go into, and in code that needs real values.
+        self._open = {name for line in skipped if not line.is_in_leaf for name in line.call.names}
+        self._closed = {name for line in skipped if line.is_in_leaf for name in line.call.names}
+        modules = [script.modules[line.path] for line in skipped]
+        self._journal = script.journal(*modules) if skipped else None
+
+    def problem(self) -> str | None:
+        """Why the model must be lowered again."""
+        for change in self._journal.changes() if self._journal else ():
+            names = change.names - self._script.written - {"training"}
+            if change.is_log or isinstance(change.holder, Cache | Draws):
+                continue
+            values: list[Any] = change.holder.gained(change.old, change.new, change.key)
+            if names & self._closed and bool in map(type, values):
+                return f"the flag {min(names & self._closed)} changed"
+            is_plain = any(isinstance(each, int | float | str | None) for each in values)
+            if names & self._open and is_plain and not self._followed:
+                self._lessons.follows_blocks = True
+                return f"{min(names & self._open)} changed, which a block reads"
+        return None
