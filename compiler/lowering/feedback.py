@@ -16,6 +16,8 @@ IN_THE_LOOP = "Have that code write to a place of its own, and copy from there i
 
 def learn_from_feedback(script: Script, lessons: Lessons) -> None:
     """Keeps the model whole where that is sure or costs no cut. The rest is checked after each step."""
+    if script.calls()[0].call.opaque:
+        return
     own = [line for line in script.calls() if line.call.names]
     readers = [line for line in own if not line.is_in_leaf]
     reach = functools.cache(lambda line: Reach.of(line, script))

@@ -211,14 +211,11 @@ class ModuleRecorder:
         for name in [each[1:] for each in line.call.all_names if each.startswith(ASSIGNS)]:
             if not name or hasattr(self._untagged, name):
                 continue
-            reason = f"it sets {name} on a tensor ({line.call.where({name})})"
-            if ASSIGNS + name in line.call.names:
-                made = (each.tensor() for each in frame.values)
-                tensors = chain(made, self.fake_model.state.values())
-                if any(name in getattr(each, "__dict__", ()) for each in tensors):
-                    frame.give_up(reason)
-            if line.parent and frame.parent and any(name in vars(each) for each in tensors_in(result)):
-                frame.parent.give_up(reason)
+            made = chain((each.tensor() for each in frame.values), self.fake_model.state.values())
+            is_set = ASSIGNS + name in line.call.names and any(hasattr(each, name) for each in made)
+            is_returned = line.parent and any(name in vars(each) for each in tensors_in(result))
+            for each in filter(None, (is_set and frame, is_returned and frame.parent)):
+                each.give_up(f"it sets {name} on a tensor ({line.call.where({name})})")
 
     def _is_plain_object(self, value: Any) -> bool:
         kind = type(value)

@@ -2,6 +2,7 @@
 
 from types import FrameType
 
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.private.dispatch import TorchDispatchMode
@@ -17,14 +18,14 @@ def scope_of(frame: FrameType, authors: Authors) -> str | None:
     if not (what := scope_entered(frame)):
         return None
     subject = frame.f_locals.get("self")
+    has_author = isinstance(subject, TorchFunctionMode | TorchDispatchMode | saved_tensors_hooks)
     subject = getattr(subject, "pack_hook", subject)
     # torch's own modes and hooks, such as those of `checkpoint` and `save_on_cpu`, change no value.
-    is_mode = isinstance(subject, TorchFunctionMode | TorchDispatchMode)
-    if (is_mode or callable(subject)) and not authors.is_own(getattr(subject, "__module__", "__main__")):
+    if has_author and not authors.is_own(getattr(subject, "__module__", "__main__")):
         return None
     caller = frame.f_back
     while caller and not authors.is_own(name := caller.f_globals.get("__name__")):
-        if not (str(name).startswith(_ON_THE_WAY)):
+        if not str(name).startswith(_ON_THE_WAY):
             return None
         caller = caller.f_back
     return f"it {what} ({caller.f_code.co_filename}:{caller.f_lineno})" if caller else None

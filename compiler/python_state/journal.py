@@ -234,7 +234,12 @@ class Journal:
         return {
             id(holder.value)
             for holder, state in self._first.items()
-            if name in holder.names or (isinstance(holder, holders.Attributes) and name in state)
+            if name in holder.names
+            or (
+                isinstance(holder, holders.Attributes)
+                and name in state
+                and not isinstance(state[name], types.ModuleType | nn.Module | type)
+            )
         }
 
     def is_one_way(self, name: str, value: Any) -> bool:

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 ASSIGNS = "="
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
-_CHANGES = (*_ADDS_ITEMS, "add", "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
+_CHANGES = (*_ADDS_ITEMS, "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -28,10 +28,8 @@ def names_changed(code: CodeType) -> frozenset[str]:
     steps, found = _steps(code), {name[1:] for name in names_used(code) if name.startswith(ASSIGNS)}
     last: dict[tuple[int, int], str] = {}
     for step in steps:
-        is_method = _is_load(step) and (
-            step.argval in _CHANGES or step.argval.rstrip("_") + "_" == step.argval
-        )
-        if is_method or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+        is_change = _is_method(step) and (step.argval in _CHANGES or step.argval.endswith("_"))
+        if is_change or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             found.add(last.get(_start(step), ""))
         elif _is_load(step) and "CONST" not in step.opname:
             last[_start(step)] = "" if "FAST" in step.opname else step.argval
@@ -72,6 +70,10 @@ def _steps(code: CodeType) -> list[dis.Instruction]:
 
 def _is_load(step: dis.Instruction) -> bool:
     return step.opname.startswith("LOAD") and step.opname != "LOAD_CLOSURE" and isinstance(step.argval, str)
+
+
+def _is_method(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL" in step.argrepr)
 
 
 def _start(step: dis.Instruction) -> tuple[int, int]:
