@@ -89,6 +89,9 @@ class FunctionWatcher:
 
     def _note_scope(self, frame: FrameType) -> None:
         if reason := scope_of(frame, self.trace.fake_model.skeleton.authors):
+            self.trace.scribe.script.scopes.add(reason)
+            if any(each.builds_mask for each in self.trace.frames()):
+                return
             self.trace.frame.give_up(reason)
             # If a transform fails on fake tensors, this call is to blame and none inside it.
             self.trace.frame.guesses += "torch.func" in reason

@@ -170,7 +170,7 @@ class Rehearsal(TorchFunctionMode):
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
             self._journal.enter(frame)
-            if scope := scope_of(frame, self._script.authors):
+            if (scope := scope_of(frame, self._script.authors)) and scope not in self._script.scopes:
                 self._differ_unless_borrowed(scope)
             if frame.f_code is _APPLY:
                 self._apply(frame)

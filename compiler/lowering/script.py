@@ -207,6 +207,8 @@ class Script:
     in_backward: list[Any] = field(default_factory=list)
     #: The names that it reads and that a leaf or the backward pass may change, with the line that reads each.
     fed_back: dict[str, str] = field(default_factory=dict)
+    #: The scopes that it was seen to open.
+    scopes: set[str] = field(default_factory=set)
     #: Whether it has code that changes state which it was not seen to change.
     may_steer: bool = False
     with_loss: bool = True
