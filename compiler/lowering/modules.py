@@ -3,7 +3,7 @@
 import functools
 import operator
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -100,6 +100,7 @@ class ModuleRecorder:
         with trace.paused():
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
+            self._note_tags(scribe.current, trace.frame, inputs)
             number = len(self._called)
             self._called.append(path)
             # A module that someone else has just set an attribute on would run differently by itself.
@@ -134,7 +135,9 @@ class ModuleRecorder:
             is_held = held_elsewhere(result, inputs)
             scribe.note_changes()
             scribe.leave(line)
-            self._note_tags(line, frame, result)
+            own = map(self.fake_model.state.get, self.fake_model.skeleton.parameters_under(path))
+            self._note_tags(line, frame, chain((each.tensor() for each in frame.values), own))
+            self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             line.call.changes_arguments = layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
             # The graph would never show its caller a new object that it edits, or numbers that it adds.
@@ -206,16 +209,15 @@ class ModuleRecorder:
             return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
         return hooked_forward(module)(*args, **kwargs)
 
-    def _note_tags(self, line: Line, frame: Frame, result: Any) -> None:
+    def _note_tags(self, line: Line | None, frame: Frame | None, tensors: Iterable[Any]) -> None:
         """A graph carries no attribute that Python sets on a tensor."""
-        for name in [each[1:] for each in line.call.all_names if each.startswith(ASSIGNS)]:
-            if not name or hasattr(self._untagged, name):
-                continue
-            made = chain((each.tensor() for each in frame.values), self.fake_model.state.values())
-            is_set = ASSIGNS + name in line.call.names and any(hasattr(each, name) for each in made)
-            is_returned = line.parent and any(name in vars(each) for each in tensors_in(result))
-            for each in filter(None, (is_set and frame, is_returned and frame.parent)):
-                each.give_up(f"it sets {name} on a tensor ({line.call.where({name})})")
+        if line is None or frame is None:
+            return
+        names = {each[1:] for each in line.call.names if each.startswith(ASSIGNS)}
+        names = {name for name in names if name and not hasattr(self._untagged, name)}
+        for tensor in tensors if names else ():
+            for name in names.intersection(getattr(tensor, "__dict__", ())):
+                frame.give_up(f"it sets {name} on a tensor ({line.call.where({name})})")
 
     def _is_plain_object(self, value: Any) -> bool:
         kind = type(value)

@@ -64,6 +64,7 @@ def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
         original.data = data
         return original
     replacement = nn.Parameter(data, original.requires_grad)
+    vars(replacement).update(vars(original) | vars(replacement))  # The model may read tags that it has set.
     try:
         torch.utils.swap_tensors(original, replacement)
     except RuntimeError:
