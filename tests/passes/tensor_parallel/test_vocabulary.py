@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stagecut as sc
 from stagecut.passes import (
     BlockGrouping,
+    ContextParallel,
     FusedLoss,
     LeafFusion,
     StageAssignment,
@@ -176,6 +177,13 @@ def test_with_stages_zero_and_the_split_backward(ranks):
     ranks.run(4, layouts_match)
 
 
+@pytest.mark.parametrize(("degree", "is_uneven"), [(2, True), (1, False)])
+def test_no_cut_falls_where_uneven_logits_would_cross(degree, is_uneven):
+    ir = sc.compile(with_adapters(Words(tied=False)), passes(degree), example=words(), **of_batch(flat)).ir
+    reasons = [group.no_cut for group in ir.groups() if ".head.lora" in group.path]
+    assert ["differs between ranks" in str(each) for each in reasons] == [is_uneven] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "config", "options"),
     [
@@ -239,3 +247,32 @@ def test_a_weight_that_is_needed_whole_stays_so(model, leaves, reason):
     program = check_pass(model, chosen, words(), **of_batch(flat))
     assert not program.ir.layout("embed.weight").shardings
     assert f"each rank holds embed.weight whole: {reason}" in notes(program)
+
+
+def test_the_plan_counts_a_ranks_part_of_the_weights_and_logits():
+    def planned(chosen):
+        model = tiny("llama", num_hidden_layers=1, vocab_size=4001)
+        return sc.compile(model, chosen, example=batch_for("llama")).plan.to_dict()["stages"][0]["memory"]
+
+    whole, divided, fused = map(planned, (passes(1), passes(2), passes(2, after=[FusedLoss(4)])))
+    assert 0.45 < divided["activations"] / whole["activations"] < 0.6
+    assert fused["activations"] < 0.3 * divided["activations"]
+    assert 0.45 < sum(divided.values()) / sum(whole.values()) < 0.55
+
+
+def test_hooks_see_whole_embeddings_and_logits():
+    model, seen = Words(), []
+    trial = Trial(model, passes(sequence=True), words(), microbatches=1, **of_batch(flat))
+    for module in (model.embed, model.head, trial.reference.embed, trial.reference.head):
+        module.register_forward_hook(lambda _, args, output: seen.append(output.square().sum().item()))
+    trial.step(words())
+    assert seen[:2] == pytest.approx(seen[2:], rel=1e-5)
+
+
+@pytest.mark.parametrize(("sequence", "fused"), [(False, []), (True, []), (False, [FusedLoss(5)])])
+def test_with_divided_tokens(sequence, fused):
+    model = tiny("llama", num_hidden_layers=1, num_key_value_heads=2, vocab_size=67)
+    chosen = passes(sequence=sequence, before=[ContextParallel(2)], after=fused)
+    program = check_pass(model, chosen, batch_for("llama"))
+    assert "the vocabulary is divided" in notes(program)
+    assert fused or "whole" not in notes(program)
