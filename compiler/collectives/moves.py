@@ -120,6 +120,20 @@ def collective_of(node: fx.Node, indices: Mapping[str, int]) -> Collective:
     return Collective(axis, Move(sums=node.target is functions.reduce_scatter, split=cut()), False)
 
 
+def common_move(node: fx.Node, indices: Mapping[str, int], shapes: Sequence[Sequence[int]]) -> Move:
+    """The forward move of the ranks that differ from `indices` on the node's axis, and have those shapes."""
+    axis = collective_of(node, indices).axis
+    moves = [
+        collective_of(node, {**indices, axis.name: at}).moves(shape, at)[0] for at, shape in enumerate(shapes)
+    ]
+    if len(set(moves)) > 1 or len({moves[0].shape(shape, 0) for shape in shapes}) > 1:
+        raise StagecutError(
+            f"the ranks of {axis} give {node.name} shapes {[list(shape) for shape in shapes]}. Parts that "
+            "are summed must be alike, and uneven ones that are joined need their sizes."
+        )
+    return moves[0]
+
+
 def _are_sizes(sizes: Any, ranks: int) -> bool:
     counts = isinstance(sizes, Sequence) and all(isinstance(each, int) and each >= 0 for each in sizes)
     return counts and len(sizes) == ranks

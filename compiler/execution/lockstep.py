@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from stagecut.compiler.collectives.functions import PerRank, at_indices
-from stagecut.compiler.collectives.moves import collective_of, is_collective
-from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.collectives.moves import collective_of, common_move, is_collective
 from stagecut.compiler.execution.ranks import Function, Ranks, own_stream
 from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import info, is_graph_call
@@ -124,17 +123,10 @@ class AllRanks(Ranks):
     def _joining(self, node: fx.Node, x: Any) -> Any:
         def result(indices: Indices) -> Tensor:
             collective = collective_of(node, indices)
-            name, (sums, split, concat) = collective.axis.name, collective.forward
-            own = indices.get(name, 0)
-            senders = range(collective.axis.size) if sums or concat else [own]
-            given = [_picked(x, {**indices, name: at}) for at in senders]
-            moves = {collective.moves(part.shape, at)[0] for at, part in zip(senders, given, strict=True)}
-            if len(moves) > 1 or (sums and len({part.shape for part in given}) > 1):
-                raise StagecutError(
-                    f"The ranks of {name} give {node.name} shapes {[list(part.shape) for part in given]}. "
-                    "Parts that are summed must be alike, and uneven ones that are joined need their sizes."
-                )
-            _, split, concat = moves.pop()
+            name, own = collective.axis.name, indices.get(collective.axis.name, 0)
+            given = [_picked(x, {**indices, name: at}) for at in range(collective.axis.size)]
+            sums, split, concat = common_move(node, indices, [part.shape for part in given])
+            given = given if sums or concat else [given[own]]
             parts = [part.split(split.sizes, split.dim)[own] for part in given] if split else given
             if sums or concat:
                 return (

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -113,6 +114,16 @@ class Inference:
         """Traces a call with no values known, so that any branch on them shows."""
         traced, *_ = self._traced(node)
         return traced.call.opaque if traced and traced.call else None
+
+    def value_at(self, node: fx.Node, indices: Mapping[str, int], inputs: Mapping[fx.Node, Any]) -> Any:
+        """Its value at those indices of the mesh, where some inputs have other values. None if it fails."""
+        trace = self._session.trace
+        try:
+            _, result, _ = self._traced(node, indices, inputs)
+        except BrokenNode:
+            return None
+        values = tuple(map(trace.spec, tensors_in(result)))
+        return values[0] if isinstance(info(node).value, TensorSpec) else values
 
     def _inherited(self, node: fx.Node) -> NodeInfo:
         """A new node belongs to the calls that both of its neighbours came from."""
@@ -248,14 +259,14 @@ class Inference:
             shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
             details.value = shaped if isinstance(details.value, tuple) else shaped[0]
 
-    def _traced(self, node: fx.Node) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
+    def _traced(self, node: fx.Node, *elsewhere: Any) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
         try:
             with self._session.entered():
-                return self._trace(node)
+                return self._trace(node, *elsewhere)
         except Exception as error:
             raise BrokenNode(node, f"cannot run: {type(error).__name__}: {error}") from error
 
-    def _trace(self, node: fx.Node) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
+    def _trace(self, node: fx.Node, *elsewhere: Any) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
         session, context = self._session, info(node).context
         fake_model, trace = session.fake_model, session.trace
         if node.op == "get_attr":
@@ -263,7 +274,7 @@ class Inference:
         casting = torch.autocast(
             fake_model.device.type, context.autocast, enabled=context.autocast is not None
         )
-        args, kwargs = self.fake_arguments(node)
+        args, kwargs = self.fake_arguments(node, *elsewhere)
         with torch.set_grad_enabled(context.grad), casting:
             trace.restart()
             for tensor in tensors_in((args, kwargs)):
@@ -282,8 +293,13 @@ class Inference:
         calls = [info(each) for each in trace.frame.graph.nodes if info(each).call]
         return (calls[-1] if calls else None), result, tensors_in((args, kwargs))
 
-    def fake_arguments(self, node: fx.Node) -> Any:
-        made: dict[fx.Node, Any] = {}
+    def fake_arguments(
+        self,
+        node: fx.Node,
+        indices: Mapping[str, int] | None = None,
+        inputs: Mapping[fx.Node, Any] | None = None,
+    ) -> Any:
+        made = {each: self._fresh(value) for each, value in (inputs or {}).items()}
 
         def fake(argument: Any) -> Any:
             if not isinstance(argument, fx.Node):
@@ -304,7 +320,7 @@ class Inference:
                 return (list if isinstance(value, list) else tuple)(map(plain, value))
             return fx.node.map_aggregate(value, fake)
 
-        return plain(at_indices((node.args, node.kwargs), {}))
+        return plain(at_indices((node.args, node.kwargs), indices or {}))
 
     def _fake(self, node: fx.Node) -> Any:
         fake_model, value = self._session.fake_model, info(node).value
@@ -320,6 +336,10 @@ class Inference:
             # The cost of an operation tells a weight by its storage.
             rows = whole.detach().view(-1)[: math.prod(shape)]
             return rows.view(shape).detach().requires_grad_(whole.requires_grad)
-        with fake_model.fake_mode:
-            tensors = tuple(self._session.trace.fresh(spec, spec.requires_grad) for spec in specs(node))
-        return tensors[0] if isinstance(value, TensorSpec) else tensors
+        return self._fresh(value)
+
+    def _fresh(self, value: Any) -> Any:
+        if not isinstance(value, TensorSpec):
+            return tuple(map(self._fresh, value or ()))
+        with self._session.fake_model.fake_mode:
+            return self._session.trace.fresh(value, value.requires_grad)

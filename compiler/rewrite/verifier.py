@@ -11,6 +11,7 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.overrides import refuse_hooks_on_parts
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.model.axes import CONTEXT, added
+from stagecut.compiler.rewrite.rank_shapes import ShapeCheck
 
 
 def verify_values(ir: IR) -> None:
@@ -42,6 +43,7 @@ def verify_axes(ir: IR) -> None:
     result: Any = ir.graph.output_node().args[0]
     try:
         VarianceCheck(axes, of_weight).run(ir.graph, result[0] if ir.with_loss else None, result[1])
+        ShapeCheck(ir).run(ir.graph)
     except Unsound as error:
         where = info(error.node).origin.path or "the model"
         raise PassError(

@@ -228,6 +228,52 @@ def test_a_pass_that_would_give_wrong_gradients_is_refused(rewrite, message):
         check_pass(Stack(2), rewriting_tanh(2, rewrite), rows())
 
 
+def without_sizes(call, x, axis):
+    return call(all_gather, call(torch.tanh, call(scatter, x, axis, 0)), axis, 0)
+
+
+def summing_unlike(call, x, axis):
+    part = call(torch.narrow, call(replicate, x, axis), 0, 0, PerRank(axis, (4, 1)))
+    return call(all_reduce, call(torch.tanh, part), axis)
+
+
+def uneven_head(ir):
+    axis, (head,) = ir.add_axis("mine", 2), ir.find("head")
+    for name in ("weight", "bias"):
+        ir.shard(f"head.{name}", axis, 0, [range(4), range(3, 8)])
+    with ir.graph.inserting_before(head):
+        head.args = (ir.graph.call_function(replicate, (head.args[0], axis)),)
+    with ir.graph.inserting_after(head):
+        whole = ir.graph.call_function(all_gather, (head, axis, -1))
+    head.replace_all_uses_with(whole, lambda user: user is not whole)
+
+
+@pytest.mark.parametrize(
+    ("divide", "shapes"),
+    [(rewriting_tanh(2, summing_unlike), r"\[4, 8\], \[1, 8\]"), (uneven_head, r"\[4, 4\], \[4, 5\]")],
+)
+def test_shapes_that_do_not_fit_on_another_rank_are_refused_before_anything_runs(divide, shapes):
+    with pytest.raises(sc.StagecutError, match=f"the ranks of mine give .*{shapes}"):
+        sc.compile(Stack(2), passes_for(1, extra=[divide]), example=rows())
+
+
+def odd_rows_are_refused():
+    def divide(ir):
+        axis, (block, _) = ir.add_axis("mine", 2), ir.find("blocks.*")
+        with ir.graph.inserting_before(block):
+            whole = without_sizes(lambda f, *args: ir.graph.call_function(f, args), block.args[0], axis)
+            block.args = (ir.graph.call_function(torch.narrow, (whole, 0, 0, ir.info(block).value.shape[0])),)
+
+    pipe = sc.Pipeline(sc.compile(Stack(2), passes_for(1, extra=[divide]), example=rows()), microbatches=1)
+    pipe.train_step(rows(4))
+    with pytest.raises(sc.StagecutError, match=r"give all_gather shapes \[\[2, 8\], \[1, 8\]\]"):
+        pipe.train_step(rows(3))
+
+
+def test_real_ranks_refuse_a_later_batch_whose_parts_do_not_fit(ranks):
+    ranks.run(2, odd_rows_are_refused, timeout=120)
+
+
 def different_collectives_are_refused():
     extra = False
 
