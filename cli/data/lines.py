@@ -32,7 +32,7 @@ def read_lines(path: Path, encoding: str | None, limit: int = MAX_RECORD_CHARACT
     try:
         with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as binary:
             text = open_text(binary, encoding)
-            codec = text.encoding.removesuffix("-sig")
+            codec = text.encoding
             while line := text.readline(limit + 1):
                 number += 1
                 if len(line) > limit and not line.endswith("\n"):

@@ -40,6 +40,8 @@ def test_encodings_and_line_ends(read, encoding, newline):
 
     assert read("a.csv", saved(CSV)) == read("a.jsonl", saved(JSONL)) == PAIRS
     assert read("a.txt", saved("Café one\n\n  two")) == [Text("Café one"), Text("  two")]
+    for line in ("“One” he said", "一 means one", "😀 is a face"):
+        assert read("a.txt", saved(f"{line}\n")) == [Text(line)]
 
 
 SAME = {
@@ -78,7 +80,7 @@ REFUSED = {
     "packed.csv": (gzip.compress(CSV.encode()), r"line 1: .*name in \.gz"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     "even.txt": (" the sta café\n".encode("cp1252"), "line 1: this is not utf-8 text"),
-    "quoted.txt": ("“One” he said\n".encode("utf-16-le"), "line 1: .*--encoding"),
+    "unmarked.txt": ("一个很长的句子\n".encode("utf-16-le"), "line 1: .*--encoding"),
     "cut.jsonl": (JSONL + '{"prompt": "a', r"line 3, column \d+: this is not valid JSON"),
     "cut.json": (json.dumps(ROWS)[:-1], "no closing ]"),
     "missing.jsonl": (JSONL + '{"prompt": "a"}', "line 3: 'completion' is missing"),
