@@ -70,7 +70,7 @@ class StepPlanner:
     ) -> None:
         self._compilation, self._mesh, self._store = compilation, mesh, store
         self._variants = Variants(compilation, mesh, store, environment)
-        self._routes = Routes(mesh)
+        self._routes = Routes(mesh, compilation.placement)
         target = compilation.target
         self._fixed_count = (
             0 if isinstance(target.schedule, str) else parse_schedule(target.schedule).microbatches

@@ -10,6 +10,7 @@ import stagecut as sc
 from stagecut.compiler.model.placement import Unit
 from stagecut.runtime.step.routes import merged
 from tests.support.layouts import Trial, passes_for
+from tests.support.models import tiny
 
 
 @given(st.lists(st.text("abcde", max_size=8), min_size=1, max_size=4))
@@ -34,6 +35,34 @@ class Detours(nn.Module):
         for index in way.tolist():
             x = x * self.gain if index < 0 else x + self.layers[index](x)
         return x.square().mean()
+
+
+class AroundExperts(nn.Module):
+    """The batch says whether the dense layers come before or after the experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.moe = tiny("mixtral", num_hidden_layers=1).model.layers[0].mlp
+        self.width = self.moe.gate.weight.shape[1]
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(self.width, self.width), nn.Tanh()) for _ in range(4)
+        )
+
+    def forward(self, x, way):
+        for index in way.tolist():
+            x = x + (self.moe if index < 0 else self.layers[index])(x)
+        return x.square().mean()
+
+
+def around_experts():
+    model = AroundExperts()
+    x = torch.randn(1, 4, model.width)
+    ways = [{"x": x, "way": torch.tensor(way)} for way in ([-1, 0, 1, 2, 3], [0, 1, 2, 3, -1])]
+    Trial(model, passes_for(1, degree=2), ways[0], microbatches=1, zero=3).step(*ways)
+
+
+def test_replicas_meet_at_their_experts_whatever_they_run_before(ranks):
+    ranks.run(2, around_experts, timeout=120)
 
 
 def along(*ways):
