@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.overrides import set_forward
 from stagecut.compiler.private.modules import children_of
+from stagecut.runtime.sharding.regions import Selection
+from stagecut.runtime.sharding.shard import Shard
 
 _TAKEN = "_taken_by_pipeline"
 _FIXES = {
@@ -55,14 +57,19 @@ def begin_in_train_mode(model: nn.Module) -> None:
 class DirectCalls:
     """Refuses the model's methods that need all of its weights, on a rank that lacks some."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, shards: Mapping[str, Shard]) -> None:
         self._in_step = False
-        if _is_whole(model):
+        parts = {
+            each.parameter
+            for each in shards.values()
+            if each.held != Selection.whole(each.info.shape) or isinstance(each.parameter, DTensor)
+        }
+        if _is_whole(model, parts):
             return
         set_forward(model, functools.partial(self._forward, model.forward))
         for module in model.modules():
             for name in ("generate", "save_pretrained"):
-                if (method := getattr(type(module), name, None)) and not _is_whole(module):
+                if (method := getattr(type(module), name, None)) and not _is_whole(module, parts):
                     # Bound, so that lowering binds it to its own copy of the module.
                     vars(module)[name] = types.MethodType(self._guarded(method, name), module)
 
@@ -95,5 +102,5 @@ class DirectCalls:
             )
 
 
-def _is_whole(module: nn.Module) -> bool:
-    return not any(each.is_meta or isinstance(each, DTensor) for each in module.parameters())
+def _is_whole(module: nn.Module, parts: set[nn.Parameter]) -> bool:
+    return not any(each.is_meta or each in parts for each in module.parameters())

@@ -60,7 +60,7 @@ class Engine:
         self.weight_gradients = WeightGradients(compilation.objective.conventions.transposed_linears())
         environment = environment_of(compilation, mesh, self.weight_gradients)
         install_overrides(environment)
-        self._direct_calls, self._shared_memory = DirectCalls(self._model), shared
+        self._direct_calls, self._shared_memory = DirectCalls(self._model, store.shards), shared
         self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self._frozen: frozenset[str] | None = None

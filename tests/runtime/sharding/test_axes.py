@@ -235,6 +235,8 @@ def dropout_and_refusals():
         pipe.train_step(sharded.batch(pipe.rank))
     with pytest.raises(sc.StagecutError, match=rf"Adafactor.*only a slice of {QKV}"):
         torch.optim.Adafactor(pipe.parameters()).step()
+    with pytest.raises(sc.StagecutError, match="own forward needs all of its weights"):
+        model(**sharded.batch(0))
     return mask
 
 
