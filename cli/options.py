@@ -171,7 +171,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     world = int(os.environ.get("WORLD_SIZE", 0))
     stages = assignment.get("stages") or planned.get("stages") or _stages_of_cuts(assignment, job["schedule"])
     # A listed pass of the user's own may be what gave the plan its axes.
-    _put_axes(entries, args, planned.get("mesh", {}) if args.passes is None else {})
+    _put_axes(entries, args, planned if args.passes is None else {})
     declaring = [
         _build_pass(name, options, folder)
         for name, options in entries
@@ -233,9 +233,11 @@ def _put(entries: list[PassEntry], name: str, options: dict[str, Any], position:
     entries.insert(position, (name, options))
 
 
-def _put_axes(entries: list[PassEntry], args: argparse.Namespace, mesh: Mapping[str, int]) -> None:
+def _put_axes(entries: list[PassEntry], args: argparse.Namespace, planned: Mapping[str, Any]) -> None:
     """Adds the passes of --tensor and --context, ahead of any that wrap the blocks."""
-    sequence = {} if args.sequence_parallel is None else {"sequence": args.sequence_parallel}
+    mesh, is_planned = planned.get("mesh", {}), f"{TENSOR}:sequence" in planned.get("modes", ())
+    sequence = {"sequence": True} if is_planned else {}
+    sequence |= {} if args.sequence_parallel is None else {"sequence": args.sequence_parallel}
     for name, axis, more in ((_TENSOR, TENSOR, sequence), (_CONTEXT, CONTEXT, {})):
         names, degree = [listed for listed, _ in entries], getattr(args, axis) or mesh.get(axis)
         if name in names or (degree or 1) > 1:
@@ -322,7 +324,8 @@ def _saved_job(path: str, assignment: dict[str, Any], schedule: str | None) -> d
 def _planned_ranks(plan: Mapping[str, Any], stages: int) -> dict[str, Any]:
     """Plans from before there were axes have no mesh."""
     mesh = plan.get("mesh") or {DATA: plan.get("world_size", 1) // stages}
-    return {"stages": stages, "replicas": int(mesh[DATA]), "mesh": {name: int(mesh[name]) for name in mesh}}
+    sizes = {name: int(mesh[name]) for name in mesh}
+    return {"stages": stages, "replicas": sizes[DATA], "mesh": sizes, "modes": list(plan.get("modes", ()))}
 
 
 def _planned_job(path: str) -> dict[str, Any]:

@@ -20,7 +20,13 @@ _EDITABLE = (*PLACING_FIELDS, "stages.pieces", "stages.recomputed", "schedule")
 _MAX_FILE_BYTES = 64 << 20
 #: The type of each field that is read, or of its items if it is a list in a list.
 _REQUIRED = {"model": str, "schedule": str, "groups.path": str, "groups.piece": int, "stages.pieces": [int]}
-_OPTIONAL = {"groups.stage": int, "stages.modules": [str], "stages.recomputed": [str]}
+_OPTIONAL = {
+    "mesh": dict,
+    "modes": [str],
+    "groups.stage": int,
+    "stages.modules": [str],
+    "stages.recomputed": [str],
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,6 +72,8 @@ class IR:
         self.inference = Inference(setting, lowered.context, self.layouts)
         #: The mesh axes that passes added, outermost first.
         self.axes: tuple[Axis, ...] = ()
+        #: How passes use them, as in "tensor:sequence".
+        self.modes: set[str] = set()
         self.overrides = Overrides(pinned.overrides) if pinned else Overrides.built_in(setting)
         #: The stage of each piece, and the schedule that runs them.
         self.piece_stages: tuple[int, ...] = (0,)
@@ -344,9 +346,13 @@ class IR:
                 "or change one call with ir.wrap."
             )
 
-    def add_axis(self, name: str, size: int) -> Axis:
-        """Gives the mesh an axis of `size` ranks, which run the same graph on the same batch."""
+    def add_axis(self, name: str, size: int, modes: Sequence[str] = ()) -> Axis:
+        """Gives the mesh an axis of `size` ranks, which run the same graph on the same batch.
+
+        `modes` are words for how the pass uses it. A job that follows this one's plan must have them too.
+        """
         self.axes = with_axis(self.axes, Axis(name, size))
+        self.modes.update(f"{name}:{mode}" for mode in modes)
         return Axis(name, size)
 
     def shard(

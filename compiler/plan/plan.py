@@ -13,12 +13,13 @@ from stagecut.compiler.graph.nodes import info, is_graph_call, move_path, specs
 from stagecut.compiler.ir.cutting import OPTIONS, RECOMPUTED
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.printing import format_nodes
+from stagecut.compiler.model.axes import DATA, STAGE, size_of
 from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.pieces import Piece, spec_of
 from stagecut.compiler.plan.text import format_plan
-from stagecut.compiler.plan_file import JOB_FIELDS, PLAN_VERSION, checksums
+from stagecut.compiler.plan_file import JOB_FIELDS, PLAN_VERSION, SavedPlan, checksums
 from stagecut.compiler.schedules import SPLIT_BACKWARD, parse_schedule
 
 
@@ -41,7 +42,7 @@ class Plan:
         return {
             **{
                 name: data[name]
-                for name in ("version", "model", "parameters", "schedule", "mesh", *JOB_FIELDS)
+                for name in ("version", "model", "parameters", "schedule", "mesh", "modes", *JOB_FIELDS)
             },
             "options": decisions.get(OPTIONS),
             "stages": [
@@ -99,6 +100,8 @@ def _refuse_dropped_options(ir: IR) -> None:
     target, fix = ir.target, "Add StageAssignment() to the passes."
     if target.plan is not None and OPTIONS not in ir.decisions:
         raise StagecutError(f"plan= was given, but no pass places the groups by it. {fix}")
+    if target.plan is not None and not target.plan.is_checkpoint:
+        _refuse_dropped_axes(ir, target.plan)
     if isinstance(target.schedule, str):
         if target.schedule not in ("auto", ir.schedule):
             raise StagecutError(
@@ -115,6 +118,21 @@ def _refuse_dropped_options(ir: IR) -> None:
         raise StagecutError(
             f"microbatches={target.microbatches}, but your schedule orders {order.microbatches}. Drop "
             "microbatches=, or extend the schedule."
+        )
+
+
+def _refuse_dropped_axes(ir: IR, saved: SavedPlan) -> None:
+    """The cuts, and what is recomputed, were chosen for work that is divided in that way."""
+    for name, size in saved.fields.get("mesh", {}).items():
+        if name not in (STAGE, DATA) and size != 1 and size_of(ir.axes, name) == 1:
+            raise StagecutError(
+                f"Cannot follow {saved.source}: it divides the model over {size} ranks of the axis {name}, "
+                "and no pass of this job does. A plan adds no passes: list those that it was made with."
+            )
+    for mode in sorted(set(saved.fields.get("modes", ())) - ir.modes):
+        raise StagecutError(
+            f"Cannot follow {saved.source}: it was made in the mode {mode}, and this job's passes are not. "
+            "Give them the options that it was made with, or make a new plan."
         )
 
 
@@ -152,6 +170,7 @@ def _describe(
         },
         "world_size": target.world_size,
         "mesh": estimator.mesh.sizes,
+        "modes": sorted(ir.modes),
         "microbatches": estimator.microbatches,
         "schedule": ir.schedule,
         "zero": target.zero,

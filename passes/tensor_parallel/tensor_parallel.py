@@ -50,7 +50,7 @@ class TensorParallel(Pass):
     def run(self, ir: IR) -> None:
         if self.degree == 1:
             return
-        axis = ir.add_axis("tensor", self.degree)
+        axis = ir.add_axis("tensor", self.degree, ["sequence"] * self.sequence)
         survey = _Survey(self, ir, choose_storage(ir, axis, ()) if ir.pinned else None)
         stored = choose_storage(ir, axis, weight_reads(ir, survey.calls))
         if not ir.pinned and not any(isinstance(state, Split) for state in stored.values()):

@@ -1,5 +1,7 @@
 import argparse
+import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +63,16 @@ def test_the_flags_of_the_axes_add_passes_or_override_listed_ones():
     assert layout("--no-sequence-parallel", listed).passes()[1] == TensorParallel(4)
     with pytest.raises(StagecutError, match="Add --tensor 2 or more"):
         layout("--sequence-parallel")
+
+
+def test_a_plan_file_brings_its_axes_and_their_modes(tmp_path):
+    plan = json.loads((Path(__file__).parents[1] / "compiler/plan/plan_v1.json").read_text())
+    del plan["checksums"]
+    plan |= {"mesh": {"stage": 2, "data": 1, "tensor": 2}, "modes": ["tensor:sequence"]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    made = layout(f"--plan {tmp_path / 'plan.json'}")
+    assert TensorParallel(2, sequence=True) in made.passes()
+    assert made.processes == 4
 
 
 def test_a_run_folder_tells_layouts_apart_by_their_axes():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, LeafFusion
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment, TensorParallel
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 
@@ -140,3 +140,17 @@ def test_a_resumed_run_keeps_what_was_chosen(tmp_path):
         warnings.filterwarnings("error", ".*another plan")
         resumed.load(tmp_path)
         other_job.load(tmp_path)
+
+
+def test_a_plan_is_refused_by_passes_that_leave_out_its_axis_or_its_mode():
+    def compiled(*dividing, plan=None):
+        passes = [LeafFusion(), BlockGrouping(), *dividing, StageAssignment(1)]
+        model = tiny("llama", num_hidden_layers=1)
+        return sc.compile(model, passes, example=batch_for("llama"), target=sc.Target(plan=plan))
+
+    plan = compiled(TensorParallel(2, sequence=True)).plan.to_dict()
+    assert compiled(TensorParallel(2, sequence=True), plan=plan).plan.to_dict()["layouts"] == plan["layouts"]
+    with pytest.raises(sc.StagecutError, match="over 2 ranks of the axis tensor, and no pass"):
+        compiled(plan=plan)
+    with pytest.raises(sc.StagecutError, match="in the mode tensor:sequence"):
+        compiled(TensorParallel(2), plan=plan)
