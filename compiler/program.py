@@ -22,6 +22,7 @@ from stagecut.compiler.lowering.script import Lessons
 from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.model.axes import added
 from stagecut.compiler.model.blocks import count_calls
+from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
@@ -209,6 +210,7 @@ class Compilation:
                 )
 
     def _refuse_new_leaves(self, ir: IR) -> None:
+        zero = Zero.of(self.target.zero, self.ir.mesh_shape(self.placement.stages).zero_ranks)
         for path, reason in untraceable_modules(ir).items():
             if has_hooks(self.skeleton.modules[path]) and is_rewritten(self.ir.graph, path):
                 raise StagecutError(
@@ -218,7 +220,7 @@ class Compilation:
                 )
             inside = {piece for (group, _), piece in self._pinned.pieces.items() if is_under(group, path)}
             is_divided = any(group != path and is_under(group, path) for group, _ in self._pinned.pieces)
-            if len(inside) > 1 or (is_divided and self.target.zero > 1):
+            if len(inside) > 1 or (is_divided and zero.gradients):
                 raise StagecutError(
                     f"{path or 'The model'} must now run as one leaf, because {reason}, but the plan has "
                     f"divided it. {fix_for(reason)} Or use one stage and ZeRO-0 or 1."

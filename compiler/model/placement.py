@@ -58,8 +58,12 @@ class ExpertLayer:
     chooser: str | None = None
 
     def held_by(self, expert_rank: int) -> range:
+        """The experts' numbers. The layouts of their weights follow from this."""
         share = self.count // self.degree
         return range(expert_rank * share, (expert_rank + 1) * share)
+
+    def owner_of(self, expert: int) -> int:
+        return expert // (self.count // self.degree)
 
 
 def expert_layouts(
@@ -67,8 +71,7 @@ def expert_layouts(
 ) -> dict[str, ParameterLayout]:
     """The layouts that change when the layer's experts are divided."""
     axis, changed = Axis(EXPERT, layer.degree), {}
-    members = layer.members
-    owner_of = {members[each]: rank for rank in range(axis.size) if members for each in layer.held_by(rank)}
+    owner_of = {path: layer.owner_of(index) for index, path in enumerate(layer.members)}
     for name in layer.parameters if axis.size > 1 else ():
         layout = layouts[name]
         if layer.members:

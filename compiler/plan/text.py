@@ -8,6 +8,7 @@ from typing import Any
 from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.model.axes import DATA, STAGE
+from stagecut.compiler.model.layouts import even_ranges
 
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
@@ -141,9 +142,7 @@ def expert_lines(layers: list[dict[str, Any]]) -> list[str]:
         count, degree = members[0]["count"], members[0]["degree"]
         stages = sorted({stage for each in members for stage in each["stages"]})
         share = count // degree
-        spans = [
-            f"{rank * share}-{(rank + 1) * share - 1}" if share > 1 else str(rank) for rank in range(degree)
-        ]
+        spans = [f"{own[0]}-{own[-1]}" if share > 1 else str(own[0]) for (own,) in even_ranges(count, degree)]
         held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
         lines.append(f"experts: {paths or 'the model'} on {_stages(stages)}: {count} experts, {held}")
     return lines

@@ -85,7 +85,7 @@ def _first_user(buffer: str, state: TrainingState) -> int:
     for layer in state.placement.experts if not state.mesh.alone else ():
         for index, member in enumerate(layer.members):
             if buffer.startswith(f"{member}."):
-                return index // len(layer.held_by(0))
+                return layer.owner_of(index)
     return 0
 
 

@@ -40,7 +40,7 @@ class PartitionedExperts:
         for layer in layers:
             if layer.kind == "looped":
                 for index, path in enumerate(layer.members):
-                    self._wrap(path, rounds.add_member(path, owner=index * layer.degree // layer.count))
+                    self._wrap(path, rounds.add_member(path, owner=layer.owner_of(index)))
                 continue
             local = LocalExperts(model, layer, mesh.expert_rank)
             kind = TokenExchange if layer.kind in ("fused", "routed") else GroupExchange

@@ -9,7 +9,7 @@ import transformers
 import stagecut as sc
 from stagecut.compiler import Estimator, Partition
 from stagecut.compiler.cost import measuring
-from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment, TensorParallel
 from stagecut.passes.stage_assignment.budget import parse_bytes
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
@@ -150,6 +150,17 @@ def test_the_error_gives_the_smallest_budget(gpt2, schedule):
     assert max(peaks(planned(gpt2, job, 1024, memory=smallest))) <= smallest
     with pytest.raises(sc.StagecutError, match=f"fits is memory={smallest}"):
         planned(gpt2, job, 1024, memory=smallest - 1)
+
+
+def test_a_budget_that_whole_weights_exceed_is_met_with_slices():
+    def peak(extra=(), **options):
+        model = tiny("llama", num_hidden_layers=1, intermediate_size=1024)
+        return peaks(planned(model, {}, 4, extra, stages=1, **options))[0]
+
+    budget = peak([TensorParallel(2)])
+    assert peak([TensorParallel(2)], memory=budget) == budget
+    with pytest.raises(sc.StagecutError, match="fits is memory="):
+        peak(memory=budget)
 
 
 def test_recomputed_blocks_run_twice_for_every_shape_and_give_the_same_gradients():
