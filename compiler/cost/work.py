@@ -142,7 +142,7 @@ class _Survey:
         if call is None or details.is_replaced:
             return inside
         if node.op == "call_module" and SPLIT_BACKWARD in self._ir.overrides.get(call.path, ()):
-            if details.context.grad:
+            if details.context.grad and any(map(self._ir.setting.skeleton.is_trainable, call.parameters)):
                 inside = inside._replace(
                     deferred_flops=cost.weight_grad,
                     deferred_bytes=_bytes_of([node, *tensor_inputs(node)]),

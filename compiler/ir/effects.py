@@ -1,6 +1,8 @@
 """Nodes that a pass adds for what they do, and not for a value."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,11 +12,22 @@ from torch.utils.module_tracker import ModuleTracker
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.structure import map_tensors
 
+_MUTED = ContextVar("muted", default=False)
+
+
+@contextlib.contextmanager
+def effects_muted() -> Iterator[None]:
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
+
 
 @fx.node.has_side_effect
 def effect(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     # A recomputed call runs again in the backward pass.
-    if not ModuleTracker().is_bw:
+    if not (_MUTED.get() or ModuleTracker().is_bw):
         args, kwargs = map_tensors(torch.Tensor.detach, (args, kwargs))
         function(*args, **kwargs)
 

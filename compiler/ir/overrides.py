@@ -38,10 +38,10 @@ class Overrides(dict[str, tuple[Override, ...]]):
         overrides, skeleton = cls(), setting.skeleton
         layers = (nn.Linear, nn.Embedding, *setting.objective.conventions.transposed_linears())
         for path, entry in skeleton.entries.items():
-            if issubclass(entry.kind, layers) and (name := entry.parameters.get("weight")):
-                is_large = math.prod(skeleton.parameters[name].shape) >= MIN_DEFERRED_ELEMENTS
-                if is_large and skeleton.is_trainable(name):
-                    overrides.add(path, SPLIT_BACKWARD)
+            name = entry.parameters.get("weight") if issubclass(entry.kind, layers) else None
+            # A frozen one too, since it may train later.
+            if name and math.prod(skeleton.parameters[name].shape) >= MIN_DEFERRED_ELEMENTS:
+                overrides.add(path, SPLIT_BACKWARD)
             # The model itself takes the batch as it is.
             if setting.dtypes and path and entry.parameters:
                 overrides.add(path, BF16_INPUTS)
@@ -55,9 +55,11 @@ class Overrides(dict[str, tuple[Override, ...]]):
             self[path] = left
 
     def split_weights(self, skeleton: Skeleton) -> set[str]:
-        """The weights of the layers whose backward is split."""
+        """The trained weights of the layers whose backward is split."""
         layers = [skeleton.entries[path] for path, overrides in self.items() if SPLIT_BACKWARD in overrides]
-        return {name for layer in layers if (name := layer.parameters["weight"])}
+        return {
+            name for layer in layers if (name := layer.parameters["weight"]) and skeleton.is_trainable(name)
+        }
 
     def needing_forward(self, path: Any) -> list[Override]:
         """Those without which the module's graph would compute something else."""

@@ -16,6 +16,7 @@ from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.execution.lockstep import each_rank
 from stagecut.compiler.execution.mirrored import mirror
 from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.ir.effects import effects_muted
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
@@ -105,7 +106,7 @@ class Execution:
         self._begin(action)
         with (
             self.store.forward(piece.index),
-            self._buffers_kept(job) if not job.share else contextlib.nullcontext(),
+            self._without_effects(job) if not job.share else contextlib.nullcontext(),
         ):
             outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
@@ -167,8 +168,8 @@ class Execution:
         return self._finished[piece] == len(self.jobs)
 
     @contextlib.contextmanager
-    def _buffers_kept(self, job: MicrobatchRun) -> Iterator[None]:
-        """A filler must not move running statistics."""
+    def _without_effects(self, job: MicrobatchRun) -> Iterator[None]:
+        """A filler must not move running statistics, or be logged."""
         held = [
             operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)
         ]
@@ -177,7 +178,8 @@ class Execution:
             for each in held
             if isinstance(each, torch.Tensor) and not each.requires_grad
         ]
-        yield
+        with effects_muted():
+            yield
         for buffer, before in saved:
             buffer.copy_(before)
 

@@ -167,6 +167,17 @@ def test_a_split_backward_still_puts_the_weights_products_off(ranks):
         assert sorted(events[4:]) == ["down", "down", "up", "up"]
 
 
+def test_a_layer_that_starts_frozen_has_its_backward_split_once_it_trains():
+    model = Stack(1, Wide)
+    model.blocks[0].up.requires_grad_(False)
+    trial = Trial(model, passes_for(1), rows(), microbatches=1, schedule="zb1p").train(rows(), steps=1)
+    for each in (model, trial.reference):
+        each.requires_grad_(True)
+    with mock.patch.object(MatrixProduct, "add_to", autospec=True, side_effect=MatrixProduct.add_to) as add:
+        trial.step(rows())
+    assert add.call_count == 2
+
+
 def test_a_block_is_timed_and_analysed_on_one_ranks_slices():
     widths = set()
 
@@ -259,12 +270,13 @@ def test_shapes_that_do_not_fit_on_another_rank_are_refused_before_anything_runs
 
 def odd_rows_are_refused():
     def divide(ir):
-        axis, (block, _) = ir.add_axis("mine", 2), ir.find("blocks.*")
+        axis, (block, _) = ir.add_axis("mine", 2), ir.find(role="block")
         with ir.graph.inserting_before(block):
             whole = without_sizes(lambda f, *args: ir.graph.call_function(f, args), block.args[0], axis)
             block.args = (ir.graph.call_function(torch.narrow, (whole, 0, 0, ir.info(block).value.shape[0])),)
 
-    pipe = sc.Pipeline(sc.compile(Stack(2), passes_for(1, extra=[divide]), example=rows()), microbatches=1)
+    passes = [LeafFusion(), BlockGrouping(), divide, StageAssignment(1)]
+    pipe = sc.Pipeline(sc.compile(Stack(2), passes, example=rows()), microbatches=1)
     pipe.train_step(rows(4))
     with pytest.raises(sc.StagecutError, match=r"give all_gather shapes \[\[2, 8\], \[1, 8\]\]"):
         pipe.train_step(rows(3))
@@ -316,6 +328,17 @@ def test_a_kept_node_runs_once_for_each_microbatch_on_real_values():
     trial.step(rows(8))
     assert sorted(log) == pytest.approx(sorted(expected))
     assert len(log) == 4
+
+
+def logged_with_fillers():
+    log = []
+    trial = Trial(Stack(2), passes_for(1, extra=[logging(log)]), rows(), zero=2)
+    trial.step(sc.Microbatches([rows()]), sc.Microbatches([rows(seed=1), rows(seed=2)]))
+    return len(log)
+
+
+def test_a_kept_node_skips_the_microbatches_that_only_keep_replicas_in_step(ranks):
+    assert ranks.run(2, logged_with_fillers) == [2, 4]
 
 
 def draws():

@@ -39,12 +39,12 @@ def test_an_override_holds_however_its_block_runs(later):
     assert "override: doubled (from double): blocks.1.linear" in trial.pipe.plan._repr_html_()
 
 
-def test_the_ir_shows_casts_and_the_split_backward_of_large_trained_layers():
+def test_the_ir_shows_casts_and_the_split_backward_of_large_layers():
     model = nn.Sequential(nn.Linear(512, 256), nn.Linear(256, 512), nn.Linear(512, 256), nn.Linear(256, 1))
     model[2].requires_grad_(False)
     options = {"loss": lambda output, _: output.mean(), "target": sc.Target(precision="bf16")}
     assert str(sc.compile(model, example=(torch.ones(2, 512),), **options).ir).splitlines()[-2:] == [
-        "# override: split backward (from the runtime): 0, 1",
+        "# override: split backward (from the runtime): 3 Linear",
         "# override: inputs cast to bf16 (from precision): 4 Linear",
     ]
 
