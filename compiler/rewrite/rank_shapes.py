@@ -79,8 +79,8 @@ class ShapeCheck:
         if key not in self._bodies:
             body = body_of(call)
             results: Any = body.output_node().args[0]
-            found, unread = self.run(body, inputs), (None,) * len(self._ranks)
-            self._bodies[key] = [found.get(each, unread) for each in results]
+            found = self.run(body, inputs)
+            self._bodies[key] = [found[each] for each in results]
         items: list[Any] = self._bodies[key]
         if None in items:
             return None
