@@ -28,7 +28,7 @@ LONG = 4096
 _LONGEST_COPY = 1 << 17
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 CACHE = type(functools.lru_cache(len))
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _LARGEST_ARRAY = 1 << 24
 #: The one key of a holder that changes as a whole.
 _WHOLE = (None,)
@@ -170,7 +170,8 @@ def shared_holder(value: Any) -> Holder | None:
     if isinstance(value, threading.Event):
         return Accessed(value, value.is_set, lambda state: value.set() if state else value.clear())
     if isinstance(value, Synchronized | ctypes.c_int.__base__):  # type: ignore[operator]
-        return Accessed(value, lambda: value.value, functools.partial(setattr, value, "value"))
+        shared: Any = value
+        return Accessed(shared, lambda: shared.value, functools.partial(setattr, shared, "value"))
     return None
 
 

@@ -12,7 +12,7 @@ from stagecut.compiler.python_state.holders import LONG, Holder
 #: They keep no position of their own: that of their sources is all.
 STATELESS = (map, filter, zip)
 _TOOLS = (itertools.count, itertools.cycle, itertools.repeat, itertools.chain, itertools.islice, enumerate)
-_SEQUENCES = (list, tuple, range, *(type(iter(each)) for each in ([], (), range(0))))
+_SEQUENCES: tuple[type, ...] = (list, tuple, range, type(iter([])), type(iter(())), type(iter(range(0))))
 _PLAIN = frozenset({int, float, bool, str, type(None), *_SEQUENCES, *_TOOLS})
 
 
