@@ -86,7 +86,7 @@ def replace_inside(node: fx.Node, graph: fx.Graph, inputs: Sequence[fx.Node], in
     details.value = values if old.flat else values[0]
     objects = [each for each in node.all_input_nodes if each.target is rebuild]
     node.args, node.kwargs = tuple(inputs[at] for at in read), {}
-    details.stamp = stamp(node)
+    details.stamp, details.saves = stamp(node), None
     for each in objects:
         if not each.users:
             node.graph.erase_node(each)
