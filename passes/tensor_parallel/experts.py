@@ -28,7 +28,7 @@ from stagecut.passes.tensor_parallel.products import parts_of
 _NARROW = 16
 #: The copy also runs with weights so many times as large, so that a clamp on its result shows.
 _LARGE = 1e3
-#: The most tokens that the copy is given.
+#: A copy that is given more tokens than this is narrow in its inputs too.
 _TOKENS = 256
 
 
@@ -71,24 +71,29 @@ def expert_weights(ir: IR, node: fx.Node, ranks: int) -> dict[str, State] | None
 
 
 def mixes_tokens(ir: IR, node: fx.Node) -> bool:
-    """Whether a narrow copy shows that a token's result depends on the others, as under a capacity limit."""
+    """False only if a narrow copy shows that each token's result is its own, with no capacity limit."""
     layer = ir.experts[str(node.target)]
-    module, rows = ir.modules[layer.path], min(math.prod(shape(node)[:-1]), _TOKENS)
+    module, rows, width = ir.modules[layer.path], math.prod(shape(node)[:-1]), shape(node)[-1]
     weights = dict(module.named_parameters(layer.path))
+    narrowed = {width: _NARROW} if rows > _TOKENS else {}
     with _probing():
-        # All tokens choose the same experts, so that those fill up.
+        # As many tokens as the real call has all choose the same experts, so that those fill up.
         inputs = {
-            each: _made_up(each, rows, min(layer.count, shape(each)[-1])) for each in node.all_input_nodes
+            each: _made_up(each, rows, min(layer.count, shape(each)[-1]), narrowed)
+            for each in node.all_input_nodes
         }
         last = {each: value[..., rows // 2 :, :] for each, value in inputs.items()}
-        for form in _forms(weights, layer.members, shape(node)[-1]):
+        for form in _forms(weights, layer.members, width):
             with contextlib.suppress(Exception):  # The wrong shapes, as in `_adds_up`.
-                narrow = _copy_with(module, _narrow_weights(weights, form, layer), layer)
-                if not torch.allclose(_call(narrow, node, inputs), _call(narrow, node, inputs)):
-                    narrow.eval()  # It has dropout.
-                whole = _call(narrow, node, inputs)[..., rows // 2 :, :]
-                return bool((_call(narrow, node, last) - whole).norm() > 1e-4 * whole.norm())
-    return False
+                narrow = _copy_with(module, _narrow_weights(weights, form, layer, narrowed), layer)
+                for own in map(vars, narrow.modules()):
+                    own |= {name: narrowed.get(each, each) for name, each in own.items() if type(each) is int}
+                whole = _call(narrow, node, inputs)
+                if not torch.allclose(whole, _call(narrow, node, inputs)):
+                    whole = _call(narrow.eval(), node, inputs)  # It has dropout.
+                whole = whole[..., rows // 2 :, :]
+                return bool((_call(narrow, node, last) - whole).abs().max() > 1e-4 * whole.abs().max())
+    return True
 
 
 @contextlib.contextmanager
@@ -150,12 +155,15 @@ def _forms(weights: Mapping[str, torch.Tensor], members: tuple[str, ...], width:
             yield from (_Form(dims_of, factors, units, interleaved) for interleaved in (False, True))
 
 
-def _narrow_weights(weights: Mapping[str, torch.Tensor], form: _Form, layer: Any) -> dict[str, torch.Tensor]:
+def _narrow_weights(
+    weights: Mapping[str, torch.Tensor], form: _Form, layer: Any, narrowed: Mapping[int, int]
+) -> dict[str, torch.Tensor]:
     """All experts of the copy are one and the same, so it is small however many there are."""
     narrow, drawn = {}, {}
     for name, weight in weights.items():
         sizes = [
-            form.factors[name] * _NARROW if at == form.dims[name] else n for at, n in enumerate(weight.shape)
+            form.factors[name] * _NARROW if at == form.dims[name] else narrowed.get(n, n)
+            for at, n in enumerate(weight.shape)
         ]
         sizes = sizes if layer.members else [1, *sizes[1:]]
         key = (
@@ -186,11 +194,11 @@ def _call(module: nn.Module, node: fx.Node, inputs: Mapping[fx.Node, torch.Tenso
 def _adds_up(
     module: nn.Module, weights: Mapping[str, torch.Tensor], form: _Form, node: fx.Node, layer: Any
 ) -> bool:
-    narrow = _narrow_weights(weights, form, layer)
+    narrow = _narrow_weights(weights, form, layer, {})
     halves = Split.even(0, _NARROW, 2)
     choices = min(shape(each)[-1] for each in node.all_input_nodes if shape(each))
     rows = layer.count if layer.kind == "grouped" else max(2, -(-layer.count // choices))
-    inputs = {each: _made_up(each, rows, layer.count) for each in node.all_input_nodes}
+    inputs = {each: _made_up(each, rows, layer.count, {}) for each in node.all_input_nodes}
     trained = [each.requires_grad_() for each in inputs.values() if each.is_floating_point()]
 
     def run(rank: int | None, scale: float) -> list[torch.Tensor]:
@@ -218,10 +226,10 @@ def _adds_up(
         return False
 
 
-def _made_up(source: fx.Node, rows: int, experts: int) -> torch.Tensor:
+def _made_up(source: fx.Node, rows: int, experts: int, narrowed: Mapping[int, int]) -> torch.Tensor:
     """An argument for a few tokens, which between them choose every expert."""
     spec = specs(source)[0]
-    sizes = (*[1] * (len(spec.shape) - 2), rows, spec.shape[-1])
+    sizes = (*[1] * (len(spec.shape) - 2), rows, narrowed.get(spec.shape[-1], spec.shape[-1]))
     if spec.dtype.is_floating_point:
         return torch.rand(sizes, dtype=torch.float32) + 0.5
     return (torch.arange(math.prod(sizes), dtype=spec.dtype) % experts).view(sizes)

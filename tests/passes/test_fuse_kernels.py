@@ -48,6 +48,10 @@ def test_the_plan_names_the_swaps_that_are_made():
         with ir.opened("transformer.h.0.mlp.act"):
             ir.replace_pattern(lambda x: torch.tanh(x), lambda x: x.sinh() / x.cosh())
 
+    def flatten_blocks(ir):
+        for block in ir.find(role="block"):
+            ir.replace_inside(block, ir.flattened(block))
+
     def swaps(passes):
         plan = sc.compile(tiny("gpt2", n_layer=4), passes).plan
         return [line for line in str(plan).splitlines() if "GELU" in line]
@@ -60,7 +64,8 @@ def test_the_plan_names_the_swaps_that_are_made():
     ]
     first, last = passes_for(1)[:2], StageAssignment(1)
     assert swaps([*first, FuseKernels(), TensorParallel(2), last]) == swaps(None)
-    assert swaps([*first, TensorParallel(2), FuseKernels(), last]) == [
+    assert swaps([*first, TensorParallel(2), FuseKernels(), last]) == swaps(None)
+    assert swaps([*first, flatten_blocks, FuseKernels(), last]) == [
         "FuseKernels must come earlier to swap NewGELUActivation: a pass opened it."
     ]
 

@@ -34,9 +34,9 @@ class Stack(nn.Sequential):
         return super().forward(x).square().mean()
 
 
-def trial(middles, degree=2, kind=TensorParallel, **options):
+def trial(middles, degree=2, kind=TensorParallel, length=5, **options):
     torch.manual_seed(0)
-    model, example = Stack(*map(Block, middles)), (torch.randn(2, 5, WIDTH),)
+    model, example = Stack(*map(Block, middles)), (torch.randn(2, length, WIDTH),)
     passes = [LeafFusion(), BlockGrouping([Block]), kind(degree, **options), StageAssignment()]
     done = Trial(model, passes, example, microbatches=1)
     done.step(example)
@@ -256,16 +256,16 @@ def test_experts_are_divided_only_if_their_terms_add_up(finish, is_divided):
     assert ("Experts (" not in notes) == is_divided
 
 
-class LimitedExperts(Experts):
-    def forward(self, x, indices, weights):
-        places = functional.one_hot(indices, 5).sum(1).cumsum(0).gather(1, indices)
-        return super().forward(x, indices, weights * (places <= 3))
+@pytest.mark.parametrize(("length", "capacity"), [(5, None), (5, 3), (600, None), (600, 400)])
+def test_experts_with_a_capacity_get_all_tokens(length, capacity):
+    class LimitedExperts(Experts):
+        def forward(self, x, indices, weights):
+            places = functional.one_hot(indices, 5).sum(1).cumsum(0).gather(1, indices)
+            return super().forward(x, indices, weights * (places <= capacity))
 
-
-@pytest.mark.parametrize("kind", [Experts, LimitedExperts])
-def test_experts_with_a_capacity_get_all_tokens(kind):
-    notes = "\n".join(trial([Routed(lambda own, x, expert: own, kind)], kind=ContextParallel)["notes"])
-    assert ("Experts" in notes) == (kind is LimitedExperts)
+    layer = Routed(lambda own, x, expert: own, LimitedExperts if capacity else Experts)
+    notes = "\n".join(trial([layer], kind=ContextParallel, length=length)["notes"])
+    assert ("Experts" in notes) == bool(capacity)
 
 
 @pytest.mark.parametrize(
