@@ -1,6 +1,8 @@
 """torch is imported late here, since tests/gpu may have to set up the emulated device before it."""
 
+import contextlib
 import importlib.util
+import os
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,12 @@ if importlib.util.find_spec("hypothesis"):
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # With more ranks than cores, a woken Gloo thread displaces the one whose lock it then spins on.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection():
