@@ -8,6 +8,7 @@ from torch import nn
 import stagecut as sc
 from stagecut.compiler.errors import StagecutError
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.runtime.job.host_messages import is_cut_off
 from stagecut.testing import count_step
 from stagecut.testing.transfers import watch_transfers
 from tests.support import oracle
@@ -101,6 +102,18 @@ def overlap_of_each_order():
 
 def test_overlap_needs_a_product_between_the_start_and_the_first_wait(ranks):
     assert ranks.run(2, overlap_of_each_order) == [[False, True, False]] * 2
+
+
+def probed():
+    dist.barrier()
+    with watch_transfers() as transfers:
+        is_cut_off(1 - dist.get_rank(), dist.group.WORLD)
+        dist.barrier()
+    return [each.kind for each in transfers]
+
+
+def test_asking_whether_a_peer_lives_is_no_transfer(ranks):
+    assert ["receive" in kinds for kinds in ranks.run(2, probed)] == [False, False]
 
 
 def counted_stage():

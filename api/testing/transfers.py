@@ -19,6 +19,7 @@ from torch.autograd import profiler
 from torch.utils._pytree import tree_leaves
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.job.host_messages import PROBE_TAG
 
 #: torch's operators by kind, each with the argument that holds what this rank gives.
 _OPERATORS = {
@@ -115,6 +116,8 @@ class _Log:
     def _start(self, kind: str, operator: Any, given: str, keys: Any, *args: Any) -> Any:
         result = operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args)
         named = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
+        if named.get("tag") == PROBE_TAG:  # The failure monitor asks by the clock, and nothing is ever sent.
+            return result
         index, tensor = len(self._started), tree_leaves(args)[0]
         self._started.append((kind, tensor.device.type, _bytes_sent(kind, named[given], named)))
         _mark(f"{_START}{index}")

@@ -14,7 +14,7 @@ from stagecut.runtime.job.hypercube import Hop
 #: Given several interfaces, Gloo picks one by the tag's remainder, and connects each apart. Multiples of
 #: this number take that of tag 0, on which pipeline neighbours talk.
 _TAG_STEP = 720720
-_OBJECT_TAG, _TENSOR_TAG, _SILENT_TAG = _TAG_STEP, 2 * _TAG_STEP, 3 * _TAG_STEP
+_OBJECT_TAG, _TENSOR_TAG, PROBE_TAG = _TAG_STEP, 2 * _TAG_STEP, 3 * _TAG_STEP
 #: Gloo aborts the process if more arrives than was expected. So a first frame of one size holds the length.
 _FRAME_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
@@ -67,7 +67,7 @@ def hang_up(peers: list[int], group: dist.ProcessGroup) -> None:
 
 
 def _never_answered(peer: int, group: dist.ProcessGroup) -> dist.Work:
-    return group.recv([_tensor(bytearray(1))], peer, _SILENT_TAG)
+    return group.recv([_tensor(bytearray(1))], peer, PROBE_TAG)
 
 
 def _tensor(memory: bytearray | memoryview) -> torch.Tensor:
