@@ -250,11 +250,12 @@ def test_a_weight_that_is_needed_whole_stays_so(model, leaves, reason):
 
 
 def test_the_plan_counts_a_ranks_part_of_the_weights_and_logits():
-    def planned(chosen):
+    def planned(chosen, ranks):
         model = tiny("llama", num_hidden_layers=1, vocab_size=4001)
-        return sc.compile(model, chosen, example=batch_for("llama")).plan.to_dict()["stages"][0]["memory"]
+        program = sc.compile(model, chosen, example=batch_for("llama"), target=sc.Target(world_size=ranks))
+        return program.plan.to_dict()["stages"][0]["memory"]
 
-    whole, divided, fused = map(planned, (passes(1), passes(2), passes(2, after=[FusedLoss(4)])))
+    whole, divided, fused = map(planned, (passes(1), passes(2), passes(2, after=[FusedLoss(4)])), (1, 2, 2))
     assert 0.45 < divided["activations"] / whole["activations"] < 0.6
     assert fused["activations"] < 0.3 * divided["activations"]
     assert 0.45 < sum(divided.values()) / sum(whole.values()) < 0.55
@@ -271,7 +272,7 @@ def test_hooks_see_whole_embeddings_and_logits():
 
 @pytest.mark.parametrize(("sequence", "fused"), [(False, []), (True, []), (False, [FusedLoss(5)])])
 def test_with_divided_tokens(sequence, fused):
-    model = tiny("llama", num_hidden_layers=1, num_key_value_heads=2, vocab_size=67)
+    model = tiny("llama", num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=4, vocab_size=67)
     chosen = passes(sequence=sequence, before=[ContextParallel(2)], after=fused)
     program = check_pass(model, chosen, batch_for("llama"))
     assert "the vocabulary is divided" in notes(program)
