@@ -65,6 +65,24 @@ def _dynamic_specs(stamped: Any) -> int:
     return sum(isinstance(each, TensorSpec) and each.dynamic for each in found)
 
 
+def _shapes_alone(stamped: Any) -> Any:
+    return fx.node.map_aggregate(
+        stamped, lambda each: (each.shape, each.dynamic) if isinstance(each, TensorSpec) else each
+    )
+
+
+def _with_known_sizes(node: fx.Node, known: tuple[TensorSpec, ...]) -> Any:
+    """Traced by itself, a mask has no values. The sizes that lowering saw hold while no input's changes."""
+    details, is_guessed = info(node), any(spec.dynamic for spec in specs(node))
+    if not is_guessed or _shapes_alone(details.stamp) != _shapes_alone(stamp(node)):
+        return details.value
+    if len(known) != len(specs(node)):
+        return details.value
+    pairs = zip(specs(node), known, strict=True)
+    sized = tuple(replace(new, shape=old.shape, dynamic=old.dynamic) for new, old in pairs)
+    return sized if isinstance(details.value, tuple) else sized[0]
+
+
 class Inference:
     def __init__(self, setting: Setting, context: Context, layouts: Layouts) -> None:
         self._setting, self._context, self._layouts = setting, context, layouts
@@ -219,7 +237,7 @@ class Inference:
         absorbed = details.call is not None and not any(spec.dynamic for spec in specs(node))
         known = _dynamic_specs(details.stamp) if absorbed else 0
         flat = details.call is not None and details.call.flat
-        tensors = tensors_in(result)
+        tensors, before = tensors_in(result), specs(node)
         self._structures.pop(node, None)
         if isinstance(result, torch.Tensor) and not flat:
             details.value = trace.spec(result)
@@ -227,6 +245,7 @@ class Inference:
             details.value = tuple(map(trace.spec, tensors))
             if not flat:
                 self._structures[node] = result
+        details.value = _with_known_sizes(node, before)
         inputs = tensor_inputs(node)
         if node.op == "get_attr":
             node.target = fake_model.names.get(id(result), node.target)

@@ -102,6 +102,18 @@ def test_other_losses_gather_the_logits_and_the_plan_says_so(reader):
     assert "needs the logits whole, so each rank gathers and holds 5.8" in notes(program)
 
 
+class Selecting(Words):
+    """Its loss takes the tokens that a mask selects, and reads how many those are."""
+
+    def forward(self, tokens, labels):
+        chosen = super().forward(tokens)[:, :-1][labels[:, 1:] >= 0]
+        return cross_entropy(chosen.view(-1, chosen.size(-1)), labels[:, 1:][labels[:, 1:] >= 0])
+
+
+def test_a_loss_may_select_its_tokens_by_a_mask():
+    check_pass(Selecting(), passes(), words())
+
+
 class Widest(TorchDispatchMode):
     """The most tokens for which any tensor has all the classes."""
 
