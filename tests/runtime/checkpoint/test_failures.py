@@ -90,12 +90,14 @@ def fail_to_save_on_one_rank(folder):
     pipe, optimizer = trained(zero=3)
     pipe.save(folder, optimizer, extra="first")
     before, limits = files_in(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Equal values are stored once, by rank 0. Without one of its own, rank 1 may stay under the limit.
+    own = str(dist.get_rank()) * 200
     for full in (0, 1):
         if dist.get_rank() == full:
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
         try:
             with pytest.raises(sc.StagecutError, match=f"On rank {full}: .*File too large.*free space"):
-                pipe.save(folder, optimizer, extra="second")
+                pipe.save(folder, optimizer, extra=own)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with pytest.raises(sc.StagecutError, match="On rank 1: extra is a builtin_function"):
