@@ -1,6 +1,7 @@
 """Compile an unmodified PyTorch model into a parallel training job."""
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.hardware.cluster import Cluster
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.plan.plan import Plan
@@ -15,6 +16,7 @@ from stagecut.runtime.optim import Muon
 
 __all__ = [
     "IR",
+    "Cluster",
     "FxPass",
     "Microbatches",
     "Muon",

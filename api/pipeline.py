@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
 
@@ -81,9 +80,7 @@ class Pipeline:
 
         def real_target() -> Target:
             given: Any = {name: value for name, value in options.items() if value is not None}
-            return replace(
-                program._compilation.target, world_size=world_size, device=self.device.type, **given
-            )
+            return program._compilation.target._on(world_size, self.device.type, **given)
 
         self._model = program._compilation.model
         begin_in_train_mode(self._model)

@@ -60,7 +60,8 @@ def test_step_time(benchmark, report, gate, tmp_path):
     timings = run_in_turns(timed, work, tmp_path, ranks=RANKS, rounds=min(3, work.rounds), device=DEVICE)
     timings.record(benchmark, OURS)
     plan = json.loads((tmp_path / "0.json").read_text())
-    real, predicted = timings.median(OURS), plan["prediction"]["step_seconds"]
+    real, prediction = timings.median(OURS), plan["prediction"]
+    predicted = prediction["step_seconds"] - prediction["seconds"]["optimizer"]  # No update is timed.
     benchmark.extra_info["predicted_seconds"] = predicted
     report(f"a step of {plan['schedule']} took {real:.3g} s, and {predicted:.3g} s were predicted")
     gate({"predicted step time, error": percent_off(real, predicted)})

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.cost.estimates import schedule_costs
 from stagecut.compiler.errors import PassError, StagecutError, fix_for
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
@@ -89,7 +88,7 @@ class Compilation:
             objective,
             _tracing_device(target),
             self._compute_dtypes(),
-            priced_for=target.device,
+            priced_for=target.machine,
             moves_attributes=True,
             lessons=self.lessons,
         )
@@ -105,8 +104,8 @@ class Compilation:
         pieces = cut_into_pieces(self.ir, self.ir.with_loss)
         self.placement = place(self.ir, pieces)
         self._note_unused_blocks()
-        self.costs, self.links = schedule_costs(self.ir, pieces), links_between(pieces)
         self.plan = Plan(self.ir, pieces, self.placement)
+        self.costs, self.links = self.plan._costs, links_between(pieces)
         groups = {group.key: group.piece for group in self.ir.groups()}
         groups = self._skipped_blocks({path.rpartition(".")[0] for path, _ in groups}) | groups
         self._pinned = Pinned(

@@ -1,10 +1,13 @@
 """The job that a plan is made for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from stagecut.compiler.errors import require_choice, require_count
+from stagecut.compiler.errors import StagecutError, require_choice, require_count
+from stagecut.compiler.hardware.cluster import Cluster
+from stagecut.compiler.hardware.machines import Machine
+from stagecut.compiler.hardware.presets import MACHINES
 from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.schedules import SCHEDULES
 
@@ -36,6 +39,8 @@ class Target:
     device: str = "auto"
     #: Pins the placement: what `plan.to_dict()` gave, the path of that as JSON, or a checkpoint's folder.
     plan: Any = None
+    #: The machines whose rates to plan with. It sets `world_size` and `device`.
+    cluster: Cluster | None = None
     _measuring: Measuring = field(default=Measuring(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -52,3 +57,27 @@ class Target:
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         if self.plan is not None:
             object.__setattr__(self, "plan", read_plan(self.plan))
+        if self.cluster is not None:
+            self._follow_cluster(self.cluster)
+
+    def _follow_cluster(self, cluster: Cluster) -> None:
+        if not isinstance(cluster, Cluster):
+            raise StagecutError(f"cluster={cluster!r} is not valid. Give a stagecut.Cluster(...).")
+        for name, default in (("world_size", 1), ("device", "auto")):
+            if getattr(self, name) not in (default, getattr(cluster, name)):
+                raise StagecutError(
+                    f"{name}={getattr(self, name)!r}, but {cluster} has {getattr(cluster, name)!r}. "
+                    f"Leave {name}= out."
+                )
+            object.__setattr__(self, name, getattr(cluster, name))
+
+    @property
+    def machine(self) -> Machine:
+        """The rates that costs are estimated for."""
+        return self.cluster.machine if self.cluster else MACHINES[self.device]
+
+    def _on(self, world_size: int, device: str, **options: Any) -> "Target":
+        """For the job that really runs. It keeps the cluster's rates if it has that kind of device."""
+        fits = self.cluster is not None and self.cluster.device == device
+        cluster = self.cluster._with_ranks(world_size) if self.cluster and fits else None
+        return replace(self, world_size=world_size, device=device, cluster=cluster, **options)

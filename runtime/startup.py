@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stagecut.compiler.cost.work import MEASURED
+from stagecut.compiler.cost.workload import MEASURED
 from stagecut.compiler.plan_file import JOB_FIELDS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.structure import map_tensors

@@ -4,9 +4,10 @@ import argparse
 import html
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from rich import box
@@ -22,6 +23,8 @@ from stagecut.cli.options import Layout, add_layout_arguments, layout_from
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.compiler import printable
 from stagecut.compiler.model.axes import CONTEXT, DATA, STAGE
+
+T = TypeVar("T")
 
 _LENGTH = 512
 _STDOUT = "-"
@@ -121,7 +124,9 @@ def _write(path: str, text: str) -> None:
 def _show(output: Console, formatted: str, data: dict[str, Any]) -> None:
     formatted = formatted.replace("pass example= to set it", "--rows and --length set it")
     text = Text("\n".join(printable(line) for line in formatted.split("\n")))
-    text.highlight_regex(r"(?m)\A.*|^stage \d+|^memory per rank.*|^predicted step", "bold")
+    text.highlight_regex(
+        r"(?m)\A.*|^verdict.*|^stages? [\d, -]*\d|^memory per rank.*|^predicted step", "bold"
+    )
     text.highlight_regex(r"(?m)^ +-> .*", "cyan")
     output.print(text, soft_wrap=True)
     if data["mesh"][DATA] * data["mesh"][CONTEXT] > 1:
@@ -139,21 +144,30 @@ def _owners(data: dict[str, Any]) -> Table:
     slicing = [name for name, size in sizes.items() if name not in (DATA, CONTEXT) and size > 1]
     heading = " ".join(["ranks", *(f"at {name} 0" for name in slicing)])
     table = Table("stage", "weights", heading, "held as", box=None, pad_edge=False)
-    for stage in data["stages"]:
+    for stage in _ends(data["stages"]):
         placed = zip(stage["ranks"], places, strict=True)
         replicas = {rank: at[DATA] for rank, at in placed if not any(at[name] for name in slicing)}
         layers = [each for each in data["experts"] if stage["index"] in each["stages"] and each["degree"] > 1]
         holders = {"all but experts" if layers else "all": list(replicas)}
         for layer in layers:
             degree, share = layer["degree"], layer["count"] // layer["degree"]
-            for part in range(degree):
+            for part in _ends(range(degree)):
                 span = f"s {part * share}-{(part + 1) * share - 1}" if share > 1 else f" {part}"
                 holders[f"expert{span}"] = [rank for rank, at in replicas.items() if at % degree == part]
         for weights, ranks in holders.items():
             how = "whole" if len(ranks) == 1 else f"shards of {sharded}" if sharded else "a copy on each"
             listed = ranks if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]
             table.add_row(str(stage["index"]), weights, ", ".join(map(str, listed)), how)
+    if any(
+        len(_ends(range(each))) < each
+        for each in (len(data["stages"]), *(e["degree"] for e in data["experts"]))
+    ):
+        table.add_row("...", "the others alike")
     return table
+
+
+def _ends(items: Sequence[T]) -> Sequence[T]:
+    return items if len(items) <= 4 else [items[0], items[-1]]
 
 
 def _balance(data: dict[str, Any]) -> Table:

@@ -10,8 +10,7 @@ from stagecut.compiler.collectives.experts import end_of_expert_calls
 from stagecut.compiler.collectives.moves import collective_of, is_collective
 from stagecut.compiler.graph.nodes import info, move_path, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
-from stagecut.compiler.hardware.machines import Machine
-from stagecut.compiler.model.axes import EXPERT, TENSOR, Axis
+from stagecut.compiler.model.axes import EXPERT, Axis
 from stagecut.compiler.model.moe import experts_per_token
 from stagecut.compiler.model.placement import ExpertLayer
 
@@ -23,11 +22,6 @@ class Message(NamedTuple):
     transfer: str
     nbytes: int
     backward: bool
-
-    def seconds(self, machine: Machine) -> float:
-        # The ranks of the last axis are neighbours.
-        in_one_host = self.axis.name == TENSOR and self.axis.size <= machine.ranks_per_host
-        return machine.overhead + self.nbytes / (machine.host_bytes if in_one_host else machine.network_bytes)
 
 
 def messages_of(node: fx.Node) -> Iterator[Message]:

@@ -1,23 +1,20 @@
 """Predicts the step time and the memory of any way to cut an IR."""
 
 import bisect
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import fx
-
-from stagecut.compiler.cost.memory import Footprint, Memory, combined, footprints, stage_memory
-from stagecut.compiler.cost.work import Work, work_of
-from stagecut.compiler.graph.dataflow import Flow
+from stagecut.compiler.cost.memory import Footprint, Memory, combined, footprint_of, stage_memory
+from stagecut.compiler.cost.network import Network
+from stagecut.compiler.cost.work import HOST, REPLICAS, Work, work_of
+from stagecut.compiler.cost.workload import Value, Workload
 from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import specs
-from stagecut.compiler.graph.primitives import rebuild
-from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.compiler.ir.cutting import Partition
 from stagecut.compiler.ir.ir import IR
+from stagecut.compiler.model.axes import MeshShape
 from stagecut.compiler.model.layouts import Zero
-from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.schedules import (
     SPLIT_BACKWARD,
     Costs,
@@ -29,108 +26,112 @@ from stagecut.compiler.schedules import (
     parse_schedule,
     simulate,
 )
+from stagecut.compiler.target import Target
+
+IDLE, OPTIMIZER = "idle", "optimizer"
 
 
 class Prediction(NamedTuple):
+    #: Of the forward and backward passes.
     simulation: Simulation
     #: For each stage.
     memory: list[Memory]
+    #: The update that follows them, on the slowest stage.
+    optimizer_seconds: float
 
     @property
     def peak(self) -> int:
         return max(each.peak for each in self.memory)
 
-
-class _Value(NamedTuple):
-    """A tensor that one group makes and later ones read."""
-
-    source: int
-    readers: frozenset[int]
-    nbytes: int
-    differentiable: bool
+    @property
+    def seconds(self) -> float:
+        return self.simulation.step_seconds + self.optimizer_seconds
 
 
 class Estimator:
-    """Reads the IR once, and then judges layouts in that many stages without touching it."""
+    """Reads the IR once, and then judges layouts in that many stages without touching it.
 
-    def __init__(self, ir: IR, groups: list[Group], stages: int) -> None:
+    `target` and `workload` take the place of the IR's own.
+    """
+
+    def __init__(
+        self,
+        ir: IR,
+        groups: list[Group],
+        stages: int,
+        *,
+        target: Target | None = None,
+        workload: Workload | None = None,
+    ) -> None:
         self.ir, self.groups, self.stages = ir, groups, stages
-        target = ir.target
+        self._target = target = target or ir.target
+        self._workload = workload = workload or Workload.of(ir, groups)
         self._order = None if isinstance(target.schedule, str) else parse_schedule(target.schedule)
         self.microbatches = self._order.microbatches if self._order else target.microbatches or stages
-        self.mesh = ir.mesh_shape(stages)
+        self.mesh = MeshShape.of(target.world_size, stages, workload.axes)
         self.replicas = self.mesh.zero_ranks
-        self._zero = Zero.of(target.zero, self.replicas)
-        self._machine = MACHINES[target.device]
-        self._values = list(_values_between(ir, groups))
-        readers, by_name = _readers(ir, groups), footprints(ir, self.mesh)
+        self._zero, self._machine = Zero.of(target.zero, self.replicas), target.machine
+        self._network = Network(self._machine, self.mesh)
+        # Most groups are alike, so each kind is worked out once.
+        of_one = functools.cache(lambda weight: footprint_of(weight, target, self.mesh, self._network))
+        of_all = functools.cache(lambda weights: combined(map(of_one, weights)))
         #: The groups that read each weight which several do.
-        self.shared = [(each, by_name[name]) for name, each in readers.items() if len(each) > 1]
-        own: list[list[Footprint]] = [[] for _ in groups]
-        for name, (first, *others) in readers.items():
-            own[first] += [] if others else [by_name[name]]
-        self._own = [combined(each) for each in own]
+        self.shared = [(readers, of_one(weight)) for readers, weight in workload.shared]
+        self._own = list(map(of_all, workload.own))
         #: All the weights of each group.
-        self.units = [combined(by_name[name] for name in group.parameters) for group in groups]
-        self._overlaps = target.device == "cuda"
-        bare = list(zip(work_of(ir, groups), self.units, strict=True))
-        #: With ZeRO's traffic, under a schedule with a whole backward and under one that splits it.
-        self.work = [self._with_zero_traffic(*each, is_split=False) for each in bare]
-        self._split_work = [self._with_zero_traffic(*each, is_split=True) for each in bare]
-        self.defers = any(work.weight_grad for work in self.work)
+        self.units = list(map(of_all, workload.read))
+        self._tables: dict[tuple[bool, bool], list[Work]] = {}
+        #: Under a schedule with a whole backward.
+        self.work = self.work_if(is_split=False, is_recomputed=False)
+        self.defers = any(load.seconds.weight_grad for load in workload.loads)
 
-    def _with_zero_traffic(self, work: Work, unit: Footprint, is_split: bool) -> Work:
-        """On CUDA the collectives run beside the arithmetic. On a CPU they take the same cores.
+    def work_if(self, is_split: bool, is_recomputed: bool) -> list[Work]:
+        if (is_split, is_recomputed) not in self._tables:
+            job = self._machine, self._network, self._zero, is_split
+            priced = functools.cache(
+                lambda load, unit: work_of(load.recomputed() if is_recomputed else load, unit, *job)
+            )
+            self._tables[is_split, is_recomputed] = list(map(priced, self._workload.loads, self.units))
+        return self._tables[is_split, is_recomputed]
 
-        F and I gather the weights. A gradient is reduced once it is whole, which is after W.
-        """
-        gather, reduce = self._gather(unit), self._reduce(unit)
-        if not self._overlaps:
-            forward, input_grad = work.forward + gather, work.input_grad + gather
-            if is_split:
-                return work._replace(
-                    forward=forward, input_grad=input_grad, weight_grad=work.weight_grad + reduce
-                )
-            return work._replace(forward=forward, input_grad=input_grad + reduce)
-        forward = max(work.forward, gather)
-        if is_split:
-            # What outlasts W goes on beside the next forward, where that leaves the network free.
-            weight_grad = max(work.weight_grad, reduce - (forward - gather))
-            input_grad = max(work.input_grad, gather)
-            return work._replace(forward=forward, input_grad=input_grad, weight_grad=weight_grad)
-        input_grad = max(work.input_grad, gather + reduce - work.weight_grad)
-        return work._replace(forward=forward, input_grad=input_grad)
-
-    def _gather(self, unit: Footprint) -> float:
-        return self._ring(unit.gathered) * self._zero.weights
-
-    def _reduce(self, unit: Footprint) -> float:
-        return self._ring(unit.reduced) * self._zero.gradients
-
-    def _is_split(self, layout: Partition) -> bool:
+    def is_split(self, layout: Partition) -> bool:
         if self._order:
             kinds = {action.kind for order in self._order.orders for action in order}
             return self.defers and Kind.WEIGHT_GRAD in kinds
         return self.defers and layout.schedule in SPLIT_BACKWARD
-
-    def _ring(self, nbytes: float) -> float:
-        return nbytes * (1 - 1 / self.replicas) / self._machine.network_bytes
 
     def predict(self, layout: Partition, microbatches: int | None = None) -> Prediction:
         costs, links = self.costs(layout)
         count = microbatches or self.microbatches
         schedule = self._order or build_schedule(layout.schedule, layout.piece_stages, count, costs)
         simulation = simulate(schedule, costs, links)
-        work, memory = self._work_in(layout), []
-        for stage, members in enumerate(self.members(layout)):
+        return Prediction(simulation, *self.holdings(layout, simulation.peak_bytes))
+
+    def holdings(self, layout: Partition, in_flight: Sequence[int]) -> tuple[list[Memory], float]:
+        """Each stage's memory with that many bytes in flight, and the time of the slowest update."""
+        work, memory, update = self._work_in(layout), [], 0.0
+        for members, nbytes in zip(self.members(layout), in_flight, strict=True):
             tied = [footprint for readers, footprint in self.shared if not set(readers).isdisjoint(members)]
             whole = combined([*tied, *(self._own[index] for index in members)])
             transient = max((work[index].transient for index in members), default=0)
             units = [self.units[index] for index in members]
-            memory.append(
-                stage_memory(self.ir, self._zero, whole, units, simulation.peak_bytes[stage] + transient)
-            )
-        return Prediction(simulation, memory)
+            memory.append(stage_memory(self._target, self._zero, whole, units, nbytes + transient))
+            update = max(update, whole.update_seconds)
+        return memory, update
+
+    def causes(self, layout: Partition, prediction: Prediction) -> dict[str, float]:
+        """A step's seconds by what they are spent on, as the mean over the stages, the most first."""
+        seconds: dict[str, float] = defaultdict(float)
+        for work in self._work_in(layout):
+            for cause, each in work.causes.items():
+                seconds[cause] += each * self.microbatches / self.stages
+        simulation = prediction.simulation
+        seconds[REPLICAS] += sum(self.costs(layout)[0].end_seconds) / self.stages
+        seconds[IDLE] = simulation.idle_share * simulation.step_seconds
+        seconds[HOST] += max(0.0, simulation.step_seconds - sum(seconds.values()))  # Starting the actions.
+        seconds[OPTIMIZER] = prediction.optimizer_seconds
+        ranked = sorted(seconds.items(), key=lambda pair: -pair[1])
+        return {cause: each for cause, each in ranked if each > 1e-9 * prediction.seconds}
 
     def members(self, layout: Partition) -> list[list[int]]:
         """The groups of each stage."""
@@ -140,13 +141,16 @@ class Estimator:
         return members
 
     def _work_in(self, layout: Partition) -> list[Work]:
-        work = self._split_work if self._is_split(layout) else self.work
-        return [each.recomputed() if at in layout.recomputed else each for at, each in enumerate(work)]
+        is_split = self.is_split(layout)
+        work = list(self.work_if(is_split, False))
+        for index in layout.recomputed:
+            work[index] = self.work_if(is_split, True)[index]
+        return work
 
     def costs(self, layout: Partition) -> tuple[Costs, list[Link]]:
         machine, piece_of = self._machine, layout.pieces(len(self.groups))
-        crossing: dict[tuple[int, int], list[_Value]] = defaultdict(list)
-        for value in self._values:
+        crossing: dict[tuple[int, int], list[Value]] = defaultdict(list)
+        for value in self._workload.values:
             source = piece_of[value.source]
             for target in {piece_of[reader] for reader in value.readers} - {source}:
                 crossing[source, target].append(value)
@@ -156,11 +160,12 @@ class Estimator:
             nbytes = sum(value.nbytes for value in values)
             links.append(Link(source, target, any(value.differentiable for value in values)))
             sent[source] += nbytes
-            if layout.piece_stages[source] != layout.piece_stages[target]:
-                transfers[source, target] = machine.overhead + nbytes / machine.network_bytes
+            if (sender := layout.piece_stages[source]) != (receiver := layout.piece_stages[target]):
+                route = self._network.between(sender, receiver)
+                transfers[source, target] = machine.overhead + route.seconds(nbytes)
                 overheads[source] += machine.overhead / 2
                 overheads[target] += machine.overhead / 2
-        work, pieces, is_split = self._work_in(layout), [], self._is_split(layout)
+        work, pieces, is_split = self._work_in(layout), [], self.is_split(layout)
         for span, overhead, nbytes in zip(layout.spans(len(work)), overheads, sent, strict=True):
             own = work[span.start : span.stop]
             weight_grad = sum(each.weight_grad for each in own)
@@ -173,74 +178,47 @@ class Estimator:
                     sum(each.deferred for each in own),
                 )
             )
-        return Costs(pieces, transfers, self._end_seconds(layout, piece_of)), links
+        return Costs(pieces, transfers, self._end_seconds(layout, piece_of, work)), links
 
-    def _end_seconds(self, layout: Partition, piece_of: list[int]) -> tuple[float, ...]:
+    def _end_seconds(self, layout: Partition, piece_of: list[int], work: list[Work]) -> tuple[float, ...]:
         """What a stage waits for once in a step: sums over replicas and tied copies, and new weights."""
-        members, work = self.members(layout), self._work_in(layout)
-        held, seconds = [[each] for each in self._own], [0.0] * self.stages
+        held, seconds = list(self._own), [0.0] * self.stages
         for readers, footprint in self.shared:
             first_readers = {layout.piece_stages[piece_of[each]]: each for each in reversed(readers)}
-            summed = 2 * (1 - 1 / len(first_readers)) * footprint.updated / self._machine.network_bytes
+            per_byte = self._network.between(min(first_readers), max(first_readers)).seconds_per_byte
             for stage, reader in first_readers.items():
-                seconds[stage] += summed
-                held[reader].append(footprint)
-        # An all-reduce goes round the ring twice, and a reduce-scatter once.
-        rings = 0 if self._zero.gradients else 1 if self._zero.optimizer else 2
-        regathers = self._zero.keeps_whole_weights
-        has_tail = self._overlaps and self._is_split(layout)
-        for stage, own in enumerate(members):
-            late = wait = 0.0
-            for index in own:
-                for footprint in held[index]:
-                    seconds[stage] += self._ring(footprint.reduced * rings)
-                    seconds[stage] += footprint.shared / self._machine.network_bytes
-                    late += self._ring(footprint.gathered) * (regathers and footprint.updated > 0)
-                # The first forward waits for each group's new weights, and the next ones arrive meanwhile.
-                wait = max(wait, late)
-                late -= work[index].forward * self._overlaps
-                if has_tail:  # No forward follows the last W.
-                    seconds[stage] += max(0.0, self._reduce(self.units[index]) - work[index].weight_grad)
-            seconds[stage] += wait
+                seconds[stage] += 2 * (1 - 1 / len(first_readers)) * footprint.updated * per_byte
+                held[reader] = combined([held[reader], footprint])
+        is_split = self.is_split(layout)
+        for stage, own in enumerate(self.members(layout)):
+            pairs = [(held[index], work[index]) for index in own]
+            seconds[stage] += self._last_sums(pairs, is_split) + self._new_weights(pairs)
+            seconds[stage] += sum(footprint.share_seconds for footprint, _ in pairs)
         return tuple(seconds)
+
+    def _last_sums(self, groups: list[tuple[Footprint, Work]], is_split: bool) -> float:
+        """A group's sum starts when its last backward ends, and runs beside those of the earlier groups."""
+        zero, overlaps = self._zero, self._machine.overlaps
+        if zero.gradients and not (overlaps and is_split):
+            return 0.0
+        # An all-reduce goes round the ring twice, and a reduce-scatter once.
+        rings, left = 1 if zero.optimizer else 2, 0.0
+        for footprint, work in reversed(groups):
+            left = max(0.0, left - overlaps * (work.weight_grad + work.input_grad * (not is_split)))
+            left += rings * (footprint.reduce_seconds + footprint.latency * (footprint.reduced > 0))
+        return left
+
+    def _new_weights(self, groups: list[tuple[Footprint, Work]]) -> float:
+        """The first forward waits for each group's, and the next ones arrive meanwhile."""
+        late = wait = 0.0
+        for footprint, work in groups if self._zero.keeps_whole_weights else ():
+            late += footprint.regather_seconds + footprint.latency * (footprint.updated > 0)
+            wait = max(wait, late)
+            late -= work.forward * self._machine.overlaps
+        return wait
 
 
 def layout_of(ir: IR, groups: list[Group]) -> Partition:
     pieces = [group.piece for group in groups]
     starts = tuple(bisect.bisect_left(pieces, piece) for piece in range(len(ir.piece_stages)))
     return Partition(ir.schedule, ir.piece_stages, starts)
-
-
-def schedule_costs(ir: IR, pieces: list[Piece]) -> Costs:
-    groups = ir.groups()
-    return Estimator(ir, groups, max(ir.piece_stages) + 1).costs(layout_of(ir, groups))[0]
-
-
-def _readers(ir: IR, groups: list[Group]) -> dict[str, list[int]]:
-    """The groups that hold each parameter. One that nothing reads goes with the one declared before it."""
-    found: dict[str, list[int]] = defaultdict(list)
-    for group in groups:
-        for name in group.parameters:
-            found[name].append(group.index)
-    readers, previous = {}, [0]
-    for name in ir.setting.skeleton.parameters:
-        previous = readers[name] = found.get(name) or previous[:1]
-    return readers
-
-
-def _values_between(ir: IR, groups: list[Group]) -> Iterator[_Value]:
-    rematerialised = Flow(ir.graph).rematerialised
-    group_of = {node: group.index for group in groups for node in group.nodes}
-
-    def readers(node: fx.Node) -> Iterator[int]:
-        for user in node.users:
-            if user.target is rebuild:
-                yield from readers(user)
-            elif user not in rematerialised and user.op != "output":
-                yield group_of[user]
-
-    for node, source in group_of.items():
-        if node not in rematerialised and (later := frozenset(readers(node)) - {source}):
-            tensors = specs(node)
-            nbytes = sum(spec.nbytes for spec in tensors)
-            yield _Value(source, later, nbytes, any(spec.requires_grad for spec in tensors))

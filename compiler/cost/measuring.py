@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler.cost.work import MEASURED, Seconds
+from stagecut.compiler.cost.workload import MEASURED, Seconds
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from stagecut.compiler.graph.nodes import Cost
-from stagecut.compiler.hardware.machines import MACHINES
+from stagecut.compiler.hardware.machines import Machine
 
 Kernel = Literal["flash", "efficient", "math"]
 
 _HALVES = (torch.bfloat16, torch.float16)
 _MAX_FLASH_WIDTH = 256
-#: The share of a plain product's rate that a fused kernel is taken to reach on CUDA.
-_CUDA_SPEED = {"flash": 0.75, "efficient": 0.4}
+#: The memory-efficient kernel's rate, as a share of the flash kernel's.
+_EFFICIENT_SPEED = 0.53
 #: A fused backward makes the scores again, and then four gradients of their size. The forward is two.
 _FUSED_BACKWARD = 2.5
 #: How often the math kernel goes over its scores, to mask them, for the softmax and for rows without a key.
@@ -81,10 +81,12 @@ def cuda_kernel(call: Attention) -> Kernel:
     return "math"
 
 
-def attention_cost(call: Attention, kernel: Kernel, device: str, trains: bool) -> Cost:
+def attention_cost(call: Attention, kernel: Kernel, machine: Machine, trains: bool) -> Cost:
     """Its saved bytes leave out the inputs and result that a fused kernel keeps, which others may share."""
-    machine, query, keys = MACHINES[device], call.query, call.key.shape[-2]
+    query, keys = call.query, call.key.shape[-2]
     rows, widths = math.prod(query.shape[:-1]), query.shape[-1] + call.value.shape[-1]
+    needed = min(keys / (1 + call.is_causal), call.reach or keys)
+    flops = 2.0 * rows * needed * widths * (1 + 2 * trains)
     if kernel == "math":
         # It computes in fp32 at least, on keys and values that are repeated for each query head.
         dtype = torch.promote_types(call.dtype, torch.float32)
@@ -94,16 +96,16 @@ def attention_cost(call: Attention, kernel: Kernel, device: str, trains: bool) -
         traffic = machine.elementwise(scores * (_SCORE_PASSES + bool(call.dropout)))
         # Dropout keeps its result, and a byte of mask for each score.
         saved = operands + scores + (scores + rows * keys) * bool(call.dropout)
-        return Cost(products + traffic, (2 * products + traffic / 2) * trains, 0.0, saved * trains)
+        return Cost(products + traffic, (2 * products + traffic / 2) * trains, 0.0, saved * trains, flops)
     seen: float = keys
     if call.is_causal:
         blocks = math.ceil(keys / machine.attention_block)
         seen = keys * (blocks + 1) / (2 * blocks)
     if call.reach is not None:
         seen = min(seen, call.reach + machine.attention_block)
-    speed = _CUDA_SPEED[kernel] if device == "cuda" else 1.0
+    speed = machine.attention_efficiency * (_EFFICIENT_SPEED if kernel == "efficient" else 1.0)
     forward = machine.product(2.0 * rows * seen * widths, call.dtype) / speed
     # Each row keeps the logarithm of its softmax's sum. A mask of booleans becomes one of numbers, each time.
     converted = call.mask.numel() if call.mask is not None and call.mask.dtype != call.dtype else 0
     saved = 4 * rows + converted * call.dtype.itemsize
-    return Cost(forward, _FUSED_BACKWARD * forward * trains, 0.0, saved * trains)
+    return Cost(forward, _FUSED_BACKWARD * forward * trains, 0.0, saved * trains, flops)

@@ -16,7 +16,7 @@ from stagecut.compiler.graph.groups import Group, find_groups
 from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_info, info
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
-from stagecut.compiler.hardware.machines import MACHINES, Machine
+from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.ir import bodies, cutting, experts, patterns, queries
 from stagecut.compiler.ir.effects import keep_for_effect
 from stagecut.compiler.ir.layouts import Layouts
@@ -94,7 +94,7 @@ class IR:
     @property
     def machine(self) -> Machine:
         """The rates that costs are estimated for."""
-        return MACHINES[self.target.device]
+        return self.target.machine
 
     @property
     def author(self) -> str:

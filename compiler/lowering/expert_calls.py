@@ -28,14 +28,16 @@ def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Co
     weights = [trace.fake_model.state[name] for name in layer.parameters]
     tokens = frame.inputs[0]
     per_expert = sum(weight.numel() for weight in weights) / layer.count
-    flops = trace.observer.machine.product(
-        2.0 * rows * per_expert, frame.context.autocast or weights[0].dtype
-    )
+    flops, width = 2.0 * rows * per_expert, max(1, tokens.shape[-1])
+    dtype, hidden = frame.context.autocast or weights[0].dtype, per_expert / width
+    # The layer's matrices count as one, and every expert's rows are in one kernel.
+    forward = trace.observer.machine.matmul(rows / layer.count, width, hidden, dtype, layer.count)
     if not frame.context.grad:
-        return Cost(flops)
+        return Cost(forward, model_flops=flops)
     # Each row keeps its input, its output and about one value for each hidden unit of each matrix.
     saved = rows * (2 * tokens.shape[-1] + 4 / 3 * per_expert / tokens.shape[-1]) * tokens.element_size()
-    return Cost(flops, flops, flops * any(weight.requires_grad for weight in weights), saved)
+    trains = any(weight.requires_grad for weight in weights)
+    return Cost(forward, forward, forward * trains, saved, flops * (2 + trains))
 
 
 def with_even_counts(trace: Trace, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -15,6 +15,8 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
+from stagecut.compiler.hardware.machines import Machine
+from stagecut.compiler.hardware.presets import MACHINES
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
@@ -54,8 +56,8 @@ class Setting:
     whole: Mapping[str, str] = field(default_factory=dict)
     #: Classes that turned out to need real tensors, with the reason. Lowering adds to it.
     real: dict[type, str] = field(default_factory=dict)
-    #: The kind of device that kernels are priced for, which this machine need not have.
-    priced_for: str = "cpu"
+    #: The device that kernels are priced for, which this machine need not have.
+    priced_for: Machine = MACHINES["cpu"]
     #: Whether lowering may still add to `skeleton.moved`.
     moves_attributes: bool = False
     lessons: Lessons = field(default_factory=Lessons)
@@ -367,7 +369,7 @@ def _prepare_retry(session: Session, error: Exception) -> None:
                 "It ran on tensors without values, and is too large to try on real ones. If the model itself "
                 "runs on these inputs, move the failing lines into a small module of their own."
             )
-        if setting.priced_for != setting.device.type:
+        if setting.priced_for.device != setting.device.type:
             advice += " This host has no GPU, so it ran on the CPU: if it needs a GPU, compile where one is."
         raise LoweringError(
             f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: "

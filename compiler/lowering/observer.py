@@ -14,7 +14,7 @@ from stagecut.compiler.hardware.attention_cost import (
     cuda_kernel,
     from_flash_attn,
 )
-from stagecut.compiler.hardware.machines import MACHINES
+from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
 from stagecut.compiler.private.dispatch import TorchDispatchMode, schema_of
 from stagecut.compiler.private.tensors import storage_id
@@ -35,13 +35,13 @@ class Observed:
 
 
 class KernelObserver(TorchDispatchMode):
-    """Prices kernels for `device_type`, which the tensors need not be on."""
+    """Prices kernels for `machine`, which the tensors need not be on."""
 
-    def __init__(self, parameter_storages: set[int], device_type: str) -> None:
+    def __init__(self, parameter_storages: set[int], machine: Machine) -> None:
         super().__init__()
         self.observed = Observed()
         self._parameters = parameter_storages
-        self._device_type, self.machine = device_type, MACHINES[device_type]
+        self._device_type, self.machine = machine.device, machine
         self._saved: dict[int, Any] = {}
 
     def take(self) -> Observed:
@@ -75,7 +75,7 @@ class KernelObserver(TorchDispatchMode):
             return
         while self.observed.saved:
             del self._saved[self.observed.saved.pop()]
-        self.observed.cost = attention_cost(call, kernel, self._device_type, result.requires_grad)
+        self.observed.cost = attention_cost(call, kernel, self.machine, result.requires_grad)
         if kernel != "math" and result.requires_grad:
             for tensor in tensors_among([call.query, call.key, call.value, call.mask, result]):
                 if tensor.dtype == call.dtype:
@@ -103,7 +103,7 @@ class KernelObserver(TorchDispatchMode):
         if attention := _fused_attention(func, named):
             trains = any(each.requires_grad for each in tensors_among(args))
             kernel: Kernel = "flash" if attention.mask is None or self._device_type == "cpu" else "efficient"
-            cost = attention_cost(attention, kernel, self._device_type, trains)
+            cost = attention_cost(attention, kernel, self.machine, trains)
             self.observed.cost += replace(cost, saved_bytes=0)  # The pack hook sees what it keeps.
         elif not name.startswith(_NO_TRAFFIC):
             self.observed.cost += self._cost(name, args, tensors_among([result]))
@@ -113,19 +113,27 @@ class KernelObserver(TorchDispatchMode):
         machine = self.machine
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
-            flops = 2.0 * results[0].numel() * left.shape[-1]
-            return self._product(machine.product(flops, left.dtype), left, right)
+            (rows, inner), columns, count = left.shape[-2:], right.shape[-1], math.prod(left.shape[:-2])
+            shapes = (rows, inner, columns), (rows, columns, inner), (inner, rows, columns)
+            costs = [machine.matmul(*shape, left.dtype, count) for shape in shapes]
+            return self._product(2.0 * count * rows * inner * columns, costs, left, right)
         if name == "convolution":
             positions = (args[0] if args[6] else results[0]).numel()
             flops = 2.0 * positions * math.prod(args[1].shape[1:])
-            return self._product(machine.product(flops, args[0].dtype, convolution=True), args[0], args[1])
+            return self._product(
+                flops, [machine.product(flops, args[0].dtype, convolution=True)] * 3, *args[:2]
+            )
         differentiable = any(tensor.requires_grad for tensor in tensors_among(args))
         traffic = machine.elementwise(sum(each.numel() * each.element_size() for each in results))
         return Cost(traffic, 1.5 * traffic * differentiable)
 
-    def _product(self, flops: float, *operands: torch.Tensor) -> Cost:
-        weights = [storage_id(operand) in self._parameters for operand in operands if operand.requires_grad]
-        return Cost(flops, flops * weights.count(False), flops * weights.count(True))
+    def _product(self, flops: float, costs: list[float], *operands: torch.Tensor) -> Cost:
+        """`costs` are those of the product, and of the gradient of each operand."""
+        backward = [0.0, 0.0]
+        for cost, operand in zip(costs[1:], operands, strict=True):
+            backward[storage_id(operand) in self._parameters] += cost * operand.requires_grad
+        trained = sum(operand.requires_grad for operand in operands)
+        return Cost(costs[0], *backward, model_flops=flops * (1 + trained))
 
 
 def _attention(named: dict[str, Any], dtype: torch.dtype) -> Attention:

@@ -16,6 +16,7 @@ from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
 from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
 from stagecut.compiler.graph.switches import switches
+from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.lowering.attributes import AttributeUses
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import FakeModel
@@ -44,7 +45,7 @@ class Trace:
         self,
         fake_model: FakeModel,
         batch: Sequence[torch.Tensor],
-        priced_for: str,
+        priced_for: Machine,
         whole: Mapping[str, str],
         lessons: Lessons,
     ) -> None:

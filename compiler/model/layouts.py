@@ -121,11 +121,6 @@ class ParameterLayout:
         return self.owner is not None or self.sharding(EXPERT) is not None
 
     @property
-    def has_shared_rows(self) -> bool:
-        """Whether ranks of an added axis, other than `context`, sum some of its gradient."""
-        return bool(self.summed) or any(each.overlaps for each in self.shardings)
-
-    @property
     def zero_axes(self) -> tuple[str, ...]:
         """The axes whose ranks sum all of its gradient, and divide it under ZeRO."""
         return (REPLICA, CONTEXT) if self.is_expert else (REPLICA, EXPERT, CONTEXT)

@@ -1,6 +1,6 @@
 """Draws a plan as HTML that needs no script or network, for a file or a notebook."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from importlib import resources
 from typing import Any, Protocol
@@ -10,12 +10,17 @@ from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.model.axes import CONTEXT, DATA
 from stagecut.compiler.plan.text import (
+    alike_stages,
     expert_lines,
     fold_runs,
     folded_paths,
     layout_lines,
     short_bytes,
     short_count,
+    source_of_times,
+    spent_on,
+    told_alike,
+    verdict,
 )
 
 _MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations")
@@ -23,6 +28,8 @@ _ACTIONS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight
 _SHARDED = {1: "optimizer state", 2: "optimizer state and gradients", 3: "all weights and their state"}
 #: A browser draws this many at once, and more would each be thinner than a pixel.
 _MOST_ACTIONS = 6000
+#: A row of this many has room for their numbers. A longer step's two ends are drawn again, larger.
+_LEGIBLE_ACTIONS = 48
 
 Data = dict[str, Any]
 
@@ -60,15 +67,19 @@ def _heading(title: str, remark: str = "") -> _Markup:
 def render(plan: Drawable) -> str:
     """One element with its own styles, to put in a page's body."""
     data = plan.to_dict()
-    style = resources.files("stagecut.compiler.plan").joinpath("html.css").read_text(encoding="utf-8")
     parts = [
         *_summary(data),
-        *_timeline(data, plan.timeline(), plan._prediction.simulation.stage_idle_shares),
+        *_timeline(data, plan.timeline(), plan._prediction),
         *_memory(data),
         _heading("Stages", "the shading is each row's share of its stage's compute"),
-        _div("stages", *(_stage(data, stage) for stage in data["stages"])),
+        _div("stages", *(_stage(data, *alike) for alike in alike_stages(data))),
         *_notes(data),
     ]
+    return _styled(parts)
+
+
+def _styled(parts: Iterable[_Markup]) -> str:
+    style = resources.files("stagecut.compiler.plan").joinpath("html.css").read_text(encoding="utf-8")
     # tex2jax_ignore and mathjax_ignore keep a notebook from reading a name with dollar signs as a formula.
     root = "stagecut-plan tex2jax_ignore mathjax_ignore"
     return f'<div class="{root}"><style>{style}</style>{"".join(parts)}</div>'
@@ -89,20 +100,20 @@ def _summary(data: Data) -> list[_Markup]:
         "predicted idle": f"{prediction['idle_share']:.1%}",
     }
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
-    source = "measured on this" if prediction["measured"] else "estimated for a typical"
     remarks = f"Microbatch{' (assumed)' * microbatch['assumed']}: {tensors}."
-    remarks += f" Times are {source} {'GPU' if data['device'] == 'cuda' else 'CPU'}."
+    remarks += f" Times are {source_of_times(data)}, and are spent on {spent_on(data)}."
     if data["world_size"] == 1 and len(data["stages"]) > 1:
         remarks += " Figures are for a process per stage; one process runs and holds all stages."
     cards = (_div("fact", _tag("b", "", str(value)), _div("soft", name)) for name, value in facts.items())
     return [
         _div("title", data["model"], role="heading", **{"aria-level": "1"}),
+        _div("verdict", f"Predicted: {verdict(data)}."),
         _div("facts", *cards),
         _div("soft", remarks),
     ]
 
 
-def _stage(data: Data, stage: Data) -> _Markup:
+def _stage(data: Data, stage: Data, *alike: Data) -> _Markup:
     ranks = stage["ranks"]
     size = f"{short_count(stage['parameters'])} parameters, {stage['compute_share']:.1%} of compute"
     held_by = f" rank{'s' * (len(ranks) > 1)} {_range(ranks[0], ranks[-1])}"
@@ -127,6 +138,7 @@ def _stage(data: Data, stage: Data) -> _Markup:
     ]
     if data["zero"] and data["mesh"][DATA] * data["mesh"][CONTEXT] > 1 and len(ranks) > 1:
         parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
+    parts += [_div("aside", line) for line in told_alike(stage, list(alike))] if alike else []
     return _div("stage", *parts)
 
 
@@ -163,8 +175,8 @@ def _memory(data: Data) -> list[_Markup]:
     return [_heading("Memory per rank", "the predicted peak"), _legend(names), _div("memory", *rows)]
 
 
-def _timeline(data: Data, timeline: list[list[Data]], idle_shares: Sequence[float]) -> list[_Markup]:
-    step = data["prediction"]["step_seconds"] or 1.0
+def _timeline(data: Data, timeline: list[list[Data]], prediction: Prediction) -> list[_Markup]:
+    step, passes = prediction.seconds, prediction.simulation.step_seconds
     starts = sorted(action["start"] for actions in timeline for action in actions)
     window = starts[_MOST_ACTIONS] or step if len(starts) > _MOST_ACTIONS else step
     remark = "one step" if window == step else f"the first {_duration(window)} of a step"
@@ -173,30 +185,45 @@ def _timeline(data: Data, timeline: list[list[Data]], idle_shares: Sequence[floa
         remark += "; every other piece of a stage is darker"
     used = {action["kind"] for actions in timeline for action in actions}
     names = {kind: name for kind, name in _ACTIONS.items() if kind in used}
-    rows = []
-    for stage, actions, idle in zip(data["stages"], timeline, idle_shares, strict=True):
-        shown = [action for action in actions if action["start"] < window or window == step]
-        spans = [_action(action, stage["pieces"].index(action["piece"]), window) for action in shown]
-        # What a stage exchanges after its last action is in its busy time, but is no action.
-        closing = (1 - idle) * step - sum(action["end"] - action["start"] for action in actions)
-        if closing > step * 1e-6 and window == step:
-            names["other"] = "exchange with replicas and tied copies"
-            title = f"{names['other']}: {_duration(closing)}"
-            spans.append(_span("other", actions[-1]["end"] / step, closing / step, _Markup(), title))
-        rows.append(_row(stage["index"], spans, f"{idle:.0%} idle"))
-    ticks = (_tag("span", "", _duration(window * share) if share else "0") for share in (0, 0.5, 1))
-    axis = _div("row soft", _div("label"), _div("axis", *ticks), _div("total"))
-    heading = _heading(f"Schedule: {data['schedule']}", remark)
-    return [heading, _legend(names), _div("timeline", *rows, axis)]
+    names |= {"other": "exchange with replicas and tied copies", "update": "optimizer"}
+
+    def drawn(classes: str, begin: float, end: float) -> _Markup:
+        rows, width = [], end - begin
+        idle_shares = prediction.simulation.stage_idle_shares
+        for stage, actions, idle in zip(data["stages"], timeline, idle_shares, strict=True):
+            shown = [action for action in actions if action["end"] >= begin and action["start"] < end]
+            spans = [_action(each, stage["pieces"].index(each["piece"]), begin, width) for each in shown]
+            # What a stage exchanges after its last action is in its busy time, but is no action.
+            closing = (1 - idle) * passes - sum(action["end"] - action["start"] for action in actions)
+            for kind, start, seconds in (
+                ("other", actions[-1]["end"], closing),
+                ("update", passes, step - passes),
+            ):
+                if seconds > step * 1e-6 and start < end:
+                    title = f"{names[kind]}: {_duration(seconds)}"
+                    spans.append(_span(kind, (start - begin) / width, seconds / width, _Markup(), title))
+            rows.append(_row(stage["index"], spans, f"{idle:.0%} idle" * (classes == "timeline")))
+        times = (begin + width * share for share in (0, 0.5, 1))
+        ticks = (_tag("span", "", _duration(each) if each else "0") for each in times)
+        return _div(classes, *rows, _div("row soft", _div("label"), _div("axis", *ticks), _div("total")))
+
+    parts = [_heading(f"Schedule: {data['schedule']}", remark), _legend(names), drawn("timeline", 0, window)]
+    if (most := max(map(len, timeline))) > 1.5 * _LEGIBLE_ACTIONS:
+        width = passes * _LEGIBLE_ACTIONS / most
+        parts += [_heading("As the pipeline fills"), drawn("enlarged", 0, width)]
+        parts += [_heading("As it drains"), drawn("enlarged", passes - width, passes)]
+    return parts
 
 
-def _action(action: Data, chunk: int, window: float) -> _Markup:
+def _action(action: Data, chunk: int, begin: float, window: float) -> _Markup:
     kind, seconds = action["kind"], action["end"] - action["start"]
     title = (
         f"{_ACTIONS[kind]}, piece {action['piece']}, microbatch {action['microbatch']}: {_duration(seconds)}"
     )
     label = _tag("span", "index", str(action["microbatch"]))
-    return _span(kind + " later" * (chunk % 2), action["start"] / window, seconds / window, label, title)
+    return _span(
+        kind + " later" * (chunk % 2), (action["start"] - begin) / window, seconds / window, label, title
+    )
 
 
 def _notes(data: Data) -> list[_Markup]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from stagecut.compiler.collectives.traffic import messages_in, totals
 from stagecut.compiler.cost.estimates import Estimator, Prediction, layout_of
-from stagecut.compiler.cost.work import MEASURED, exchanged
+from stagecut.compiler.cost.throughput import throughput
+from stagecut.compiler.cost.workload import MEASURED, exchanged
 from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, is_graph_call, move_path, specs
@@ -28,7 +29,8 @@ class Plan:
         _refuse_dropped_options(ir)
         self._ir, self._groups = ir, ir.groups()
         estimator = Estimator(ir, self._groups, placement.stages)
-        self._prediction = estimator.predict(layout_of(ir, self._groups))
+        layout = layout_of(ir, self._groups)
+        self._costs, self._prediction = estimator.costs(layout)[0], estimator.predict(layout)
         self._data = _describe(estimator, self._prediction, pieces, placement)
 
     def to_dict(self) -> dict[str, Any]:
@@ -166,6 +168,7 @@ def _describe(
         "parameters": ir.size_of(placement.parameters),
         "microbatch": {
             "assumed": ir.assumed,
+            "rows": next((spec_of(node).shape[0] for node in inputs if spec_of(node).shape), 1),
             "tensors": [[node.name, str(spec_of(node))] for node in inputs],
         },
         "world_size": target.world_size,
@@ -177,8 +180,11 @@ def _describe(
         "precision": target.precision,
         "optimizer": target.optimizer,
         "device": target.device,
+        "cluster": target.cluster and {**target.cluster.to_dict(), "usable_memory": ir.machine.usable_memory},
         "prediction": {
-            "step_seconds": prediction.simulation.step_seconds,
+            "step_seconds": prediction.seconds,
+            **throughput(ir, estimator.mesh, estimator.microbatches, prediction.seconds),
+            "seconds": estimator.causes(layout_of(ir, groups), prediction),
             "idle_share": prediction.simulation.idle_share,
             "measured": MEASURED in ir.decisions,
         },

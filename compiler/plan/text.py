@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,13 +12,15 @@ from stagecut.compiler.model.axes import DATA, STAGE
 from stagecut.compiler.model.layouts import even_ranges
 
 _FIRST_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
+#: With more stages than this, alike ones are told once.
+_FEW_STAGES = 4
 
 
 def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] | None) -> str:
-    lines = _header(plan)
+    lines = [*_header(plan), f"verdict: {verdict(plan)}"]
     stage_of = {piece: stage["index"] for stage in plan["stages"] for piece in stage["pieces"]}
     width = max(len(group["path"]) + len(group["class"]) for group in plan["groups"]) + 10
-    for stage in plan["stages"]:
+    for stage, *alike in ([each] for each in plan["stages"]) if each_group else alike_stages(plan):
         load = f"{stage['compute_share']:.1%} of compute"
         lines += ["", f"stage {stage['index']}: {short_count(stage['parameters'])} parameters, {load}"]
         for piece in stage["pieces"]:
@@ -37,26 +40,94 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
             for transfer in plan["transfers"]:
                 if transfer["source_piece"] == piece:
                     lines += _transfer(transfer, stage_of, len(stage_of) > len(plan["stages"]))
-        if recomputed := [{"path": path} for path in stage["recomputed"]]:
-            lines.append(f"  recomputes {', '.join(map(folded_paths, fold_runs(recomputed, ())))}")
+        lines += [f"  recomputes {_paths(stage['recomputed'])}"] * bool(stage["recomputed"])
+        lines += ["", *told_alike(stage, alike)] if alike else []
     footer = _footer(plan)
     return "\n".join(map(printable, [*lines, *([""] if footer else []), *footer, "", *_prediction(plan)]))
 
 
+def verdict(plan: dict[str, Any]) -> str:
+    prediction, peak, cluster = plan["prediction"], peak_of(plan), plan["cluster"]
+    speed = f"{prediction['tokens_per_second']:,.0f} tokens/s at {prediction['mfu']:.0%} MFU"
+    if not cluster:
+        return f"{speed}, and {short_bytes(peak)} on the fullest rank"
+    room = f"{short_bytes(peak)} of {short_bytes(cluster['usable_memory'])} usable"
+    if peak > cluster["usable_memory"]:
+        return f"does NOT fit, with {room}; it would give {speed}"
+    return f"fits, with {room}; {speed}"
+
+
+def peak_of(plan: dict[str, Any]) -> int:
+    return max(int(stage["memory"]["peak"]) for stage in plan["stages"])
+
+
+def spent_on(plan: dict[str, Any], most: int | None = None) -> str:
+    """What takes a hundredth of the step or more."""
+    step, causes = plan["prediction"]["step_seconds"], plan["prediction"]["seconds"]
+    parts = [f"{cause} {seconds / step:.0%}" for cause, seconds in causes.items() if seconds >= step / 100]
+    return ", ".join(parts[:most])
+
+
+def source_of_times(plan: dict[str, Any]) -> str:
+    if plan["prediction"]["measured"]:
+        return f"measured on this {'GPU' if plan['device'] == 'cuda' else 'CPU'}"
+    if cluster := plan["cluster"]:
+        return f"estimated for {cluster['nodes']} x {cluster['gpus_per_node']} {cluster['name']}"
+    return f"estimated for {'an H100' if plan['device'] == 'cuda' else 'a typical CPU'}"
+
+
+def alike_stages(plan: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """Stages whose pieces hold the same kinds of groups, and send the same tensors."""
+    if len(plan["stages"]) <= _FEW_STAGES:
+        return [[stage] for stage in plan["stages"]]
+    contents: dict[int, list[Any]] = defaultdict(list)
+    for group in plan["groups"]:
+        contents[group["piece"]].append((group["class"], group["parameters"]))
+    for transfer in plan["transfers"]:
+        contents[transfer["source_piece"]] += [
+            (each["dtype"], *each["shape"]) for each in transfer["tensors"]
+        ]
+    alike = defaultdict(list)
+    for stage in plan["stages"]:
+        alike[tuple(tuple(contents[piece]) for piece in stage["pieces"])].append(stage)
+    return list(alike.values())
+
+
+def told_alike(first: dict[str, Any], others: list[dict[str, Any]]) -> list[str]:
+    def paths(key: str) -> str:
+        return _paths(sorted((path for stage in others for path in stage[key]), key=_by_number))
+
+    named = _stages([stage["index"] for stage in others])
+    lines = [f"{named}: like stage {first['index']}, with {paths('modules')}"]
+    return lines + [f"  recomputes {paths('recomputed')}"] * any(stage["recomputed"] for stage in others)
+
+
+def _by_number(path: str) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in path.split(".")]
+
+
+def _paths(paths: list[str]) -> str:
+    """With the blocks' numbers in ranges, as in `layers.0-3,8`."""
+    return ", ".join(folded for folded, _ in _across_blocks([{"path": path} for path in paths], ()))
+
+
 def _prediction(plan: dict[str, Any]) -> list[str]:
     prediction, stages = plan["prediction"], plan["stages"]
-    seconds = prediction["step_seconds"]
+    seconds, source = prediction["step_seconds"], source_of_times(plan)
     step = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
-    device = "GPU" if plan["device"] == "cuda" else "CPU"
-    source = f"{'measured on this' if prediction['measured'] else 'estimated for a typical'} {device}"
+    fullest = max(stages, key=lambda stage: stage["memory"]["peak"])
+    is_long = len(stages) > 2 * _FEW_STAGES
+    shown = [each for each in stages if not is_long or each in (*stages[:2], fullest, stages[-1])]
     rows = [["memory per rank", "ranks", *stages[0]["memory"]]]
     rows[0][rows[0].index("optimizer")] = plan["optimizer"]
-    for stage in stages:
+    for stage in shown:
         ranks = "-".join(map(str, dict.fromkeys([stage["ranks"][0], stage["ranks"][-1]])))
         rows.append([f"  stage {stage['index']}", ranks, *map(short_bytes, stage["memory"].values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines += [f"  the other {len(stages) - len(shown)} need no more than stage {fullest['index']}"] * is_long
     lines.append(f"predicted step: {step}, {prediction['idle_share']:.1%} idle ({source})")
+    lines.append(f"spent on: {spent_on(plan)}")
     if plan["world_size"] == 1 and added_axes(plan):
         lines.append("One process holds all weights whole. Times and activations are those of one rank.")
     if plan["world_size"] == 1 and len(stages) > 1:
@@ -143,7 +214,9 @@ def expert_lines(layers: list[dict[str, Any]]) -> list[str]:
         stages = sorted({stage for each in members for stage in each["stages"]})
         share = count // degree
         spans = [f"{own[0]}-{own[-1]}" if share > 1 else str(own[0]) for (own,) in even_ranges(count, degree)]
-        held = f"{share} on each of {degree} ranks ({' | '.join(spans)})" if degree > 1 else "not partitioned"
+        held = (
+            f"{share} on each of {degree} ranks ({_few(spans, ' | ')})" if degree > 1 else "not partitioned"
+        )
         lines.append(f"experts: {paths or 'the model'} on {_stages(stages)}: {count} experts, {held}")
     return lines
 
@@ -187,7 +260,9 @@ def _label(run: list[dict[str, Any]]) -> str:
 
 
 def _stages(stages: list[int]) -> str:
-    return f"stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+    runs = fold_runs([{"path": str(each)} for each in stages], ())
+    numbers = map(folded_paths, runs) if len(stages) > _FEW_STAGES else map(str, stages)
+    return f"stage{'s' * (len(stages) > 1)} {', '.join(numbers)}"
 
 
 def _plural(count: int, noun: str, ending: str = "s") -> str:

@@ -37,15 +37,24 @@ class Planner:
         self._moves = CutMoves(chain, [work.seconds for work in estimator.work])
         self._predictions: dict[Partition, Prediction] = {}
         self._spent = 0
-        # A full pipeline repeats itself, so a long step is simulated in part. Memory needs all of it.
+        # A full pipeline repeats itself, so a long step is simulated in part.
         count, stages = estimator.microbatches, estimator.stages
-        self._simulated = count if budget else min(count, max(2, 16 // stages) * stages + count % stages)
+        self._simulated = min(count, max(3 if budget else 2, 16 // stages) * stages + count % stages)
 
     def choose(self, layouts: Sequence[Partition], movable: bool, for_speed: bool) -> Partition:
         """The best of `layouts`, which come simplest first, or of others near them if cuts are `movable`.
 
         Unless it is `for_speed`, a cut moves only where memory is short.
         """
+        best = self._best(layouts, movable, for_speed)
+        estimator, budget = self._estimator, self._budget
+        if budget and self._simulated < estimator.microbatches and estimator.predict(best).peak > budget:
+            # What is in flight went on growing, as under GPipe.
+            self._simulated, self._predictions = estimator.microbatches, {}
+            return self._best(layouts, movable, for_speed)
+        return best
+
+    def _best(self, layouts: Sequence[Partition], movable: bool, for_speed: bool) -> Partition:
         if len(layouts) == 1 and not (self._budget or (movable and for_speed)):
             return layouts[0]
         outcomes, best = [self._first_try(layout, movable, for_speed) for layout in layouts], None
@@ -176,7 +185,9 @@ class Planner:
 
     def _no_fit(self, outcome: Candidate, movable: bool) -> str:
         estimator, target = self._estimator, self._estimator.ir.target
-        stage, memory = max(enumerate(outcome.prediction.memory), key=lambda pair: pair[1].peak)
+        stage, memory = max(
+            enumerate(estimator.predict(outcome.layout).memory), key=lambda pair: pair[1].peak
+        )
         fixes = ["more stages", "a smaller microbatch"]
         if estimator.replicas == 1:
             fixes.append("more processes with zero=3")

@@ -8,12 +8,13 @@ import stagecut as sc
 from stagecut.compiler import Estimator, Partition
 from stagecut.compiler.graph.nodes import Cost
 from stagecut.compiler.hardware.attention_cost import Attention, cuda_kernel
-from stagecut.compiler.hardware.machines import MACHINES
 from stagecut.passes import BlockGrouping, StageAssignment
 from tests.support.layouts import passes_for
 from tests.support.models import batch_for, tiny
 
-CUDA = MACHINES["cuda"]
+BANDWIDTH = 2e10
+#: Every product runs at the peak.
+IDEAL = sc.Cluster("H100", gpus_per_node=1, efficiency=1, idle_elements=0, memory_bandwidth=1e18)
 HEADS, LENGTH, WIDTH = 8, 4096, 64
 #: The two products of attention, with nothing skipped.
 DENSE = 4 * HEADS * LENGTH**2 * WIDTH
@@ -58,18 +59,20 @@ def test_a_product_is_priced_by_the_dtype_that_it_computes_in():
     x, flops = torch.ones(64, 512), 2 * 64 * 512 * 512
 
     def rate(*arguments, **target):
-        return flops / costs(*arguments, **target).weight_grad * CUDA.flops
+        return flops / costs(*arguments, cluster=IDEAL, **target).weight_grad * IDEAL.machine.flops
 
-    assert rate(Product(), (x,)) == pytest.approx(4e13)
-    assert rate(Product(), (x,), precision="bf16") == pytest.approx(4e14)
+    assert rate(Product(), (x,)) == pytest.approx(67e12)
+    assert rate(Product(), (x,), precision="bf16") == pytest.approx(989e12)
     # Autocast's copies are the rest.
-    cast, plain = (costs(Product(each), (torch.ones(4096, 512),)).total for each in (True, False))
-    assert plain / 10 < cast < plain / 4
-    assert rate(Product().bfloat16(), (x.bfloat16(),)) == pytest.approx(4e14)
+    cast, plain = (
+        costs(Product(each), (torch.ones(4096, 512),), cluster=IDEAL).total for each in (True, False)
+    )
+    assert plain / 15 < cast < plain / 4
+    assert rate(Product().bfloat16(), (x.bfloat16(),)) == pytest.approx(989e12)
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        assert rate(Product(), (x,)) == pytest.approx(2e14)
+        assert rate(Product(), (x,)) == pytest.approx(494.5e12)
     finally:
         matmul.fp32_precision = before
     assert costs(Product(), (x,), "cpu").weight_grad == flops
@@ -77,9 +80,9 @@ def test_a_product_is_priced_by_the_dtype_that_it_computes_in():
 
 def test_experts_are_priced_by_their_dtype_too():
     def weight_grad(precision):
-        return costs(tiny("mixtral"), batch_for("mixtral"), precision=precision).weight_grad
+        return costs(tiny("mixtral"), batch_for("mixtral"), precision=precision, cluster=IDEAL).weight_grad
 
-    assert weight_grad(None) == pytest.approx(10 * weight_grad("bf16"))
+    assert weight_grad(None) == pytest.approx(989 / 67 * weight_grad("bf16"))
 
 
 @pytest.mark.parametrize(
@@ -162,11 +165,13 @@ def test_the_flash_attn_library_is_priced_by_the_keys_that_a_query_sees():
     assert flash(LENGTH, window=128).total < flash(LENGTH).total / 3
 
 
-def estimator(length, **target):
+def estimator(length, world_size=4, device="cuda", **target):
     with torch.device("meta"):
         model = tiny("llama", hidden_size=2048, intermediate_size=8192, head_dim=64)
     tokens = torch.ones(1, length, dtype=torch.long)
-    job = sc.Target(**{"world_size": 4, "device": "cuda", "precision": "bf16", "schedule": "1f1b"} | target)
+    links = {"network_bandwidth": BANDWIDTH, "network_latency": 0, "bandwidth_efficiency": 1}
+    cluster = sc.Cluster("CPU" if device == "cpu" else "H100", nodes=world_size, gpus_per_node=1, **links)
+    job = sc.Target(cluster=cluster, precision="bf16", schedule="1f1b", **target)
     ir = sc.compile(model, passes_for(2), example={"input_ids": tokens, "labels": tokens}, target=job).ir
     return Estimator(ir, ir.groups(), 2)
 
@@ -189,9 +194,7 @@ def test_a_split_backward_reduces_after_w(device):
 
 def test_on_cuda_new_weights_arrive_during_the_first_forward():
     long = estimator(16384, zero=2)
-    gathers = [unit.gathered / 2 / CUDA.network_bytes for unit in long.units[:3]]
-    assert first_stage(estimator(64, zero=2, device="cpu"), "1f1b")[1] == pytest.approx(
-        sum(gathers) * CUDA.network_bytes / MACHINES["cpu"].network_bytes
-    )
+    gathers = [unit.gathered / 2 / BANDWIDTH for unit in long.units[:3]]
+    assert first_stage(estimator(64, zero=2, device="cpu"), "1f1b")[1] == pytest.approx(sum(gathers))
     # Only the embedding and the first block have too little to hide behind.
     assert gathers[0] < first_stage(long, "1f1b")[1] <= sum(gathers[:2]) < 0.6 * sum(gathers)

@@ -64,3 +64,15 @@ def test_alike_expert_layers_share_one_line(dense, numbers):
     assert re.findall("experts: .*", text) == [
         f"experts: model.layers.{numbers}.mlp.experts on stages 0, 1: 4 experts, not partitioned"
     ]
+
+
+def test_a_long_pipeline_tells_alike_stages_once():
+    passes = passes_for(10, balance="blocks")
+    plan = sc.compile(tiny("llama", num_hidden_layers=20), passes, target=sc.Target(world_size=10)).plan
+    text = str(plan)
+    assert text.splitlines()[3].startswith("verdict: ")
+    assert re.findall(r"(?m)^stages? [\d-]+", text) == ["stage 0", "stage 1", "stages 2-8", "stage 9"]
+    assert "stages 2-8: like stage 1, with model.layers.4-17" in text
+    assert re.search(r"the other \d need no more than stage \d", text)
+    assert plan.format("groups").count("\nstage ") == 10
+    assert plan._repr_html_().count('class="sc-stage"') == 3

@@ -66,7 +66,18 @@ def test_summing_over_replicas_is_drawn_and_is_not_idle_time():
     start, width = re.search(r'left:([\d.]+)%;width:([\d.]+)%" title="exchange', page).groups()
     step = plan.to_dict()["prediction"]["step_seconds"]
     assert float(start) == pytest.approx(100 * plan.timeline()[0][-1]["end"] / step, abs=0.01)
-    assert float(start) + float(width) == pytest.approx(100, abs=0.01)
+    update = re.search(r'left:([\d.]+)%;width:([\d.]+)%" title="optimizer', page).groups()
+    assert float(start) + float(width) == pytest.approx(float(update[0]), abs=0.01)
+    assert sum(map(float, update)) == pytest.approx(100, abs=0.01)
+
+
+def test_a_long_step_is_also_drawn_large_at_both_ends():
+    whole, filling, draining = re.split("As the pipeline fills|As it drains", plan_for(64)._repr_html_())
+    assert whole.count(", microbatch ") == 256
+    assert "microbatch 0:" in filling
+    assert "microbatch 63:" in draining
+    assert all(40 < each.count(", microbatch ") <= 110 for each in (filling, draining))
+    assert "As it drains" not in plan_for(16)._repr_html_()
 
 
 def test_a_long_schedule_is_cut_short_and_says_so(monkeypatch):
@@ -96,7 +107,7 @@ def test_a_browser_draws_the_plans_figures(tmp_path):
     data = plan.to_dict()
     step = data["prediction"]["step_seconds"]
     for drawn, actions in zip(found["timeline"], plan.timeline(), strict=True):
-        assert drawn == [
+        assert drawn[:-1] == [
             pytest.approx([each["start"] / step, each["end"] / step], abs=2e-3) for each in actions
         ]
     peaks = [stage["memory"]["peak"] for stage in data["stages"]]

@@ -55,7 +55,7 @@ def test_the_search_finds_the_best_of_all_cuts_in_a_v(gpt2):
     program = compiled(gpt2, {**TWO_RANKS, "schedule": "zbv"})
     estimator = Estimator(program.ir, program.ir.groups(), 2)
     best = min(
-        estimator.predict(Partition("zbv", (0, 1, 1, 0), (0, *cuts))).simulation.step_seconds
+        estimator.predict(Partition("zbv", (0, 1, 1, 0), (0, *cuts))).seconds
         for cuts in itertools.combinations([*range(2, 14), 15], 3)
     )
     assert program.plan.to_dict()["prediction"]["step_seconds"] <= 1.01 * best
