@@ -9,7 +9,6 @@ from stagecut.compiler import Axis, info, tensor_inputs
 from stagecut.passes.context_parallel.graph import GraphDivision
 from stagecut.passes.context_parallel.rules import TokenRules
 from stagecut.passes.context_parallel.tokens import Tokens
-from stagecut.passes.context_parallel.uneven import refuse_uneven
 from stagecut.passes.division.propagation import Analysis, Needs
 from stagecut.passes.division.rewriting import rewrite
 from stagecut.passes.division.states import SHARED, WHOLE, Split, State, join
@@ -51,7 +50,6 @@ class CallDivision:
         for result, state in results.items():
             if not isinstance(state, Split):
                 results[result] = WHOLE if division.held(result) is WHOLE else SHARED
-        refuse_uneven(division, rules.ir)
         self._inputs = [self._given[each] for each in inputs]
         self._results = tuple(results.get(each, SHARED) for each in returned)
 

@@ -40,6 +40,9 @@ class GraphDivision:
 
     def _decide(self, node: fx.Node) -> Step | None:
         tokens = self.tokens
+        if node in tokens.rules.uneven:
+            self.without_rule += [node] * (node in tokens.mixed)
+            return tokens.steps.get(node)
         if node in tokens.steps:
             return self._before_exchange(node) or tokens.steps[node]
         if node.op in ("placeholder", "get_attr"):

@@ -12,7 +12,6 @@ from stagecut.passes.context_parallel.calls import CallDivision, apply_steps
 from stagecut.passes.context_parallel.graph import GraphDivision, by_rule
 from stagecut.passes.context_parallel.rules import TokenRules
 from stagecut.passes.context_parallel.tokens import Tokens, find_tokens
-from stagecut.passes.context_parallel.uneven import refuse_uneven
 from stagecut.passes.division.kernels import kernel_name, kernel_of
 from stagecut.passes.division.propagation import Analysis, Needs
 from stagecut.passes.division.states import SHARED, WHOLE, Split, State
@@ -43,7 +42,6 @@ class ModelDivision:
         self._division = GraphDivision(tokens, axis.size, results, self._as_needed)
         self._given: dict[fx.Node, State] = dict.fromkeys(ir.graph.find_nodes(op="get_attr"), SHARED)
         self._division.settle(self._given)
-        refuse_uneven(self._division, ir)
 
     def _can_open(self, node: fx.Node) -> bool:
         details, inputs = info(node), tensor_inputs(node)
@@ -126,6 +124,8 @@ class ModelDivision:
         ]
 
     def _describe(self, node: fx.Node) -> str:
+        if node in self._rules.uneven:
+            return "what TensorParallel divides unevenly, such as heads, is not divided again"
         name = torch_name(node) or kernel_name(kernel_of(node)).rpartition(".")[2]
         reason = info(node).leaf or self._ir.why_closed(node) if node.op == "call_module" else None
         if reason:

@@ -18,16 +18,16 @@ from stagecut.compiler import (
     scatter,
     specs,
 )
+from stagecut.passes.context_parallel.experts import mixes_tokens
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
 from stagecut.passes.division.labels import Label, Labels, labelled
-from stagecut.passes.division.moves import RESHAPES, reshaped
+from stagecut.passes.division.moves import CUTS, MOVES, RESHAPES, reshaped
 from stagecut.passes.division.rules import Rules
 from stagecut.passes.division.states import Split, State
 from stagecut.passes.division.steps import Editor, Step, argument, is_tensor, shape, torch_name
 from stagecut.passes.division.taking import take
 from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
-from stagecut.passes.tensor_parallel.experts import mixes_tokens
 
 _DEALS = (scatter, reduce_scatter)
 
@@ -38,6 +38,8 @@ class TokenRules(Rules):
         self.ir = ir
         #: Those that infer the whole graph, and so must wait for all the others.
         self.last_edits: list[Callable[[], None]] = []
+        #: The nodes whose shapes differ on another axis. They are divided by tokens or not at all.
+        self.uneven: set[fx.Node] = set()
         self.trainable = {name for name, each in ir.modules[""].named_parameters() if each.requires_grad}
 
     def is_declared(self, node: fx.Node) -> bool:
@@ -87,6 +89,8 @@ class TokenRules(Rules):
         if node.target in (*_DEALS, all_gather) and isinstance(need, Split) and need.dim == moved_dim(node):
             return _across_axes(node, need)
         step = super().step(node, needs)
+        if step and node in self.uneven and _names_shapes(node, step):
+            return None
         if step is None or not isinstance(made := step.made, Split):
             return step
         if self._is_routed(node) or info(node).is_replaced:
@@ -135,6 +139,12 @@ def uneven_shapes(node: fx.Node, dim: int) -> PerRank | None:
     }:
         return shapes
     return None
+
+
+def _names_shapes(node: fx.Node, step: Step) -> bool:
+    """Whether its edit writes one shape for all the ranks of another axis."""
+    is_by_rank = isinstance(step.made, Split) and uneven_shapes(node, step.made.dim)
+    return bool(step.edit) and torch_name(node) in (*MOVES, *CUTS) and not is_by_rank
 
 
 def _across_axes(node: fx.Node, need: Split) -> Step | None:

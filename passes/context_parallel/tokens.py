@@ -7,6 +7,7 @@ from torch import fx
 from stagecut.compiler import specs
 from stagecut.passes.context_parallel.losses import over_tokens
 from stagecut.passes.context_parallel.rules import TokenRules
+from stagecut.passes.context_parallel.uneven import find_uneven
 from stagecut.passes.division.propagation import Analysis
 from stagecut.passes.division.states import Split, State
 from stagecut.passes.division.steps import Step, is_item, is_tensor, shape
@@ -22,6 +23,7 @@ class Tokens:
 
     def __init__(self, analysis: Analysis, rules: TokenRules, entering: Mapping[fx.Node, Split]) -> None:
         self.analysis, self.rules = analysis, rules
+        rules.uneven |= find_uneven(analysis.nodes, rules.ir)
         self.products = find_products(analysis)
         #: What reaches the results without passing a product: the residual stream.
         self.trunk = upstream(analysis, analysis.results, self.products, through_mixing=True)

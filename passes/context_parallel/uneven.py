@@ -1,56 +1,30 @@
-"""Refuses a step that relies on a shape which differs between the ranks of another axis."""
+"""Finds the nodes whose shapes differ between the ranks of another axis, as with an odd number of heads."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
 
-from stagecut.compiler import (
-    IR,
-    PerRank,
-    StagecutError,
-    all_gather,
-    all_reduce,
-    info,
-    reduce_scatter,
-    scatter,
-)
-from stagecut.passes.context_parallel.graph import GraphDivision
-from stagecut.passes.context_parallel.rules import uneven_shapes
-from stagecut.passes.context_parallel.tokens import is_within
+from stagecut.compiler import IR, PerRank, all_gather, all_reduce, info, reduce_scatter, scatter
 from stagecut.passes.division.indices import count
 from stagecut.passes.division.moves import CUTS, MOVES
-from stagecut.passes.division.states import Split
 from stagecut.passes.division.steps import argument, torch_name
 from stagecut.passes.division.taking import take
 
 
-def refuse_uneven(division: GraphDivision, ir: IR) -> None:
-    """The graph has the shapes of that axis's first rank. A step by tokens that names none is still right."""
-    uneven: set[fx.Node] = set()
-    tokens = division.tokens
-    for node in division.analysis.nodes[:-1]:
-        step, sources = division.steps[node], uneven.intersection(node.all_input_nodes)
+def find_uneven(nodes: Iterable[fx.Node], ir: IR) -> set[fx.Node]:
+    """Those that make or read such a value. The graph has the shapes of that axis's first rank alone."""
+    values: set[fx.Node] = set()
+    found = set()
+    for node in nodes:
+        sources, starts = values.intersection(node.all_input_nodes), _starts_uneven(node, ir)
         if torch_name(node) == "embedding" and _has_whole_rows(table := argument(node, 1, "weight"), ir):
             sources.discard(table)
-        if not sources and not _starts_uneven(node, ir):
-            continue
-        if info(node).uneven or not (node.target in (all_reduce, all_gather) or info(node).call):
-            uneven.add(node)
-        name, states = torch_name(node), [step.item(0), *map(step.wants.get, sources)]
-        names_shapes = step.edit and (name in MOVES or name in CUTS)
-        if isinstance(step.made, Split) and uneven_shapes(node, step.made.dim):
-            names_shapes = False
-        is_local = step is tokens.steps.get(node) and all(
-            not isinstance(step.wants.get(each), Split)
-            or (each in tokens.splits and is_within(step.wants[each], tokens.splits[each]))
-            for each in sources
-        )
-        is_item = not step.wants and node.all_input_nodes
-        if not is_item and (names_shapes or not is_local) and any(isinstance(each, Split) for each in states):
-            raise StagecutError(
-                f"{info(node).origin.path} is divided unevenly by TensorParallel, so its tokens cannot be "
-                "divided too. Use a tensor degree that divides its heads and hidden units."
-            )
+        if sources or starts:
+            found.add(node)
+            if starts or not (node.target in (all_reduce, all_gather, reduce_scatter) or info(node).call):
+                values.add(node)
+    return found
 
 
 def _has_whole_rows(table: fx.Node, ir: IR) -> bool:

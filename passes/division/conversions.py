@@ -49,8 +49,7 @@ class Converter:
         if want is SHARED:
             return self._call(replicate, value)
         # The ranks would each add the whole gradient, so only the first one's copy may count.
-        first = self.editor.each(int(not rank) for rank in range(self.editor.axis.size))
-        return self._call(all_reduce, self.editor.call("mul", value, first))
+        return self._call(all_reduce, self.editor.on_first_rank(value))
 
     def _call(self, collective: Any, value: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
         return self.editor.call(collective, value, self.editor.axis, *args, **kwargs)

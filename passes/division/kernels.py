@@ -13,6 +13,7 @@ from stagecut.compiler import StagecutError, info, specs
 from stagecut.passes.division import classes
 from stagecut.passes.division.labels import Label, Labels, is_pointwise, labelled
 from stagecut.passes.division.steps import is_tensor, torch_name
+from stagecut.passes.division.taking import zeros_unless
 from stagecut.passes.private import operator_of
 
 _PATTERN = re.compile(r"(\.\.\.)?[a-z_]*")
@@ -136,6 +137,7 @@ class _WithoutSizes(TorchFunctionMode):
 _HEADS = "__h_"
 #: By `kernel_name`, so that their libraries need not be installed.
 BUILT_IN = {
+    kernel_name(zeros_unless): KernelRule({0: "..."}, "..."),
     kernel_name(classes.own_indices): KernelRule({0: "..."}, "..."),
     kernel_name(classes.is_foreign): KernelRule({0: "..."}, "..."),
     kernel_name(classes.class_statistics): KernelRule({0: "..._", 1: "..."}, "..._"),

@@ -106,7 +106,7 @@ class Rules:
                 keys: list[Any] = [*range(len(before[0])), *before[1]]
                 key = keys[[*before[0], *before[1].values()].index(labels.bias)]
                 bias = node.args[key] if isinstance(key, int) else node.kwargs[key]
-                once = editor.call("mul", bias, editor.each(int(not at) for at in range(editor.axis.size)))
+                once = editor.on_first_rank(bias)
                 (node.update_arg if isinstance(key, int) else node.update_kwarg)(key, once)
 
         return Step(PARTIAL, wants, edit)

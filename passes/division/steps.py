@@ -8,6 +8,7 @@ from torch import fx
 
 from stagecut.compiler import Axis, PerRank, info, operation_name, specs
 from stagecut.passes.division.states import WHOLE, Split, State
+from stagecut.passes.division.taking import zeros_unless
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Editor:
         """Adds a call before the node. A string names a method."""
         with self.node.graph.inserting_before(self.node):
             return self.node.graph.create_node(_kind(target), target, args, kwargs)
+
+    def on_first_rank(self, value: Any) -> fx.Node:
+        """The value there, and zeros on the other ranks."""
+        return self.call(zeros_unless, value, self.each(not rank for rank in range(self.axis.size)))
 
     def become(self, target: Any, *args: Any, **kwargs: Any) -> None:
         self.node.op, self.node.target = _kind(target), target

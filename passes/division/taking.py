@@ -1,4 +1,4 @@
-"""The one operation that a divided graph adds to torch's and the collectives."""
+"""The operations that a divided graph adds to torch's and the collectives."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,3 +17,8 @@ def take(tensor: torch.Tensor, dim: int, ranges: Sequence[range]) -> torch.Tenso
         windows = tensor.narrow(dim, first.start, ranges[-1].stop - first.start).unfold(dim, len(first), step)
         return windows.movedim(-1, dim + 1).flatten(dim, dim + 1)
     return torch.cat([tensor.narrow(dim, each.start, len(each)) for each in ranges], dim)
+
+
+def zeros_unless(tensor: torch.Tensor, counts: bool) -> torch.Tensor:
+    """A rank's term of a sum in which one copy counts. A product with zero would make an infinity NaN."""
+    return tensor.masked_fill(tensor.new_full((), not counts, dtype=torch.bool), 0)

@@ -9,7 +9,7 @@ from transformers import modeling_flash_attention_utils as library
 from tests.support.models import tiny
 
 
-def _attend(query, key, value, allowed, scale, causal, window):
+def _attend(query, key, value, allowed, scale, causal, window, dropout):
     """On [..., tokens, heads, width]."""
     places = torch.arange(query.shape[-3], device=query.device)
     behind = places[:, None] - places
@@ -17,12 +17,13 @@ def _attend(query, key, value, allowed, scale, causal, window):
     allowed = allowed & (behind.abs() <= window[0]) if window[0] >= 0 else allowed
     key, value = (each.repeat_interleave(query.shape[-2] // each.shape[-2], -2) for each in (key, value))
     scores = torch.einsum("...qhw,...khw->...hqk", query, key) * scale
-    return torch.einsum("...hqk,...khw->...qhw", scores.masked_fill(~allowed, -torch.inf).softmax(-1), value)
+    weights = torch.nn.functional.dropout(scores.masked_fill(~allowed, -torch.inf).softmax(-1), dropout)
+    return torch.einsum("...hqk,...khw->...qhw", weights, value)
 
 
 def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
     allowed = torch.ones((), dtype=torch.bool, device=q.device)
-    return _attend(q, k, v, allowed, softmax_scale, causal, window_size)
+    return _attend(q, k, v, allowed, softmax_scale, causal, window_size, dropout_p)
 
 
 @torch.library.custom_op("stagecut_tests::same_sequence", mutates_args=())
@@ -44,7 +45,7 @@ def flash_attn_varlen_func(
     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
 ):  # fmt: skip
     allowed = torch.ops.stagecut_tests.same_sequence(cu_seqlens_q, len(q), max_seqlen_q, max_seqlen_k)
-    return _attend(q, k, v, allowed, softmax_scale, causal, window_size)
+    return _attend(q, k, v, allowed, softmax_scale, causal, window_size, dropout_p)
 
 
 def flash_kernels():

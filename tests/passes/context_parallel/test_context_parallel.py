@@ -157,6 +157,19 @@ def test_a_kernel_is_named_unless_it_has_a_rule(rules):
     assert ("all_gather" in operations(program.ir)) == (not rules)
 
 
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(6))
+
+    def forward(self, x):
+        return x * Doubled.apply(self.weight.masked_fill(torch.arange(6) < 2, -torch.inf)).softmax(0)
+
+
+def test_an_infinity_reaches_a_backward_of_the_users_own():
+    Trial(Net(Masked()), passes(), ids(), loss=by_row, microbatches=1).step(ids())
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
@@ -200,6 +213,23 @@ def test_each_token_gets_a_dropout_mask_of_its_own(ranks):
     assert len(set(map(tuple, first))) == 3
 
 
+def compiled_blocks_match():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    Trial(Net(), passes(after=[CompileBlocks(backend=backend)]), ids(), loss=by_row, microbatches=1).step(
+        ids()
+    )
+    return len(graphs)
+
+
+def test_divided_blocks_are_compiled_as_one_graph(ranks):
+    assert ranks.run(2, compiled_blocks_match) == [1, 1]
+
+
 def test_a_degree_that_divides_nothing_is_refused():
     with pytest.raises(sc.StagecutError, match=r"divides nothing.*Mixer cannot be opened"):
         sc.compile(Net(), passes(leaves=[Mixer]), example=ids(), loss=by_row)
@@ -215,10 +245,12 @@ def test_bad_options_are_refused(options):
         ContextParallel(**options)
 
 
-def test_heads_that_the_tensor_degree_does_not_divide_are_refused():
+def test_heads_that_the_tensor_degree_does_not_divide_get_all_tokens_and_are_named():
     case = "three heads with biases"
-    with pytest.raises(sc.StagecutError, match="Use a tensor degree that divides its heads"):
-        sc.compile(build(case), passes(after=[TensorParallel(2)]), example=batch(case))
+    trial = Trial(build(case), passes(after=[TensorParallel(2)]), batch(case), microbatches=1)
+    trial.step(batch(case))
+    [note] = notes(trial.pipe.plan)
+    assert "divides unevenly" in note
 
 
 def test_a_vocabulary_that_the_tensor_degree_does_not_divide_is_not_refused():

@@ -5,7 +5,16 @@ import torch
 import torch.distributed as dist
 
 import stagecut as sc
-from stagecut.passes import ExpertPartition, FusedLoss, Recompute, TensorParallel
+from stagecut.passes import (
+    BlockGrouping,
+    ContextParallel,
+    ExpertPartition,
+    FusedLoss,
+    LeafFusion,
+    Recompute,
+    StageAssignment,
+    TensorParallel,
+)
 from tests.passes.context_parallel.cases import notes, packed, passes
 from tests.passes.tensor_parallel.cases import batch, build
 from tests.support.flash import flash_model
@@ -89,6 +98,16 @@ def test_tensor_with_context_on_packed_rows(ranks, order, sequence):
     ranks.run(4, tensor_matches, order, sequence)
 
 
+def uneven_heads_match():
+    model = tiny("llama", num_hidden_layers=2, hidden_size=12, num_attention_heads=3, use_cache=False)
+    trial = Trial(model, passes(after=[TensorParallel(2, sequence=True)]), packed([3, 5]), microbatches=1)
+    trial.step(packed([3, 5]))
+
+
+def test_tensor_with_context_and_heads_that_do_not_divide(ranks):
+    ranks.run(4, uneven_heads_match)
+
+
 def flash_matches():
     with flash_model("llama", num_hidden_layers=2, num_key_value_heads=2) as model:
         example = batch_for("llama", rows=2, length=7, padded=True)
@@ -100,6 +119,31 @@ def flash_matches():
 
 def test_flash_attention_gets_whole_rows_of_its_heads(ranks):
     ranks.run(2, flash_matches)
+
+
+def gradients_of_equal_heads(kind):
+    """With a mask of its own, each of two equal heads gets another gradient."""
+    found, example = [], batch_for("llama", rows=1)
+    options = {"num_attention_heads": 2, "num_key_value_heads": 2, "attention_dropout": 0.5}
+    with flash_model("llama", num_hidden_layers=1, **options) as model:
+        attention = model.model.layers[0].self_attn
+        with torch.no_grad():
+            for each in (attention.q_proj, attention.k_proj, attention.v_proj):
+                each.weight[8:] = each.weight[:8]
+            attention.o_proj.weight[:, 8:] = attention.o_proj.weight[:, :8]
+        chosen = [LeafFusion(), BlockGrouping(["model.layers.0"]), kind(2), StageAssignment(1)]
+        pipe = sc.Pipeline(sc.compile(model, chosen, example=example), microbatches=1)
+        for training in (False, True):
+            pipe.train(training).zero_grad()
+            pipe.train_step(example)
+            found.append(pipe.full_gradients()["model.layers.0.self_attn.v_proj.weight"].chunk(2))
+    assert not [note for note in pipe.plan.to_dict()["notes"] if "no rule" in note]
+    return [torch.allclose(*heads, atol=1e-7) for heads in found]
+
+
+@pytest.mark.parametrize("kind", [TensorParallel, ContextParallel])
+def test_flash_attention_draws_a_dropout_mask_for_each_head(ranks, kind):
+    assert ranks.run(2, gradients_of_equal_heads, kind) == [[True, False]] * 2
 
 
 def bf16_gradients():

@@ -256,6 +256,16 @@ def test_experts_are_divided_only_if_their_terms_add_up(finish, is_divided):
     assert ("Experts (" not in notes) == is_divided
 
 
+def test_experts_stay_whole_if_only_their_weights_gradients_do_not_add_up():
+    class ClippedExperts(Experts):
+        def forward(self, x, indices, weights):
+            up, down = ClipGradient.apply(self.up)[indices], self.down[indices]
+            hidden = torch.einsum("tw,tkuw->tku", x, up).relu()
+            return torch.einsum("tku,tkwu,tk->tw", hidden, down, weights)
+
+    assert "ClippedExperts (" in "\n".join(trial([Routed(None, ClippedExperts)])["notes"])
+
+
 @pytest.mark.parametrize(("length", "capacity"), [(5, None), (5, 3), (600, None), (600, 400)])
 def test_experts_with_a_capacity_get_all_tokens(length, capacity):
     class LimitedExperts(Experts):

@@ -110,8 +110,9 @@ class Selecting(Words):
         return cross_entropy(chosen.view(-1, chosen.size(-1)), labels[:, 1:][labels[:, 1:] >= 0])
 
 
-def test_a_loss_may_select_its_tokens_by_a_mask():
-    check_pass(Selecting(), passes(), words())
+@pytest.mark.parametrize("others", [[], [ContextParallel(2)]])
+def test_a_loss_may_select_its_tokens_by_a_mask(others):
+    Trial(Selecting(), passes(after=others), words(), microbatches=1).step(words())
 
 
 class Widest(TorchDispatchMode):
