@@ -48,12 +48,13 @@ class Compilation:
         assumed: bool,
         target: Target,
         observer: Observer | None = None,
-        earlier: Substitutions | None = None,
+        earlier: "Compilation | None" = None,
     ) -> None:
         check_passes(passes)
         self.model, self.passes, self.objective = model, tuple(passes), objective
         self.example, self.assumed, self.target = example, assumed, target
-        self._substitutions = Substitutions(earlier)
+        self._substitutions = Substitutions(earlier._substitutions if earlier else None)
+        self._traced: dict[Any, Any] = earlier._traced if earlier else {}
         self.lessons = Lessons()
         for _ in range(len(passes) + _SPARE_RESTARTS):
             with self.substituted(), torch.inference_mode(False), torch.enable_grad(), unobserved():
@@ -91,6 +92,7 @@ class Compilation:
             priced_for=target.machine,
             moves_attributes=True,
             lessons=self.lessons,
+            traced=self._traced,
         )
         lowered = lower(setting, self.example)
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
@@ -140,9 +142,7 @@ class Compilation:
             )
 
     def for_target(self, target: Target, example: Any) -> "Compilation":
-        return Compilation(
-            self.model, self.passes, self.objective, example, self.assumed, target, None, self._substitutions
-        )
+        return Compilation(self.model, self.passes, self.objective, example, self.assumed, target, None, self)
 
     def substituted(self) -> AbstractContextManager[None]:
         """Within it, the model holds the modules that passes replaced or added."""

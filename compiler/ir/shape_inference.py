@@ -43,6 +43,7 @@ from stagecut.compiler.ir.effects import effect
 from stagecut.compiler.ir.experts import make_exchange, undo_exchange
 from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.saved import count_saved_once, find_saves
+from stagecut.compiler.ir.signatures import circumstances, signature
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
@@ -50,6 +51,7 @@ from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in, unflatten
 
 _UNTRACED = (rebuild, unused_inputs, keep, set_buffer, end_of_expert_calls)
+_MAX_TRACED = 20_000
 
 
 def fake_value(fake_model: FakeModel, value: TensorSpec | tuple[TensorSpec, ...]) -> Any:
@@ -183,7 +185,7 @@ class Inference:
         elif call and (call.as_graph or call.side_outputs):
             self._update_body(node)
         else:
-            self._update_by_tracing(node)
+            self._update_as_before(node)
         if details.cost_given:
             details.cost = cost
 
@@ -230,7 +232,19 @@ class Inference:
         details.effects = replace(details.effects, axes=effects.axes)
         details.call = replace(details.call, body=body, body_path=details.call.path)
 
-    def _update_by_tracing(self, node: fx.Node) -> None:
+    def _update_as_before(self, node: fx.Node) -> None:
+        """The passes run again for the real job and for each variant, mostly on the same shapes."""
+        details, known, key = info(node), self._setting.traced, signature(node)
+        if key and (key := (circumstances(self._setting), key)) in known:
+            details.value, details.effects, details.cost, details.saves = known[key]
+            self._structures.pop(node, None)
+        elif self._update_by_tracing(node) and key:
+            if len(known) >= _MAX_TRACED:
+                known.clear()
+            known[key] = details.value, details.effects, details.cost, details.saves
+
+    def _update_by_tracing(self, node: fx.Node) -> bool:
+        """Says whether the node's `signature` alone has decided the outcome."""
         details, trace, fake_model = info(node), self._session.trace, self._session.fake_model
         traced, result, given = self._traced(node)
         # A call that had a fixed shape, with these inputs of unknown size, still has.
@@ -245,6 +259,7 @@ class Inference:
             details.value = tuple(map(trace.spec, tensors))
             if not flat:
                 self._structures[node] = result
+        is_plain = isinstance(details.value, TensorSpec) and not details.value.dynamic
         details.value = _with_known_sizes(node, before)
         inputs = tensor_inputs(node)
         if node.op == "get_attr":
@@ -277,6 +292,7 @@ class Inference:
         if sum(spec.dynamic for each in inputs for spec in specs(each)) > known:
             shaped = tuple(replace(each, dynamic=bool(each.shape)) for each in specs(node))
             details.value = shaped if isinstance(details.value, tuple) else shaped[0]
+        return is_plain and traced is not None and not (details.effects.state or details.effects.reads)
 
     def _traced(self, node: fx.Node, *elsewhere: Any) -> tuple[NodeInfo | None, Any, list[torch.Tensor]]:
         try:

@@ -61,6 +61,8 @@ class Setting:
     #: Whether lowering may still add to `skeleton.moved`.
     moves_attributes: bool = False
     lessons: Lessons = field(default_factory=Lessons)
+    #: What shape inference has found for single operations, by their signatures.
+    traced: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
