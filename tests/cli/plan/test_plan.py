@@ -54,6 +54,19 @@ def test_a_plan_gives_its_tensor_degree_back_and_names_the_experts_ranks(capsys,
     assert planned(capsys, *job, "--plan", file)["mesh"] == {"stage": 2, "data": 4, "context": 1, "tensor": 2}
 
 
+def test_a_plan_gives_its_context_degree_back(capsys, llama, tmp_path):
+    job, file = [llama, "--length", "8"], tmp_path / "plan.json"
+    plan = planned(capsys, *job, "--context", "2")
+    assert plan["transfers"][0]["tensors"][0]["shape"] == [1, 4, 16]
+    file.write_text(json.dumps(plan))
+    assert planned(capsys, *job, "--plan", str(file))["mesh"] == {
+        "stage": 2,
+        "data": 1,
+        "context": 2,
+        "tensor": 1,
+    }
+
+
 def test_an_edited_plan_pins_the_placement(capsys, tmp_path):
     plan = planned(capsys, *PLAIN, "--cuts", "blocks.1", "blocks.2", "--replicas", "2", "--zero", "2")
     first, second, third = (stage["modules"] for stage in plan["stages"])

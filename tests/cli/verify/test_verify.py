@@ -148,13 +148,12 @@ def test_the_ranks_of_an_axis_that_a_pass_adds_are_counted(verify, tmp_path, cap
     assert "12 processes (3 replicas x tensor 2)" in capsys.readouterr().out
 
 
-def test_the_flags_of_the_axes(verify, tmp_path):
+@pytest.mark.parametrize("flags", ["--tensor 2 --sequence-parallel", "--context 2"])
+def test_the_flags_of_the_axes(verify, tmp_path, flags):
     transformers.Qwen3Config().save_pretrained(tmp_path)
-    status, printed = verify(
-        tmp_path, "--shrink", "--stages", 1, "--steps", 1, "--tensor", 2, "--sequence-parallel"
-    )
+    status, printed = verify(tmp_path, "--shrink", "--stages", 1, "--steps", 1, *flags.split())
     assert status == 0, printed
-    assert "1 stage(s) x 1 replica(s) x tensor 2" in printed
+    assert f"1 stage(s) x 1 replica(s) x {flags.split()[0][2:]} 2" in printed
 
 
 def test_frozen_weights_match_in_bf16_although_they_are_rounded(verify):
