@@ -26,7 +26,6 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from stagecut.testing import RankPool
 from tools.sweep_check import CRASHED, STAGES, UNTRAINABLE, WRONG, Outcome, check
 from tools.sweep_models import architectures
 from tools.sweep_results import NOT_RUN, ROOT, Check, Results, checks_of, publish, published
@@ -101,20 +100,21 @@ def main() -> int:
             with args.results.open("a") as file:
                 print(json.dumps([name, layout, *outcome]), file=file)
 
-    # In this order a sweep that is cut short is a fair sample.
-    names = sorted(filter(wanted, architectures()), key=lambda name: zlib.crc32(name.encode()))
-    if any(STAGES in wanted(name) for name in names):
-        # The forks inherit the imports and caches of a first run.
-        check("causal/llama", [STAGES])
-    gc.freeze()
-    with RankPool(preload=["tools.sweep_warm_up"]) as ranks:
-        for name in names:
-            if time.monotonic() - start > args.seconds:
-                break
-            if STAGES in wanted(name):
-                record(name, {STAGES: check_apart(name)})
-            if layouts := [each for each in wanted(name) if each != STAGES]:
-                record(name, check(name, layouts, ranks))
+    # In this order a sweep that is cut short has the causal models, and a fair sample of the others.
+    names = sorted(
+        filter(wanted, architectures()), key=lambda name: ("causal/" not in name, zlib.crc32(name.encode()))
+    )
+    # The forks inherit the imports and caches of a first run.
+    check("causal/llama", [STAGES])
+    for name in names:
+        if time.monotonic() - start > args.seconds:
+            break
+        gc.collect()
+        gc.freeze()
+        if STAGES in wanted(name):
+            record(name, {STAGES: check_apart(name)})
+        if layouts := [each for each in wanted(name) if each != STAGES]:
+            record(name, check(name, layouts))
     checks = [each for name in architectures() for each in checks_of(name, results)]
     counts = Counter(results[each].status if each in results else NOT_RUN for each in checks)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))

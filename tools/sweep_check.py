@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ from stagecut.passes import (
     StageAssignment,
     TensorParallel,
 )
+from stagecut.runtime.job.local_ranks import LocalRanks
 from stagecut.testing import RankFailure, RankPool
 from stagecut.testing.compare import ATOL, RTOL
 from tools.sweep_inputs import ROWS, Batch, Inputs, find_inputs, halves, loss_of, stand_in_loss
@@ -107,7 +109,10 @@ def check(
     ranks: RankPool | None = None,
     on_trained: Callable[[], None] = lambda: None,
 ) -> dict[str, Outcome]:
-    """One reference serves all the layouts. `STAGES` runs in this process, and the others on `ranks`."""
+    """One reference serves all the layouts. `STAGES` runs in this process, and the others on two ranks.
+
+    Without `ranks` the model is compiled here, and the ranks are forked with the program in hand.
+    """
     outcomes = _check_in(torch.float32, name, layouts, ranks, on_trained)
     if wrong := [layout for layout, each in outcomes.items() if each.status == WRONG]:
         # Sums in another order differ by rounding, which fp64 all but removes. A fault stays.
@@ -136,9 +141,8 @@ def _check_in(
         job = name, dtype, layout, inputs, expected
         if layout == STAGES:
             return _compare(*job)
-        assert ranks is not None, f"{layout} runs on real processes"
         try:
-            everyones = ranks.run(DEGREE, _compare, *job)
+            everyones = ranks.run(DEGREE, _compare, *job) if ranks else _compare_on_forks(*job)
         except RankFailure as failure:
             return Outcome(CRASHED, _describe(failure)[-300:])
         return max(everyones, key=lambda each: (STATUSES.index(each.status), each.kept or 0))
@@ -158,22 +162,68 @@ def _built(name: str, dtype: torch.dtype) -> nn.Module:
 
 def _compare(name: str, dtype: torch.dtype, layout: str, inputs: Inputs, expected: Gradients) -> Outcome:
     gc.collect()  # The last pipeline's sockets and threads go with it.
-    model, parts = copy.deepcopy(_built(name, dtype)), halves(inputs.batch)
     try:
-        if layout == EXPERTS:
-            program, batch = _with_experts_divided(model, inputs, expected), parts[dist.get_rank()]
-        elif layout == STAGES:
-            program = _compile(model, inputs, StageAssignment(stages=2))
-            batch = inputs.batch if inputs.is_guessable else sc.Microbatches(parts)
-        else:
-            # A guessed example would cost one more lowering.
-            given = inputs._replace(is_guessable=False)
-            program, batch = _compile(model, given, MODES[layout], StageAssignment(1)), sc.Microbatches(parts)
-        pipe = sc.Pipeline(program, microbatches=1 if layout == EXPERTS else 2, device="cpu")
+        program = _program(copy.deepcopy(_built(name, dtype)), layout, inputs, expected)
+    except Exception as error:
+        return _failure(error)
+    return _train(program, layout, inputs, expected)
+
+
+def _compare_on_forks(
+    name: str, dtype: torch.dtype, layout: str, inputs: Inputs, expected: Gradients
+) -> list[Outcome]:
+    try:
+        program = _program(copy.deepcopy(_built(name, dtype)), layout, inputs, expected)
+    except Exception as error:
+        return [_failure(error)]
+    compilation = program._compilation
+
+    def as_compiled(target: sc.Target, example: Batch) -> Any:
+        """A `Pipeline` compiles again in case the job or the model has changed. Neither has."""
+        assert target == compilation.target
+        return compilation
+
+    def work() -> Outcome:
+        gc.freeze()  # A collection would copy every page that the fork shares.
+        with mock.patch.object(compilation, "for_target", as_compiled):
+            return _train(program, layout, inputs, expected)
+
+    with LocalRanks("fork") as forks:
+        results, failures = forks.run_once(DEGREE, work, on_gpus=False)
+    if failures:
+        raise RankFailure({rank: str(failure or "the process died") for rank, failure in failures.items()})
+    return list(results.values())
+
+
+def _program(model: nn.Module, layout: str, inputs: Inputs, expected: Gradients) -> sc.Program:
+    if layout == EXPERTS:
+        return _with_experts_divided(model, inputs, expected)
+    if layout == STAGES:
+        return _compile(model, inputs, None, StageAssignment(stages=2))
+    # A guessed example would cost one more lowering.
+    given, target = inputs._replace(is_guessable=False), _target(microbatches=2)
+    return _compile(model, given, target, MODES[layout], StageAssignment(1))
+
+
+def _target(microbatches: int) -> sc.Target:
+    return sc.Target(world_size=DEGREE, microbatches=microbatches, device="cpu")
+
+
+def _failure(error: Exception) -> Outcome:
+    return Outcome(REFUSED if isinstance(error, sc.StagecutError) else CRASHED, _describe(error))
+
+
+def _train(program: sc.Program, layout: str, inputs: Inputs, expected: Gradients) -> Outcome:
+    parts = halves(inputs.batch)
+    batch: Any = inputs.batch if layout == STAGES and inputs.is_guessable else sc.Microbatches(parts)
+    if layout == EXPERTS:
+        batch = parts[dist.get_rank()]
+    try:
+        pipe = sc.Pipeline(program, microbatches=1 if layout == EXPERTS else 2, device="cpu", timeout=300)
         torch.manual_seed(0)
         actual = {"loss": pipe.train_step(batch).float()} | pipe.full_gradients()
     except Exception as error:
-        return Outcome(REFUSED if isinstance(error, sc.StagecutError) else CRASHED, _describe(error))
+        return _failure(error)
     try:
         torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
         if layout in MODES:
@@ -206,11 +256,15 @@ def _share_kept(program: sc.Program, pipe: sc.Pipeline) -> float | None:
     return round(sum(own[name].numel() for name in names) / total, 3) if total else None
 
 
-def _compile(model: nn.Module, inputs: Inputs, *passes: Any) -> sc.Program:
+def _compile(model: nn.Module, inputs: Inputs, target: sc.Target | None, *passes: Any) -> sc.Program:
     example = None if inputs.is_guessable else halves(inputs.batch)[0]
     loss = None if "labels" in inputs.batch else stand_in_loss
     return sc.compile(
-        model, [LeafFusion(), BlockGrouping(), FuseKernels(), *passes], example=example, loss=loss
+        model,
+        [LeafFusion(), BlockGrouping(), FuseKernels(), *passes],
+        example=example,
+        loss=loss,
+        target=target,
     )
 
 
@@ -222,7 +276,9 @@ def _with_experts_divided(model: nn.Module, inputs: Inputs, expected: Gradients)
         if re.search("(?<!Shared)Experts$", type(module).__name__)
         and any(expected.get(key) is not None for key, _ in module.named_parameters(path))
     }
-    program = _compile(model, inputs, ExpertPartition(DEGREE), StageAssignment(stages=1))
+    program = _compile(
+        model, inputs, _target(microbatches=1), ExpertPartition(DEGREE), StageAssignment(stages=1)
+    )
     if missed := wanted - {layer["path"] for layer in program.plan.to_dict()["experts"]}:
         raise LookupError(f"{min(missed)} was left whole")
     return program
