@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Self
 
@@ -10,13 +11,22 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from stagecut.adapter.peft_base import base_weights
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.program import Compilation, Program
 from stagecut.compiler.target import Target
 from stagecut.runtime.backward.weight_gradients import deferred_weights
 from stagecut.runtime.batches import Microbatches
-from stagecut.runtime.checkpoint import TrainingState, load_checkpoint, read_choices, save_checkpoint
+from stagecut.runtime.checkpoint import (
+    BackgroundSaves,
+    Base,
+    PerParameter,
+    Save,
+    TrainingState,
+    load_checkpoint,
+    read_choices,
+)
 from stagecut.runtime.checkpoint.trained import trained_in
 from stagecut.runtime.job.agreement import barrier, gather_objects, on_all_ranks
 from stagecut.runtime.job.failures import FailureWatch
@@ -111,7 +121,9 @@ class Pipeline:
                 source.close()
             shared.find_parted()
             self._engine = Engine(compilation, mesh, self._store, self._watch, shared)
+            self._base = Base(base_weights(self._model, placement.parameters), self._store.shards)
         self._shards = self._store.shards
+        self._saves = BackgroundSaves(mesh)
         refuse_unfit_optimizers(self._shards, placement, mesh)
 
     def _open_source(
@@ -222,18 +234,48 @@ class Pipeline:
         with self._watch.guard():
             return gather_objects(value, self._mesh.host_group)
 
-    def save(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None, extra: Any = None) -> None:
-        """Writes a checkpoint that any layout can load. The folder's previous one stays whole until then."""
-        with self._watch.guard():
-            save_checkpoint(folder, self._training_state(), optimizer, extra)
+    def save(
+        self,
+        folder: Folder,
+        optimizer: torch.optim.Optimizer | None = None,
+        extra: Any = None,
+        *,
+        per_parameter: PerParameter | None = None,
+        base: bool = False,
+        wait: bool = True,
+    ) -> Future[None] | None:
+        """Writes a checkpoint that any layout can load. The folder's previous one stays whole until then.
 
-    def load(self, folder: Folder, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        """Restores weights, optimizer state and random state, and returns the `extra` that was saved."""
+        With `wait=False` it returns once the state is copied, and the future ends when the checkpoint is
+        whole. `per_parameter` holds tensors that are divided as the parameters are, as in
+        `{"ema": {name: tensor}}`. `base=True` also writes the unchanged base of a peft adapter.
+        """
         with self._watch.guard():
+            self._saves.finish()
+            left_out = None if base else self._base
+            save = Save(folder, self._training_state(), optimizer, extra, per_parameter or {}, left_out, wait)
+            if not wait:
+                return self._saves.start(save)
+            save.write()
+        return None
+
+    def load(
+        self,
+        folder: Folder,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        per_parameter: PerParameter | None = None,
+    ) -> Any:
+        """Restores weights, optimizer state and random state, and returns the `extra` that was saved.
+
+        It fills the tensors of `per_parameter` in place.
+        """
+        with self._watch.guard():
+            self._saves.finish()
             if self._store.without_master:
                 self._store.lacks_masters()
                 self._store.add_masters(trained_in(folder, self._mesh))
-            extra = load_checkpoint(folder, self._training_state(), optimizer)
+            extra = load_checkpoint(folder, self._training_state(), optimizer, per_parameter or {})
             self._store.weights_changed()
         warn_if_planned_differently(read_choices(folder), self.plan._choices(), folder)
         return extra

@@ -122,6 +122,9 @@ class RunFolder:
             raise StagecutError(f"{self.path} is at step {saved}, past the {steps} asked for. Raise --steps.")
         return earlier, changes
 
+    def unwritable(self, error: OSError) -> str:
+        return f"Writing to {self.path} failed: {error}. Make room, and run again."
+
     def _unusable(self, error: OSError) -> StagecutError:
         return StagecutError(f"--output {self.path} cannot be used: {error.strerror}. Give another folder.")
 

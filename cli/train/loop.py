@@ -22,11 +22,13 @@ from stagecut.cli.options import Layout
 from stagecut.cli.train.choices import agreed_choices
 from stagecut.cli.train.companions import copy_companions
 from stagecut.cli.train.folder import Run, RunFolder
+from stagecut.cli.train.idle_adapters import IdleAdapters
 from stagecut.cli.train.model import Trainee, load_trainee
 from stagecut.cli.train.optimizer import build_optimizer, learning_rate
 from stagecut.cli.train.options import TrainOptions
 from stagecut.cli.train.progress import Reporter, StepRecord
 from stagecut.cli.train.resume import load_newest, newest_plan
+from stagecut.cli.train.saving import Saver
 from stagecut.cli.train.setup import describe_run, start_pipeline
 from stagecut.cli.train.signals import StopRequest
 from stagecut.cli.train.work import Work, load_work
@@ -105,6 +107,7 @@ class _Loop:
         self._options, self._work, self._pipe = options, work, pipe
         self._folder, self._run, self._reporter = folder, run, reporter
         self.optimizer = build_optimizer(pipe, options)
+        self._saver, self._idle = Saver(options, pipe, folder, run, reporter), IdleAdapters(pipe, reporter)
         self._companions, self._remarked = trainee.companions, 0
         self._microbatches: int = pipe.plan.to_dict()["microbatches"]
 
@@ -113,6 +116,7 @@ class _Loop:
         result = TrainResult(folder.path, start, steps)
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(StopRequest(self._reporter.stopping))
+            stack.enter_context(self._saver)
             if not start:
                 self._on_first_rank(lambda: folder.write(self._run))
             stack.enter_context(self._reporter.running(folder.logs, start, steps))
@@ -125,10 +129,17 @@ class _Loop:
                 result.signal = self._agreed(stop) if step < steps else 0
                 last = step == steps or bool(result.signal)
                 self._reporter.trained(record, last or step == start + 1 or _due(step, options.log_every))
+                if step == start + 1:
+                    self._idle.report(step, step)
                 if step == steps or _due(step, options.eval_every):
                     self._evaluate(result, stop)
                 if result.signal or _due(step, options.save_every) or (last and options.save_every):
-                    self._save(step)
+                    self._saver.start(step, self.optimizer, self._work.training.state())
+                else:
+                    self._saver.poll()
+            self._saver.finish()
+            if result.step > start + 1:
+                self._idle.report(start + 1, result.step)
             if result.signal:
                 self._reporter.say(f"Stopped after step {result.step}. Run the same command to go on.")
             else:
@@ -150,6 +161,7 @@ class _Loop:
         rate = learning_rate(options, step, work.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
+        self._idle.observe()
         self.optimizer.step()
         self._pipe.zero_grad()
         return StepRecord(step, loss, norm, rate, batch.tokens, time.perf_counter() - began)
@@ -182,18 +194,13 @@ class _Loop:
     def _require_finite(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
+                self._saver.finish()
                 saved = self._run.checkpoints
                 kept = f"The last checkpoint is from step {saved[-1]}" if saved else "There is no checkpoint"
                 raise StagecutError(
                     f"The {name} is {value} at step {step}, so training stopped without saving. "
                     f"{kept}. Check the data and the starting weights, or run again with a lower --lr."
                 )
-
-    def _save(self, step: int) -> None:
-        self._pipe.save(self._folder.checkpoint(step), self.optimizer, self._work.training.state())
-        self._run.checkpoints = [*self._run.checkpoints, step][-self._options.keep_checkpoints :]
-        self._on_first_rank(lambda: self._folder.write(self._run))
-        self._reporter.say(f"Saved {self._folder.checkpoint(step)}")
 
     def _export(self) -> None:
         path = self._folder.path
@@ -222,7 +229,7 @@ class _Loop:
             if self._pipe.rank == 0:
                 write()
         except OSError as error:
-            failure = f"Writing to {self._folder.path} failed: {error}. Make room, and run again."
+            failure = self._folder.unwritable(error)
         if failure := self._pipe.gather(failure)[0]:
             raise StagecutError(failure)
 

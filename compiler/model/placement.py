@@ -112,6 +112,8 @@ class Placement:
     experts: tuple[ExpertLayer, ...]
     #: The plain tensor attributes that stay on the host.
     host_attributes: frozenset[str] = frozenset()
+    #: For each module with `get_extra_state` and `set_extra_state`, the stages that run it.
+    extra_state_stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     #: The mesh axes that passes added, outermost first.
     axes: tuple[Axis, ...] = ()
     layouts: Mapping[str, ParameterLayout] = field(default_factory=dict)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from torch import nn
+
 from stagecut.compiler.execution.interpreter import unit_name
 from stagecut.compiler.graph.nodes import info, is_under
 from stagecut.compiler.ir.ir import IR
@@ -64,6 +66,24 @@ def _unused_units(ir: IR, piece_of: Mapping[str, int]) -> Iterator[Unit]:
             yield Unit(f"{place}:{path}", place, (name,))
 
 
+def _has_extra_state(module: nn.Module) -> bool:
+    names = ("get_extra_state", "set_extra_state")
+    return all(getattr(type(module), name) is not getattr(nn.Module, name) for name in names)
+
+
+def _stages_of(path: str, ir: IR, pieces: list[Piece], holders: Mapping[str, set[int]]) -> tuple[int, ...]:
+    """Those that run some of a module. If the example does not use it, those that hold its weights."""
+    running = {
+        ir.piece_stages[each.index]
+        for each in pieces
+        for node in each.nodes
+        if is_under(info(node).origin.path, path)
+        or (node.op == "call_module" and is_under(path, str(node.target)))
+    }
+    holding = {stage for name, stages in holders.items() if is_under(name, path) for stage in stages}
+    return tuple(sorted(running or holding or {0}))
+
+
 def place(ir: IR, pieces: list[Piece]) -> Placement:
     skeleton = ir.setting.skeleton
     units = units_of(pieces)
@@ -105,6 +125,11 @@ def place(ir: IR, pieces: list[Piece]) -> Placement:
         units=tuple(units.values()),
         experts=tuple(ir.experts.values()),
         host_attributes=frozenset(skeleton.host_attributes()),
+        extra_state_stages={
+            path: _stages_of(path, ir, pieces, holders)
+            for path, module in skeleton.model.named_modules()
+            if _has_extra_state(module)
+        },
         axes=ir.axes,
         layouts=dict(ir.layouts),
     )

@@ -17,10 +17,14 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in row-major order, on the tensor's device. A contiguous one is not copied."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The elements in row-major order. A dense CPU tensor is not copied."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+    return flat_bytes(tensor.detach().cpu()).numpy().data
 
 
 def encode(value: Any, where: str) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.plan_file import CHECKPOINT_MANIFEST
 
-VERSION = 1
+VERSION = 2
 INDEX = "index.json"
 _NEXT_MANIFEST = "next-manifest.json"
 _DATA_FOLDER = re.compile(r"stagecut-[0-9a-f]{32}")

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from stagecut.runtime.checkpoint.base import Identities, merge_identities, own_identities, require_same_base
 from stagecut.runtime.checkpoint.codec import unpack, unpack_sparse
+from stagecut.runtime.checkpoint.extra_state import extra_states_to_load
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
 from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
 from stagecut.runtime.checkpoint.parts import read_parts, read_whole
+from stagecut.runtime.checkpoint.per_parameter import PerParameter, per_parameter_to_load
 from stagecut.runtime.checkpoint.randomness import derive_generators, restore_generators
 from stagecut.runtime.checkpoint.storage import Reader
 from stagecut.runtime.job.agreement import AgreedError
@@ -20,14 +23,22 @@ from stagecut.runtime.job.file_steps import gather_results
 
 
 def load_checkpoint(
-    folder: str | os.PathLike[str], state: TrainingState, optimizer: Optimizer | None = None
+    folder: str | os.PathLike[str],
+    state: TrainingState,
+    optimizer: Optimizer | None,
+    per_parameter: PerParameter,
 ) -> Any:
     """Collective. Returns the saved `extra`. A refusal is raised on every rank and changes nothing."""
     mesh, refused = state.mesh, f"Nothing was loaded from {folder}."
     load = _Load(state)
-    found = gather_results(mesh, refused, lambda: load.check(Path(folder), optimizer))
+    found = gather_results(mesh, refused, lambda: load.check(Path(folder), optimizer, per_parameter))
     if len(set(found)) > 1:
         raise AgreedError(f"{refused} The ranks see different checkpoints. Pass the same folder on all.")
+    if load.base:
+        terms = gather_results(mesh, refused, lambda: own_identities(load.base, state.shards), to_first=True)
+        gather_results(
+            mesh, refused, lambda: require_same_base(load.base, merge_identities(terms)) if terms else None
+        )
     gather_results(mesh, refused, load.read_values)
     gather_results(mesh, f"Loading from {folder} stopped partway; load again before training.", load.apply)
     return load.extra
@@ -37,7 +48,7 @@ class _Load:
     def __init__(self, state: TrainingState) -> None:
         self._state, self._mesh = state, state.mesh
 
-    def check(self, folder: Path, optimizer: Optimizer | None) -> str:
+    def check(self, folder: Path, optimizer: Optimizer | None, per_parameter: PerParameter) -> str:
         """Checks the checkpoint's fit and this rank's share of its bytes, and returns its identity."""
         mesh, manifest = self._mesh, read_manifest(folder)
         index = read_index(manifest)
@@ -52,8 +63,11 @@ class _Load:
             mesh.rank if self._same_ranks else self._firsts[mesh.data_rank * self._same_replicas]
         )
 
-        same_experts = index["expert_degree"] == mesh.expert_degree
-        parts = parts_to_load(self._state, index["model"], self._same_replicas and same_experts)
+        self.base: Identities = index.get("base", {})
+        same_copies = self._same_replicas and index["expert_degree"] == mesh.expert_degree
+        parts = parts_to_load(self._state, index["model"], same_copies, self.base)
+        parts += per_parameter_to_load(per_parameter, self._state.shards, index["tensors"])
+        self._extra_keys = extra_states_to_load(self._state, index, same_copies, self._same_ranks)
         self._parts = [part for part in parts if part.data.layout == torch.strided]
         self._sparse = [part for part in parts if part.data.layout != torch.strided]
         self._optimizer = None
@@ -72,6 +86,9 @@ class _Load:
         self.extra = unpack(read_whole(own["extra"], self._reader))
         source = own if self._same_ranks else self._ranks[0]
         self._generators = unpack(read_whole(source["generators"], self._reader))
+        self._extra_states = {
+            path: unpack(read_whole(key, self._reader)) for path, key in self._extra_keys.items()
+        }
         taken = [self._ranks[rank] for rank in self._firsts]
         lost = {rank["extra"] for rank in self._ranks} - {rank["extra"] for rank in taken}
         if lost and not self._same_ranks and self._mesh.rank == 0:
@@ -89,4 +106,6 @@ class _Load:
             part.data.resize_as_sparse_(value).copy_(value)
         if self._optimizer is not None:
             self._optimizer.apply()
+        for path, value in self._extra_states.items():
+            self._state.model.get_submodule(path).set_extra_state(value)
         (restore_generators if self._same_ranks else derive_generators)(self._generators, self._mesh)

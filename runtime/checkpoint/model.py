@@ -1,6 +1,6 @@
 """A model's weights and persistent buffers, under their original names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,9 +30,13 @@ class TrainingState:
     choices: dict[str, Any] = field(default_factory=dict)
 
 
+def weight_key(name: str) -> str:
+    return f"model/{name}"
+
+
 def weights_to_write(state: TrainingState) -> list[Part]:
     shards = state.shards.items()
-    return [part for name, shard in shards for part in Part.owned(f"model/{name}", shard.parameter, shard)]
+    return [part for name, shard in shards for part in Part.owned(weight_key(name), shard.parameter, shard)]
 
 
 def buffers_to_write(state: TrainingState) -> dict[str, Part]:
@@ -50,18 +54,20 @@ def describe_model(state: TrainingState, buffer_keys: Sequence[Mapping[str, str]
     buffers = {}
     for name in _persistent_buffers(state):
         by_replica = [keys[name] for keys in buffer_keys if name in keys]
-        buffers[name] = {"by_replica": by_replica, "default": by_replica[_first_user(name, state)]}
+        buffers[name] = {"by_replica": by_replica, "default": by_replica[first_user(name, state)]}
     return {"shapes": _shapes(state), "buffers": buffers}
 
 
-def parts_to_load(state: TrainingState, saved: dict[str, Any], same_replicas: bool) -> list[Part]:
-    """Every weight and buffer of this rank. Refuses another model's checkpoint.
+def parts_to_load(
+    state: TrainingState, saved: dict[str, Any], same_replicas: bool, base: Collection[str]
+) -> list[Part]:
+    """Every buffer of this rank, and every weight but those of `base`. Refuses another model's checkpoint.
 
     A sparse buffer is stored packed, and cannot be read in place.
     """
     _require_same_shapes(saved["shapes"], _shapes(state))
-    shards = state.shards.items()
-    parts = [part for name, shard in shards for part in Part.held(f"model/{name}", shard.parameter, shard)]
+    shards = [(name, shard) for name, shard in state.shards.items() if name not in base]
+    parts = [part for name, shard in shards for part in Part.held(weight_key(name), shard.parameter, shard)]
     for name, buffer in _persistent_buffers(state).items():
         entry = saved["buffers"][name]
         key = entry["by_replica"][state.mesh.data_rank] if same_replicas else entry["default"]
@@ -80,7 +86,7 @@ def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
     return buffers
 
 
-def _first_user(buffer: str, state: TrainingState) -> int:
+def first_user(buffer: str, state: TrainingState) -> int:
     """The first replica that updates a buffer: not all of them run a partitioned expert."""
     for layer in state.placement.experts if not state.mesh.alone else ():
         for index, member in enumerate(layer.members):

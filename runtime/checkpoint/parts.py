@@ -55,13 +55,14 @@ class Part:
         return dcp.ChunkStorageMetadata(torch.Size(self.region.offsets), torch.Size(self.region.sizes))
 
 
-def write_parts(parts: Iterable[Part], data: Path, rank: int) -> list[Chunk]:
-    """Writes this rank's file. Does not communicate."""
-    filled = [part for part in parts if part.region.numel]
-    extents = write_file((part.data for part in filled), data, rank)
+def write_parts(
+    parts: Iterable[Part], contents: Iterable[Iterable[memoryview]], data: Path, rank: int
+) -> list[Chunk]:
+    """Writes this rank's file from each part's bytes. Does not communicate."""
+    extents = write_file(contents, data, rank)
     return [
         Chunk(part.key, str(part.data.dtype), part.shape, part.region.offsets, part.region.sizes, extent)
-        for part, extent in zip(filled, extents, strict=True)
+        for part, extent in zip(parts, extents, strict=True)
     ]
 
 

@@ -43,7 +43,8 @@ class Chunk(NamedTuple):
     extent: Extent
 
 
-def write_file(tensors: Iterable[torch.Tensor], data: Path, rank: int) -> list[Extent]:
+def write_file(contents: Iterable[Iterable[memoryview]], data: Path, rank: int) -> list[Extent]:
+    """`contents` has each chunk's bytes, in runs."""
     if not data.is_dir():
         raise StagecutError(
             f"{data}, which rank 0 made, is not visible here. "
@@ -51,10 +52,12 @@ def write_file(tensors: Iterable[torch.Tensor], data: Path, rank: int) -> list[E
         )
     extents = []
     with rank_file(data, rank).open("wb") as file:
-        for tensor in tensors:
-            content = bytes_of(tensor)
-            extents.append(Extent(rank, file.tell(), len(content), zlib.crc32(content)))
-            file.write(content)
+        for runs in contents:
+            start, crc32 = file.tell(), 0
+            for run in runs:
+                crc32 = zlib.crc32(run, crc32)
+                file.write(run)
+            extents.append(Extent(rank, start, file.tell() - start, crc32))
         file.flush()
         os.fsync(file.fileno())
     return extents

@@ -156,6 +156,7 @@ class Mesh:
 
         #: All ranks, on Gloo: for `agreement`, and for messages to `host_peers` that must not wait for a GPU.
         self.host_group = new_host_group(timeout)
+        self._background_group: dist.ProcessGroup | None = None
         self.host_peers = hypercube.neighbours(self.rank, self.world_size)
         self._job_groups = {} if self.alone else _JOB_GROUPS.setdefault(dist.group.WORLD, {})
         self._asked_for: Counter[Hashable] = Counter()
@@ -245,6 +246,14 @@ class Mesh:
     def _backend(self) -> str:
         return "nccl" if self.device.type == "cuda" else "gloo"
 
+    def background_group(self) -> dist.ProcessGroup | None:
+        """A second host group, for one thread beside the training. All ranks first ask at the same point.
+
+        A failure of the training leaves it open, so that a save which has begun can end.
+        """
+        self._background_group = self._background_group or new_host_group(self.timeout)
+        return self._background_group
+
     def connect_hosts(self, peers: Iterable[int]) -> None:
         """Adds to `host_peers`. Each of them must add this rank at the same point.
 
@@ -273,9 +282,10 @@ class Mesh:
         self._job_groups.clear()
 
     def close(self) -> None:
-        """Frees the host group's sockets and threads. It waits for no other rank."""
-        group, self.host_group = self.host_group, None
-        if group is not None:
+        """Frees the host groups' sockets and threads. It waits for no other rank."""
+        groups = self.host_group, self._background_group
+        self.host_group = self._background_group = None
+        for group in filter(None, groups):
             with suppress(ValueError):  # It has ended with the job.
                 dist.destroy_process_group(group)
 

@@ -142,7 +142,10 @@ def test_stages_experts_zero_3_zero_bubble_recomputation_and_muon_together(gpus)
 
 def resume_in_another_layout(folder, muon):
     comparison = Comparison(llama(), passes_for(1), muon, precision="bf16", zero=3).train(2)
-    comparison.pipe.save(folder, comparison.optimizer)
+    if muon:
+        comparison.pipe.save(folder, comparison.optimizer)
+    else:
+        comparison.pipe.save(folder, comparison.optimizer, wait=False).result()
     comparison.lay_out(passes_for(2), precision="bf16", schedule="zb1p")
     comparison.pipe.load(folder, comparison.optimizer)
     comparison.train(1)

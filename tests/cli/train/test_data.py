@@ -1,6 +1,7 @@
 """What `stagecut train` makes of the data, from the rows to the exported folder."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -147,21 +148,23 @@ def test_a_multimodal_model_keeps_its_processor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "targets", "adapted"),
+    ("config", "targets", "adapted", "idle"),
     [
-        (transformers.MambaConfig(**SMALL), (), "in_proj"),
+        (transformers.MambaConfig(**SMALL), (), "in_proj", ["backbone.layers.*.mixer.dt_proj"] * 2),
         (
             tiny_config("mixtral", vocab_size=64, num_hidden_layers=2),
             ("gate_up_proj", "down_proj"),
             "experts",
+            [],
         ),
     ],
     ids=["mamba", "fused experts"],
 )
-def test_lora_trains_and_loads_in_peft(settings, tmp_path, config, targets, adapted):
+def test_lora_trains_and_loads_in_peft(settings, tmp_path, capsys, config, targets, adapted, idle):
     more = {"eval_data": tmp_path / "pairs.jsonl", "in_process": True, "pad_multiple": 16}
     options = settings(config, lora_rank=2, lora_targets=targets, **more)
     result = train(options, stages=2)
+    assert re.findall(r"got no gradient in step(?: 1|s 1 to 3): (\S+)\. ", capsys.readouterr().out) == idle
     assert result.eval_losses[3] < result.eval_losses[0] - 1e-4
     model = peft.AutoPeftModelForCausalLM.from_pretrained(options.output)
     assert loss_on_all_pairs(model).item() == pytest.approx(result.eval_losses[3], rel=1e-5)

@@ -1,10 +1,12 @@
 import contextlib
+import errno
 import json
 import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import peft
@@ -21,7 +23,7 @@ from stagecut.cli.train.model import load_trainee
 from stagecut.cli.train.optimizer import learning_rate
 from stagecut.cli.train.progress import Reporter
 from stagecut.cli.training import TrainOptions, train
-from stagecut.runtime.checkpoint import read_choices
+from stagecut.runtime.checkpoint import parts, read_choices
 from tests.cli.data.test_tokens import cache  # noqa: F401
 from tests.support.language import (
     RELEASED_LOSSES,
@@ -165,7 +167,8 @@ def train_and_count(*arguments):
 
 def test_a_host_connects_to_its_neighbours_and_not_to_all(settings, ranks, cache):  # noqa: F811
     layout = {"stages": 2, "replicas": 2}
-    assert ranks.run(4, train_and_count, settings(steps=2, save_every=1), layout, cache) == [2] * 4
+    # To each of two neighbours, one socket for training and one for saves in the background.
+    assert ranks.run(4, train_and_count, settings(steps=2, save_every=1), layout, cache) == [2 * 2] * 4
 
 
 def test_a_signal_to_one_rank_stops_all_and_resumes_to_the_same_weights(settings, ranks, cache):  # noqa: F811
@@ -272,7 +275,7 @@ def test_lora_in_bf16_exports_an_fp32_adapter_for_the_unrounded_base(models, set
         assert loss < loss_on_all_pairs(base).item() - 0.01
         torch.testing.assert_close(model.unload().state_dict(), base.state_dict(), rtol=0, atol=0)
 
-    # Each resumes from the checkpoint before, whose base is in the other dtype.
+    # Each resumes from the checkpoint before, whose run held the base in the other dtype.
     for steps, precision in [(3, "bf16"), (5, "fp32"), (7, "bf16")]:
         options = settings(lora_rank=2, eval_data=models["data"], in_process=True, steps=steps)
         assert_exported(options, train(options, stages=2, precision=precision))
@@ -320,6 +323,29 @@ def test_a_non_finite_gradient_reaches_no_checkpoint(settings, monkeypatch):
         train(broken)
     assert list(train(broken).losses) == [3, 4]
     assert_identical(broken, whole)
+
+
+def test_a_run_trains_while_it_saves_and_lists_only_whole_checkpoints(settings, monkeypatch):
+    options, trained, write_file = settings(steps=4, save_every=2), Reporter.trained, parts.write_file
+    third_step, listed = threading.Event(), []
+
+    def noting(self, record, print_line):
+        trained(self, record, print_line)
+        if record.step == 3:
+            listed.append(RunFolder(options.output).read().checkpoints)
+            third_step.set()
+
+    def late_and_then_full(contents, data, rank):
+        assert third_step.wait(60)
+        if data.parent.name == "step-4":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_file(contents, data, rank)
+
+    monkeypatch.setattr(Reporter, "trained", noting)
+    monkeypatch.setattr(parts, "write_file", late_and_then_full)
+    with pytest.raises(StagecutError, match=r"step-4 failed.*No space left"):
+        train(options)
+    assert [*listed, RunFolder(options.output).read().checkpoints] == [[], [2]]
 
 
 def test_an_output_folder_belongs_to_one_run(models, settings, tmp_path):

@@ -1,18 +1,23 @@
 """Saves that stop partway, and checkpoints that must be refused."""
 
 import contextlib
+import functools
 import json
 import os
 import pickle
 import resource
 import shutil
 import signal
+import threading
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import stagecut as sc
+from stagecut.runtime.checkpoint import parts
+from stagecut.runtime.job.local_ranks import LocalRanks
 from stagecut.testing import RankFailure, run_on_ranks
 from tests.runtime.checkpoint.test_checkpoint import (
     assert_identical,
@@ -44,7 +49,17 @@ def refused_unchanged(pipe, optimizer, match):
     )
 
 
-def test_the_folder_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path, monkeypatch):
+def save(wait, pipe, *args, **kwargs):
+    """In the foreground or on a thread, to its end."""
+    future = pipe.save(*args, **kwargs, wait=wait)
+    return future if wait else future.result()
+
+
+both_ways = pytest.mark.parametrize("wait", [True, False], ids=["blocking", "background"])
+
+
+@both_ways
+def test_the_folder_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path, monkeypatch, wait):
     pipe, optimizer = trained()
     folder, states, moments = tmp_path / "run", [local_state(pipe, optimizer)], []
     pipe.save(folder, optimizer, extra=0)
@@ -61,7 +76,7 @@ def test_the_folder_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path,
     with monkeypatch.context() as patch:
         for name in ("fsync", "replace", "unlink", "rmdir"):
             patch.setattr(os, name, copying_the_folder_first(getattr(os, name)))
-        pipe.save(folder, optimizer, extra=1)
+        save(wait, pipe, folder, optimizer, extra=1)
     found = []
     for moment in moments:
         found.append(pipe.load(moment, optimizer))
@@ -86,9 +101,43 @@ def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path):
     assert small_pipeline().load(tmp_path) == "first"
 
 
-def fail_to_save_on_one_rank(folder):
+def die_in_a_background_save(folder):
     pipe, optimizer = trained(zero=3)
     pipe.save(folder, optimizer, extra="first")
+    if dist.get_rank() == 3:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    error = pipe.save(folder, optimizer, extra="second", wait=False).exception()
+    (folder / f"error-{dist.get_rank()}").write_text(str(error))
+    # Nobody leaves, so rank 0, which is not the dead rank's neighbour, has to be told.
+    while len(list(folder.glob("error-*"))) < 3:
+        time.sleep(0.01)
+
+
+def test_a_rank_killed_in_a_background_save_fails_it_on_all_others(tmp_path):
+    with pytest.raises(RankFailure, match="died"):
+        run_on_ranks(4, die_in_a_background_save, tmp_path)
+    assert all("A rank died" in (tmp_path / f"error-{rank}").read_text() for rank in range(3))
+    assert small_pipeline().load(tmp_path) == "first"
+
+
+def leave_during_a_save(folder):
+    write_file = parts.write_file
+    parts.write_file = lambda *args: threading.main_thread().join() or write_file(*args)
+    pipe, optimizer = trained(zero=3)
+    pipe.save(folder, optimizer, extra="last", wait=False)
+
+
+def test_a_save_outlasts_its_pipeline_the_process_group_and_the_script(tmp_path):
+    with LocalRanks("forkserver") as local:
+        local.context.set_forkserver_preload(["stagecut", "torch._dynamo"])
+        replies = local.run_once(2, functools.partial(leave_during_a_save, tmp_path), on_gpus=False)
+    assert not replies.failures
+    assert small_pipeline().load(tmp_path) == "last"
+
+
+def fail_to_save_on_one_rank(folder, wait):
+    pipe, optimizer = trained(zero=3)
+    save(wait, pipe, folder, optimizer, extra="first")
     before, limits = files_in(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     # Equal values are stored once, by rank 0. Without one of its own, rank 1 may stay under the limit.
     own = str(dist.get_rank()) * 200
@@ -97,20 +146,23 @@ def fail_to_save_on_one_rank(folder):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
         try:
             with pytest.raises(sc.StagecutError, match=f"On rank {full}: .*File too large.*free space"):
-                pipe.save(folder, optimizer, extra=own)
+                save(wait, pipe, folder, optimizer, extra=own)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with pytest.raises(sc.StagecutError, match="On rank 1: extra is a builtin_function"):
-        pipe.save(folder, optimizer, extra=print if dist.get_rank() else None)
+        save(wait, pipe, folder, optimizer, extra=print if dist.get_rank() else None)
     with pytest.raises(sc.StagecutError, match="same folder on every rank"):
-        pipe.save(folder / str(dist.get_rank()), optimizer)
+        save(wait, pipe, folder / str(dist.get_rank()), optimizer)
+    with pytest.raises(sc.StagecutError, match="Only some ranks passed wait=False"):
+        pipe.save(folder, optimizer, wait=bool(dist.get_rank()))
     assert files_in(folder) == before
     assert pipe.load(folder, optimizer) == "first"
     assert train(pipe, optimizer, rows()).isfinite()
 
 
-def test_a_save_that_fails_on_one_rank_raises_on_all_and_training_goes_on(ranks, tmp_path):
-    ranks.run(2, fail_to_save_on_one_rank, tmp_path)
+@both_ways
+def test_a_save_that_fails_on_one_rank_raises_on_all_and_training_goes_on(ranks, tmp_path, wait):
+    ranks.run(2, fail_to_save_on_one_rank, tmp_path, wait)
 
 
 def test_a_save_deletes_only_its_own_files(tmp_path):
@@ -185,8 +237,8 @@ def test_another_optimizer_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "stagecut-checkpoint.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(sc.StagecutError, match=r"format version 2.*up to version 1. Upgrade"):
+    (tmp_path / "stagecut-checkpoint.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(sc.StagecutError, match=r"format version 3.*up to version 2. Upgrade"):
         small_pipeline().load(tmp_path)
 
 

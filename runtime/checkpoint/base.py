@@ -1,0 +1,56 @@
+"""An adapter's base: the weights that a checkpoint leaves out, and recognises by their fingerprints."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.checkpoint.fingerprints import own_fingerprints, total
+from stagecut.runtime.sharding.shard import Shard
+
+#: By weight, the fingerprints of its values as they are, and rounded to bf16. Or one rank's terms of them.
+Identities = Mapping[str, Sequence[int]]
+
+_NAMES_SHOWN = 3
+
+
+class Base:
+    """Remembers the first values, since only a weight that still has those can be had again."""
+
+    def __init__(self, names: Collection[str], shards: Mapping[str, Shard]) -> None:
+        self._shards, self._first = shards, own_identities(names, shards)
+        self._others = dict.fromkeys(shards.keys() - set(names))
+
+    def unchanged(self) -> dict[str, Sequence[int] | None]:
+        """This rank's terms, and None for each weight that it wants written."""
+        now = own_fingerprints(self._first, self._shards)
+        return self._others | {
+            name: first if first[0] == now[name] else None for name, first in self._first.items()
+        }
+
+
+def own_identities(names: Collection[str], shards: Mapping[str, Shard]) -> Identities:
+    exact = own_fingerprints(names, shards)
+    wide = [name for name in exact if shards[name].parameter.dtype != torch.bfloat16]
+    rounded = exact | own_fingerprints(wide, shards, rounded=True)
+    return {name: (exact[name], rounded[name]) for name in exact}
+
+
+def merge_identities(by_rank: Sequence[Mapping[str, Sequence[int] | None]]) -> Identities:
+    """Of the weights for which no rank has None."""
+    terms: dict[str, list] = {}
+    for of_rank in by_rank:
+        for name, own in of_rank.items():
+            terms.setdefault(name, []).append(own)
+    return {name: list(map(total, zip(*each, strict=True))) for name, each in terms.items() if all(each)}
+
+
+def require_same_base(saved: Identities, live: Identities) -> None:
+    """A base is also the same if one of the two runs has rounded it to bf16."""
+    other = [name for name, pair in saved.items() if live[name][0] not in pair and live[name][1] != pair[0]]
+    if other:
+        raise StagecutError(
+            f"The checkpoint holds an adapter for another base model: {len(other)} of the base's "
+            f"{len(saved)} weights differ, such as {', '.join(other[:_NAMES_SHOWN])}. Start from the same "
+            "weights, revision and random seed as the saved run."
+        )
