@@ -1,5 +1,6 @@
 """An adapter's base: the weights that a checkpoint leaves out, and recognises by their fingerprints."""
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -8,7 +9,8 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.checkpoint.fingerprints import own_fingerprints, total
 from stagecut.runtime.sharding.shard import Shard
 
-#: By weight, the fingerprints of its values as they are, and rounded to bf16. Or one rank's terms of them.
+#: By weight, the fingerprint of its values and, unless they are bf16, that of them rounded to it.
+#: Or one rank's terms of those.
 Identities = Mapping[str, Sequence[int]]
 
 _NAMES_SHOWN = 3
@@ -32,8 +34,8 @@ class Base:
 def own_identities(names: Collection[str], shards: Mapping[str, Shard]) -> Identities:
     exact = own_fingerprints(names, shards)
     wide = [name for name in exact if shards[name].parameter.dtype != torch.bfloat16]
-    rounded = exact | own_fingerprints(wide, shards, rounded=True)
-    return {name: (exact[name], rounded[name]) for name in exact}
+    rounded = own_fingerprints(wide, shards, rounded=True)
+    return {name: [each[name] for each in (exact, rounded) if name in each] for name in exact}
 
 
 def merge_identities(by_rank: Sequence[Mapping[str, Sequence[int] | None]]) -> Identities:
@@ -47,7 +49,9 @@ def merge_identities(by_rank: Sequence[Mapping[str, Sequence[int] | None]]) -> I
 
 def require_same_base(saved: Identities, live: Identities) -> None:
     """A base is also the same if one of the two runs has rounded it to bf16."""
-    other = [name for name, pair in saved.items() if live[name][0] not in pair and live[name][1] != pair[0]]
+    other = [
+        name for name, was in saved.items() if any(map(operator.ne, reversed(was), reversed(live[name])))
+    ]
     if other:
         raise StagecutError(
             f"The checkpoint holds an adapter for another base model: {len(other)} of the base's "
