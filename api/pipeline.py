@@ -183,6 +183,14 @@ class Pipeline:
             outputs = self._engine.outputs(batch)
         return outputs if isinstance(batch, Microbatches) else outputs[0]
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate` in eval mode, with its result on every rank of this pipeline.
+
+        The ranks of a pipeline pass the same arguments, and each replica may pass its own.
+        """
+        with self._watch.guard():
+            return self._engine.generate(args, kwargs)
+
     @property
     def training(self) -> bool:
         return self._model.training

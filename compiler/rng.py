@@ -19,6 +19,19 @@ def set_python_rng_state(state: Mapping[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
+def torch_rng_state(device: torch.device) -> list[bytes]:
+    """That of the CPU's generator, and of the GPU's if `device` is one."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [each.numpy().tobytes() for each in states]
+
+
+def set_torch_rng_state(states: list[bytes], device: torch.device) -> None:
+    on_cpu, *on_gpu = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states)
+    torch.set_rng_state(on_cpu)
+    for state in on_gpu:
+        torch.cuda.set_rng_state(state, device)
+
+
 @contextlib.contextmanager
 def forked_torch_rng(device: torch.device | None = None, seed: int | None = None) -> Iterator[None]:
     """Afterwards torch's generators for the CPU and for `device` are as before. Within, `seed` sets them."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stagecut.adapter import images
+from stagecut.adapter import generation, images
 from stagecut.adapter.private import always_fp32, flash_attention
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.conventions import Conventions
@@ -190,6 +190,15 @@ class TransformersConventions(Conventions):
         from transformers.pytorch_utils import Conv1D
 
         return (Conv1D,)
+
+    def cache_types(self) -> tuple[type, ...]:
+        from transformers import Cache
+
+        return (Cache,)
+
+    def generation_arguments(self, model: nn.Module, given: dict[str, Any], divided: bool) -> dict[str, Any]:
+        inner = _called_model(model)
+        return given if inner is None else generation.arguments(inner, given, divided)
 
 
 def _main_input(model: Any, tokens: torch.Tensor) -> dict[str, Any] | None:

@@ -71,3 +71,11 @@ class Conventions:
     def transposed_linears(self) -> tuple[type, ...]:
         """Classes that compute `x @ weight + bias`."""
         return ()
+
+    def cache_types(self) -> tuple[type, ...]:
+        """Classes in which each block keeps its own state from one token to the next."""
+        return ()
+
+    def generation_arguments(self, model: nn.Module, given: dict[str, Any], divided: bool) -> dict[str, Any]:
+        """The keywords for `generate` on several ranks. `divided` says that a pipeline has more than one."""
+        return given

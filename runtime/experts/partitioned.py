@@ -1,6 +1,7 @@
 """This rank's side of every partitioned layer, for the graph's nodes and for modules that Python calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ class PartitionedExperts:
         self._wrappers: dict[nn.Module, list[Callable[[Forward], Forward]]] = {}
         #: The layers whose own experts are running on the rows that have arrived.
         self._serving: set[str] = set()
-        self._model, self._headers = model, None
+        self._model, self._headers, self._are_gathered = model, None, False
         if mesh.expert_group is None:
             return
         layers = [layer for layer in layers if layer.degree > 1]
@@ -59,9 +60,22 @@ class PartitionedExperts:
         self._wrappers.setdefault(self._model.get_submodule(path), []).append(wrapper)
 
     def forward_of(self, module: nn.Module, forward: Forward) -> Forward:
+        exchanging = forward
         for wrapper in self._wrappers.get(module, ()):
-            forward = wrapper(forward)
-        return forward
+            exchanging = wrapper(exchanging)
+        return forward if exchanging is forward else partial(self._either, forward, exchanging)
+
+    def _either(self, own: Forward, exchanging: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return (own if self._are_gathered else exchanging)(*args, **kwargs)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Meanwhile a layer that runs has all of its experts, and exchanges nothing."""
+        self._are_gathered = True
+        try:
+            yield
+        finally:
+            self._are_gathered = False
 
     def operation(self, function: Forward, path: str) -> Forward:
         """What runs for a `dispatch` or `end_of_expert_calls` node of the module at that path."""

@@ -18,7 +18,7 @@ from stagecut.runtime.sharding.shard import Shard
 _TAKEN = "_taken_by_pipeline"
 _FIXES = {
     "forward": "Call pipe(batch) for its output, or pipe.eval_step(batch) for its loss.",
-    "generate": "Call pipe.save_pretrained(folder) on every rank, and load a model from there for it.",
+    "generate": "Call pipe.generate(...) on every rank.",
     "save_pretrained": "Call pipe.save_pretrained(folder) on every rank.",
 }
 

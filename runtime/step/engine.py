@@ -30,6 +30,8 @@ from stagecut.compiler.schedules import (
 from stagecut.compiler.structure import unflatten
 from stagecut.runtime.backward.weight_gradients import WeightGradients
 from stagecut.runtime.batches import digest
+from stagecut.runtime.experts.partitioned import PartitionedExperts
+from stagecut.runtime.generation.generator import Generator
 from stagecut.runtime.job.agreement import barrier, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
@@ -58,9 +60,11 @@ class Engine:
         self._compilation, self._piece_stages = compilation, compilation.placement.piece_stages
         self._last_rank = mesh.rank_of(self._piece_stages[-1])
         self.weight_gradients = WeightGradients(compilation.objective.conventions.transposed_linears())
-        environment = environment_of(compilation, mesh, self.weight_gradients)
+        self._experts = PartitionedExperts(self._model, compilation.placement.experts, mesh)
+        environment = environment_of(compilation, mesh, self.weight_gradients, self._experts)
         install_overrides(environment)
         self._direct_calls, self._shared_memory = DirectCalls(self._model, store.shards), shared
+        self._generator = Generator(compilation, mesh, store, watch)
         self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self._frozen: frozenset[str] | None = None
@@ -99,6 +103,16 @@ class Engine:
         return [
             self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share
         ]
+
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with (
+            self._direct_calls.allowed(),
+            self._experts.gathered(),
+            self._evaluating(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            return self._generator.generate(args, kwargs)
 
     def _run(
         self, batch: Any, goal: Goal, scale: float, mark: Mark

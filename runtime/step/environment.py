@@ -9,11 +9,13 @@ from stagecut.runtime.experts.partitioned import PartitionedExperts
 from stagecut.runtime.job.mesh import Mesh
 
 
-def environment_of(compilation: Compilation, mesh: Mesh, weight_gradients: WeightGradients) -> Environment:
+def environment_of(
+    compilation: Compilation, mesh: Mesh, weight_gradients: WeightGradients, experts: PartitionedExperts
+) -> Environment:
     model, placement = compilation.model, compilation.placement
     ranks = (
         AllRanks(placement.axes, placement.layouts, model, mesh.device)
         if mesh.alone
-        else OwnRank(placement.axes, mesh, PartitionedExperts(model, placement.experts, mesh))
+        else OwnRank(placement.axes, mesh, experts)
     )
     return Environment(model, mesh.device, compilation.ir.overrides, weight_gradients, ranks)

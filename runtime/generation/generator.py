@@ -1,0 +1,177 @@
+"""One call of `generate`: the ranks agree on it, gather weights, run it, and complete its result.
+
+Nothing is lowered. A forward call with a cache has another shape at every token, and `generate` itself
+decides by values.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.program import Compilation
+from stagecut.compiler.rng import forked_torch_rng, set_torch_rng_state, torch_rng_state
+from stagecut.compiler.structure import map_tensors, tensors_in
+from stagecut.runtime.batches import batch_digest, digest
+from stagecut.runtime.generation.arguments import replace_tensors
+from stagecut.runtime.generation.channel import DIVERGED, Channel
+from stagecut.runtime.generation.parts import Part, find_parts
+from stagecut.runtime.generation.relay import Relay
+from stagecut.runtime.generation.remote import Hollow, fetched
+from stagecut.runtime.generation.weights import PartWeights
+from stagecut.runtime.job.agreement import AgreedError, any_rank, gather_objects, on_all_ranks, together
+from stagecut.runtime.job.failures import FailureWatch
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.sharding.collectives import broadcast
+from stagecut.runtime.sharding.store import ParameterStore
+
+
+class Generator:
+    def __init__(
+        self, compilation: Compilation, mesh: Mesh, store: ParameterStore, watch: FailureWatch
+    ) -> None:
+        self._compilation, self._mesh, self._store, self._watch = compilation, mesh, store, watch
+        self._model, self._conventions = compilation.model, compilation.objective.conventions
+        # Taken now, so that a trainer may put `pipe.generate` in its place.
+        self._generate: Any = getattr(self._model, "generate", None)
+
+    @functools.cached_property
+    def _channel(self) -> Channel:
+        return Channel(self._mesh, self._watch)
+
+    @functools.cached_property
+    def _parts(self) -> list[Part]:
+        compilation = self._compilation
+        blocks = set(compilation.ir.repeated_blocks())
+        return find_parts(compilation.skeleton, compilation.placement, blocks, self._mesh.width)
+
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mesh = self._mesh
+        (args, kwargs), identities = together(lambda: self._prepare(args, kwargs), mesh.host_group)
+        if rank := self._first_unlike(identities):
+            raise AgreedError(
+                f"Ranks {mesh.lead_of(rank)} and {rank} were given different arguments for generate. The "
+                "ranks of one pipeline must pass the same: choose prompts by pipe.data_rank, not by rank."
+            )
+        try:
+            self._store.begin_step(train=False, as_planned=False)
+            result = self._generate(*args, **kwargs) if mesh.alone else self._on_ranks(args, kwargs)
+            self._store.end_step(train=False)
+        except BaseException:
+            self._store.abort_step()
+            raise
+        return result
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
+        if self._generate is None:
+            raise StagecutError(
+                f"{type(self._model).__name__} has no generate method. Give it one, or call pipe(batch)."
+            )
+        mesh = self._mesh
+        if not mesh.alone:
+            is_divided = mesh.world_size > mesh.replicas
+            kwargs = self._conventions.generation_arguments(self._model, kwargs, is_divided)
+        # Objects are left out: one rank alone may have a streamer.
+        named = sorted([*zip(map(str, range(len(args))), args, strict=True), *kwargs.items()])
+        compared = {key: each for key, each in named if isinstance(each, Tensor | int | float | str)}
+        identity = batch_digest(compared) if mesh.world_size > mesh.replicas else 0
+        return (
+            tuple(map(self._moved, args)),
+            {key: self._moved(each) for key, each in kwargs.items()},
+        ), identity
+
+    def _moved(self, value: Any) -> Any:
+        is_data = isinstance(value, Tensor | dict | list | tuple) and tensors_in(value)
+        return map_tensors(lambda tensor: tensor.to(self._mesh.device), value) if is_data else value
+
+    def _first_unlike(self, values: list[Any]) -> int:
+        """The first rank whose value is not that of its pipeline's first, or 0."""
+        return next((rank for rank, each in enumerate(values) if each != values[self._mesh.lead_of(rank)]), 0)
+
+    def _on_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mesh, placement, channel = self._mesh, self._compilation.placement, self._channel
+        weights = PartWeights(self._model, self._parts, channel.place, placement, mesh, self._store)
+        start, caches = _Start(mesh), self._conventions.cache_types()
+        relay = Relay(self._model, self._parts, weights, channel, placement, caches, mesh.device, start)
+        given = tuple(each for each in (*args, *kwargs.values()) if isinstance(each, caches))
+        self._share_buffers()
+        with self._shared_randomness(), relay.installed():
+            try:
+                result = replace_tensors(self._generate(*args, **kwargs), fetched, set())
+            except Exception as error:
+                start(error)
+                raise
+            start()
+            relay.end_run()
+            weights.serve_until_all_finish()
+        return self._completed((result, given))[0] if len(channel.ranks) > 1 else result
+
+    def _completed(self, value: Any) -> Any:
+        """With every rank's entries in its caches. It also checks that the ranks chose the same tokens."""
+        channel, tensors = self._channel, list[Tensor]()
+        replace_tensors(value, lambda tensor: (tensors.append(tensor), tensor)[1], set())
+        owners = {at: each.owner for at, each in enumerate(tensors) if isinstance(each, Hollow)}
+        tokens = batch_digest([each for each in tensors if not each.is_floating_point()])
+        identities, missing = zip(
+            *gather_objects(((tokens, len(tensors)), owners), self._mesh.host_group), strict=True
+        )
+        if self._first_unlike(list(identities)):
+            raise AgreedError(DIVERGED)
+        for rank in channel.ranks:
+            owners |= missing[rank]
+        for at, owner in sorted(owners.items()):
+            tensors[at] = channel.share(owner, "the cache in generate", tensors[at])
+        in_order = iter(tensors)
+        return replace_tensors(value, lambda _: next(in_order), set())
+
+    @contextlib.contextmanager
+    def _shared_randomness(self) -> Iterator[None]:
+        """A pipeline's ranks draw alike. Afterwards, generators that were alike still are."""
+        mesh, device = self._mesh, self._mesh.device
+        before = torch_rng_state(device)
+        if mesh.replicas == 1:
+            first = self._channel.share(0, "the start of generate", before)
+            set_torch_rng_state(first, device)
+            try:
+                yield
+            finally:
+                if first != before:
+                    set_torch_rng_state(before, device)
+            return
+        own = digest((int(torch.randint(2**62, (), device="cpu")), mesh.data_rank))
+        after_one_draw = torch_rng_state(device)
+        with forked_torch_rng(device, self._channel.share(0, "the start of generate", own)):
+            seeded = torch_rng_state(device)
+            yield
+            drew = torch_rng_state(device) != seeded
+        set_torch_rng_state(after_one_draw if any_rank([drew], mesh.host_group)[0] else before, device)
+
+    def _share_buffers(self) -> None:
+        """Training changes a buffer only on the stage that uses it, and now the glue runs on all."""
+        skeleton, stages = self._compilation.skeleton, self._compilation.placement.buffer_stages
+        owned = {
+            path for part in self._parts if part.module is not None for path in skeleton.subtree(part.path)
+        }
+        for name, buffer in self._model.named_buffers():
+            if name.rpartition(".")[0] not in owned and name in stages and buffer.layout == torch.strided:
+                broadcast(buffer, self._mesh.rank_of(stages[name]), self._mesh.pipeline_group)
+
+
+class _Start:
+    """All ranks pass it once, before any waits for another. So rejected arguments do not end the job."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._is_passed = mesh, False
+
+    def __call__(self, error: Exception | None = None) -> None:
+        def report() -> None:
+            if error is not None:
+                raise error
+
+        if not self._is_passed:
+            self._is_passed = True
+            on_all_ranks(report, self._mesh.host_group)

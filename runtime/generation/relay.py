@@ -1,0 +1,228 @@
+"""Runs each part on its owner, while every rank of the pipeline runs the glue around it.
+
+The owner sends the call's result, and what the call did to its arguments. Blocks that follow each other on
+one rank form a *run* and share a message: between them all ranks pass on a `Remote` in place of the result.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.modules import parameters_of
+from stagecut.compiler.rng import set_torch_rng_state, torch_rng_state
+from stagecut.compiler.structure import flatten, unflatten
+from stagecut.runtime.generation.arguments import Arguments
+from stagecut.runtime.generation.channel import Channel
+from stagecut.runtime.generation.parts import Part
+from stagecut.runtime.generation.remote import Remote, fetched
+from stagecut.runtime.generation.weights import PartWeights, Weights
+
+
+@dataclass
+class _Run:
+    owner: int
+    arguments: Arguments
+    generators: Any
+
+
+@dataclass
+class _Result:
+    """One tensor of a block's result, which only the owner has until it is fetched."""
+
+    part: Part
+    value: Tensor | None
+    is_shared: bool = False
+
+
+class Relay:
+    """Lasts for one `generate`. `begin` is called before each exchange with other ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Sequence[Part],
+        weights: PartWeights,
+        channel: Channel,
+        placement: Placement,
+        cache_types: tuple[type, ...],
+        device: torch.device,
+        begin: Callable[[], None],
+    ) -> None:
+        self._parts, self._weights, self._channel = parts, weights, channel
+        self._cache_types, self._device, self._begin = cache_types, device, begin
+        self._sites = defaultdict(list)
+        self._stand_ins: Weights = {}
+        for name, info in placement.parameters.items():
+            for path, _, key in (alias.rpartition(".") for alias in info.aliases):
+                self._sites[name].append((parameters_of(model.get_submodule(path)), key))
+        for part in parts:
+            for name in part.parameters:
+                layout = placement.layouts[name]
+                stand_in = Remote.shaped(layout.shape, layout.compute_dtype, device)
+                stand_in.fetch = functools.partial(self._fetch_weight, part, name)
+                self._stand_ins.setdefault(name, stand_in)
+        #: The weights that the glue has read, which every rank now has.
+        self._fetched: Weights = {}
+        #: What the blocks return that need not send it: a layout, with a slot for each tensor.
+        self._returns: dict[Part, tuple[int, Any]] = {}
+        self._called: set[Part] = set()
+        self._run: _Run | None = None
+        #: The path of the part that is running, which only this rank knows of.
+        self._inside: str | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            # The stand-ins refer to this object, and the gathered weights must not wait for a collection.
+            undo.callback(self._stand_ins.clear)
+            undo.callback(
+                self._install, {name: table[key] for name, ((table, key), *_) in self._sites.items()}
+            )
+            self._install(self._stand_ins)
+            for part in self._parts:
+                if len(self._channel.ranks) == 1 and not self._weights.streams:
+                    self._install(self._weights.of(part))
+                elif part.module is not None:
+                    attributes, forward = vars(part.module), part.module.forward
+                    if "forward" in attributes:
+                        undo.callback(attributes.update, forward=forward)
+                    else:
+                        undo.callback(attributes.pop, "forward")
+                    attributes["forward"] = functools.wraps(forward)(
+                        functools.partial(self._call, part, forward)
+                    )
+            yield
+
+    def _install(self, weights: Weights) -> None:
+        for name, weight in weights.items():
+            for table, key in self._sites[name]:
+                table[key] = weight
+
+    def _call(self, part: Part, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._inside is not None:
+            return forward(*args, **kwargs)
+        self._begin()
+        runs_here = part.owner == self._channel.place
+        if self._run and self._run.owner != part.owner:
+            self.end_run()
+        for each in _remotes((*args, *kwargs.values())):
+            if (result := vars(each).get("result")) is None or result.part.owner != part.owner:
+                each.fetch()
+        weights = self._weights.of(part)
+        if self._run is None:
+            generators = torch_rng_state(self._device) if runs_here else None
+            self._run = _Run(part.owner, Arguments(self._cache_types, runs_here), generators)
+        self._run.arguments.add(map(_if_shared, (*args, *kwargs.values())))
+        output = None
+        if runs_here:
+            self._inside = part.path
+            self._install(weights)
+            try:
+                output = forward(*map(_real, args), **{key: _real(each) for key, each in kwargs.items()})
+            finally:
+                self._inside = None
+                self._install({name: self._stand_ins[name] for name in weights})
+        if part in self._returns:
+            return self._put_off(part, output)
+        output, only_caches = self.end_run(output, part.path)
+        if part.is_followed and part not in self._called and only_caches and _is_plain(output):
+            tensors, layout = flatten(output)
+            self._returns[part] = len(tensors), layout
+        self._called.add(part)
+        return output
+
+    def end_run(self, output: Any = None, path: str = "blocks") -> tuple[Any, bool]:
+        """Returns the owner's `output`, and whether the run changed no arguments but caches."""
+        run, self._run = self._run, None
+        if run is None:
+            return output, True
+        topic, known = f"{path} in generate", run.arguments.known
+        if run.owner != self._channel.place:
+            output, changes, generators = self._channel.share(run.owner, topic, known=known)
+            changes.apply()
+            if generators is not None:
+                set_torch_rng_state(generators, self._device)
+            return output, changes.only_caches
+        changes, stays = run.arguments.changes(output)
+        # Numbers that a block drew must not set the ranks' samples apart.
+        generators = now if (now := torch_rng_state(self._device)) != run.generators else None
+        self._inside = path
+        try:
+            self._channel.share(run.owner, topic, (output, changes, generators), known, stays)
+        finally:
+            self._inside = None
+        return output, changes.only_caches
+
+    def _put_off(self, part: Part, output: Any) -> Any:
+        count, layout = self._returns[part]
+        values: Sequence[Tensor | None] = [None] * count
+        if part.owner == self._channel.place:
+            values, found = flatten(output)
+            if found != layout:
+                raise StagecutError(
+                    f"{part.path} returned another structure than on its first call in generate, which other "
+                    "ranks cannot foresee. Make it return the same each time, or generate on one stage."
+                )
+        remotes = [Remote.shaped((), torch.float32, self._device) for _ in values]
+        for remote, value in zip(remotes, values, strict=True):
+            result = vars(remote)["result"] = _Result(part, value)
+            remote.fetch, remote.is_described = functools.partial(self._fetch_result, result), False
+        return unflatten(layout, remotes)
+
+    def _fetch_result(self, result: _Result) -> Tensor:
+        if not result.is_shared and self._inside is None:
+            self.end_run()
+            result.value = self._channel.share(
+                result.part.owner, f"{result.part.path} in generate", result.value
+            )
+            result.is_shared = True
+            self._returns.pop(result.part, None)  # It will be needed again.
+        return self._refuse(f"the result of {result.part.path}") if result.value is None else result.value
+
+    def _fetch_weight(self, part: Part, name: str) -> Tensor:
+        if name not in self._fetched and self._inside is not None:
+            return self._refuse(name) if (kept := self._weights.kept(name)) is None else kept
+        if name not in self._fetched:
+            self._begin()
+            own = self._weights.of(part).get(name)
+            self._fetched[name] = self._channel.share(part.owner, f"{name} in generate", own)
+        return self._fetched[name]
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise StagecutError(
+            f"In generate, {self._inside} reads {what}, which is on another rank and is not among its "
+            "arguments. Pass it as an argument, or cut so that one rank has both."
+        )
+
+
+def _remotes(values: Sequence[Any]) -> Iterator[Remote]:
+    for value in values:
+        if isinstance(value, Remote):
+            yield value
+        elif type(value) in (tuple, list):
+            yield from _remotes(value)
+
+
+def _real(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_real, value))
+    return fetched(value) if isinstance(value, Tensor) else value
+
+
+def _if_shared(value: Any) -> Any:
+    """A result that all ranks have is watched for writes, as any other argument."""
+    result = vars(value).get("result") if isinstance(value, Remote) else None
+    return result.value if result and result.is_shared else value
+
+
+def _is_plain(output: Any) -> bool:
+    items = output if type(output) is tuple else (output,)
+    return all(each is None or type(each) is Tensor for each in items)

@@ -1,0 +1,120 @@
+"""Gives each part's owner its weights whole, in the dtype that the modules compute with."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from stagecut.compiler.model.axes import DATA
+from stagecut.compiler.model.placement import Placement
+from stagecut.runtime.generation.parts import Part
+from stagecut.runtime.job.agreement import any_rank, combine
+from stagecut.runtime.job.mesh import Mesh
+from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
+from stagecut.runtime.sharding.store import ParameterStore
+
+Weights = dict[str, torch.Tensor]
+#: Of a GPU's free memory. The rest is for the cache and the activations.
+_WEIGHTS_SHARE = 0.5
+
+
+def room_for_weights(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return _WEIGHTS_SHARE * (torch.cuda.mem_get_info(device)[0] + unused)
+
+
+class PartWeights:
+    """Lasts for one `generate`, and all ranks build it together, while the store is in a step.
+
+    What ZeRO-3, the experts or a pass divided is gathered once, as far as there is room. The other parts are
+    *streamed*: gathered for each call, for which every replica is needed.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Sequence[Part],
+        own_place: int,
+        placement: Placement,
+        mesh: Mesh,
+        store: ParameterStore,
+    ) -> None:
+        self._parts, self._place, self._placement, self._mesh = parts, own_place, placement, mesh
+        self._shards = store.shards
+        self._stage_group = mesh.spanning((DATA, *mesh.added_axes))
+        self._divided = {
+            name
+            for name, layout in placement.layouts.items()
+            if layout.shardings or layout.owner or (store.gathers and layout.zero_dim is not None)
+        }
+        own = [part for part in parts if part.owner == own_place]
+        self._kept: Weights = {
+            name: model.get_parameter(name)
+            for part in own
+            for name in part.parameters
+            if name not in self._divided
+        }
+        self._streamed = self._without_room(own)
+        for part in parts:
+            if part not in self._streamed:
+                self._kept |= self._gather(part)
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._streamed)
+
+    def _without_room(self, own: list[Part]) -> dict[Part, int]:
+        room, too_large = room_for_weights(self._mesh.device), set()
+        for part in own:
+            layouts = [self._placement.layouts[name] for name in part.parameters if name in self._divided]
+            room -= sum(math.prod(each.shape) * each.compute_dtype.itemsize for each in layouts)
+            if layouts and room < 0:
+                too_large.add(part)
+        flags = any_rank([part in too_large for part in self._parts], self._mesh.host_group)
+        return {part: number for number, part in enumerate(self._parts) if flags[number]}
+
+    def of(self, part: Part) -> Weights:
+        """All ranks of a pipeline ask together. Only the owner gets any."""
+        gathered = self._serve(part)[1] if part in self._streamed else {}
+        if part.owner != self._place:
+            return {}
+        return {name: gathered[name] if name in gathered else self._kept[name] for name in part.parameters}
+
+    def kept(self, name: str) -> torch.Tensor | None:
+        return self._kept.get(name)
+
+    def serve_until_all_finish(self) -> None:
+        while self._streamed and self._serve(None)[0]:
+            pass
+
+    def _serve(self, wanted: Part | None) -> tuple[bool, Weights]:
+        """Gathers what any replica asks for. Returns whether one did, and this one's weights."""
+        own = set() if wanted is None else {self._streamed[wanted]}
+        asked, weights = combine(own, operator.or_, self._mesh.host_group), {}
+        for number in sorted(asked):
+            gathered = self._gather(self._parts[number])
+            weights = gathered if number in own else weights
+        return bool(asked), weights
+
+    def _gather(self, part: Part) -> Weights:
+        mesh, holders = self._mesh, self._placement.holders
+        names = [name for name in part.parameters if name in self._divided]
+        # Only the first stage that has a tied weight answers for it.
+        spans_stages = any(len(holders[name]) > 1 for name in names)
+        if not (spans_stages or part.owner // mesh.width == mesh.stage):
+            return {}
+        wholes: Weights = {}
+        for name in names:
+            layout, shard = self._placement.layouts[name], self._shards.get(name)
+            wholes[name] = whole = torch.zeros(layout.shape, dtype=layout.compute_dtype, device=mesh.device)
+            for region, view in shard.owned_views(shard.parameter) if shard else ():
+                whole[region.slices] = view
+        if group := mesh.world_group if spans_stages else self._stage_group:
+            sum_in_place([as_bytes(whole) for whole in wholes.values()], group)
+        if part.owner != self._place:
+            return {}
+        return {name: nn.Parameter(whole, requires_grad=False) for name, whole in wholes.items()}
