@@ -3,35 +3,30 @@
 import codecs
 import io
 import re
-import string
 from pathlib import Path
 from typing import BinaryIO
 
 from stagecut import StagecutError
 
 _MAX_BYTES = 64 * 2**20
-_MARK = "\ufeff"
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+#: The names that say that the text begins with a byte-order mark, and those that do not.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_UNMARKED = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 #: What `open_text` gives for bytes that are not text.
 UNDECODED = re.compile("[\ud800-\udfff]")
 
 
-def _encoding_of(start: bytes, declared: str | None) -> str:
-    """General detectors take some cp1252 files for UTF-16, and some UTF-16 for the other byte order."""
-
-    def plainness(codec: str) -> float:
-        plain = [each in string.printable for each in start.decode(codec, "replace")] or [False]
-        return max(sum(plain) / len(plain), all(plain[:2]))
-
-    # UTF-32's little-endian mark begins with UTF-16's, so the widest come first.
-    marked = [codec for codec in (*_WIDE, "utf-8") if start.startswith(_MARK.encode(codec))]
-    wide = max(_WIDE, key=plainness)
-    return marked[0] if marked else declared or (wide if plainness(wide) > 1 / 4 else "utf-8")
-
-
 def open_text(binary: BinaryIO, declared: str | None = None) -> io.TextIOWrapper:
     """UTF-8, UTF-16 or UTF-32, or else the `declared` encoding, which only a byte-order mark overrules."""
-    codec = codecs.lookup(_encoding_of(binary.read(4096), declared)).name
+    import chardet
+
+    found = chardet.detect(
+        binary.read(4096),
+        include_encodings=_MARKED + _UNMARKED,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    codec = codecs.lookup(found if found in _MARKED else declared or found or "utf-8").name
     binary.seek(0)
     # Bad bytes get through the decoder, which reads ahead, so that their own line can be named.
     errors = "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
@@ -57,4 +52,4 @@ def read_text(path: str | Path) -> str:
         raise StagecutError(
             f"{path}, line {len(lines) + 1}, is not UTF-8 or UTF-16 text. Save it as UTF-8."
         ) from error
-    return "".join(lines).removeprefix(_MARK)
+    return "".join(lines)

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -57,7 +57,7 @@ class Compilation:
         self._traced: dict[Any, Any] = earlier._traced if earlier else {}
         self.lessons = Lessons()
         for _ in range(len(passes) + _SPARE_RESTARTS):
-            with self.substituted(), torch.inference_mode(False), torch.enable_grad(), unobserved():
+            with self.substituted(), _compiling(with_grad=True):
                 self._opening_state_if_refused(functools.partial(self._compile, observer))
             if not self._substitutions.pending:
                 break
@@ -161,8 +161,7 @@ class Compilation:
         return self._opening_state_if_refused(functools.partial(self._variant, microbatch, with_loss))  # type: ignore[no-any-return]
 
     def _variant(self, microbatch: Any, with_loss: bool) -> tuple[IR, list[Piece]]:
-        with_grad = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused(), unobserved():
+        with _compiling(torch.is_grad_enabled()):
             lowered = lower(self._setting, microbatch, with_loss)
             if with_loss and lowered.no_loss:
                 raise StagecutError(lowered.no_loss)
@@ -234,6 +233,12 @@ class Compilation:
             for name, spec in self.skeleton.parameters.items()
             if spec.dtype.is_floating_point
         }
+
+
+@contextmanager
+def _compiling(with_grad: bool) -> Iterator[None]:
+    with torch.inference_mode(False), torch.set_grad_enabled(with_grad), collector_paused(), unobserved():
+        yield
 
 
 def _tracing_device(target: Target) -> torch.device:

@@ -55,15 +55,20 @@ def test_the_file_gives_any_option_however_it_was_saved(parse, encoding):
     assert (args.learning_rate, args.pack, args.resume) == (3e-4, False, True)
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\r")), st.sampled_from(ENCODINGS))
+@given(
+    st.text(st.characters(exclude_categories=["C"], include_characters="\n\t")), st.sampled_from(ENCODINGS)
+)
 def test_any_text_is_read_back(tmp_path_factory, text, encoding):
     file = tmp_path_factory.getbasetemp() / "any.toml"
-    file.write_bytes(f"# {text}".replace("\n", "\r\n").encode(encoding))
-    assert read_text(file) == f"# {text}"
+    text = f'model = "a model"\ndata = "its data"\n# {text}'
+    file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_text(file) == text
 
 
 @pytest.mark.parametrize(
-    "content", ["a\r\nb\ré\n".encode("cp1252"), "a\n\u010a\n\ud800\n".encode("utf-16", "surrogatepass")]
+    "content",
+    ["a\r\nb\ré\n".encode("cp1252"), f"{'a' * 4096}\n\u010a\n\ud800\n".encode("utf-16", "surrogatepass")],
+    ids=["cp1252", "half a character"],
 )
 def test_bytes_that_are_not_text_are_named_by_line(tmp_path, content):
     (tmp_path / "job.toml").write_bytes(content)

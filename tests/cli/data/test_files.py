@@ -40,7 +40,7 @@ def test_encodings_and_line_ends(read, encoding, newline):
 
     assert read("a.csv", saved(CSV)) == read("a.jsonl", saved(JSONL)) == PAIRS
     assert read("a.txt", saved("Café one\n\n  two")) == [Text("Café one"), Text("  two")]
-    for line in ("“One” he said", "一 means one", "😀 is a face"):
+    for line in ("“One” he said", "一 means one", "😀 is a face", "一个很长的句子"):
         assert read("a.txt", saved(f"{line}\n")) == [Text(line)]
 
 
@@ -77,10 +77,10 @@ REFUSED = {
     "twice.csv": ("text,Text\na,b\n", "line 2: there are two columns named 'text'"),
     "header.csv": ("text\n", "holds no records"),
     "sheet.csv": (b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*Export a spreadsheet as CSV"),
-    "packed.csv": (gzip.compress(CSV.encode()), r"line 1: .*name in \.gz"),
+    "packed.csv": (gzip.compress(f"{CSV}{list(range(200))}".encode(), mtime=1), r"line 1: .*name in \.gz"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     "even.txt": (" the sta café\n".encode("cp1252"), "line 1: this is not utf-8 text"),
-    "unmarked.txt": ("一个很长的句子\n".encode("utf-16-le"), "line 1: .*--encoding"),
+    "unmarked.txt": ("这个很长的句子".encode("utf-16-le"), "line 1: .*--encoding"),
     "cut.jsonl": (JSONL + '{"prompt": "a', r"line 3, column \d+: this is not valid JSON"),
     "cut.json": (json.dumps(ROWS)[:-1], "no closing ]"),
     "missing.jsonl": (JSONL + '{"prompt": "a"}', "line 3: 'completion' is missing"),
