@@ -1,7 +1,5 @@
 """Lowering sees each tensor on the device that it will be on, and the runtime keeps it there."""
 
-import queue
-
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -45,21 +43,21 @@ def test_a_gpu_kernel_gets_gpu_tensors(block):
     trial_of(Stack(block=block))
 
 
+class AsksForItsDevice(Stack):
+    def forward(self, x, y):
+        return super().forward(x.sin() if x.is_cuda else x, y)
+
+
 @pytest.mark.parametrize(
     ("target", "device"), [(None, "cuda"), (sc.Target(zero=1), "cuda"), (sc.Target(device="cpu"), "cpu")]
 )
 def test_compile_lowers_for_the_device_that_will_run(target, device):
-    # Lowering takes back what a hook adds to a set, but cannot reach into this queue.
-    queued, model = queue.SimpleQueue(), Stack()
-    model.head.register_forward_hook(lambda _, args, result: queued.put(result.device.type))
-
-    def seen():
-        return {queued.get() for _ in range(queued.qsize())}
-
+    model = AsksForItsDevice()
+    expected = model(*rows()).detach()
     program = sc.compile(model, example=rows(), target=target)
-    assert seen() == {device} == {program.ir.target.device}
-    sc.Pipeline(program, device="cpu").train_step(rows())
-    assert seen() == {"cpu"}
+    assert program.ir.target.device == device
+    assert ("sin(" in str(program.ir)) == (device == "cuda")
+    torch.testing.assert_close(sc.Pipeline(program, device="cpu").train_step(rows()), expected)
 
 
 def test_compile_uses_the_gpu_of_its_rank(monkeypatch):

@@ -99,10 +99,10 @@ class Spectral(Block):
 
 
 def complex_weights():
-    model, scatter = Stack(block=Spectral), collectives._reduce_scatter
+    model, scatter = Stack(block=Spectral), collectives.reduce_scatter_into
     reference = copy.deepcopy(model).cuda()
     pipe = sc.Pipeline(sc.compile(model, passes_for(1), example=rows()), microbatches=1, zero=2)
-    with mock.patch.object(collectives, "_reduce_scatter", side_effect=scatter) as sums:
+    with mock.patch.object(collectives, "reduce_scatter_into", side_effect=scatter) as sums:
         pipe.train_step(rows(seed=pipe.data_rank))
     assert {call.args[0].dtype for call in sums.call_args_list} == {torch.float32}
     reference_step(reference, [tuple(each.cuda() for each in rows(seed=seed)) for seed in (0, 1)])
