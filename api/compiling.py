@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,9 +28,10 @@ def compile(
     passes: Sequence[PassLike] | None = None,
     *,
     example: Any = None,
-    loss: Callable[[Any, Any], torch.Tensor] | None = None,
+    loss: Callable[[Any, Any], Any] | None = None,
     loss_keys: Sequence[str | int] = (),
     targets: Callable[[Any], Any] | None = None,
+    metrics: Callable[[Any, Any], Mapping[str, torch.Tensor]] | None = None,
     target: Target | None = None,
     debug: str | None = None,
 ) -> Program:
@@ -38,8 +39,9 @@ def compile(
 
     `example` is one microbatch. `loss(output, microbatch)` replaces the model's own loss, with the
     keys or positions in `loss_keys` withheld from forward. `targets(microbatch)` is a microbatch's
-    weight in the step's mean. `target` is the job to plan for. `debug` prints each pass's "time", and
-    with it the "ir" or its "diff".
+    weight in the step's mean. `metrics(output, microbatch)` returns a dict of tensors for `pipe.metrics`,
+    and `loss` may return one too, as `(loss, dict)`. `target` is the job to plan for. `debug` prints each
+    pass's "time", and with it the "ir" or its "diff".
     """
     if not isinstance(model, nn.Module):
         raise StagecutError(f"compile takes a torch.nn.Module, not a {type(model).__name__}.")
@@ -51,7 +53,7 @@ def compile(
         raise StagecutError(f"passes= is a {type(passes).__name__}. Pass a list, in the order to run them.")
     conventions = conventions_for(model)
     keys = (loss_keys,) if isinstance(loss_keys, str | int) else tuple(loss_keys)
-    objective = Objective(conventions, loss, keys, targets)
+    objective = Objective(conventions, loss, keys, targets, metrics)
     assumed = example is None
     if assumed and (example := conventions.example(model)) is None:
         raise StagecutError(

@@ -164,6 +164,11 @@ class Pipeline:
         with self._watch.guard():
             return self._engine.loss(batch, Goal.TRAIN_STEP, float(scale))
 
+    @property
+    def metrics(self) -> dict[str, torch.Tensor]:
+        """What the last `train_step` or `eval_step` reported, for the whole job and alike on every rank."""
+        return self._engine.metrics
+
     def profile(self, batch: Any) -> Profile:
         """Runs `train_step` and returns where the time went on every rank. Print it, or `save_trace`."""
         with self._watch.guard():

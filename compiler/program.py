@@ -106,6 +106,8 @@ class Compilation:
         pieces = cut_into_pieces(self.ir, self.ir.with_loss)
         self.placement = place(self.ir, pieces)
         self._note_unused_blocks()
+        if lowered.metrics:
+            self.ir.note(f"metrics: {', '.join(lowered.metrics)}")
         self.plan = Plan(self.ir, pieces, self.placement)
         self.costs, self.links = self.plan._costs, links_between(pieces)
         groups = {group.key: group.piece for group in self.ir.groups()}

@@ -4,6 +4,7 @@ from stagecut.passes.block_grouping import BlockGrouping
 from stagecut.passes.compile_blocks import CompileBlocks
 from stagecut.passes.context_parallel.context_parallel import ContextParallel
 from stagecut.passes.division.kernels import KernelRule
+from stagecut.passes.expert_load import ExpertLoad
 from stagecut.passes.expert_partition import ExpertPartition
 from stagecut.passes.fuse_kernels import FuseKernels
 from stagecut.passes.fused_loss.fused_loss import FusedLoss
@@ -16,6 +17,7 @@ __all__ = [
     "BlockGrouping",
     "CompileBlocks",
     "ContextParallel",
+    "ExpertLoad",
     "ExpertPartition",
     "FuseKernels",
     "FusedLoss",

@@ -22,6 +22,7 @@ SLOW = {
     "passes/tensor_parallel/test_tensor_parallel.py",
     "passes/tensor_parallel/test_vocabulary.py",
     "passes/test_compile_blocks.py",
+    "passes/test_expert_load.py",
     "passes/test_guide.py",
     "passes/test_recompute.py",
     "runtime/test_architectures.py",

@@ -111,6 +111,10 @@ class TransformersConventions(Conventions):
                 )
         return float(counted[:, int(use.shifts) :].sum())
 
+    def metrics_in(self, output: Any) -> dict[str, Any]:
+        balance = output.get("aux_loss") if isinstance(output, dict) else None
+        return {"balance_loss": balance} if isinstance(balance, torch.Tensor) and not balance.ndim else {}
+
     def lengths_by_row(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, list[int]]:
         if not any(key in batch for key in images.PIXELS):
             return {}

@@ -17,7 +17,7 @@ from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_in
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import Machine
-from stagecut.compiler.ir import bodies, cutting, experts, patterns, queries
+from stagecut.compiler.ir import bodies, cutting, experts, patterns, queries, reports
 from stagecut.compiler.ir.effects import keep_for_effect
 from stagecut.compiler.ir.layouts import Layouts
 from stagecut.compiler.ir.overrides import Overrides, replace_node, wrapping
@@ -58,7 +58,13 @@ class IR:
         substitutions: Substitutions | None = None,
     ) -> None:
         self.graph = fx.Graph()
-        copy_nodes(lowered.graph.nodes, self.graph, {})
+        copies: dict[fx.Node, fx.Node] = {}
+        copy_nodes(lowered.graph.nodes, self.graph, copies)
+        for name, node in lowered.metrics.items():
+            reports.add_last_report(self.graph, name, copies[node])
+        #: The names that it gives `pipe.metrics`, and what follows each training step.
+        self.reported = list(lowered.metrics)
+        self.after_steps: list[reports.AfterStep] = []
         self.target = target
         #: Whether the microbatch's shape is a guess, since the user gave no example.
         self.assumed = assumed
@@ -85,6 +91,14 @@ class IR:
         self.lowered, self.setting = lowered, setting
         self._blocks: list[str] | None = None
         self.open_where(lambda node: node.target == "")
+        self._open_metrics()
+
+    def _open_metrics(self) -> None:
+        """Passes then see which outputs it reads, and need not make whole logits for one that reads none."""
+        function = self.setting.objective.metrics
+        for node in self.graph.find_nodes(op="call_function", target=function) if function else ():
+            if not info(node).effects.state and not self.why_closed(node):
+                open_call(node)
 
     @property
     def modules(self) -> Mapping[str, nn.Module]:
@@ -161,7 +175,8 @@ class IR:
             return "it is not a recorded call"
         if any(layer.caller == node.target and layer.degree > 1 for layer in self.experts.values()):
             return "its experts are partitioned"
-        if node.target is self.setting.objective.loss and not details.call.as_graph:
+        objective = self.setting.objective
+        if node.target in (objective.loss, objective.metrics) and not details.call.as_graph:
             # Lowering followed its branches on this batch's values, as it was going to run as itself.
             return details.call.opaque or self.inference.why_opaque(node)
         return details.call.opaque
@@ -384,6 +399,18 @@ class IR:
     def keep(self, node: fx.Node) -> None:
         """Has a new `call_function` node run once a microbatch for its effect. It sees only real values."""
         keep_for_effect(node)
+
+    def report(self, name: str, node: fx.Node, *, summed: bool = False) -> None:
+        """Adds, at the graph's insertion point, a node that gives this tensor to `pipe.metrics[name]`.
+
+        A step takes its mean, weighted as the loss is, or with `summed` its sum.
+        """
+        keep_for_effect(self.graph.call_function(reports.report, (str(name), node, summed)))
+        self.reported.append(str(name))
+
+    def after_step(self, function: reports.AfterStep) -> None:
+        """Has every rank call `function(model, metrics)` after each training step, without gradients."""
+        self.after_steps.append(function)
 
     def divide_random(self, node: fx.Node, axis: Axis) -> None:
         """Has a random node draw other numbers on each rank of the axis, though its inputs are the same."""

@@ -6,7 +6,7 @@ import gc
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +30,14 @@ from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.trace import Trace
-from stagecut.compiler.model.objective import LOSS, Objective, own_loss, why_no_loss
+from stagecut.compiler.model.objective import (
+    LOSS,
+    Objective,
+    checked_metrics,
+    loss_and_metrics,
+    own_loss,
+    why_no_loss,
+)
 from stagecut.compiler.model.packing import bounds_in, lengths_in
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
@@ -78,6 +85,8 @@ class Lowered:
     #: Of the mean cross-entropy that the loss takes, if any.
     targets: Targets | None
     script: Script
+    #: What a step with a loss reports, by name.
+    metrics: Mapping[str, fx.Node] = field(default_factory=dict)
 
 
 class Session:
@@ -266,13 +275,24 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     with session.recording():
         output = session.fake_model.modules[""](*args, **kwargs)
         loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
+        returned, measured, metrics = loss, None, {}
         if objective.loss is not None and with_loss and not no_loss:
-            loss, targets = _record_loss(session, output, fake_batch)
+            returned, targets = _record_users(session, "loss=", objective.loss, output, fake_batch)
+            loss, metrics = loss_and_metrics(returned)
+        if objective.metrics is not None and with_loss and loss is not None:
+            with torch.no_grad():
+                measured, _ = _record_users(session, "metrics=", objective.metrics, output, fake_batch)
+            if twice := sorted(metrics.keys() & measured.keys()):
+                raise LoweringError(f"loss= and metrics= both return {twice[0]!r}. Rename one.")
+            metrics |= measured
+    if with_loss and loss is not None:
+        metrics = objective.conventions.metrics_in(output) | metrics
     _refuse_changed_batch(fake_batch, layout)
-    tensors, result_layout = flatten((loss,) if with_loss else (output,))
+    tensors, result_layout = flatten((returned, measured) if with_loss else (output,))
     scribe.line("torch", RESULT, RESULT, RESULT, result_layout, tensors).modes = None
     results, output_layout = flatten(output)
     nodes = (None if loss is None else trace.node_for(loss), tuple(map(trace.node_for, results)))
+    reported = {name: trace.node_for(value) for name, value in metrics.items()}
     top = trace.frame
     if top.opaque:
         raise LoweringError(f"The loss cannot be recorded: {top.opaque}. Return what it needs from forward.")
@@ -287,17 +307,20 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     )
     no_loss = (no_loss or why_no_loss(output)) if loss is None else None
     guards = tuple(trace.guards)
-    return Lowered(top.graph, output_layout, top.context, guards, experts, no_loss, targets, scribe.script)
+    return Lowered(
+        top.graph, output_layout, top.context, guards, experts, no_loss, targets, scribe.script, reported
+    )
 
 
 def _first_mean(seen: list[Targets]) -> Targets | None:
     return next((each for each in seen if each.is_mean), None)
 
 
-def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.Tensor, Targets | None]:
-    """The user's loss runs as itself at run time, unless it reads the model's weights."""
-    trace, function = session.trace, session.setting.objective.loss
-    assert function is not None
+def _record_users(
+    session: Session, option: str, function: Callable[[Any, Any], Any], output: Any, microbatch: Any
+) -> tuple[Any, Targets | None]:
+    """The user's loss or metrics. It runs as itself at run time, unless it reads the model's weights."""
+    trace, is_loss = session.trace, option == LOSS
     with trace.paused():
         arguments = (output, microbatch)
         finish = session.calls.begin_function(function, arguments, {}, trace.whole.get(LOSS), cue=LOSS)
@@ -306,30 +329,30 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
         trace.scribe.journal.watch(function)
     if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
         raise LoweringError(
-            "loss= has trainable parameters. Make it a submodule of the model and return the loss."
+            f"{option} has trainable parameters. Make it a submodule of the model and return its result."
         )
     try:
-        loss = function(output, microbatch)
+        result = function(output, microbatch)
     except Exception as error:
         if isinstance(error, Unsupported):
             raise
-        if not frame.guesses:
+        if not (frame.guesses and is_loss):
             raise LoweringError(
-                f"loss= failed on the model's output: {type(error).__name__}: {error}"
+                f"{option} failed on the model's output: {type(error).__name__}: {error}"
             ) from error
         with trace.paused():
             trace.frame, trace.scribe.current = frame, line
-            loss = trace.fresh(torch.empty(()), frame.context.grad)
+            result = trace.fresh(torch.empty(()), frame.context.grad)
     with trace.paused():
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise LoweringError(
-                f"loss= returned {got}. It must return one number as a tensor: take the mean."
-            )
-        finish(loss)
+        (loss_and_metrics if is_loss else checked_metrics)(result)
+        finish(result)
         if frame.opaque:
             session.modules.opaque[LOSS] = frame.opaque
-        call = info(trace.node_for(loss)).call
+        if isinstance(result, torch.Tensor):
+            call = info(trace.node_for(result)).call
+        else:
+            nodes = trace.frame.graph.find_nodes(op="call_function", target=function)
+            call = info(nodes[-1]).call if nodes else None
         targets = _first_mean(trace.targets[in_model:])
         if call and not call.as_graph:
             # Only the count of targets needs guards: those on its way, or a branch that may have led past it.
@@ -337,7 +360,7 @@ def _record_loss(session: Session, output: Any, microbatch: Any) -> tuple[torch.
             trace.guards[guards:] = trace.guards[guards : targets.guards] if targets else branches
         inputs = frame.graph.find_nodes(op="placeholder")
         uses_own_loss = any(node.users and specs(node)[0].shape == () for node in inputs)
-    return loss, targets or (_first_mean(trace.targets[:in_model]) if uses_own_loss else None)
+    return result, targets or (_first_mean(trace.targets[:in_model]) if uses_own_loss else None)
 
 
 def _prepare_retry(session: Session, error: Exception) -> None:

@@ -96,6 +96,7 @@ class Rehearsal(TorchFunctionMode):
             self._journal.watch(cache)
         if self._watched:
             self._journal.watch(objective.loss)
+            self._journal.watch(objective.metrics)
             self._journal.watch(microbatch, deep=True)
         hook = profiled(self._event) if self._watched else contextlib.nullcontext()
         with _staged(self._script, self._module), self, hook:
@@ -104,7 +105,13 @@ class Rehearsal(TorchFunctionMode):
                 result = self._loss(objective.loss, output, batch)
             else:
                 result = own_loss(output) if objective.loss is None else None
-        self._comparison.match(self._take(RESULT), (result,) if self._script.with_loss else (output,))
+            measured = None
+            if objective.metrics is not None and self._lines[self._next].target == LOSS:
+                with torch.no_grad():
+                    measured = self._loss(objective.metrics, output, batch)
+        self._comparison.match(
+            self._take(RESULT), (result, measured) if self._script.with_loss else (output,)
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._script.plain:

@@ -20,6 +20,10 @@ class Conventions:
         """How many terms the model's own loss averages, or None if it is one for each row."""
         return None
 
+    def metrics_in(self, output: Any) -> dict[str, Any]:
+        """The tensors of the model's output that each step reports."""
+        return {}
+
     def lengths_by_row(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, list[int]]:
         """For each input that joins the rows' items along dimension 0, as with images: how many a row has."""
         return {}

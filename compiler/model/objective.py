@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.errors import StagecutError, near_matches
+from stagecut.compiler.errors import LoweringError, StagecutError, near_matches
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.packing import bounds_in, with_lengths_as_inputs
 from stagecut.compiler.structure import tensors_in
 
-#: What lowering and messages call the user's loss function.
+#: What lowering and messages call the user's loss function. `metrics=` is recorded in the same way.
 LOSS = "loss="
 
 
@@ -71,15 +71,38 @@ def _scalars_in(items: Sequence[Any]) -> list[int]:
     ]
 
 
+def loss_and_metrics(returned: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """What `loss=` returned: a loss, or a loss and its metrics."""
+    has_metrics = isinstance(returned, tuple | list) and len(returned) == 2
+    loss, metrics = returned if has_metrics else (returned, {})
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+        raise LoweringError(f"loss= returned {got}. It must return one number as a tensor: take the mean.")
+    return loss, checked_metrics(metrics, "loss= returned, beside its loss,")
+
+
+def checked_metrics(metrics: Any, source: str = "metrics= returned") -> dict[str, torch.Tensor]:
+    if not isinstance(metrics, Mapping):
+        raise LoweringError(f"{source} a {type(metrics).__name__}. Return a dict of tensors by name.")
+    for name, value in metrics.items():
+        if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.is_complex():
+            raise LoweringError(
+                f"{source} a {type(value).__name__} for {name!r}. Give each metric a string as its name, and "
+                "leave it a real tensor: reading its value would wait for the GPU."
+            )
+    return dict(metrics)
+
+
 @dataclass(frozen=True)
 class Objective:
     conventions: Conventions
-    loss: Callable[[Any, Any], torch.Tensor] | None = None
+    loss: Callable[[Any, Any], Any] | None = None
     loss_keys: tuple[str | int, ...] = ()
     targets: Callable[[Any], Any] | None = None
+    metrics: Callable[[Any, Any], Mapping[str, torch.Tensor]] | None = None
 
     def __post_init__(self) -> None:
-        for option in ("loss", "targets"):
+        for option in ("loss", "targets", "metrics"):
             if getattr(self, option) is not None and not callable(getattr(self, option)):
                 raise StagecutError(f"{option}={getattr(self, option)!r} is not callable. Pass a function.")
         if self.loss_keys and self.loss is None:

@@ -54,6 +54,8 @@ class Variant:
     #: By axis, the collectives of a forward pass, and a digest of those.
     collectives: dict[str, list[str]]
     collective_digests: dict[str, int]
+    #: Whether it has any metric.
+    reports: bool
 
 
 class Variants:
@@ -142,4 +144,5 @@ class Variants:
             digest(route),
             collectives,
             {axis: digest(made) for axis, made in collectives.items()},
+            bool(ir.reported),
         )

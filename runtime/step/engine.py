@@ -41,6 +41,7 @@ from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.environment import environment_of
 from stagecut.runtime.step.executor import Execution
+from stagecut.runtime.step.metrics import StepMetrics
 from stagecut.runtime.step.profile import Profile
 from stagecut.runtime.step.steps import Goal, MicrobatchRun, StepPlanner
 from stagecut.runtime.step.stopwatch import Mark, Phase, Stopwatch
@@ -67,6 +68,7 @@ class Engine:
         self._generator = Generator(compilation, mesh, store, watch)
         self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
+        self.metrics: dict[str, torch.Tensor] = {}
         self._frozen: frozenset[str] | None = None
         self._is_as_planned = functools.lru_cache(maxsize=64)(
             functools.partial(_is_as_planned, compilation.placement)
@@ -142,6 +144,7 @@ class Engine:
                 goal,
                 scale,
                 mark,
+                StepMetrics(mesh, self._loss_dtype),
             )
             try:
                 store.begin_step(train, all(self._is_as_planned(job.variant) for job in jobs))
@@ -155,7 +158,15 @@ class Engine:
                 store.abort_step()
                 raise
             self.planner.audit()
+        if goal is not Goal.FORWARD:
+            self._publish(execution.metrics, train)
         return jobs, execution.results
+
+    @torch.no_grad()
+    def _publish(self, metrics: StepMetrics, train: bool) -> None:
+        self.metrics = metrics.of_the_job() if self.planner.reports else {}
+        for function in self._compilation.ir.after_steps if train else ():
+            function(self._model, self.metrics)
 
     def _shared_output(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> Any:
         group, device = self._mesh.pipeline_group, self._mesh.device

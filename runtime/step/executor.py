@@ -1,6 +1,7 @@
 """Carries out a list of actions and exchanges. Every schedule runs through this one loop."""
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections import Counter
@@ -17,12 +18,14 @@ from stagecut.compiler.execution.lockstep import each_rank
 from stagecut.compiler.execution.mirrored import mirror
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.effects import effects_muted
+from stagecut.compiler.ir.reports import reporting_to
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.metrics import StepMetrics
 from stagecut.runtime.step.steps import Goal, MicrobatchRun
 from stagecut.runtime.step.stopwatch import Mark, Phase
 from stagecut.runtime.step.transport import Transport
@@ -49,6 +52,7 @@ class Execution:
     goal: Goal
     scale: float
     mark: Mark
+    metrics: StepMetrics
 
     def __post_init__(self) -> None:
         #: The last piece's results by microbatch, on the rank that has it.
@@ -106,6 +110,7 @@ class Execution:
         self._begin(action)
         with (
             self.store.forward(piece.index),
+            reporting_to(functools.partial(self.metrics.add, job.share)),
             self._without_effects(job) if not job.share else contextlib.nullcontext(),
         ):
             outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))

@@ -62,6 +62,7 @@ class _Tally(NamedTuple):
     item_counts: Stated
     routes: frozenset[int]
     collectives: Orders
+    reports: bool
 
 
 class StepPlanner:
@@ -78,6 +79,8 @@ class StepPlanner:
         self.microbatches = target.microbatches or self._fixed_count or mesh.stages
         self._frozen_here: frozenset[str] | None = None
         self._audits: list[Audit] = []
+        #: Whether any replica reports a metric in the step that was prepared last.
+        self.reports = False
         self._connected: set[tuple[Link, ...]] = set()
 
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
@@ -110,7 +113,8 @@ class StepPlanner:
             stated = stated_in(_by_item_count(batch, work))
             weight, routes = sum(each.weight for each in work), frozenset(self._routes_of(work.values()))
             orders = [each.collective_digests for each in work.values()]
-            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes, orders)
+            reports = any(each.reports for each in work.values())
+            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes, orders, reports)
 
         def lower() -> tuple[_Work, _Tally]:
             try:
@@ -135,7 +139,8 @@ class StepPlanner:
         if work is None or None in tallies or any(changes):
             work, counted = together(lower, mesh.host_group)
             tallies = tuple(counted)
-        sizes, weights, programs, item_counts, routes, orders = zip(*tallies, strict=True)
+        sizes, weights, programs, item_counts, routes, orders, reports = zip(*tallies, strict=True)
+        self.reports = any(reports)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
         require_same_order(mesh, orders, list(work.values()))
         total = sum(weight for rank, weight in enumerate(weights) if mesh.lead_of(rank) == rank)
