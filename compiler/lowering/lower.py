@@ -278,7 +278,8 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         returned, measured, metrics = loss, None, {}
         if objective.loss is not None and with_loss and not no_loss:
             returned, targets = _record_users(session, "loss=", objective.loss, output, fake_batch)
-            loss, metrics = loss_and_metrics(returned)
+            with trace.paused():
+                loss, metrics = loss_and_metrics(returned)
         if objective.metrics is not None and with_loss and loss is not None:
             with torch.no_grad():
                 measured, _ = _record_users(session, "metrics=", objective.metrics, output, fake_batch)
