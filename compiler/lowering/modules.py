@@ -28,7 +28,7 @@ from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
-from stagecut.compiler.lowering.side_values import find_side_output, held_elsewhere
+from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
@@ -160,7 +160,7 @@ class ModuleRecorder:
             ending = self.calls.end(
                 frame,
                 result,
-                lambda tensor: find_side_output(trace, tensor, (args, kwargs), self._called, number),
+                side_output_finder(trace, (args, kwargs), self._called, number),
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))

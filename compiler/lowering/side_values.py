@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,25 +53,38 @@ def held_elsewhere(result: Any, inputs: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def find_side_output(
-    trace: Trace, tensor: torch.Tensor, arguments: Any, calls: Sequence[str], first: int
-) -> SideOutput | None:
-    """How to get the tensor when the module runs its own forward. `calls[first]` is that call."""
-    for number, index in trace.tracked(tensor).returned_by:
-        if number > first:
-            return SideOutput("output", index, calls[number], calls[first + 1 : number].count(calls[number]))
-    for index, held in enumerate(tensors_in(arguments)):
-        if held is tensor:
-            return SideOutput("argument", index)
-    for path in trace.fake_model.skeleton.subtree(calls[first]):
+def side_output_finder(
+    trace: Trace, arguments: Any, calls: Sequence[str], first: int
+) -> Callable[[torch.Tensor], SideOutput | None]:
+    """How to get a tensor when the module runs its own forward. `calls[first]` is that call."""
+    # Searched once, since a quantised model has a survivor for each layer.
+    in_attributes = functools.cache(lambda: _held_in_attributes(trace, calls[first]))
+
+    def find(tensor: torch.Tensor) -> SideOutput | None:
+        for number, index in trace.tracked(tensor).returned_by:
+            if number > first:
+                earlier = calls[first + 1 : number].count(calls[number])
+                return SideOutput("output", index, calls[number], earlier)
+        for index, held in enumerate(tensors_in(arguments)):
+            if held is tensor:
+                return SideOutput("argument", index)
+        return in_attributes().get(id(tensor))
+
+    return find
+
+
+def _held_in_attributes(trace: Trace, module: str) -> dict[int, SideOutput]:
+    """By the tensor's id, its first place in or below the module."""
+    found: dict[int, SideOutput] = {}
+    for path in trace.fake_model.skeleton.subtree(module):
         for name, value in vars(trace.fake_model.modules[path]).items():
-            if isinstance(value, torch.Tensor | list | tuple | dict) and name not in (CHILDREN, PARAMETERS):
+            is_filled = isinstance(value, list | tuple | dict) and value
+            if (is_filled or isinstance(value, torch.Tensor)) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
                 for index, held in enumerate(held_there):
-                    if held is tensor:
-                        # Counted from the end, since a list may grow with every call.
-                        return SideOutput("attribute", index - len(held_there), path, name)
-    return None
+                    # Counted from the end, since a list may grow with every call.
+                    found.setdefault(id(held), SideOutput("attribute", index - len(held_there), path, name))
+    return found
 
 
 def holds_traced_objects(value: Any, depth: int = 0) -> bool:
