@@ -230,10 +230,12 @@ class Compilation:
         if self.target.precision is None:
             return {}
         kept = self.objective.conventions.kept_in_fp32(self.model)
+        # A quantised weight's floats only store its bits.
+        packed = {name for name, each in self.model.named_parameters() if hasattr(each, "quant_state")}
         return {
             name: torch.float32 if name in kept else torch.bfloat16
             for name, spec in self.skeleton.parameters.items()
-            if spec.dtype.is_floating_point
+            if spec.dtype.is_floating_point and name not in packed
         }
 
 
