@@ -74,6 +74,8 @@ GATES = {
     "start-up with weights=, growth": AtMost(floor=0.25, target=0.1, unit=" blocks"),
     "start-up with seed=, excess": AtMost(floor=1.1, target=1.1, unit=" blocks"),
     "start-up with seed=, growth": AtMost(floor=0.25, target=0.1, unit=" blocks"),
+    # How long training waits, over the time of a blocking save.
+    "a save in the background": AtMost(floor=0.25, target=0.25, unit="x"),
 }
 
 
