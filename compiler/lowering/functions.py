@@ -38,7 +38,7 @@ from stagecut.compiler.private.watched import (
     checkpointed_arguments,
     converted_module,
 )
-from stagecut.compiler.python_state.journal import differences
+from stagecut.compiler.python_state.ledger import differences
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 

@@ -22,8 +22,8 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.side_values import holds_traced_objects
 from stagecut.compiler.private.modules import forward_hooks, forward_pre_hooks
-from stagecut.compiler.python_state.holders import Cache, Draws
-from stagecut.compiler.python_state.journal import Change
+from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import flatten, layout_key
 
 

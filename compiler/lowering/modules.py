@@ -42,8 +42,9 @@ from stagecut.compiler.private.modules import (
     hooked_forward,
 )
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.python_state.holders import attributes_of, identical
+from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"

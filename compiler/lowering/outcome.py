@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from stagecut.compiler.lowering.script import Line, Site
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.output import HeldOutput
 
 

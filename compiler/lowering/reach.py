@@ -5,7 +5,8 @@ from typing import Any
 
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import Line, Script
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, names_changed, only_fills
 from stagecut.compiler.structure import Given
 

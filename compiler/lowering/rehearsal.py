@@ -38,8 +38,10 @@ from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function
 from stagecut.compiler.private.modules import CALL, CONVERT, hooked_forward
-from stagecut.compiler.python_state.holders import ABSENT, Cache
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.contents import Cache
+from stagecut.compiler.python_state.holders import ABSENT
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.structure import flatten, map_tensors, unflatten
 

@@ -17,8 +17,9 @@ from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
-from stagecut.compiler.python_state.holders import Cache, Draws, LibraryAttribute
-from stagecut.compiler.python_state.journal import Change
+from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.python_state.holders import LibraryAttribute
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import first_argument
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.thorough import ThoroughJournal

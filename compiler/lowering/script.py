@@ -16,7 +16,8 @@ from torch import nn
 
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.python_state.authors import Authors
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.

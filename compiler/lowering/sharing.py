@@ -18,8 +18,9 @@ from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.python_state.holders import Array, Cache, Draws
-from stagecut.compiler.python_state.journal import Change, Journal
+from stagecut.compiler.python_state.contents import Array, Cache, Draws
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import Given
 

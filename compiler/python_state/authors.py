@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stagecut.compiler.python_state import holders
+from stagecut.compiler.python_state import contents
 from stagecut.compiler.python_state.iterators import Lookahead
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -27,8 +27,8 @@ class Authors:
             vars(sys.modules[name]) for name in {each["__module__"] for each in spaces} & {*sys.modules}
         ]
         #: The caches of the libraries that define the model's classes.
-        found = (each for space in spaces for each in space.values() if type(each) is holders.CACHE)
-        self.caches = [holders.Cache(each) for each in found]
+        found = (each for space in spaces for each in space.values() if type(each) is contents.CACHE)
+        self.caches = [contents.Cache(each) for each in found]
 
     def is_own(self, name: Any) -> bool:
         """Whether the Python module of this name is the user's."""

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from stagecut.compiler.python_state.holders import LONG, Holder
+from stagecut.compiler.python_state.contents import LONG
+from stagecut.compiler.python_state.holders import Holder
 
 #: They keep no position of their own: that of their sources is all.
 STATELESS = (map, filter, zip)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from stagecut.compiler.python_state.authors import Authors
-from stagecut.compiler.python_state.holders import ABSENT, Deputy, Shadow
+from stagecut.compiler.python_state.deputies import Deputy, Shadow
+from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.senders import PUTS, AppendedFile, is_sent, sending_methods
 from stagecut.compiler.structure import tensors_in
 

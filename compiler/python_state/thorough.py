@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from stagecut.compiler.python_state import holders
+from stagecut.compiler.python_state import contents, holders
 from stagecut.compiler.python_state.authors import Authors
-from stagecut.compiler.python_state.journal import Journal, differences
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import differences
 from stagecut.compiler.python_state.output import HeldOutput
+from stagecut.compiler.python_state.parts import parts
 
 _LARGEST_COPY = 1 << 30
 
@@ -24,7 +26,7 @@ class ThoroughJournal(Journal):
         self._locked: list[np.ndarray] = []
 
     def _named_overlooked(self, value: Any, name: str) -> None:
-        if id(value) in self._inside or not holders.is_large(value):
+        if id(value) in self._inside or not contents.is_large(value):
             return
         states = self._inside[id(value)] = {}
         if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_COPY:
@@ -33,11 +35,11 @@ class ThoroughJournal(Journal):
             self._locked.append(value)
             return
         known = set(self._first)
-        self._follow([(each, name) for each in holders.parts(value, in_full=True)])
+        self._follow([(each, name) for each in parts(value, in_full=True)])
         for each in self._first.keys() - known:
             states[each] = self._first.pop(each)
             del self._last[each]
-        if holder := holders.holder_of(value, in_full=True):
+        if holder := contents.holder_of(value, in_full=True):
             states[holder] = holder.read()
 
     def undo(self) -> None:

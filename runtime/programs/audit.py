@@ -2,7 +2,8 @@
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.feedback import IN_THE_LOOP
-from stagecut.compiler.python_state.journal import Journal, differences
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import differences
 from stagecut.runtime.batches import Microbatch
 from stagecut.runtime.programs.checks import Check
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stagecut.compiler.lowering.script import Script
-from stagecut.compiler.python_state.holders import Cache, Draws
+from stagecut.compiler.python_state.contents import Cache, Draws
 
 
 class BlockSettings:

@@ -19,9 +19,10 @@ from stagecut.compiler.lowering.rehearsal import Rehearsal
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.python_state.holders import attributes_of, identical
+from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.names import ASSIGNS, names_changed
+from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
 from stagecut.runtime.programs.block_settings import BlockSettings

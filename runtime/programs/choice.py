@@ -9,7 +9,7 @@ from stagecut.compiler.errors import LoweringError, StagecutError
 from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
-from stagecut.compiler.python_state.holders import Draws
+from stagecut.compiler.python_state.contents import Draws
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit

@@ -87,6 +87,8 @@ class Held:
         trained, is_apart = self.public.requires_grad, self.working is not self.public
         if is_apart:
             self.working.requires_grad = trained
+            # The model may read and set tags on its weights.
+            self.working.__dict__ = self.public.__dict__
             self.install(self.working)
         if train and trained:
             if is_apart:
