@@ -189,6 +189,7 @@ class Compilation:
                     "term that reads weights starts late, compute it from the start, with a factor of zero."
                 )
         self._require_same_layouts(ir, pieces)
+        self._refuse_writes_to_copies(ir)
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(
                 "The passes chose other stages for this batch. They must treat every shape alike."
@@ -207,6 +208,16 @@ class Compilation:
                 raise StagecutError(
                     f"The passes gave {name} another layout for this batch, and weights cannot move now. "
                     "They must shard it, and sum its gradient, alike for every shape and mode."
+                )
+
+    def _refuse_writes_to_copies(self, ir: IR) -> None:
+        zero = Zero.of(self.target.zero, self.ir.mesh_shape(self.placement.stages).zero_ranks)
+        for name, source in ir.lowered.script.written_weights.items():
+            has_master = zero.optimizer or self.placement.layouts[name].cast == torch.bfloat16
+            if zero.weights or (has_master and self.skeleton.is_trainable(name)):
+                raise StagecutError(
+                    f"The model wrote to its parameter {name}, or set a hook on it ({source}), but with "
+                    "ZeRO or bf16 a step has only a copy of it. Do that between steps."
                 )
 
     def _refuse_new_leaves(self, ir: IR) -> None:

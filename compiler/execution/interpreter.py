@@ -24,6 +24,7 @@ from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.graph.switches import with_switches
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.python_state.timeline import Moments
 from stagecut.compiler.structure import GIVEN
 
 
@@ -87,7 +88,10 @@ class Interpreter:
 
     def _run(self, function: Callable[..., list[Any]], *values: Any) -> list[Any]:
         token = GIVEN.set(GIVEN.get() if self._given is None else self._given)
+        moments = self._given.get(Moments) if self._given else None
         try:
+            if moments:
+                moments.timeline.go_to(moments.end)
             return function(*values)
         except Exception as error:
             for node in reversed(list(failed_nodes(error))):
@@ -98,6 +102,8 @@ class Interpreter:
             raise
         finally:
             GIVEN.reset(token)
+            if moments:
+                moments.leave()
 
 
 class GraphCall(nn.Module):
@@ -158,6 +164,13 @@ class _Binder:
         function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
         if details.context.switches and details.context.switches != context.switches:
             function = functools.partial(with_switches, details.context.switches, function)
+        if (
+            call
+            and call.line
+            and call.script.written
+            and not runs_as_graph(node, self.present, self.exported)
+        ):
+            function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)
         if details.effects.saves_state:
@@ -236,6 +249,12 @@ def _state(path: str, holder: Any, name: str) -> Any:
     """The Python of a later microbatch may have put another tensor there already."""
     given = GIVEN.get()
     return given[path] if path in given else getattr(holder, name)
+
+
+def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if moments := GIVEN.get().get(Moments):
+        moments.reach(line)
+    return function(*args, **kwargs)
 
 
 def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

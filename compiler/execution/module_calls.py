@@ -1,6 +1,7 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.private.modules import base_call
-from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.python_state.parts import attributes_of
+from stagecut.compiler.structure import flatten, layout_key, tensors_in
 
 
 def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Callable[..., Any]:
@@ -23,6 +25,15 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     callee: Any = (
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
+    line = call.line if call.opaque and node.op == "call_module" else None
+    if (
+        line
+        and line.parent
+        and line.parent.call.names
+        and line.call.all_names
+        and not line.call.changes_arguments
+    ):
+        callee = functools.partial(_telling_nothing_new, line, callee)
     callee = overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
     is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
@@ -52,7 +63,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
                 f"{call.path or 'The model'} returned tensors of shapes "
                 f"{[tuple(each.shape) for each in tensors]}, but was compiled for "
                 f"{[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
-                "values that change: make the module around it a leaf, with LeafFusion(leaves=[...])."
+                f"values that change: return the same each time, or make its caller "
+                f"({info(node).origin.source}) a leaf, with LeafFusion(leaves=[...])."
             )
         if not call.flat:
             return result
@@ -65,6 +77,27 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         )
 
     return run
+
+
+def _telling_nothing_new(line: Any, callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its caller has run already, and saw only what the branches did that lowering took."""
+    facts = line.call
+
+    def arguments() -> Any:
+        objects = [each for each in facts.local_objects if hasattr(each, "__dict__")]
+        return layout_key(flatten((args, kwargs))[1]), [
+            list(map(id, attributes_of(each))) for each in objects
+        ]
+
+    before = arguments()
+    result = callee(*args, **kwargs)
+    if arguments() != before:
+        raise StagecutError(
+            f"{line.target} changed one of its arguments in a branch on a tensor's value, but its caller "
+            f"({line.site[1]}) had already run. Return a tensor that says the same, or make the caller a "
+            "leaf with LeafFusion(leaves=[...])."
+        )
+    return result
 
 
 class _NoWeights(TorchFunctionMode):

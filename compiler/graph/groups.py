@@ -129,11 +129,13 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
         for name in details.effects.state:
             if not name.endswith(PYTHON_STATE):
                 touching[name].append(node)
-        for name in details.effects.reads:
+        weights = own_parameters(node) if flow.changed_state and node.op != "output" else ()
+        for name in (*details.effects.reads, *weights):
             if name in flow.changed_state:
                 touching[name] += node.users if node.op == "get_attr" else [node]
     for name, nodes in touching.items():
         if nodes:
             first, last = min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__)
             what = f"one {name[1:].split()[0]}" if name.startswith("<") else name
-            forbid(first, last, f"both sides use {what}, which changes ({info(last).origin.source})")
+            writer = next((each for each in nodes if name in info(each).effects.state), last)
+            forbid(first, last, f"both sides use {what}, which changes ({info(writer).origin.source})")

@@ -9,6 +9,7 @@ from torch import nn
 
 from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.fake_model import FakeModel
+from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
@@ -23,6 +24,8 @@ class Likeness:
 
     def key(self, path: str) -> Hashable | None:
         """Equal for modules that behave alike; None if hooks may have effects outside the call."""
+        if users_global_hooks():
+            return None
         fake_model, parts = self._fake_model, []
         for each in fake_model.skeleton.subtree(path):
             state = vars(fake_model.modules[each])

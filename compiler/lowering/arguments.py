@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.graph.primitives import add_hook, set_item
-from stagecut.compiler.python_state.holders import cell_value
+from stagecut.compiler.python_state.holders import cell_value, slot_names
 from stagecut.compiler.structure import Branch, Given, Slot, flatten
 
 _REWRITTEN: dict[str, Callable[..., Any]] = {
@@ -122,7 +122,7 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
         return True
     if type(old) is not type(new) or depth > _MAX_DEPTH:
         return False
-    if isinstance(old, torch.Tensor | np.ndarray | nn.Module | torch.Generator | type):
+    if isinstance(old, torch.Tensor | np.ndarray | nn.Module | type):
         return False
     if isinstance(old, float | np.floating):
         return bool(old == new or (old != old and new != new))
@@ -132,12 +132,14 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
         return list(old) == list(new) and same_value(list(old.values()), list(new.values()), depth)
     if isinstance(old, list | tuple):
         return len(old) == len(new) and all(map(same_value, old, new, [depth + 1] * len(old)))
-    if hasattr(old, "__dict__") and not isinstance(old, types.MethodType | int | str):
-        return bool(vars(old)) and same_value(vars(old), vars(new), depth + 1)
+    # Any other class may keep more than attributes, as a random generator does.
+    if type(old).__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(old, "__dict__"):
+        return bool(vars(old)) and not slot_names(type(old)) and same_value(vars(old), vars(new), depth + 1)
     return (old == new) is True or (isinstance(old, np.generic) and bool(old == new))
 
 
 def _function_parts(function: Any) -> list[Any]:
     if isinstance(function, functools.partial):
         return [function.func, function.args, function.keywords]
-    return [function.__code__, function.__defaults__, *map(cell_value, function.__closure__ or ())]
+    cells = map(cell_value, function.__closure__ or ())
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, *cells]

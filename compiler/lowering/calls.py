@@ -1,5 +1,6 @@
 """Records a call as one node whose body is a graph of its own."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,13 +19,14 @@ from stagecut.compiler.graph.nodes import (
     set_info,
 )
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
+from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import Branch, flatten, unflatten
+from stagecut.compiler.structure import flatten, unflatten
 
 
 @dataclass
@@ -120,9 +122,9 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        if find_side_output and frame.guesses and holds_numbers(layout):
+        if find_side_output and frame.guesses and holds_numbers(layout, int | float | str | enum.Enum):
             trace.frame.give_up(
-                f"{frame.origin.path} returns Python numbers that may depend on tensor values"
+                f"{frame.origin.path} returns Python values that tensors may decide ({frame.origin.source})"
             )
             trace.frame.guesses += 1
         details = NodeInfo(frame.origin, value, effects, frame.context, cost, call)
@@ -250,10 +252,8 @@ class CallRecorder:
         return LOSS in lessons.rehearsed and not frame.opaque
 
 
-def holds_numbers(layout: Any) -> bool:
-    if isinstance(layout, Branch):
-        return any(map(holds_numbers, (*layout.items, *(item for _, item in layout.attributes))))
-    return isinstance(layout, int | float)
+def holds_numbers(layout: Any, kinds: Any = int | float) -> bool:
+    return any(isinstance(each, kinds) for each in leaves(layout))
 
 
 def _unread_inputs(frame: Frame) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import torch
 
 from stagecut.compiler.graph.primitives import add_hook, is_pending
 from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
+from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
 from stagecut.compiler.private.modules import parameters_of
@@ -22,6 +23,8 @@ class Comparison:
     ) -> None:
         """`stop` is called with a difference that no input can mend, and raises."""
         self._script, self._tensors, self._outcome, self._stop = script, tensors, outcome, stop
+        #: The inputs of the graph that are objects of this run.
+        self.local_objects = LocalObjects(outcome.journal)
 
     def match(self, line: Line, arguments: Any) -> None:
         self._compare(line, line.arguments, arguments)
@@ -36,6 +39,8 @@ class Comparison:
             self._compare_parts(line, expected, value)
         elif kind is Given and not line.specialised and _fits(expected.example, value, line):
             self._give(expected, value)
+            if line.target is not add_hook and line.kind != "hook" and not self._script.writes_arrays:
+                self.local_objects.note(line, value)
         elif not same_value(expected.example if kind is Given else expected, value):
             self._differ(line, expected, value)
 
@@ -87,6 +92,8 @@ class Comparison:
             )
             if role.given and not line.specialised:
                 self._give(role.given, value)
+                if is_array(value) and not self._script.writes_arrays:
+                    self.local_objects.note(line, value)
             elif fits and value is not old:
                 self._vary(line, f"{line.site[2]} is given a new tensor ({line.site[1]})", role.given is None)
         if not fits:

@@ -30,8 +30,11 @@ class Expression:
     uses_batch: bool = False
     #: Whether it may give another value for a batch of the same shapes.
     may_change: bool = False
+    #: The buffers and tensor attributes that it reads.
+    state: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
+        self.state = self.state.union(*(each.state for each in self.parts))
         self.may_change |= (
             self.uses_batch or _has_array(self.layout) or any(each.may_change for each in self.parts)
         )

@@ -15,6 +15,7 @@ from stagecut.compiler.model.overrides import own_forward
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FakeTensor, FakeTensorMode, mark_as_parameter
 from stagecut.compiler.private.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, parameters_of
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import assemble, flatten
 
 _SCALARS = (int, float, str, type(None))
@@ -91,8 +92,11 @@ class FakeModel:
                     tags = getattr(live, "__dict__", {}) if on_buffer_set else {}
                     vars(self.state[held]).update(tags | vars(self.state[held]))
         self.counterparts.pop(id(None), None)
+        self._by_memory: dict[int, list[str]] = {}
         for path in skeleton.entries:
             self._fill(path, on_index_read)
+        #: For a buffer or tensor attribute, all that share its memory.
+        self.aliases = {name: names for names in self._by_memory.values() for name in names}
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
@@ -167,6 +171,7 @@ class FakeModel:
                 return value
             copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
             self._name(copied, name)
+            self._by_memory.setdefault(storage_id(value), []).append(name)
         elif isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))
         elif isinstance(value, functools.partial):

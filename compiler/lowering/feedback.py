@@ -25,19 +25,19 @@ def learn_from_feedback(script: Script, lessons: Lessons) -> None:
     writers += [(line, reach(line)) for line in own if readers and line.is_in_leaf and not line.call.original]
     for writer, writing in writers:
         seen = script.written if writer else set()
-        possible, evident = writing.may_change() - seen, writing.changes() - seen
+        evident = writing.changes() - seen
         for reader in readers:
-            for name in sorted(possible & reader.call.names):
-                if ASSIGNS + name in reader.call.names and name not in evident - writing.assigns():
-                    script.fed_back.setdefault(name, reader.call.where({name}))
+            for name in sorted(evident & reader.call.names):
+                if ASSIGNS + name in reader.call.names and name in writing.assigns():
                     continue
                 if reach(reader).only_fills_named({name}, may_clear=True):
                     continue
-                where = script.fed_back.setdefault(name, reader.call.where({name}))
-                if name not in evident or writing.places(name).isdisjoint(reach(reader).places(name)):
+                if writing.places(name).isdisjoint(reach(reader).places(name)):
                     continue
                 if writer is None or not lessons.opens_state:
                     lessons.closed_state |= writer is not None
                     author = f"{writer.site[2]} may change" if writer else "the backward pass changes"
-                    reason = Reason.of(f"it reads {name}, which {author} ({where})", IN_THE_LOOP)
+                    reason = Reason.of(
+                        f"it reads {name}, which {author} ({reader.call.where({name})})", IN_THE_LOOP
+                    )
                     lessons.whole.setdefault("", reason)

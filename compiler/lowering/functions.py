@@ -24,7 +24,6 @@ from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.scopes import scope_of
 from stagecut.compiler.lowering.script import USE_RECOMPUTE
 from stagecut.compiler.lowering.trace import source_line
-from stagecut.compiler.lowering.unobserved import profiled
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CONVERT, buffers_of
@@ -39,6 +38,7 @@ from stagecut.compiler.private.watched import (
     converted_module,
 )
 from stagecut.compiler.python_state.ledger import differences
+from stagecut.compiler.python_state.profiling import profiled
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
@@ -81,9 +81,12 @@ class FunctionWatcher:
                     on_return = handler(frame)
                 if on_return:
                     self._open.append((frame, on_return))
-        elif event == "return" and self._open and self._open[-1][0] is frame:
-            with no_torch_function():
-                self._open.pop()[1](result)
+        elif event == "return":
+            if (journal := self.trace.scribe.journal).entered:
+                journal.returned(frame, result)
+            if self._open and self._open[-1][0] is frame:
+                with no_torch_function():
+                    self._open.pop()[1](result)
         elif event == "c_call":
             self._builtin(frame, result)
 
@@ -118,10 +121,10 @@ class FunctionWatcher:
         """The graph draws later than the Python runs, so only a new generator can be seeded apart from it."""
         generator = method.__self__
         is_default = generator is torch.default_generator or generator in torch.cuda.default_generators
-        if method.__name__ in _SEEDING and (is_default or self.trace.scribe.journal.knows(generator)):
-            self.trace.frame.give_up(
-                f"it sets the state of a generator that outlives the call ({source_line()})"
-            )
+        scribe = self.trace.scribe
+        is_in_use = is_default or scribe.journal.knows(generator) or scribe.local_objects.has(generator)
+        if method.__name__ in _SEEDING and is_in_use:
+            self.trace.frame.give_up(f"it sets the state of a generator that is in use ({source_line()})")
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
         function, args, kwargs = applied(frame)

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ from stagecut.compiler.lowering.scribe import refuse_taking
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.lowering.tensor_state import forbid_early_reads
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import (
     LOSS,
@@ -120,6 +122,7 @@ class Session:
                 self.state_expressions[name] = Expression.of(
                     functools.partial(_host_value, attributes, attribute), varies=True
                 )
+                self.state_expressions[name].state = frozenset({name})
                 self.trace.set_expression(self.fake_model.state[name], self.state_expressions[name])
 
     @contextlib.contextmanager
@@ -196,6 +199,8 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     known, journal = lessons.size(), trace.scribe.journal
     written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
+    forbid_early_reads(lowered.script, written)
+    trace.scribe.local_objects.learn(lowered.script)
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)
@@ -401,8 +406,13 @@ def _prepare_retry(session: Session, error: Exception) -> None:
             f"{origin.path or 'The model'} ({origin.module_class.__name__}) fails on this microbatch: "
             f"{cause}\n{advice}"
         ) from error
-    summary = cause.splitlines()[0]
-    reason = str(error) if isinstance(error, LoweringError) else f"it needs real tensors ({summary})"
+    reason = (
+        str(error) if isinstance(error, LoweringError) else f"it needs real tensors: {cause.splitlines()[0]}"
+    )
+    for place, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if setting.skeleton.authors.is_own(place.f_globals.get("__name__")):
+            reason += f" ({place.f_code.co_filename}:{number})"
+            break
     # A module's class may change while it runs, as a parametrization makes it do.
     setting.real[setting.skeleton.entries[origin.path].kind] = blamed.opaque or reason
 

@@ -26,6 +26,7 @@ from stagecut.compiler.lowering.expert_calls import (
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
@@ -130,6 +131,10 @@ class ModuleRecorder:
             if self.failure is None or self.failure[0] is not error:
                 self.failure = error, frame
             self.calls.leave(frame)
+            if frame.guesses:
+                trace.frame.give_up(
+                    f"{path} raises an error that may depend on tensor values ({origin.source})"
+                )
             scribe.leave(line)
             raise
         with trace.paused():
@@ -170,6 +175,9 @@ class ModuleRecorder:
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
             ending.replaced |= frame.guesses > 0
+            line.call.local_objects = scribe.local_objects.of(line) if frame.opaque else []
+            if key is not None and line.call.all_names and frame.reusable:
+                frame.reusable = not Reach.of_all([line], scribe.script).can_tell_modules_apart()
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)

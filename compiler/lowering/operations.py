@@ -17,6 +17,7 @@ from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
+from stagecut.compiler.lowering.tensor_state import TensorState
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
@@ -51,6 +52,7 @@ _SAME_IN_A_DUMMY = {
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 _PACKED = (*_PACKING, "lstm", "gru", "rnn_tanh", "rnn_relu")
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
+_CALLS_PYTHON = ("apply_", "map_", "map2_")
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 
 
@@ -60,6 +62,7 @@ class OperationRecorder(TorchFunctionMode):
         self.trace = trace
         #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
         self._uniform: set[Any] = set()
+        self._state = TensorState(trace)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, scribe = self.trace, self.trace.scribe
@@ -67,6 +70,8 @@ class OperationRecorder(TorchFunctionMode):
             func, name, args, kwargs = as_recorded(func, args, kwargs)
             if name == "data_ptr" and not trace.running_for_real:
                 raise LoweringError("it hands a tensor's address to code outside torch")
+            if name in _CALLS_PYTHON and not trace.running_for_real:
+                raise NotImplementedError(f"{name} calls a Python function on each element")
             if name == "__repr__" and scribe.lessons.opens_state and not scribe.role(args[0]).pure:
                 trace.frame.give_up(f"it prints a tensor ({source_line()})")
             if name in UNSCRIPTED:
@@ -115,6 +120,7 @@ class OperationRecorder(TorchFunctionMode):
     ) -> Any:
         trace = self.trace
         result: Any
+        self._state.before(line, name, inputs)
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
             return setattr(*args) if trace.running_for_real else None
@@ -143,6 +149,7 @@ class OperationRecorder(TorchFunctionMode):
             if not trace.tracked(inputs[position]).dynamic:
                 expressions[position] = expressions[position] or _dummy(inputs[position], 0)
         dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
+        trained = [each.requires_grad for each in inputs[:1]]
         trace.observer.take()
         try:
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
@@ -167,7 +174,11 @@ class OperationRecorder(TorchFunctionMode):
                 dynamic = tuple(each for each in dynamic if each is not guard)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
-        if name in _CHANGES_AUTOGRAD:
+        self._state.after(line, name, inputs, result, observed.written)
+        is_as_before = (
+            name == "requires_grad_" and line.inputs[0].name and trained == [inputs[0].requires_grad]
+        )
+        if name in _CHANGES_AUTOGRAD and not is_as_before:
             observed.written.add(storage_id(inputs[0]))
         if func is add_hook:
             observed.written.add(~storage_id(inputs[0]))
@@ -283,9 +294,11 @@ class OperationRecorder(TorchFunctionMode):
         if not results:
             if all(expressions):
                 trace.add_guard(guard)
-                if isinstance(real, np.ndarray) and inputs and storage_id(inputs[0]) in trace.state_storages:
-                    # It is the buffer's own memory. A write then fails, and the module runs itself.
-                    real.flags.writeable = False
+                if isinstance(real, np.ndarray):
+                    real = real.copy()
+                    # For a buffer, a write then fails, and the module runs itself.
+                    real.flags.writeable = not inputs or storage_id(inputs[0]) not in trace.state_storages
+                    return real, ()
                 return unflatten(result_layout, []), ()  # The code may edit a list that it is given.
             trace.frame.give_up(f"it reads a tensor's value ({source_line()})")
             trace.frame.guesses += 1

@@ -26,6 +26,13 @@ class Outcome:
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     #: What the Python changed for good.
     changes: list[Change] = field(default_factory=list)
+    #: All its changes in order, also those that it took back, and how many came before each call.
+    edits: list[Change] = field(default_factory=list)
+    times: dict[Line, int] = field(default_factory=dict)
+    #: The places that calls have changed which will run by themselves.
+    borrowed: set[Any] = field(default_factory=set)
+    #: The places whose edits must not be taken back during the step.
+    spared: set[Any] = field(default_factory=set)
     #: It put values that a rehearsal can compute into a cache, so it must run again with `computes`.
     caches: bool = False
     #: It holds stand-ins, which the graph must fill.

@@ -1,19 +1,29 @@
 """What a call's own Python could get at, also through helpers and branches that have not run yet."""
 
-from collections.abc import Iterable
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+from torch import nn
+
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.private.modules import buffers_of
+from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import ASSIGNS, names_changed, only_fills
+from stagecut.compiler.python_state.names import ASSIGNS, depends_on, names_changed, only_fills, where_used
 from stagecut.compiler.structure import Given
 
 
 class Reach:
     def __init__(self, script: Script, functions: Iterable[Any], roots: Iterable[Any]) -> None:
         """`functions` are pairs of code and globals."""
+        self._script = script
         self._journal = Journal(script.authors, script.lessons.rewritten, looks_ahead=True)
         for code, space in functions:
             self._journal.expect(code, space)
@@ -23,10 +33,25 @@ class Reach:
     @classmethod
     def of(cls, line: Line, script: Script) -> "Reach":
         shared = line.call.original
-        lines = [each for each in script.lines[shared.index : shared.end] if each.call] if shared else [line]
-        given = [each.example if isinstance(each, Given) else each for each in leaves(line.arguments)]
-        functions = [function for each in lines for function in each.call.functions.items()]
-        return cls(script, functions, [line.call.callee, *given] if functions else [])
+        return cls._of([line], script.lines[shared.index : shared.end] if shared else [line], script)
+
+    @classmethod
+    def of_all(cls, calls: Iterable[Line], script: Script) -> "Reach":
+        """Of these calls together, and of those inside them."""
+        own = [line for line in calls if line.call.all_names]
+        inside = [each for line in own for each in script.lines[line.index : line.end] if each.call]
+        shared = {each.call.original: None for each in inside if each.call.original}
+        recorded = [each for line in shared for each in script.lines[line.index : line.end]]
+        return cls._of([each for each in inside if each.call.names], inside + recorded, script)
+
+    @classmethod
+    def _of(cls, calls: list[Line], recorded: list[Line], script: Script) -> "Reach":
+        functions = {
+            code: space for each in recorded if each.call for code, space in each.call.functions.items()
+        }
+        values = [each for line in calls for each in (line.call.callee, *leaves(line.arguments))]
+        roots = [each.example if isinstance(each, Given) else each for each in values]
+        return cls(script, functions.items(), roots if functions else [])
 
     @property
     def names(self) -> set[str]:
@@ -34,6 +59,40 @@ class Reach:
 
     def sees(self, change: Change) -> bool:
         return bool(change.names & self._journal.named) and self._journal.watches(change.holder)
+
+    def watches(self, holder: Holder) -> bool:
+        return self._journal.watches(holder)
+
+    def holders(self) -> dict[Any, Holder]:
+        """Leaves out the tables of buffers, which `tensors` has."""
+        return {
+            key: each for key, each in self._journal.holders().items() if not self._journal.is_buffers(each)
+        }
+
+    def tensors(self) -> Iterator[tuple[str, str, Callable[[], Any]]]:
+        """The lasting tensors that it names: the graph's name for each, the user's, and a getter."""
+        others, owners = dict(self._journal.tensors), set(self._journal.owners.values())
+        for path, module in self._script.modules.items() if owners else ():
+            for table in (buffers_of(module), vars(module)) if module in owners else ():
+                for name in table.keys() & self.names:
+                    if type(table[name]) is torch.Tensor:
+                        others.pop(id(table[name]), None)
+                        yield (full := join_path(path, name)), full, functools.partial(table.get, name)
+        for key, (tensor, name) in others.items():
+            yield f"<tensor {key}>", name, functools.partial(operator.getitem, (tensor,), 0)
+
+    def can_tell_modules_apart(self) -> bool:
+        """Whether it may act on which module or weight it has, as in `self in TAPS`, not on attributes."""
+        marks = (nn.Module, nn.Parameter, weakref.ref)
+        return bool(self.names & {"id", "hash"}) or any(
+            isinstance(each, marks) for each in self._journal.held()
+        )
+
+    def depends_on(self, names: set[str]) -> bool:
+        return any(depends_on(code, names) for code, _ in self._journal.entered)
+
+    def where(self, names: set[str]) -> str | None:
+        return where_used((code for code, _ in self._journal.entered), names)
 
     def only_fills(self, change: Change, may_clear: bool) -> bool:
         """Whether it never looks into the container."""
@@ -48,10 +107,6 @@ class Reach:
     def changes(self) -> set[str]:
         """The names that its code evidently assigns or writes into."""
         return {name for code, _ in self._journal.entered for name in names_changed(code)}
-
-    def may_change(self) -> set[str]:
-        """Also the containers that it may write into under another name."""
-        return self.assigns() | self.changes() | (self.names & self._journal.containers())
 
     def assigns(self) -> set[str]:
         named = self._journal.named

@@ -32,7 +32,7 @@ from stagecut.compiler.lowering.scopes import scope_of
 from stagecut.compiler.lowering.script import RESULT, Line, Script, modes
 from stagecut.compiler.lowering.stand_ins import StandIns
 from stagecut.compiler.lowering.trace import source_line
-from stagecut.compiler.lowering.unobserved import profiled, unobserved
+from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.model.objective import LOSS, Objective, own_loss
 from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
@@ -43,7 +43,9 @@ from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.output import HeldOutput
-from stagecut.compiler.structure import flatten, map_tensors, unflatten
+from stagecut.compiler.python_state.profiling import profiled
+from stagecut.compiler.python_state.timeline import edits_in
+from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
@@ -111,9 +113,7 @@ class Rehearsal(TorchFunctionMode):
             if objective.metrics is not None and self._lines[self._next].target == LOSS:
                 with torch.no_grad():
                     measured = self._loss(objective.metrics, output, batch)
-        self._comparison.match(
-            self._take(RESULT), (result, measured) if self._script.with_loss else (output,)
-        )
+        self._match(self._take(RESULT), (result, measured) if self._script.with_loss else (output,))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._script.plain:
@@ -128,12 +128,12 @@ class Rehearsal(TorchFunctionMode):
         if func is add_hook:
             made = set(map(id, self._stand_ins.made().values()))
             hook, handle = removable(args[1])
-            self._comparison.match(
+            self._match(
                 line, ((args[0], hook, *(each for each in captured_by(args[1]) if id(each) in made)), {})
             )
             self._answer(line)
             return handle
-        self._comparison.match(line, (args, kwargs))
+        self._match(line, (args, kwargs))
         if line.error:
             raise line.error
         if line.guessed and self._current and self._current.target == LOSS:
@@ -183,7 +183,9 @@ class Rehearsal(TorchFunctionMode):
                 self._differ_unless_borrowed(scope)
             if frame.f_code is _APPLY:
                 self._apply(frame)
-        elif event == "return" and self._applying and self._applying[-1][0] is frame:
+        elif event == "return" and not (self._applying and self._applying[-1][0] is frame):
+            self._journal.returned(frame, result)
+        elif event == "return":
             with no_torch_function():
                 line = self._applying.pop()[1]
                 if not self._outcome.where:
@@ -208,19 +210,37 @@ class Rehearsal(TorchFunctionMode):
         """Says whether to go into the call."""
         call = line.call
         if call.runs_itself or not call.entered:
-            self._comparison.match(line, arguments)
+            self._match(line, arguments)
+        if (call.runs_itself or not call.entered) and self._watched and not self._borrowing:
+            script = self._script
+            if call.entered or script.may_steer or script.written or self._journal.ran_methods:
+                self._note_edits()
+                self._outcome.times[line] = len(self._outcome.edits)
+            self._held_before = len(self._output.held)
         if not call.entered:
-            if self._script.may_steer and self._watched and line.kind == "module":
-                self._note_new(self._journal.changes())
             self._next = line.end
             return False
-        if call.runs_itself:
-            if not self._borrowing and self._watched:
-                self._journal.take()
-                self._held_before = len(self._output.held)
-            self._borrowing += 1
+        self._borrowing += call.runs_itself
         self._current = line
         return True
+
+    def _match(self, line: Line, arguments: Any) -> None:
+        self._comparison.match(line, arguments)
+
+    def _note_edits(self) -> None:
+        changes, owners = self._journal.take(), self._journal.owners
+        self._note_new(changes)
+        # The graph itself has what the glue does to buffers and hooks. A stand-in is of no use to a block.
+        attributes = (
+            each
+            for each in changes
+            if id(each.holder.value) not in owners or each.holder.value is vars(owners[id(each.holder.value)])
+        )
+        for edit in edits_in(attributes):
+            if any(each.is_meta for each in tensors_in((edit.old, edit.new))):
+                self._outcome.spared.add(edit.place)
+            else:
+                self._outcome.edits.append(edit)
 
     def _note_new(self, changes: list[Change]) -> None:
         for change in changes:
@@ -274,6 +294,15 @@ class Rehearsal(TorchFunctionMode):
     def _settle(self, batch: list[torch.Tensor]) -> None:
         """Undoes what the step itself will do, and deals with the stand-ins that the Python has kept."""
         outcome = self._outcome
+        for line, value in self._comparison.local_objects.changed() if self._watched else ():
+            if line.kind != "module" or line.call.runs_itself:
+                outcome.note(
+                    f"the code changes a {type(value).__name__} after handing it over ({line.site[1]})"
+                )
+        if outcome.times:
+            self._note_edits()
+        outcome.borrowed = {each.place for each in self._borrowed}
+        outcome.spared |= {each.place for each in edits_in(self._borrowed)}
         for change in reversed(self._borrowed):
             change.undo()
         self._note_new(self._borrowed)

@@ -14,6 +14,7 @@ from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
+from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
@@ -61,6 +62,7 @@ class Scribe:
             skeleton.modules, skeleton.authors, fake_model.device, fake_model.in_bf16, self.lessons
         )
         self.output.held.clear()
+        self.local_objects = LocalObjects(self.journal)
         self.script.functions = self.journal.entered
         #: The module or function call in progress.
         self.current: Line | None = None
@@ -132,6 +134,9 @@ class Scribe:
         )
         if line.varies or site in self.lessons.kept:
             trace.forbid_reuse()
+        # A hook keeps its variables in the plain model too.
+        if self.current and self.current.call.names and kind != "hook" and name != "add_hook":
+            self.local_objects.note_arguments(line, layout)
         lines.append(line)
         return line
 
@@ -181,6 +186,8 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
+        for code in line.call.functions:
+            line.call.names.update(self.script.authors.computed.get(code, ()))
         line.call.all_names |= line.call.names
         if line.parent:
             line.parent.call.all_names |= line.call.all_names

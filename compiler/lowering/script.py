@@ -4,7 +4,6 @@ The Python between blocks does not run as part of the graph. Before a step it is
 script, which shows whether the graph still does what the Python would.
 """
 
-import dis
 import types
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -18,6 +17,7 @@ from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
@@ -150,6 +150,10 @@ class CallFacts:
     all_names: set[str] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
     changes_arguments: bool = False
+    #: The buffers and tensor attributes whose values it reads under a guard.
+    guarded: set[str] = field(default_factory=set)
+    #: If it cannot be opened, those of its arguments that this run has made.
+    local_objects: list[Any] = field(default_factory=list)
     #: What changed, also in the calls inside, while it was in torch's `checkpoint`.
     checkpointed: list[Change] = field(default_factory=list)
     #: It changes Python state that is more than a log, so that a second run would not do the same.
@@ -173,16 +177,7 @@ class CallFacts:
 
     def where(self, names: Collection[str]) -> str:
         """The line of the user's code that assigns one of these names, or else uses one."""
-        uses = [
-            (not each.opname.startswith("STORE"), f"{code.co_filename}:{each.positions.lineno}")
-            for code in self.functions
-            for each in dis.get_instructions(code)
-            if each.positions
-            and each.positions.lineno
-            and isinstance(each.argval, str)
-            and each.argval in names
-        ]
-        return min(uses, key=lambda use: use[0])[1] if uses else self.source
+        return where_used(self.functions, names) or self.source
 
 
 @dataclass(eq=False)
@@ -206,8 +201,8 @@ class Script:
     writes_arrays: bool = False
     #: The hooks and custom functions that will run in the backward pass.
     in_backward: list[Any] = field(default_factory=list)
-    #: The names that it reads and that a leaf or the backward pass may change, with the line that reads each.
-    fed_back: dict[str, str] = field(default_factory=dict)
+    #: The weights that it writes to or sets a hook on, with the line.
+    written_weights: dict[str, str] = field(default_factory=dict)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
     #: Whether it has code that changes state which it was not seen to change.

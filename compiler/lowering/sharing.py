@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from stagecut.compiler.errors import Reason, fix_for
-from stagecut.compiler.lowering.arguments import is_array, leaves, same_value
+from stagecut.compiler.lowering.arguments import leaves, same_value
 from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
@@ -48,16 +49,27 @@ class Sharing:
                 self._script.written |= change.names
                 if not isinstance(change.holder, Cache):
                     self._learn(writer, change)
+                elif self._forgets_draws(writer, change.holder):
+                    self._keep_whole(
+                        writer, writer, change.names, "its cache forgets results that differ each time"
+                    )
         for line in self._second:
             if again := next(filter(_counts, line.call.checkpointed), None):
                 name = min(again.names, default="an object")
                 cause = f"checkpoint changes {name} a second time"
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
 
+    def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
+        """Whether it may lose entries, which nothing can put back, that would not come out the same again."""
+        if not (cache.is_small or "cache_clear" in writer.call.names):
+            return False
+        function = Reach(self._script, (), [cache.value.__wrapped__])
+        return any(each.holder is not cache and function.sees(each) for each in writer.call.changes)
+
     def _learn(self, writer: Line, change: Change) -> None:
         lessons, name = self._lessons, min(change.names, default="an object")
         if isinstance(change.holder, Array):
-            _vary_arrays(self._script, lessons)
+            vary_arrays(self._script)
             if isinstance(change.holder.value.base, torch.Tensor) and writer.kind == "module":
                 self._keep_whole(
                     writer, self._calls[0], change.names, f"it writes to a tensor through {name}"
@@ -79,6 +91,10 @@ class Sharing:
         if is_state and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
             self._keep_whole(writer, writer, change.names, f"it changes {name}")
+        elif (
+            is_state and writer.kind == "module" and not writer.is_in_leaf and self._may_begin_to_talk(writer)
+        ):
+            _rehearse(writer, self._calls[0], lessons)
         owner = self._journal.owners.get(id(change.holder.value))
         if change.key == "training" and owner is not None and next(owner.buffers(), None) is not None:
             self._keep_whole(
@@ -93,6 +109,11 @@ class Sharing:
         for reader in self._calls:
             if reader is not writer and self._may_read(reader, change):
                 self._pair(writer, reader, change, name)
+
+    def _may_begin_to_talk(self, line: Line) -> bool:
+        """Whether its own state may take it into a branch that changes what other calls name."""
+        unseen = self._reach(line).changes() - self._script.written
+        return any(each.call.names & unseen for each in self._calls if each.holds(line) and each is not line)
 
     def _learn_of_tensors(self, writer: Line, change: Change, name: str) -> None:
         """The graph carries those that are read, so what is left is code that no recording shows."""
@@ -235,11 +256,3 @@ def _doings(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
 def _numbers(layout: Any) -> list[Any]:
     values = [each.example if isinstance(each, Given) else each for each in leaves(layout)]
     return [each for each in values if isinstance(each, int | float)]
-
-
-def _vary_arrays(script: Script, lessons: Lessons) -> None:
-    script.writes_arrays = True
-    for line in script.lines:
-        values = [*leaves(line.arguments), *(role.outside for role in line.inputs)]
-        if not lessons.varying[line.site] and any(map(is_array, values)):
-            lessons.varying[line.site] += 1

@@ -64,7 +64,7 @@ class StandIns:
         """Gives each one that the Python has kept its value, or has the graph do that later."""
         filled = {id(each) for each in outcome.given.values()}
         for role, tensor in self._survivors(filled).items():
-            if role in self._script.batch:
+            if role in self._script.batch and role not in self.makers:
                 value = batch[self._script.batch.index(role)].to(self.device_of(tensor), non_blocking=True)
                 torch.utils.swap_tensors(tensor, value.detach())
             elif role.pure and not computed and id(tensor) not in filled:

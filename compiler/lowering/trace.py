@@ -29,15 +29,21 @@ from stagecut.compiler.private.dispatch import (
     FakeTensor,
     is_transformed,
     no_dispatch_modes,
-    no_torch_function,
     unset_fake_temporarily,
 )
 from stagecut.compiler.private.tensors import storage_id, version_of
+from stagecut.compiler.python_state import profiling
+from stagecut.compiler.python_state.profiling import unwatched
 from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
-_PLUMBING = (os.path.dirname(__file__), os.path.join(_TORCH_LAYERS, "module.py"), contextlib.__file__)
+_PLUMBING = (
+    os.path.dirname(__file__),
+    os.path.dirname(profiling.__file__),
+    os.path.join(_TORCH_LAYERS, "module.py"),
+    contextlib.__file__,
+)
 
 
 class Trace:
@@ -82,16 +88,7 @@ class Trace:
             return replace(context, switches=now)
         return context
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Our own tensor calls are neither recorded nor watched."""
-        watcher = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with no_torch_function():
-                yield
-        finally:
-            sys.setprofile(watcher)
+    paused = staticmethod(unwatched)
 
     def frames(self) -> Iterator[Frame]:
         frame: Frame | None = self.frame
@@ -117,6 +114,8 @@ class Trace:
             return
         if guard not in self.guards and guard.expression.may_change:
             self.guards.append(guard)
+        if self.scribe.current:
+            self.scribe.current.call.guarded |= guard.expression.state
         for frame in self.frames():
             frame.guards.append(guard)
 
@@ -249,17 +248,20 @@ class Trace:
                 details.effects = Effects(reads=(f"<tensor {id(role.outside)}>",))
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure:
-                frame.give_up(
-                    f"it uses a tensor that this forward call did not make ({details.origin.source})"
-                )
+                frame.give_up(f"it uses a tensor that this forward call did not make ({self._own_line()})")
             elif tensor.requires_grad:
-                frame.give_up(
-                    f"it trains a tensor that is not one of its parameters ({details.origin.source})"
-                )
+                frame.give_up(f"it trains a tensor that is not one of its parameters ({self._own_line()})")
             value = role.given or (tensor if role.outside is None else role.outside)
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
+
+    def _own_line(self) -> str:
+        """The user's innermost line in this call, if there is one."""
+        line, frame = self.scribe.current, sys._getframe()
+        while line and frame.f_back and frame.f_code not in line.call.functions:
+            frame = frame.f_back
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if line and frame.f_back else source_line()
 
     def argument(self, layout: Any, tensors: Sequence[torch.Tensor]) -> Any:
         """The fx form of a flattened value."""
@@ -293,11 +295,12 @@ class Trace:
     ) -> Effects:
         storages = [storage_id(tensor) for tensor in inputs]
         shared = set(map(storage_id, results))
+        names = [self.state_storages[key] for key in written if key in self.state_storages]
         return Effects(
             writes=tuple(position for position, key in enumerate(storages) if key in written),
             aliases=tuple(position for position, key in enumerate(storages) if key in shared),
             hooks=tuple(position for position, key in enumerate(storages) if ~key in written),
-            state=tuple(sorted(self.state_storages[key] for key in written if key in self.state_storages)),
+            state=tuple(sorted(each for name in names for each in self.fake_model.aliases.get(name, [name]))),
         )
 
 

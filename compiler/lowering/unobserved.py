@@ -1,9 +1,7 @@
 """Hides compiling from torch's tools that watch a run, such as `FlopCounterMode`."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from stagecut.compiler.private.dispatch import no_dispatch_modes
 from stagecut.compiler.private.modules import global_forward_hooks
@@ -18,7 +16,7 @@ def unobserved() -> Iterator[None]:
         (hooks, key, hook)
         for hooks in global_forward_hooks()
         for key, hook in hooks.items()
-        if str(getattr(hook, "__module__", "")).startswith(_TOOLS)
+        if _is_a_tools(hook)
     ]
     # Each keeps its place among the user's own hooks.
     for hooks, key, _ in hidden:
@@ -31,14 +29,10 @@ def unobserved() -> Iterator[None]:
             hooks[key] = hook
 
 
-@contextlib.contextmanager
-def profiled(hook: Callable[..., Any]) -> Iterator[None]:
-    """Takes this thread's profile hook from any profiler, and hands it back."""
-    previous: Any = sys.getprofile()
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(previous if callable(previous) else None)
-        if hasattr(previous, "enable"):
-            previous.enable()
+def users_global_hooks() -> list[int]:
+    """The numbers of the other hooks that run for every module."""
+    return [key for hooks in global_forward_hooks() for key, hook in hooks.items() if not _is_a_tools(hook)]
+
+
+def _is_a_tools(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_TOOLS)

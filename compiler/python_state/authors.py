@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 from stagecut.compiler.python_state import contents
@@ -20,6 +21,10 @@ class Authors:
         self._known: dict[str, bool] = {}
         #: The iterators in which runs of the model have looked ahead, by id.
         self.lookaheads: dict[int, Lookahead] = {}
+        #: The attributes that each function has asked for by a computed name.
+        self.computed: dict[CodeType, set[str]] = {}
+        #: By a library's class, the attributes that its methods have used.
+        self.used_by_methods: dict[type, set[str]] = {}
         spaces: list[Mapping[str, Any]] = [
             vars(kind) for kind in classes if package_of(kind.__module__) in self._vouched
         ]

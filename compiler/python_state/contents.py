@@ -25,7 +25,13 @@ LONG = 4096
 #: Of one longer still, only the length is kept until then.
 _LONGEST_COPY = 1 << 17
 _LARGEST_ARRAY = 1 << 24
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    torch.Generator,
+)
 CACHE = type(functools.lru_cache(len))
 
 
@@ -72,10 +78,12 @@ class _Length(Holder):
 
 class Array(Holder):
     def read(self) -> Any:
-        return self.value.tobytes()
+        return self.value.shape, np.ndarray.tobytes(self.value)
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
-        self.value[...] = np.frombuffer(state, self.value.dtype).reshape(self.value.shape)
+        if self.value.shape != state[0]:
+            self.value.resize(state[0], refcheck=False)
+        np.asarray(self.value)[...] = np.frombuffer(state[1], self.value.dtype).reshape(state[0])
 
 
 class _Objects(_Items):
@@ -94,7 +102,10 @@ class _Bytes(Holder):
         return bytes(self.value)
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
-        self.value[:] = array.array(self.value.typecode, state) if type(self.value) is array.array else state
+        if type(self.value) is array.array:
+            state = array.array(self.value.typecode, state)
+        is_resizable = isinstance(self.value, bytearray | array.array)
+        (self.value if is_resizable else memoryview(self.value).cast("B"))[:] = state
 
 
 class Draws(Holder):
@@ -107,7 +118,9 @@ class Draws(Holder):
         if isinstance(value, torch.Generator):
             with no_torch_function(), no_torch_dispatch():
                 return value.get_state().numpy().tobytes()
-        return value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(False)
+        if isinstance(value, np.random.RandomState):
+            return value.get_state(False)
+        return getattr(value, "bit_generator", value).state
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         return () if _equal(old, new) else WHOLE
@@ -116,8 +129,8 @@ class Draws(Holder):
         value = self.value
         if isinstance(value, random.Random):
             value.setstate(state)
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = state
+        elif isinstance(value, np.random.Generator | np.random.BitGenerator):
+            getattr(value, "bit_generator", value).state = state
         elif isinstance(value, torch.Generator):
             value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         else:
@@ -133,6 +146,12 @@ class Cache(Holder):
         # Results may be dicts too, and come first.
         self._table: dict[Any, Any] = tables[-1]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it keeps fewer entries than by default."""
+        size = self.value.cache_info().maxsize
+        return size is not None and size < 128
+
     def results(self) -> list[Any]:
         held = [*gc.get_referents(self.value), *self._table.values()]
         return [each for each in held if each is not self._table and each is not vars(self.value)]
@@ -144,9 +163,16 @@ class Cache(Holder):
         return () if identical(old, new) else WHOLE
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
+        if not state:
+            self.value.cache_clear()
         known = set(map(id, state))
         for key in [each for each in self._table if id(each) not in known]:
             del self._table[key]
+
+
+def as_table(state: list[Any]) -> dict[Any, Any]:
+    """A dict's state, which lists the keys and then the values."""
+    return dict(zip(state, state[len(state) // 2 :], strict=False))
 
 
 def is_large(value: Any) -> bool:
@@ -161,6 +187,13 @@ def holder_of(value: Any, in_full: bool) -> Holder | None:
         if in_full or len(value) <= _LONGEST_COPY:
             return _Items(value)
         return _Length(value) if isinstance(value, dict | list) else None
+    if isinstance(value, ctypes.Array | ctypes.Structure | memoryview):
+        view = memoryview(value)
+        return (
+            _Bytes(value)
+            if view.c_contiguous and not view.readonly and view.nbytes < _LARGEST_ARRAY
+            else None
+        )
     if isinstance(value, bytearray | array.array):
         return _Bytes(value)
     if isinstance(value, types.CellType | contextvars.ContextVar):

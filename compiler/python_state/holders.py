@@ -31,6 +31,10 @@ class Holder:
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         return () if old == new else WHOLE
 
+    def has(self, state: Any, key: Any) -> bool:
+        """Whether that part is now as in this state."""
+        return not self.changed(state, self.read())
+
     def write(self, state: Any, keys: Collection[Any]) -> None:
         raise NotImplementedError
 
@@ -49,6 +53,10 @@ class Attributes(Holder):
         if identical(old, new) and identical(old.values(), new.values()):
             return ()
         return [key for key in old | new if itself(old.get(key, ABSENT)) is not itself(new.get(key, ABSENT))]
+
+    def has(self, state: Any, key: Any) -> bool:
+        now = self.value if isinstance(self.value, dict) else self.read()
+        return itself(now.get(key, ABSENT)) is itself(state.get(key, ABSENT))
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:
@@ -78,9 +86,9 @@ class ClassAttributes(Attributes):
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:
-            if key in state:
+            if state.get(key, ABSENT) is not ABSENT:
                 type.__setattr__(self.value, key, state[key])
-            else:
+            elif key in vars(self.value):
                 type.__delattr__(self.value, key)
 
 
@@ -105,9 +113,9 @@ class Slots(Attributes):
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:
-            if key in state:
+            if state.get(key, ABSENT) is not ABSENT:
                 object.__setattr__(self.value, key, state[key])
-            else:
+            elif hasattr(self.value, key):
                 object.__delattr__(self.value, key)
 
 

@@ -1,28 +1,33 @@
 """Notes what a run of the model's Python changes, so that it can be undone.
 
-Python reaches an old object only through its arguments, globals and closures, and then by attributes that
-its code names. The journal follows the same ways just before each function first runs, and keeps a shallow
-copy of what it finds.
+Python reaches an old object only through its arguments, globals and closures, the results of its calls, and
+then by attributes that its code names. The journal follows the same ways just before the code does, and keeps
+a shallow copy of what it finds.
 """
 
+import logging
 import random
+import sys
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from stagecut.compiler.private.modules import BUFFERS, buffers_of
 from stagecut.compiler.python_state import contents, holders
+from stagecut.compiler.python_state.ages import begin_run, is_old
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.iterators import Lookahead, Position, can_look_ahead
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import names_used
+from stagecut.compiler.python_state.names import ASSIGNS, names_used
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.parts import parts
-from stagecut.compiler.python_state.walk import CONTAINERS, SMALL, TORCH_KEEPS, Walk
+from stagecut.compiler.python_state.profiling import unwatched
+from stagecut.compiler.python_state.walk import CONTAINERS, IMMUTABLE, SMALL, TORCH_KEEPS, Walk
 
 _SETS_SHARED = ("set", "clear", "setvalue")
 _NO_NAMES: frozenset[str] = frozenset()
@@ -39,34 +44,77 @@ class Journal(Walk):
         """With `looks_ahead`, each helper function that can be reached counts as if it had run."""
         super().__init__(authors, rewritten)
         self._output, self._looks_ahead = output, looks_ahead
+        #: Whether a library's method has run on an object that it watches.
+        self.ran_methods = False
         self._lookaheads: dict[int, Lookahead] = {}
+        self._young: set[int] = set()
         self._names_in: dict[types.CodeType, frozenset[str]] = {}
         #: The user's functions that have run, with their globals.
         self.entered: list[tuple[types.CodeType, dict[str, Any]]] = []
+        #: If it looks ahead, the tensors other than buffers that can be reached, with a name of each.
+        self.tensors: dict[int, tuple[torch.Tensor, str]] = {}
 
     def enter(self, frame: types.FrameType) -> frozenset[str]:
         """Call it before a function runs. Returns the names that it uses, if it is the user's."""
-        if self._shared and frame.f_code.co_name in _SETS_SHARED:
+        code = frame.f_code
+        if self._shared and code.co_name in _SETS_SHARED:
             self._watch_shared(frame.f_locals.get("self"))
-        names = self._names_in.get(frame.f_code)
+        if self._homes and code.co_argcount and package_of(frame.f_globals.get("__name__")) in self._homes:
+            self._library_method(frame.f_locals.get("self"), code.co_names)
+        names = self._names_in.get(code)
         if names is None:
             # What an import does happens once, and must stay.
             module = frame.f_globals.get("__name__")
-            if (self._authors.is_own(module) or self._may_draw(frame.f_code, module)) and _is_importing(
-                frame
-            ):
+            is_own = self._authors.is_own(module)
+            if (is_own or self._may_draw(code, module)) and _is_importing(frame):
                 return _NO_NAMES
-            names = self.expect(frame.f_code, frame.f_globals)
+            if is_own and any(each is frame.f_back for each in frame.f_locals.values()):
+                return _NO_NAMES  # It handles a signal.
+            if is_own and not self.entered:
+                begin_run()
+            names = self.expect(code, frame.f_globals)
+            for name, value in list(frame.f_locals.items()) if is_own else ():
+                self._meet(value, name)
+        elif names and code.co_argcount and code.co_name != "__init__":
+            self._meet(frame.f_locals.get(code.co_varnames[0]), code.co_name)
         return names
+
+    def returned(self, frame: types.FrameType, result: Any) -> None:
+        """Call it when a function returns. A library's may hand the user's code an object that it keeps."""
+        caller = frame.f_back
+        if not (caller and self._names_in.get(caller.f_code)) or self._names_in.get(frame.f_code):
+            return
+        if package_of(frame.f_globals.get("__name__")) not in ("stagecut", "torch", "numpy"):
+            is_global = type(result) is dict and any(result is each for each in frame.f_globals.values())
+            (self.watch if is_global else self._meet)(result, frame.f_code.co_name)
+
+    def _meet(self, value: Any, name: str) -> None:
+        """The user's code has this value, which no name may have led to."""
+        kind = type(value)
+        if kind in IMMUTABLE or kind is tuple or id(value) in self._seen or id(value) in self._young:
+            return
+        if issubclass(kind, torch.Tensor | nn.Module | types.FunctionType | types.MethodType | Iterator):
+            return
+        if issubclass(kind, types.ModuleType | logging.Logger) or is_old(value):
+            self.watch(value, name)
+        else:
+            self._young.add(id(value))
+
+    def _library_method(self, subject: Any, names: Collection[str]) -> None:
+        """It may change what lies behind the attributes that it names."""
+        if holder := self._of_libraries.get(id(subject)):
+            self.ran_methods = True
+            new = holder.value.keys() & names
+            self._authors.used_by_methods.setdefault(type(subject), set()).update(new)
+            self._follow([(holder.value[each], name) for each in new for name in [*holder.names] or [each]])
 
     def expect(self, code: types.CodeType, space: dict[str, Any]) -> frozenset[str]:
         names = _NO_NAMES
-        is_own = self._authors.is_own(space.get("__name__"))
         if self._may_draw(code, space.get("__name__")):
             self._follow([(random.random, "random"), (np.random.rand, "random")])
             names = frozenset({"random"})
-        if is_own:
-            names = names_used(code)
+        if self._authors.is_own(space.get("__name__")):
+            names = names_used(code).union(self._authors.computed.get(code, ()))
             self.entered.append((code, space))
             self.use(names, space)
             self._hold_builtins(space, names)
@@ -88,6 +136,10 @@ class Journal(Walk):
         # A module's forward and hooks belong to its own call.
         if self._looks_ahead and name not in ("forward", "") and function.__code__ not in self._names_in:
             self._expect_with_nested(function.__code__, function.__globals__)
+
+    def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if self._looks_ahead:
+            self.tensors[id(tensor)] = tensor, name
 
     def _expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.expect(code, space)
@@ -111,8 +163,19 @@ class Journal(Walk):
                 pending += parts(value, in_full=True)
 
     def is_buffer(self, change: Change) -> bool:
-        owner = self.owners.get(id(change.holder.value))
-        return owner is not None and change.holder.value is buffers_of(owner)
+        return self.is_buffers(change.holder)
+
+    def is_buffers(self, holder: Holder) -> bool:
+        owner = self.owners.get(id(holder.value))
+        return owner is not None and holder.value is buffers_of(owner)
+
+    def held(self) -> Iterator[Any]:
+        """What is in the containers that it has found, and behind the names that the code uses."""
+        for value in self._seen.values():
+            yield from parts(value, in_full=False)
+        for holder, state in self._first.items():
+            if isinstance(holder, holders.Attributes):
+                yield from (state[name] for name in self.named & state.keys())
 
     def containers(self) -> set[str]:
         """The names of the lists, dicts and the like that it watches."""
@@ -150,7 +213,20 @@ class Journal(Walk):
 
     def _hold_builtins(self, space: dict[str, Any], names: Collection[str]) -> None:
         if self._output:
-            self._output.hold_builtins(space, names, self._take_item if self._lookaheads else None)
+            others = {"getattr": self._by_name, "setattr": self._by_name}
+            self._output.hold_builtins(
+                space, names, others | {"next": self._take_item} if self._lookaheads else others
+            )
+
+    def _by_name(self, real: Any, subject: Any, name: Any, /, *rest: Any) -> Any:
+        caller = sys._getframe(3)
+        names = {name, ASSIGNS + name} if real is setattr else {name}
+        if type(name) is str and not names <= self._names_in.get(caller.f_code, names):
+            self._authors.computed.setdefault(caller.f_code, set()).update(names)
+            self._names_in[caller.f_code] |= names
+            with unwatched():
+                self.use(names, caller.f_globals)
+        return real(subject, name, *rest)
 
     def _position(self, iterator: Any, name: str) -> Holder:
         position = Position(iterator)
@@ -176,7 +252,7 @@ class Journal(Walk):
 def _is_importing(frame: Any) -> bool:
     """Whether an import, begun by the model's code, is what runs this frame."""
     while frame and not str(frame.f_globals.get("__name__")).startswith("stagecut."):
-        if frame.f_code.co_name == "<module>":
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
             return True
         frame = frame.f_back
     return False

@@ -1,6 +1,6 @@
 """Keeps the earlier states of holders, to tell what has changed and to undo it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,12 @@ class Change:
     @property
     def names(self) -> set[str]:
         """Code that names none of these cannot tell that it happened."""
-        return {self.key} if isinstance(self.key, str) else self.holder.names
+        return {self.key, *self.holder.names} if isinstance(self.key, str) else self.holder.names
+
+    @property
+    def place(self) -> tuple[int, Any]:
+        """The same for every journal that watches it."""
+        return id(self.holder.value), self.key
 
     @property
     def is_log(self) -> bool:
@@ -49,6 +54,10 @@ class Ledger:
 
     def watches(self, holder: Holder) -> bool:
         return any((id(holder.value), role) in self._holders for role in (Holder, dict, type, object))
+
+    def holders(self) -> Mapping[Any, Holder]:
+        """By a key that is the same in every ledger."""
+        return self._holders
 
     def take(self) -> list[Change]:
         """What has changed since the last call."""

@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import CodeType, FrameType
 
 #: Before a name, it says that the code may assign it. Alone, that the code may set an item.
@@ -15,7 +15,10 @@ _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 @functools.lru_cache(maxsize=4096)
 def names_used(code: CodeType) -> frozenset[str]:
-    texts = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    constants = [item for each in code.co_consts for item in (each if type(each) is tuple else (each,))]
+    texts = [
+        each for text in constants if type(text) is str for each in text.split(".") if each.isidentifier()
+    ]
     stores = [each for each in dis.get_instructions(code) if each.opname in _STORES]
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
@@ -52,6 +55,45 @@ def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
             ):
                 return False
     return True
+
+
+def depends_on(code: CodeType, names: Collection[str]) -> bool:
+    """Whether their values may reach its variables or result, and not just a tally or a message."""
+    steps = _steps(code)
+    for place, step in enumerate(steps):
+        if not (_is_load(step) and step.argval in names):
+            continue
+        end = next((each for each in steps[place:] if _ends_statement(each) or _computes(each, steps)), step)
+        decided = [end]
+        if "JUMP" in end.opname:
+            decided = [each for each in steps if end.offset < each.offset < end.argval]
+            if not any(each.opname == "POP_TOP" for each in decided):
+                return True
+        if any(_computes(each, steps) or each.opname == "JUMP_FORWARD" for each in decided):
+            return True
+    return False
+
+
+def _ends_statement(step: dis.Instruction) -> bool:
+    return step.opname == "POP_TOP" or step.opname.startswith(("STORE", "POP_JUMP"))
+
+
+def _computes(step: dis.Instruction, steps: list[dis.Instruction]) -> bool:
+    if step.opname.startswith("RETURN"):
+        # The compiler copies a function's last statement into the branch before it.
+        return sum(each.opname == step.opname and each.positions == step.positions for each in steps) == 1
+    return step.opname.startswith("STORE_FAST") or (_is_method(step) and step.argval.endswith("_"))
+
+
+def where_used(functions: Iterable[CodeType], names: Collection[str]) -> str | None:
+    """The line that assigns one of these names, or else uses one."""
+    uses = [
+        (not each.opname.startswith("STORE"), f"{code.co_filename}:{_start(each)[0]}")
+        for code in functions
+        for each in _steps(code)
+        if _start(each)[0] and isinstance(each.argval, str) and each.argval in names
+    ]
+    return min(uses, key=lambda use: use[0])[1] if uses else None
 
 
 def first_argument(frame: FrameType) -> list[str]:

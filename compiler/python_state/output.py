@@ -1,5 +1,6 @@
 """Holds back what the model's Python prints, logs or sends, since a run may be undone."""
 
+import builtins
 import contextlib
 import copy
 import functools
@@ -17,7 +18,7 @@ from stagecut.compiler.python_state.senders import PUTS, AppendedFile, is_sent, 
 from stagecut.compiler.structure import tensors_in
 
 #: The built-in functions that it shadows in the user's modules.
-SHADOWED = ("print", "open", "next")
+SHADOWED = ("print", "open", "next", "getattr", "setattr")
 
 
 class HeldOutput:
@@ -33,13 +34,11 @@ class HeldOutput:
         self._senders: dict[int, Any] = {}
         self._thread = threading.get_ident()
 
-    def hold_builtins(self, space: dict[str, Any], names: Collection[str], taking: Any = None) -> None:
-        """`taking(next, iterator, ...)` then serves for `next`."""
-        for name, real, holding in zip(
-            SHADOWED, (print, open, next), (self._print, self._open, taking), strict=True
-        ):
-            if name in names and holding and name not in space:
-                self._shadow(space, name, real, holding)
+    def hold_builtins(self, space: dict[str, Any], names: Collection[str], others: dict[str, Any]) -> None:
+        """Each of the `others` serves for the built-in function of its name, and is given that first."""
+        for name, holding in {"print": self._print, "open": self._open, **others}.items():
+            if name in names and name not in space:
+                self._shadow(space, name, getattr(builtins, name), holding)
 
     def hold(self, value: Any, authors: Authors, places: Iterable[tuple[Any, str]] = ()) -> None:
         """`places` are the tables and keys under which the code finds it."""

@@ -5,9 +5,11 @@ import functools
 import gc
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 from stagecut.compiler.python_state.contents import CACHE, LONG
 from stagecut.compiler.python_state.holders import cell_value
@@ -20,7 +22,11 @@ def parts(value: Any, in_full: bool) -> Collection[Any]:
     if isinstance(value, dict | list | tuple | deque | set | frozenset):
         if len(value) > LONG and not in_full:
             return ()
-        return [*value, *value.values()] if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        return [*value, *value.values(), *([value.default_factory] if isinstance(value, defaultdict) else ())]
+    if isinstance(value, np.random.Generator | np.random.BitGenerator):
+        return [getattr(value, "bit_generator", value).seed_seq]
     if isinstance(value, weakref.ref):
         return [value()]
     if isinstance(value, contextvars.ContextVar):
@@ -34,7 +40,7 @@ def parts(value: Any, in_full: bool) -> Collection[Any]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, property):
-        return [value.fget]
+        return [value.fget, value.fset]
     if isinstance(value, staticmethod | classmethod | CACHE):
         return [value.__wrapped__]
     return ()

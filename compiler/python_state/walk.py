@@ -8,6 +8,7 @@ import argparse
 import gc
 import io
 import logging
+import operator
 import sys
 import types
 import weakref
@@ -15,6 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,10 +27,12 @@ from stagecut.compiler.private.modules import (
     CONVERT,
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
+    PARAMETERS,
 )
 from stagecut.compiler.python_state import contents, holders
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.deputies import Deputy
+from stagecut.compiler.python_state.files import file_holder
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.iterators import STATELESS, Position
 from stagecut.compiler.python_state.ledger import Ledger
@@ -37,20 +41,24 @@ from stagecut.compiler.python_state.output import SHADOWED
 from stagecut.compiler.python_state.parts import behind_proxy, parts
 from stagecut.compiler.structure import tensors_in
 
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 CONTAINERS = (dict, list, set, deque)
 TORCH_KEEPS = frozenset(vars(nn.Module()))
 _HOOKS = {FORWARD_HOOKS: "register_forward_hook", FORWARD_PRE_HOOKS: "register_forward_pre_hook"}
 #: Attributes of a module that lowering and rehearsals set for themselves.
 _STAGED = (CALL, "forward", CONVERT)
 _SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
+#: Ways to an attribute whose name nothing shows.
+_UNSEEN_NAMES = frozenset(
+    {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers"}
+)
 #: Code that names one of these may reach any attribute of a module, or any child.
-_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals"})
+_BY_ANY_NAME = frozenset({"getattr", "globals", *_UNSEEN_NAMES})
 _ANY_CHILD = frozenset(
     {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", CHILDREN, "train"}
 )
 #: Our own objects, and those that other threads work on.
-_NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
+NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _PATCHES = frozenset({"setattr", "patch"})
 _RECORDS = (*CONTAINERS, types.SimpleNamespace, argparse.Namespace)
 SMALL = 256
@@ -74,6 +82,11 @@ class Walk(Ledger):
         #: The modules and classes of libraries that the code names, and the name of each shared object.
         self._libraries: list[Any] = []
         self._shared: dict[int, str] = {}
+        #: The attributes of libraries' objects by the object's id, and the packages of their classes.
+        self._of_libraries: dict[int, Holder] = {}
+        self._homes: set[str] = set()
+        #: The attributes that are objects of the user's, other than modules.
+        self._objects: list[tuple[Any, str]] = []
         self._spaces: list[Mapping[str, Any]] = []
 
     def use(self, names: Set[str], space: dict[str, Any]) -> None:
@@ -86,11 +99,13 @@ class Walk(Ledger):
             found += [(each, name) for each in self._waiting.pop(name, ())]
         if not new.isdisjoint(_BY_ANY_NAME):
             found += self._unnamed
+        if not new.isdisjoint(_UNSEEN_NAMES):
+            found += self._objects
         if not new.isdisjoint(_ANY_CHILD):
             found += [(each, "") for each in self._waiting.pop(CHILDREN, ())]
         for library in list(self._libraries):
             found += self._in_library(library, self.named if new & _PATCHES else new)
-        self._follow(found + self._in_globals(space))
+        self._follow(found + self._in_globals(space) if space else found)
 
     def watch(self, value: Any, name: str = "", deep: bool = False) -> None:
         """Adds a starting point. With `deep`, all attributes are followed, whether code names them or not."""
@@ -107,7 +122,10 @@ class Walk(Ledger):
         while pending:
             value, name = pending.pop()
             kind = type(value)
-            if kind in _IMMUTABLE or issubclass(kind, torch.Tensor):
+            if kind in IMMUTABLE:
+                continue
+            if issubclass(kind, torch.Tensor):
+                self._found_tensor(value, name)
                 continue
             if kind in weakref.ProxyTypes or kind is Deputy:
                 pending.append((value.real if kind is Deputy else behind_proxy(value), name))
@@ -120,7 +138,9 @@ class Walk(Ledger):
                 self._named_overlooked(value, name)
             elif id(value) in self.overlooked:
                 self._waiting[name].append(value)
-            if name and (holder := self._holders.get((id(value), Holder))):
+            if name and (
+                holder := self._holders.get((id(value), Holder)) or self._of_libraries.get(id(value))
+            ):
                 holder.names.add(name)
 
     def _hold(self, value: Any, name: str) -> None:
@@ -128,6 +148,9 @@ class Walk(Ledger):
 
     def _found_function(self, function: types.FunctionType, name: str) -> None:
         """It is the user's."""
+
+    def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        """The graph, not the walk, knows what is written to it."""
 
     def _named_overlooked(self, value: Any, name: str) -> None:
         """Code names a value that is not watched in full."""
@@ -147,7 +170,11 @@ class Walk(Ledger):
             return (
                 self._behind_names({ASSIGNS + "value": shared}, False) if kind.__module__ == "ctypes" else []
             )
-        if package_of(kind.__module__) in _NOT_FOLLOWED or issubclass(kind, logging.Logger | io.IOBase):
+        if issubclass(kind, io.IOBase):
+            if holder := file_holder(value):
+                self._add(holder, Holder)
+            return []
+        if package_of(kind.__module__) in NOT_FOLLOWED or issubclass(kind, logging.Logger):
             return []
         is_module = issubclass(kind, types.ModuleType)
         if is_module and self._authors.is_own(value.__name__):
@@ -190,9 +217,14 @@ class Walk(Ledger):
         if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__module__ == "_thread":
             attributes = getattr(value, "__dict__", None)
             if type(attributes) is dict:
-                found += self._in_object(kind, attributes, deep)
+                found += self._in_object(value, name, attributes, deep)
             if holders.slot_names(kind):
                 found += self._behind_names(self._first[self._add(holders.Slots(value), object)], deep)
+        if self._authors.is_third_party(kind.__module__) and not holder:
+            # What a class that is written in C holds.
+            found += [(each, name) for each in gc.get_referents(value) if type(each) in (tuple, np.ndarray)]
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.use({part for each in value.__reduce__()[1] for part in str(each).split(".")}, {})
         return [*found, (kind, "")]
 
     def _in_library(self, library: Any, names: Set[str]) -> list[tuple[Any, str]]:
@@ -200,7 +232,7 @@ class Walk(Ledger):
         found, space, patches = [], vars(library), not self.named.isdisjoint(_PATCHES)
         for name in {each.removeprefix(ASSIGNS) for each in names} & space.keys():
             value = space[name]
-            if type(value) in _IMMUTABLE and ASSIGNS + name not in self.named:
+            if type(value) in IMMUTABLE and ASSIGNS + name not in self.named:
                 continue
             self._hold(value, name)
             if issubclass(type(value), types.ModuleType | type):
@@ -227,6 +259,9 @@ class Walk(Ledger):
         own = {name: attributes[name] for name in attributes.keys() - TORCH_KEEPS}
         found += self._behind_names(own, deep or not self.named.isdisjoint(_BY_ANY_NAME), small=True)
         self._unnamed += zip(own.values(), own, strict=True)
+        # What hangs on a weight is followed. Its own attributes are exchanged with it while lowering.
+        for weight in filter(lambda each: each is not None, attributes[PARAMETERS].values()):
+            found += self._behind_names(vars(weight), False)
         children = attributes[CHILDREN]
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         if (is_list and self._spaces) or not self.named.isdisjoint(_ANY_CHILD):
@@ -234,20 +269,37 @@ class Walk(Ledger):
         self._waiting[CHILDREN] += children.values()
         return found + self._behind_names(children, False)
 
-    def _in_object(self, kind: type, attributes: dict[str, Any], deep: bool) -> list[tuple[Any, str]]:
+    def _in_object(
+        self, value: Any, name: str, attributes: dict[str, Any], deep: bool
+    ) -> list[tuple[Any, str]]:
         """Only a library's methods change what no code names. The rest may be another thread's work."""
-        plain = (object, types.SimpleNamespace)
+        kind, authors = type(value), self._authors
         # A small record's fields may be read by a name that is computed.
-        records = {name: each for name, each in attributes.items() if type(each) in _RECORDS}
+        records = {key: each for key, each in attributes.items() if type(each) in _RECORDS}
+        objects = {key: each for key, each in attributes.items() if authors.is_own(type(each).__module__)}
         self._unnamed += zip(records.values(), records, strict=True)
-        by_any_name = self._behind_names(records, True) if self.named & _BY_ANY_NAME else []
-        if deep or not all(base in plain or self._authors.is_own(base.__module__) for base in kind.__mro__):
-            self._add(holders.Attributes(attributes), dict)
-            return by_any_name + self._behind_names(
-                attributes, deep or kind.__module__.startswith("torch.optim"), small=True
-            )
-        self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
-        return by_any_name + self._behind_names(attributes, False)
+        self._objects += zip(objects.values(), objects, strict=True)
+        found = self._behind_names(records, True) if self.named & _BY_ANY_NAME else []
+        found += self._behind_names(objects, True) if self.named & _UNSEEN_NAMES else []
+        plain = (object, types.SimpleNamespace)
+        homes = {
+            base.__module__
+            for base in kind.__mro__
+            if base not in plain and not authors.is_own(base.__module__)
+        }
+        if not (deep or homes):
+            self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
+            return found + self._behind_names(attributes, False)
+        holder = self._add(holders.Attributes(attributes), dict)
+        if homes := homes - {"builtins", "abc", "typing", "enum", "argparse"}:
+            self._of_libraries[id(value)] = holder
+            self._homes.update(map(package_of, homes))
+            found += [
+                (attributes[each], name) for each in attributes.keys() & authors.used_by_methods.get(kind, ())
+            ]
+        return found + self._behind_names(
+            attributes, deep or kind.__module__.startswith("torch.optim"), small=True
+        )
 
     def _in_globals(self, space: dict[str, Any]) -> list[tuple[Any, str]]:
         if (id(space), dict) in self._holders:
@@ -263,7 +315,7 @@ class Walk(Ledger):
     ) -> list[tuple[Any, str]]:
         found = []
         for name, value in table.items():
-            if type(value) in _IMMUTABLE or (name[:2] == "__" and name not in self.named):
+            if type(value) in IMMUTABLE or (name[:2] == "__" and name not in self.named):
                 continue
             if deep or name in self.named or (small and type(value) in CONTAINERS and len(value) <= SMALL):
                 found.append((value, name))

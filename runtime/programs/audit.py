@@ -1,36 +1,65 @@
-"""Checks, after a step, that nothing in it changed what the rehearsals before it had read."""
+"""Checks that nothing in a step changed what the rehearsals before it had read."""
+
+from typing import Any
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.feedback import IN_THE_LOOP
-from stagecut.compiler.python_state.journal import Journal
-from stagecut.compiler.python_state.ledger import differences
+from stagecut.compiler.lowering.outcome import Outcome
+from stagecut.compiler.python_state.contents import Cache
+from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.runtime.batches import Microbatch
 from stagecut.runtime.programs.checks import Check
 
 
 class Audit:
-    def __init__(self, check: Check, journal: Journal, microbatch: Microbatch) -> None:
-        """`journal` is that of a rehearsal of the step that is about to run."""
-        self._check, self._microbatch, self._before = check, microbatch, journal.snapshot()
+    """Any change that the glue can see has it rehearsed with and without that change."""
+
+    def __init__(self, check: Check, outcome: Outcome, microbatch: Microbatch) -> None:
+        """`outcome` is that of a rehearsal of the step that is about to run."""
+        self._check, self._outcome, self._microbatch = check, outcome, microbatch
+        self._before = outcome.journal.snapshot()
 
     def verify(self) -> None:
-        suspects = self._check.script.fed_back
-        changes = [each for each in differences(self._before) if each.names & suspects.keys()]
-        changes = [each for each in changes if each.holder.can_redo]
+        changes = list(filter(self._may_matter, differences(self._before)))
         if not changes:
             return
-        with_them = self._check.answer(self._microbatch)
+        without = self._asked(changes, [])
+        if not _differ(without, self._asked(changes, changes)):
+            return
+        if _differ(without, self._asked(changes, [])):
+            return  # The code reads the clock, or the like.
+        cause = next((each for each in changes if _differ(without, self._asked(changes, [each]))), changes[0])
+        names = cause.names & self._check.glue_names
+        where = next(line.call.where(names) for line in self._check.glue if names & line.call.names)
+        raise StagecutError(
+            f"A block, a hook or loss= changed {min(names)} during the step, but the code between blocks had "
+            f"already read it ({where}), so the step's gradients are dropped. {IN_THE_LOOP}"
+        )
+
+    def _may_matter(self, change: Change) -> bool:
+        return (
+            change.holder.can_redo
+            and not change.names.isdisjoint(self._check.glue_names)
+            and change.place not in self._outcome.borrowed
+            and not self._outcome.journal.is_buffer(change)
+            # Otherwise it is another thread's work.
+            and self._check.parties.can_reach(change)
+        )
+
+    def _asked(self, changes: list[Change], made: list[Change]) -> list[Any]:
+        """From the state in which the microbatch began."""
+        own = [each for each in self._outcome.changes if each.holder.can_redo]
+        undone = [each for each in (*changes, *own) if not isinstance(each.holder, Cache)]
+        now = [Change(each.holder, each.key, each.old, each.holder.read()) for each in undone]
         try:
-            for change in changes:
+            for change in undone:
                 change.undo()
-            without = self._check.answer(self._microbatch)
+            return self._check.retry(self._microbatch, made)
         finally:
-            for change in changes:
+            for change in now:
                 change.redo()
-        if with_them != without:
-            name = min(changes[0].names & suspects.keys())
-            raise StagecutError(
-                f"A block, a hook or loss= changed {name} during the step, but the code between blocks had "
-                f"already read it ({suspects[name]}), so this step's results are not the model's. "
-                + IN_THE_LOOP
-            )
+
+
+def _differ(ours: list[Any], theirs: list[Any]) -> bool:
+    """A rehearsal may end early in a block, and then says nothing of the rest."""
+    return any(one != other for one, other in zip(ours, theirs, strict=False))

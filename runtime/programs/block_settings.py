@@ -1,5 +1,6 @@
 """Notices edits of what the user's blocks read. A rehearsal skips blocks, and so would not."""
 
+import enum
 from typing import Any
 
 from stagecut.compiler.lowering.script import Script
@@ -27,13 +28,20 @@ class BlockSettings:
         """Why the model must be lowered again."""
         for change in self._journal.changes() if self._journal else ():
             names = change.names - self._script.written - {"training"}
-            if change.is_log or isinstance(change.holder, Cache | Draws):
+            if isinstance(change.holder, Cache | Draws):
                 continue
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
-            if names & self._closed and bool in map(type, values):
-                return f"the flag {min(names & self._closed)} changed"
-            is_plain = any(isinstance(each, int | float | str | None) for each in values)
-            if names & self._open and is_plain and not self._followed:
+            if change.is_log and not any(map(callable, values)):
+                continue
+            if names & self._open and not self._followed:
                 self._lessons.follows_blocks = True
                 return f"{min(names & self._open)} changed, which a block reads"
+            old = change.old.get(change.key) if isinstance(change.old, dict) else None
+            if names & self._closed and any(_is_switch(old, each) for each in values):
+                return f"the setting {min(names & self._closed)} changed"
         return None
+
+
+def _is_switch(old: Any, new: Any) -> bool:
+    """Whether it is likely to pick a branch, and unlikely to change on every step."""
+    return isinstance(new, bool | enum.Enum) or (callable(new) and old is None)

@@ -16,16 +16,19 @@ from stagecut.compiler.lowering.calls import holds_numbers
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.rehearsal import Rehearsal
+from stagecut.compiler.lowering.retrial import Retrial
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, names_changed
 from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
 from stagecut.runtime.programs.block_settings import BlockSettings
+from stagecut.runtime.programs.parties import Parties
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
 _RESTLESS = 3
@@ -43,7 +46,17 @@ class Check:
             ir.setting.lessons,
         )
         self._skeleton = ir.setting.skeleton
-        self._by_itself = {line for piece in pieces for line in _run_by_themselves(piece.nodes)}
+        by_piece = {piece.index: list(_run_by_themselves(piece.nodes)) for piece in pieces}
+        self._by_itself = {line for lines in by_piece.values() for line in lines}
+        self.parties = Parties(ir, pieces, by_piece)
+        #: The containers that those calls were seen to change, as places.
+        self.spared = {
+            change.place
+            for line in self._by_itself
+            for each in self.script.lines[line.index : line.end]
+            for change in (each.call.changes if each.call else ())
+            if change.key is None
+        }
         # A value that every piece computes for itself is one only while it draws and changes nothing.
         self._rematerialised = {
             call.line for node in Flow(ir.graph).rematerialised if (call := info(node).call)
@@ -86,6 +99,13 @@ class Check:
         self.watched = any(
             line.call.names or (line.kind == "function" and not line.call.absent) for line in entered
         )
+        #: The user's code that only rehearsals run, and the names in it.
+        self.glue = [
+            line
+            for line in entered
+            if line.call.names and not any(each.call.runs_itself for each in line.outward())
+        ]
+        self.glue_names = {name for line in self.glue for name in line.call.names}
         script.may_steer = any(
             names_changed(code) - script.written for line in entered for code in line.call.functions
         )
@@ -148,11 +168,10 @@ class Check:
             outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
         return outcome
 
-    def answer(self, microbatch: Microbatch) -> Any:
-        """What a rehearsal would find now. It leaves no trace."""
-        outcome = Rehearsal(self.script, self.watched, self._computes).run(self._objective, microbatch.value)
-        outcome.journal.undo()
-        return outcome.problem, self._lessons.unpredictable or self.value_digest(outcome)
+    def retry(self, microbatch: Microbatch, changes: list[Change]) -> list[Any]:
+        """What the glue asks for if the calls that run themselves make these changes."""
+        asked = Retrial(self.script, self._computes, changes).arguments(self._objective, microbatch.value)
+        return [repr([each if isinstance(each, str) else _plain(each) for each in call]) for call in asked]
 
     def fall_back(self, microbatch: Microbatch) -> None:
         modules = [self.script.modules[line.path] for line in self.script.calls() if line.call.entered]
@@ -193,7 +212,7 @@ def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return checksum(value) if value.is_cpu else None
+        return checksum(value) if value.is_cpu and not isinstance(value, torch.nn.Parameter) else None
     if isinstance(value, np.ndarray | np.number):
         return value.tobytes()
     return value if isinstance(value, int | float) else None

@@ -1,6 +1,8 @@
 """Chooses the program for each microbatch of a step, and lowers the model where none is right."""
 
-from collections.abc import Hashable
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Self
@@ -10,10 +12,12 @@ from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.contents import Draws
-from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.timeline import Moments, Timeline
+from stagecut.compiler.schedules import Action, Exchange
 from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
+from stagecut.runtime.programs.parties import runs_in_turns
 from stagecut.runtime.programs.variants import Variant, Variants
 
 #: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
@@ -38,9 +42,7 @@ class Choice:
         self._problem: str | None = None
         self._cause: str | None = None
         self._failed: Outcome | None = None
-        self._to_audit: dict[Check, tuple[Journal, Microbatch]] = {}
-        #: To verify once the step has run.
-        self.audits: list[Audit] = []
+        self._to_audit: dict[Check, tuple[Outcome, Microbatch]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +55,6 @@ class Choice:
                 outcome.output.release()
             for each in self._variants.authors.lookaheads.values():
                 each.commit()
-            self.audits = [Audit(check, *found) for check, found in self._to_audit.items()]
             self._variants.recurrence.note_step(self._cause)
 
     def known(self, microbatches: list[Microbatch]) -> list[Variant] | None:
@@ -74,6 +75,20 @@ class Choice:
                 return self._bound([self._find(each) or self._lower(each) for each in microbatches])
             except _Outdated:
                 self._steady.clear()
+
+    @contextlib.contextmanager
+    def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[None]:
+        """Goes around the step, which this process runs in this order."""
+        checks = list(self._to_audit)
+        audits = [Audit(check, *found) for check, found in self._to_audit.items() if check.glue]
+        self._to_audit, self._steady, self._done = {}, {}, []
+        for check in checks:
+            check.parties.begin()
+        yield
+        for audit in audits:
+            audit.verify()
+        for check in checks:
+            check.parties.verify(functools.partial(runs_in_turns, steps))
 
     def _undo(self) -> None:
         while self._done:
@@ -98,11 +113,13 @@ class Choice:
         return None
 
     def _accept(self, microbatch: Microbatch, key: Hashable, variant: Variant, outcome: Outcome) -> _Checked:
-        if variant.check.script.fed_back:
-            self._to_audit[variant.check] = outcome.journal, microbatch
         if microbatch.is_filler and outcome.has_effects:
             outcome.journal.undo()
-        elif outcome.has_effects:
+            outcome.edits, outcome.times = [], {}
+            return variant, outcome
+        if variant.check.script.functions or variant.check.script.in_backward:
+            self._to_audit[variant.check] = outcome, microbatch
+        if outcome.has_effects:
             self._done.append(outcome)
             self._steady.clear()
         elif not (outcome.hands_over or (outcome.given and self._lessons.unpredictable)):
@@ -197,11 +214,17 @@ class Choice:
     def _bound(self, found: list[_Checked]) -> list[Variant]:
         """Each program with the values that its microbatch's Python gave."""
         bound: dict[int, Variant] = {}
+        timeline = Timeline() if any(outcome.edits for _, outcome in found) else None
         for variant, outcome in found:
             if id(outcome) in bound:
                 continue
             given = dict(outcome.given)
-            if self._done:
+            if timeline is not None:
+                given[Moments] = timeline.add(
+                    outcome.edits, outcome.times, outcome.spared | variant.check.spared
+                )
+                variant = replace(variant, in_backward=given[Moments].after_forward)
+            if self._done or timeline is not None:
                 given |= {name: each for name, each in outcome.state.items() if name not in variant.state}
             drew = self._lessons.unpredictable or any(
                 isinstance(each.holder, Draws) for each in outcome.changes

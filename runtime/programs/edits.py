@@ -1,17 +1,27 @@
-"""Notices modules and parameters that are replaced, added or removed between steps."""
+"""Notices modules, parameters and hooks that are replaced, added or removed between steps."""
 
 import operator
-from itertools import chain
+from collections.abc import Hashable
+from itertools import chain, repeat
 from typing import Any
 
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.private.modules import CHILDREN, PARAMETERS, children_of, parameters_of
+from stagecut.compiler.private.modules import (
+    CHILDREN,
+    HOOK_TABLES,
+    PARAMETERS,
+    children_of,
+    parameters_of,
+)
 
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
+_HOOKS = operator.itemgetter(*HOOK_TABLES)
+_TRAINING = operator.itemgetter("training")
 
 
 class Edits:
@@ -24,6 +34,7 @@ class Edits:
     def _accept(self) -> None:
         self._skeleton.follow_weightless()
         self._modules = list(self._skeleton.modules.values())
+        self._kinds = list(dict.fromkeys(map(type, self._modules)))
         self._ids = self._identities()
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
@@ -33,6 +44,18 @@ class Edits:
         tables = list(filter(None, chain.from_iterable(map(_TABLES, map(vars, self._modules)))))
         members = chain.from_iterable(map(operator.methodcaller("values"), tables))
         return [*map(type, self._modules), *chain.from_iterable(tables), *map(id, members)]
+
+    def settings(self) -> Hashable:
+        """Each module's mode, hooks and `forward`. A hook's number is unique."""
+        attributes = list(map(vars, self._modules))
+        hooks = chain.from_iterable(filter(None, chain.from_iterable(map(_HOOKS, attributes))))
+        forwards = [*filter(None, map(dict.get, attributes, repeat("forward")))]
+        forwards += [kind.forward for kind in self._kinds]
+        return (
+            bytes(map(bool, map(_TRAINING, attributes))),
+            (*hooks, *users_global_hooks()),
+            tuple(map(id, map(getattr, forwards, repeat("__code__"), map(type, forwards)))),
+        )
 
     def follow(self) -> bool:
         """Says whether the model has changed."""

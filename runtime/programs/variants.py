@@ -1,9 +1,8 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
@@ -16,7 +15,6 @@ from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
 from stagecut.compiler.partition.placing import unit_calls
-from stagecut.compiler.private.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.runtime.batches import Microbatch, digest
@@ -27,8 +25,6 @@ from stagecut.runtime.programs.recurrence import Recurrence
 
 _MAX_SIGNATURES = 256
 _MAX_BRANCHES = 32
-_HOOKS = operator.itemgetter(FORWARD_HOOKS, FORWARD_PRE_HOOKS)
-_TRAINING = operator.attrgetter("training")
 
 
 @dataclass(eq=False)
@@ -56,6 +52,8 @@ class Variant:
     collective_digests: dict[str, int]
     #: Whether it has any metric.
     reports: bool
+    #: Within it, Python state is as this microbatch's forward pass left it.
+    in_backward: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Variants:
@@ -74,14 +72,7 @@ class Variants:
         """What decides how the blocks were lowered, and so what no rehearsal sees."""
         if self._edits.follow():
             self.forget()
-        modules = self._compilation.skeleton.modules.values()
-        # Each hook's number is unique.
-        hooks = chain.from_iterable(filter(None, chain.from_iterable(map(_HOOKS, map(vars, modules)))))
-        return (
-            Context.current(self._mesh.device.type),
-            bytes(map(bool, map(_TRAINING, modules))),
-            tuple(hooks),
-        )
+        return Context.current(self._mesh.device.type), self._edits.settings()
 
     def key(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Hashable:
         return mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature

@@ -140,7 +140,7 @@ class Takeover:
         info, layout = self._placement.parameters[name], layouts.held.get(name)
         sites = [_site(self._model, alias) for alias in info.aliases]
         original = sites[0][0][sites[0][1]]
-        dtype, compute_dtype = self.dtypes(name)
+        kind, (dtype, compute_dtype) = type(original), self.dtypes(name)
         values = self._agreed_values(name, original) if self._source is None else None
         if layout is None:
             absent = _become(original, torch.empty(info.shape, dtype=dtype, device="meta"))
@@ -170,6 +170,8 @@ class Takeover:
         set_post_accumulate_hooks(public, hooks[1])
         if computed is not local or layout.device_mesh is not None:
             working = nn.Parameter(computed, public.requires_grad)
+            if issubclass(kind, nn.Parameter):
+                working.__class__ = kind  # The model may tell its weights apart by their class.
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
         held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, cast)
@@ -194,7 +196,10 @@ class Takeover:
                 value = self._source.buffer(name).to(mesh.device)
             else:
                 value = buffer.to(mesh.device)
-                value = value if mesh.alone else agreed_buffer(name, value, self._placement, mesh)
+                agreed = value if mesh.alone else agreed_buffer(name, value, self._placement, mesh)
+                # The model may have views of it.
+                is_same = agreed is value or (value.layout == torch.strided and torch.equal(value, agreed))
+                value = value if is_same else agreed
             for table, key in sites[id(buffer)]:
                 table[key] = value
         for path, module in self._model.named_modules():

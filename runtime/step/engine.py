@@ -148,8 +148,9 @@ class Engine:
             )
             try:
                 store.begin_step(train, all(self._is_as_planned(job.variant) for job in jobs))
-                with self.weight_gradients.enabled():
-                    execution.run(self._steps(len(jobs), _all_links(jobs), train) if jobs else ())
+                steps = self._steps(len(jobs), _all_links(jobs), train) if jobs else ()
+                with self.weight_gradients.enabled(), self.planner.audited(steps):
+                    execution.run(steps)
                 self._watch.note("the end of the step")
                 mark(Phase.REDUCE, None)
                 store.end_step(train)
@@ -157,7 +158,6 @@ class Engine:
             except BaseException:
                 store.abort_step()
                 raise
-            self.planner.audit()
         if goal is not Goal.FORWARD:
             self._publish(execution.metrics, train)
         return jobs, execution.results

@@ -147,6 +147,7 @@ class Execution:
         with contextlib.ExitStack() as stack:
             last = not split and self._finish(action.piece)
             stack.enter_context(self.store.backward(action.piece, last, split))
+            stack.enter_context(self.jobs[action.microbatch].variant.in_backward())
             if torch.is_autocast_enabled(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if split:

@@ -18,7 +18,6 @@ from stagecut.compiler.structure import map_tensors
 from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, digest, split_batch
 from stagecut.runtime.job.agreement import AgreedError, combine, together
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
@@ -78,7 +77,6 @@ class StepPlanner:
         )
         self.microbatches = target.microbatches or self._fixed_count or mesh.stages
         self._frozen_here: frozenset[str] | None = None
-        self._audits: list[Audit] = []
         #: Whether any replica reports a metric in the step that was prepared last.
         self.reports = False
         self._connected: set[tuple[Link, ...]] = set()
@@ -86,13 +84,9 @@ class StepPlanner:
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
         with Choice(self._variants, with_loss=goal is not Goal.FORWARD) as choice:
             jobs = self._prepare(batch, goal, scale, choice)
-        self._audits = choice.audits
+        #: Goes around the step that was prepared last.
+        self.audited = choice.audited
         return jobs
-
-    def audit(self) -> None:
-        """After the step that was prepared last has run."""
-        while self._audits:
-            self._audits.pop().verify()
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
         mesh = self._mesh

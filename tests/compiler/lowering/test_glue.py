@@ -326,7 +326,7 @@ def layer_drop(self, x):
     [
         (branch_on_activations, "reads a tensor's value"),
         (layer_drop, "reads a tensor's value"),
-        (numbers_from_a_module, "returns Python numbers"),
+        (numbers_from_a_module, "returns Python values"),
     ],
 )
 def test_a_branch_that_cannot_be_recorded_is_never_frozen(run, cause):

@@ -210,5 +210,5 @@ def test_a_leaf_whose_shape_changes_with_its_values_is_caught():
             return self.blocks[0](self.embed(x)).sum()
 
     pipe = sc.Pipeline(sc.compile(Pooled(block=Pruning), example=rows(16)))
-    with pytest.raises(sc.StagecutError, match="make the module around it a leaf"):
+    with pytest.raises(sc.StagecutError, match=r"make its caller \(.*test_refusals\.py:\d+\) a leaf"):
         pipe.train_step(rows(16))

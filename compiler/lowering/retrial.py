@@ -1,0 +1,46 @@
+"""A rehearsal that only notes what the glue asks for, to learn whether that depends on some state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.rehearsal import Rehearsal
+from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.model.objective import Objective
+from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.structure import flatten
+
+
+class Retrial(Rehearsal):
+    """It makes the `changes` at each call that runs itself, since any of them may be the one that did."""
+
+    def __init__(self, script: Script, computes: bool, changes: Sequence[Change]) -> None:
+        super().__init__(script, True, computes)
+        self._changes = changes
+        self._asked: list[list[Any]] = []
+
+    def arguments(self, objective: Objective, microbatch: Any) -> list[list[Any]]:
+        """Those of each call of the glue, until the code takes another way. Only the `changes` may stay."""
+        self._make_changes()
+        outcome = self.run(objective, microbatch)
+        outcome.journal.undo()
+        return self._asked + [[self._next]] * bool(outcome.where and not self._borrowing)
+
+    def _match(self, line: Line, arguments: Any) -> None:
+        if not self._borrowing:
+            tensors, layout = flatten(arguments)
+            self._asked.append([line.index, *leaves(layout), *(each for each in tensors if not each.is_meta)])
+        super()._match(line, arguments)
+
+    def _begin(self, line: Line, arguments: Any) -> bool:
+        goes_in = super()._begin(line, arguments)
+        if line.call.runs_itself:
+            self._make_changes()
+        return goes_in
+
+    def _make_changes(self) -> None:
+        for change in self._changes:
+            change.redo()
+
+    def _settle(self, batch: Any) -> None:
+        """Nothing of this run is kept."""

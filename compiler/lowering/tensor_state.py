@@ -1,0 +1,79 @@
+"""Reads and writes of tensors that the nodes of a graph do not show."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecut.compiler.errors import Reason
+from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.script import Line, Role, Script
+from stagecut.compiler.lowering.trace import Trace
+from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.tensors import storage_id
+
+
+class TensorState:
+    """Hears of each torch call of one recording."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        #: Each storage that the code has as an array, with that array, its first bytes, and the call.
+        self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
+
+    def before(self, line: Line, name: str, inputs: list[torch.Tensor]) -> None:
+        trace = self._trace
+        for tensor in inputs if self._lent else ():
+            if (lent := self._lent.get(storage_id(tensor))) and lent[1].tobytes() != lent[2]:
+                self._shares_memory(*lent[3:])
+        if name in ("setattr", "add_hook"):
+            self._writes(line, {storage_id(inputs[0])})
+            trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
+        if (
+            name == "grad"
+            and len(inputs) == 1
+            and line.inputs[0].name in trace.fake_model.skeleton.parameters
+        ):
+            cause = f"it reads a weight's gradient, which the backward pass changes ({line.site[1]})"
+            reason = Reason.of(cause, "Read it in the training loop.")
+            if any(each.kind == "hook" or each.target == LOSS for each in line.outward()):
+                trace.frame.give_up(reason)
+            else:
+                trace.scribe.lessons.whole.setdefault("", reason)
+
+    def after(
+        self, line: Line, name: str, inputs: list[torch.Tensor], result: Any, written: set[int]
+    ) -> None:
+        self._writes(line, written)
+        for key in written & self._lent.keys():
+            self._shares_memory(*self._lent[key][3:])
+        if name in ("numpy", "__array__") and type(result) is np.ndarray:
+            self._lent[storage_id(inputs[0])] = (
+                inputs[0].untyped_storage(),
+                result,
+                result.tobytes(),
+                self._trace.frame,
+                line,
+            )
+
+    def _shares_memory(self, lender: Frame, line: Line) -> None:
+        for frame in (lender, self._trace.frame):
+            frame.give_up(f"it writes to memory that a tensor shares with an array ({line.site[1]})")
+
+    def _writes(self, line: Line, storages: set[int]) -> None:
+        trace = self._trace
+        for key in storages:
+            if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
+                trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def forbid_early_reads(script: Script, written: set[str]) -> None:
+    """A rehearsal may not compute what follows from a tensor that changes during the step."""
+    tainted: set[Role] = set()
+    for line in script.lines if written else ():
+        names = {role: role.name or f"<tensor {id(role.outside)}>" for role in line.inputs}
+        tainted.update(role for role, name in names.items() if name in written)
+        if line.kind == "torch" and not tainted.isdisjoint(line.inputs):
+            tainted.update(role for role in line.results if role.pure)
+    for role in tainted:
+        role.pure = False
