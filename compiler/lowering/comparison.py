@@ -67,7 +67,8 @@ class Comparison:
         if keys != expected.keys or len(items) != len(layouts):
             self._stop(f"{line.site[2]} has other arguments now ({line.site[1]})")
         for layout, item in zip(layouts, items, strict=True):
-            if layout is not item:
+            is_known = type(layout) is Slot and self._tensors.get(line.inputs[layout.index], self) is item
+            if not is_known and layout is not item:
                 self._compare(line, layout, item)
 
     def _meet(self, line: Line, role: Role, value: Any) -> None:

@@ -244,9 +244,16 @@ class Rehearsal(TorchFunctionMode):
 
     def _note_new(self, changes: list[Change]) -> None:
         for change in changes:
-            is_kept = isinstance(change.holder, Cache) or self._journal.is_buffer(change)
+            is_kept = isinstance(change.holder, Cache) or self._is_the_graphs(change)
             if not is_kept and not change.names <= self._script.written:
                 self._outcome.note(f"the code has begun to change {min(change.names)}")
+
+    def _is_the_graphs(self, change: Change) -> bool:
+        """The graph assigns buffers, and has all that a library's code does with its modules' attributes."""
+        journal = self._journal
+        return journal.is_buffer(change) or (
+            not journal.entered and id(change.holder.value) in journal.owners
+        )
 
     def _end(self, line: Line) -> None:
         if self._peek().index < line.end:
@@ -308,7 +315,7 @@ class Rehearsal(TorchFunctionMode):
         self._note_new(self._borrowed)
         self._borrowed.clear()
         for change in self._journal.changes():
-            if self._journal.is_buffer(change) or not self._watched:
+            if self._is_the_graphs(change) or not self._watched:
                 change.undo()
             else:
                 outcome.changes.append(change)

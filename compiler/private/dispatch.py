@@ -84,3 +84,12 @@ def no_saved_tensors_hooks() -> Iterator[None]:
         yield
     finally:
         autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+#: Whether each attention kernel is on: flash, efficient, cuDNN, math. The public getters take twice as long.
+SDP_GETTERS = (
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+)

@@ -52,7 +52,8 @@ class Attributes(Holder):
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         if identical(old, new) and identical(old.values(), new.values()):
             return ()
-        return [key for key in old | new if itself(old.get(key, ABSENT)) is not itself(new.get(key, ABSENT))]
+        keys = [key for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)]
+        return [key for key in keys if itself(old.get(key, ABSENT)) is not itself(new.get(key, ABSENT))]
 
     def has(self, state: Any, key: Any) -> bool:
         now = self.value if isinstance(self.value, dict) else self.read()

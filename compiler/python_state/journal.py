@@ -202,7 +202,7 @@ class Journal(Walk):
         return any(name in each.names or value is each.value for each in one_way)
 
     def _hold(self, value: Any, name: str) -> None:
-        if self._output:
+        if self._output and not isinstance(value, Holder):
             self._output.hold(value, self._authors, self._tables_with(value, name))
 
     def _tables_with(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:

@@ -42,7 +42,7 @@ class Edits:
     def _identities(self) -> list[Any]:
         """It runs before every step, so its loops are all in C."""
         tables = list(filter(None, chain.from_iterable(map(_TABLES, map(vars, self._modules)))))
-        members = chain.from_iterable(map(operator.methodcaller("values"), tables))
+        members = chain.from_iterable(map(dict.values, tables))
         return [*map(type, self._modules), *chain.from_iterable(tables), *map(id, members)]
 
     def settings(self) -> Hashable:
