@@ -53,7 +53,8 @@ class Pipeline:
     stage runs in it. An option left at None is taken from the program's `Target`. `weights` (a folder
     or hub name) or `seed` fills a model that was built on the meta device, and `revision` is a hub model's
     branch, tag or commit. `plan` (a dict from `plan.to_dict()`, its JSON file or a checkpoint's folder) pins
-    the placement. `timeout` is how many seconds a rank waits for another.
+    the placement. `timeout` is how many seconds a rank waits for another. With `offload_optimizer`, the
+    trained parameters and their gradients are on the host between steps, so an optimizer runs there.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Pipeline:
         schedule: Any = None,
         zero: int | None = None,
         precision: str | None = None,
+        offload_optimizer: bool | None = None,
         plan: Mapping[str, Any] | Folder | None = None,
         weights: Folder | None = None,
         revision: str | None = None,
@@ -85,6 +87,7 @@ class Pipeline:
             "schedule": schedule,
             "zero": zero,
             "precision": precision,
+            "offload_optimizer": offload_optimizer,
             "plan": plan,
         }
 
@@ -114,6 +117,7 @@ class Pipeline:
                 placement,
                 mesh,
                 zero=compilation.target.zero,
+                offload=compilation.target.steps_on_host,
                 source=source,
                 deferred=deferred_weights(compilation.ir),
             )

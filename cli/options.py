@@ -32,9 +32,11 @@ from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.program import Program
 
 _ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
-_TENSOR, _CONTEXT = "TensorParallel", "ContextParallel"
+_TENSOR, _CONTEXT, _OFFLOAD = "TensorParallel", "ContextParallel", "Offload"
 _ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
-_JOB_FLAGS = ("microbatches", "schedule", "zero", "precision")
+_JOB_FLAGS = ("microbatches", "schedule", "zero", "precision", "offload_optimizer")
+#: Those that a plan was made for. It pins the schedule itself.
+_PLANNED_FLAGS = tuple(name for name in _JOB_FLAGS if name != "schedule")
 
 #: A built-in pass's name or an import path, with its options.
 PassEntry = tuple[str, dict[str, Any]]
@@ -75,6 +77,16 @@ def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("fp32", "bf16"),
         help="bf16 keeps fp32 weights (default: bf16 on CUDA, else fp32)",
     )
+    add(
+        "--offload-activations",
+        action=argparse.BooleanOptionalAction,
+        help="keep the blocks' activations in the host's memory until the backward pass",
+    )
+    add(
+        "--offload-optimizer",
+        action=argparse.BooleanOptionalAction,
+        help="keep master weights and optimizer state in the host's memory, and step there",
+    )
     add("--memory", metavar="SIZE", help="the most that one rank may use, such as 80GiB")
     add("--plan", metavar="FILE", help="pin the placement: a file from `plan --json`, or a checkpoint")
     add("--config", metavar="FILE.toml", help="read the pass list and any option from it; flags override")
@@ -101,6 +113,7 @@ class Layout:
     is_precision_open: bool = field(default=False, repr=False)
     #: No file listed the passes, so `FuseKernels` joins them. It moves nothing, and stays out of the repr.
     fuses_kernels: bool = field(default=False, repr=False)
+    offload_optimizer: bool | None = field(default=None, repr=False)
     #: What the passes add to the mesh.
     axes: tuple[Axis, ...] = field(default=(), repr=False)
 
@@ -204,6 +217,7 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     if degree > 1 or _PARTITION in declared:
         names = [name for name, _ in entries]
         _put(entries, _PARTITION, {"degree": degree}, names.index(_ASSIGNMENT) if _ASSIGNMENT in names else 0)
+    _put_offload(entries, args.offload_activations, planned.get("offloaded", []))
     layout = Layout(
         stages, replicas, tuple(entries), plan=plan, folder=folder, is_pinned=bool(planned), axes=axes, **job
     )
@@ -249,6 +263,16 @@ def _put_axes(entries: list[PassEntry], args: argparse.Namespace, planned: Mappi
             "--sequence-parallel divides tokens over the ranks of --tensor. Add --tensor 2 or more, or "
             "use --context, which keeps the weights whole."
         )
+
+
+def _put_offload(entries: list[PassEntry], wanted: bool | None, planned: list[str]) -> None:
+    """Adds or removes the pass of --offload-activations. Without the flag, a plan says which blocks."""
+    names = [name for name, _ in entries]
+    if wanted is False:
+        entries[:] = [entry for entry in entries if entry[0] != _OFFLOAD]
+    elif (wanted or planned) and _OFFLOAD not in names:
+        position = [*names, _ASSIGNMENT].index(_ASSIGNMENT)
+        entries.insert(position, (_OFFLOAD, {} if wanted else {"blocks": planned}))
 
 
 def _entries(declared: Any, path: str | None) -> list[PassEntry]:
@@ -317,7 +341,7 @@ def _saved_job(path: str, assignment: dict[str, Any], schedule: str | None) -> d
     same_stages = stages and assignment in ({}, {"stages": stages})
     if not same_stages or schedule not in (None, "auto", saved["schedule"]):
         return {}
-    job = {name: saved.get(name) for name in ("microbatches", "zero", "precision")}
+    job = {name: saved.get(name) for name in _PLANNED_FLAGS}
     return job | _planned_ranks(saved, stages)
 
 
@@ -333,10 +357,11 @@ def _planned_job(path: str) -> dict[str, Any]:
     try:
         plan = json.loads(read_text(path))
         return _planned_ranks(plan, len(plan["stages"])) | {
-            **{name: plan.get(name) for name in ("microbatches", "zero", "precision")},
+            **{name: plan.get(name) for name in _PLANNED_FLAGS},
+            "offloaded": [path for stage in plan["stages"] for path in stage.get("offloaded", ())],
             "degree": max((int(layer["degree"]) for layer in plan.get("experts", ())), default=1),
         }
-    except (ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError, RecursionError) as error:
         raise StagecutError(
             f"{path} is not a plan ({type(error).__name__}: {error}). Write one with `stagecut plan --json`."
         ) from error

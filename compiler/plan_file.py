@@ -14,7 +14,7 @@ PLAN_VERSION = 1
 #: The file in a checkpoint's folder that holds its plan, and points at its data.
 CHECKPOINT_MANIFEST = "stagecut-checkpoint.json"
 #: The options that a plan was made for. They come from the `Target`, never from the file.
-JOB_FIELDS = ("world_size", "microbatches", "zero", "precision", "optimizer", "device")
+JOB_FIELDS = ("world_size", "microbatches", "zero", "precision", "optimizer", "offload_optimizer", "device")
 PLACING_FIELDS = ("groups.piece", "groups.stage", "stages.modules")
 _EDITABLE = (*PLACING_FIELDS, "stages.pieces", "stages.recomputed", "schedule")
 _MAX_FILE_BYTES = 64 << 20
@@ -26,6 +26,7 @@ _OPTIONAL = {
     "groups.stage": int,
     "stages.modules": [str],
     "stages.recomputed": [str],
+    "stages.offloaded": [str],
 }
 
 

@@ -35,6 +35,8 @@ class Target:
     zero: int = 0
     precision: str | None = None
     optimizer: str = "adamw"
+    #: Keeps the master weights and the optimizer's state on the host, where it then steps.
+    offload_optimizer: bool = False
     #: "cpu" or "cuda". `compile` turns "auto" into the one that `Pipeline` would take on this host.
     device: str = "auto"
     #: Pins the placement: what `plan.to_dict()` gave, the path of that as JSON, or a checkpoint's folder.
@@ -54,6 +56,7 @@ class Target:
         require_choice("zero", self.zero, (0, 1, 2, 3))
         require_choice("precision", self.precision, (None, "bf16"))
         require_choice("optimizer", self.optimizer, ("adamw", "muon", "sgd"))
+        require_choice("offload_optimizer", self.offload_optimizer, (False, True))
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         if self.plan is not None:
             object.__setattr__(self, "plan", read_plan(self.plan))
@@ -75,6 +78,11 @@ class Target:
     def machine(self) -> Machine:
         """The rates that costs are estimated for."""
         return self.cluster.machine if self.cluster else MACHINES[self.device]
+
+    @property
+    def steps_on_host(self) -> bool:
+        """Whether the optimizer's tensors are apart from the device's. A CPU has only the one memory."""
+        return self.offload_optimizer and self.device == "cuda"
 
     def _on(self, world_size: int, device: str, **options: Any) -> "Target":
         """For the job that really runs. It keeps the cluster's rates if it has that kind of device."""

@@ -9,6 +9,7 @@ from stagecut.passes.expert_partition import ExpertPartition
 from stagecut.passes.fuse_kernels import FuseKernels
 from stagecut.passes.fused_loss.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
+from stagecut.passes.offload import Offload
 from stagecut.passes.recompute.recompute import Recompute
 from stagecut.passes.stage_assignment.stage_assignment import StageAssignment
 from stagecut.passes.tensor_parallel.tensor_parallel import TensorParallel
@@ -23,6 +24,7 @@ __all__ = [
     "FusedLoss",
     "KernelRule",
     "LeafFusion",
+    "Offload",
     "Recompute",
     "StageAssignment",
     "TensorParallel",

@@ -69,7 +69,7 @@ def _essentials(compilation: Compilation) -> dict[str, Any]:
     return {
         **{
             name: getattr(target, name)
-            for name in ("microbatches", "schedule", "zero", "precision", "device")
+            for name in ("microbatches", "schedule", "zero", "precision", "offload_optimizer", "device")
         },
         "the number of stages": placement.stages,
         "the expert degree": placement.expert_degree,
@@ -110,6 +110,7 @@ def _require_same_sources(sources: dict[str, Any], group: dist.ProcessGroup | No
 
 def warn_if_planned_differently(saved: dict[str, Any], current: dict[str, Any], folder: object) -> None:
     """Another plan gives the same gradients, but draws other dropout masks and rounds sums differently."""
+    saved = {"offload_optimizer": False} | saved
     is_same_job = all(saved.get(name) == current[name] for name in (*JOB_FIELDS, "options"))
     is_same_job &= saved.get("mesh", current["mesh"]) == current["mesh"]
     is_same_job &= len(saved.get("stages", ())) == len(current["stages"])

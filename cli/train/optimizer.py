@@ -23,7 +23,9 @@ def build_optimizer(pipe: Pipeline, options: TrainOptions) -> torch.optim.Optimi
             (vectors if is_vector else matrices).append(parameter)
     unsharded = all(type(each) is torch.nn.Parameter for each in matrices + vectors)
     groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=rate, fused=unsharded or None)
+    # Any other kernel takes several times as long on the host.
+    offloaded = pipe.plan.to_dict()["offload_optimizer"]
+    return torch.optim.AdamW(groups, lr=rate, fused=unsharded or offloaded or None)
 
 
 def learning_rate(options: TrainOptions, step: int, steps: int) -> float:

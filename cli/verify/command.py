@@ -114,6 +114,8 @@ def _check_before_starting(trial: Trial, is_shrunk: bool, notes: list[str]) -> t
         f"schedule {plan['schedule']}",
         f"zero {plan['zero']}",
     ]
+    options += ["offloaded activations"] * any(stage["offloaded"] for stage in plan["stages"])
+    options += ["offloaded optimizer"] * plan["offload_optimizer"]
     if trial.device == "cuda":
         torch.cuda.empty_cache()  # The ranks need the room.
         gpus = min(torch.cuda.device_count(), trial.layout.processes)

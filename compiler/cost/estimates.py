@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from stagecut.compiler.schedules import (
     Kind,
     Link,
     PieceCost,
+    Schedule,
     Simulation,
     build_schedule,
     parse_schedule,
@@ -105,17 +107,34 @@ class Estimator:
         count = microbatches or self.microbatches
         schedule = self._order or build_schedule(layout.schedule, layout.piece_stages, count, costs)
         simulation = simulate(schedule, costs, links)
-        return Prediction(simulation, *self.holdings(layout, simulation.peak_bytes))
+        on_host = self._on_host(layout, schedule)
+        return Prediction(simulation, *self.holdings(layout, simulation.peak_bytes, on_host))
 
-    def holdings(self, layout: Partition, in_flight: Sequence[int]) -> tuple[list[Memory], float]:
-        """Each stage's memory with that many bytes in flight, and the time of the slowest update."""
+    def _on_host(self, layout: Partition, schedule: Schedule) -> list[int]:
+        """The most bytes of activations that each stage has offloaded at once."""
+        work = self._work_in(layout)
+        sizes = [sum(work[index].offloaded for index in span) for span in layout.spans(len(work))]
+        signs = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.INPUT_GRAD: -1, Kind.WEIGHT_GRAD: 0}
+        return [
+            max(itertools.accumulate(signs[kind] * sizes[piece] for kind, piece, _ in order))
+            for order in (schedule.orders if any(sizes) else ())
+        ]
+
+    def holdings(
+        self, layout: Partition, in_flight: Sequence[int], on_host: Sequence[int] = ()
+    ) -> tuple[list[Memory], float]:
+        """Each stage's memory with that many bytes in flight and offloaded, and the slowest update's time."""
         work, memory, update = self._work_in(layout), [], 0.0
-        for members, nbytes in zip(self.members(layout), in_flight, strict=True):
+        for members, nbytes, away in zip(
+            self.members(layout), in_flight, on_host or [0] * self.stages, strict=True
+        ):
             tied = [footprint for readers, footprint in self.shared if not set(readers).isdisjoint(members)]
             whole = combined([*tied, *(self._own[index] for index in members)])
             transient = max((work[index].transient for index in members), default=0)
+            # One block's activations are on their way while another block runs.
+            transient += max((work[index].offloaded for index in members), default=0)
             units = [self.units[index] for index in members]
-            memory.append(stage_memory(self._target, self._zero, whole, units, nbytes + transient))
+            memory.append(stage_memory(self._target, self._zero, whole, units, nbytes + transient, away))
             update = max(update, whole.update_seconds)
         return memory, update
 

@@ -25,6 +25,8 @@ class Memory(NamedTuple):
     optimizer: int
     activations: int
     peak: int
+    #: What is offloaded. It is not part of `peak`.
+    host: int
 
 
 class Footprint(NamedTuple):
@@ -33,6 +35,8 @@ class Footprint(NamedTuple):
     parameters: float = 0.0
     gradients: float = 0.0
     optimizer: float = 0.0
+    #: On the host: an offloaded optimizer's weights, gradients and state.
+    host: float = 0.0
     #: The trained weights that the optimizer updates here.
     updated: float = 0.0
     #: Whole weights and whole gradients that go over the network when replicas gather or sum them.
@@ -65,7 +69,11 @@ def footprint_of(weight: Weight, target: Target, mesh: MeshShape, network: Netwo
     is_split = zero.optimizer and copies > 1 and weight.can_split
     working, master = weight.elements * weight.working_size, weight.elements * weight.master_size
     own = master / copies if is_split else master
-    weights = own if is_split and zero.weights else working + own * (working != master)
+    on_host = weight.trained and target.steps_on_host
+    if on_host:
+        weights = working / copies if is_split and zero.weights else working
+    else:
+        weights = own if is_split and zero.weights else working + own * (working != master)
     latency, per_byte = network.ring(weight.zero_axes)
     per_byte *= 1 - 1 / copies
     frozen = Footprint(
@@ -77,13 +85,19 @@ def footprint_of(weight: Weight, target: Target, mesh: MeshShape, network: Netwo
     update = (
         machine.memory_seconds(_UPDATE_PASSES[rule] * own) + _UPDATE_OPERATIONS * machine.operation_seconds
     )
+    if on_host:  # Gradients come down, and new weights go up.
+        update = machine.host_seconds(
+            (_UPDATE_PASSES[rule] + 1 + weight.working_size / weight.master_size) * own
+        )
+    state = {"sgd": 0, "adamw": 2, "muon": 1}[rule] * own
     if rule == "muon":
         flops = _NEWTON_SCHULZ_STEPS * 6 * weight.matrix_side * own / weight.master_size
         update += flops / (machine.bf16_flops * machine.efficiency)
     return frozen._replace(
         # Level 1 sums whole gradients over the microbatches, and only then reduces them to its part.
         gradients=own + master * (is_split and not zero.gradients),
-        optimizer={"sgd": 0, "adamw": 2, "muon": 1}[rule] * own,
+        optimizer=0.0 if on_host else state,
+        host=2 * own + state if on_host else 0.0,
         updated=own,
         reduced=master * (copies > 1),
         reduce_seconds=master * per_byte,
@@ -95,7 +109,7 @@ def footprint_of(weight: Weight, target: Target, mesh: MeshShape, network: Netwo
 
 
 def stage_memory(
-    target: Target, zero: Zero, whole: Footprint, units: list[Footprint], activations: int
+    target: Target, zero: Zero, whole: Footprint, units: list[Footprint], activations: int, offloaded: int
 ) -> Memory:
     """`units` are the stage's groups, of which ZeRO has two at a time whole."""
     parameters, gradients = whole.parameters, whole.gradients
@@ -107,4 +121,5 @@ def stage_memory(
     scratch = whole.updated if target.device == "cuda" else 2 * whole.largest
     held = [round(each) for each in (parameters, gradients, whole.optimizer)]
     peak = sum(held) + max(activations, round(scratch) if whole.optimizer else 0)
-    return Memory._make([*held, activations, peak])
+    host = whole.host + 2 * whole.largest if whole.host else 0
+    return Memory._make([*held, activations, peak, round(host) + offloaded])

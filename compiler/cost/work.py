@@ -10,6 +10,7 @@ from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.model.layouts import Zero
 
 COMPUTE, RECOMPUTATION, HOST, REPLICAS = "compute", "recomputation", "host", "data traffic"
+OFFLOAD = "offload"
 #: The share of a block's weight gradients that is computed while its all-reduces run.
 _BESIDE_SUMS = 0.5
 
@@ -24,6 +25,8 @@ class Work(NamedTuple):
     transient: int
     #: What recomputing it would take off `saved`. Zero if it may not be recomputed, or already is.
     droppable: int
+    #: Bytes held on the host until the backward. They are not among `saved`.
+    offloaded: int
     #: What its seconds are spent on.
     causes: dict[str, float]
 
@@ -62,7 +65,12 @@ def work_of(
         busy = Seconds(*map(sum, zip(device, host, strict=True)))
         whole = Seconds(*map(sum, zip(busy, sent, strict=True)))
     causes[HOST], causes[REPLICAS] = sum(busy) - sum(device), sum(whole) - sum(busy)
-    return Work(*whole, load.saved, load.deferred, load.transient, load.droppable, causes)
+    # A block's activations travel beside its neighbour, which is taken to be like it.
+    away, copy = load.offloaded, machine.host_seconds(load.offloaded)
+    slowed = _slower(whole, Seconds(copy, copy, 0.0), is_split)
+    causes[OFFLOAD] = sum(slowed) - sum(whole)
+    droppable = 0 if away else load.droppable
+    return Work(*slowed, load.saved - away, load.deferred, load.transient + away, droppable, away, causes)
 
 
 def _slower(own: Seconds, beside: Seconds, is_split: bool) -> Seconds:

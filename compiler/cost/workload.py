@@ -47,6 +47,11 @@ class Load(NamedTuple):
     deferred: int
     transient: int
     droppable: int
+    #: The part of `saved` that waits on the host.
+    offloaded: int = 0
+
+    def offloading(self) -> "Load":
+        return self._replace(offloaded=self.saved)
 
     def recomputed(self) -> "Load":
         def repeating(parts: Seconds) -> Seconds:
@@ -61,6 +66,7 @@ class Load(NamedTuple):
             saved=self.saved - self.droppable,
             transient=self.transient + self.droppable,
             droppable=0,
+            offloaded=max(0, self.offloaded - self.droppable),
         )
 
 
@@ -121,7 +127,7 @@ class Workload:
         """Roughly, with that many times the rows. Products are taken to keep their rate."""
 
         def scale(load: Load) -> Load:
-            sizes = {name: int(getattr(load, name) * factor) for name in Load._fields[-4:]}
+            sizes = {name: int(getattr(load, name) * factor) for name in Load._fields[-5:]}
             return load._replace(
                 seconds=Seconds(*(each * factor for each in load.seconds)),
                 repeated=load.repeated * factor,
@@ -170,6 +176,7 @@ class _Inside(NamedTuple):
     deferred_operations: int = 0
     repeated_flops: float = 0.0
     dropped_bytes: float = 0.0
+    offloaded_bytes: float = 0.0
     operations: int = 0
     backward_operations: int = 0
     largest_result: int = 0
@@ -206,6 +213,7 @@ def _load(ir: IR, group: Group, inside: _Inside, layers: dict[str, ExpertLayer])
         deferred=inside.deferred_bytes,
         transient=int(transient + inside.dropped_bytes),
         droppable=max(0, int(droppable)),
+        offloaded=int(inside.offloaded_bytes) * (machine.device == "cuda"),
     )
 
 
@@ -259,6 +267,12 @@ class _Survey:
         return _Inside._make([*map(sum, sums), max(sizes)])
 
     def _of_node(self, node: fx.Node) -> _Inside:
+        inside = self._on_device(node)
+        if info(node).offloaded:
+            return inside._replace(offloaded_bytes=info(node).cost.saved_bytes - inside.dropped_bytes)
+        return inside
+
+    def _on_device(self, node: fx.Node) -> _Inside:
         details = info(node)
         call, cost = details.call, details.cost
         if node.op in ("placeholder", "get_attr", "output"):

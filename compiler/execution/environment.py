@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
+from stagecut.compiler.execution.offloading import Offloader
 from stagecut.compiler.execution.ranks import Ranks
 from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import Override
@@ -30,6 +31,7 @@ class Environment:
     #: None outside a Pipeline.
     weight_gradients: SplitBackward | None = None
     ranks: Ranks = field(default_factory=Ranks)
+    offloader: Offloader = field(default_factory=Offloader)
 
     def operation(self, node: fx.Node) -> Any:
         """The function that a node calls. A layer that runs as its graph keeps its split backward."""

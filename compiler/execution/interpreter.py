@@ -70,6 +70,7 @@ class Interpreter:
         self._rest = binder.generate([*inputs, *early], late, list(outputs))
         self._copies = [place for place, node in enumerate(outputs) if node in copies]
         self._given: Mapping[Any, Any] | None = None
+        self._offloader = environment.offloader
 
     def given(self, values: Mapping[Any, Any]) -> "Interpreter":
         """The same, for a microbatch that has these values for each `Given`."""
@@ -81,6 +82,7 @@ class Interpreter:
         return self._run(self._first)
 
     def __call__(self, *tensors: Any, prepared: list[Any] | None = None) -> list[Any]:
+        self._offloader.begin_forward()
         values = self._run(self._rest, *tensors, *(self.prepare() if prepared is None else prepared))
         for place in self._copies:
             values[place] = values[place].clone()
@@ -173,7 +175,12 @@ class _Binder:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)
-        if details.effects.saves_state:
+        if call and details.offloaded and self.environment.device.type == "cuda":
+            # Around the recomputation, so that it gets the inputs which that keeps.
+            holders = {model.get_submodule(name.rpartition(".")[0]) for name in call.parameters}
+            prepare = _state_copied if details.effects.saves_state else torch.Tensor.detach
+            function = self.environment.offloader.offloaded(function, holders, prepare)
+        elif details.effects.saves_state:
             function = functools.partial(_saving_copies, function)
         if (details.context.grad, details.context.autocast) != (context.grad, context.autocast):
             function = _in_context(details.context, self.environment.device.type, function)
@@ -257,11 +264,12 @@ def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwa
     return function(*args, **kwargs)
 
 
-def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def pack(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if version_of(tensor) and not tensor.requires_grad else tensor.detach()
+def _state_copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if version_of(tensor) and not tensor.requires_grad else tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+
+def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.saved_tensors_hooks(_state_copied, lambda tensor: tensor):
         return function(*args, **kwargs)
 
 

@@ -50,6 +50,10 @@ class Group:
         return self.anchor is not None and info(self.anchor).context.recompute
 
     @property
+    def is_offloaded(self) -> bool:
+        return any(info(node).offloaded for node in self.nodes)
+
+    @property
     def class_name(self) -> str:
         is_module = self.anchor is not None and self.anchor.op == "call_module"
         return info(self.anchor).origin.module_class.__name__ if self.anchor and is_module else "Parameter"

@@ -229,6 +229,8 @@ class NodeInfo:
     piece: int | None = None
     #: The stage that a pass wants it on.
     pin: int | None = None
+    #: What this call saves for the backward pass waits on the host.
+    offloaded: bool = False
     #: Those of this call alone, innermost first.
     overrides: tuple[Override, ...] = ()
     #: The code that this graph records reads its value on the host.

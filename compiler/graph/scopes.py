@@ -156,6 +156,10 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
             "one node. Pin them alike, or make finer groups with BlockGrouping(blocks=[...])."
         )
     details.pin = pins[0] if pins else None
+    if any(info(node).offloaded for node in members):
+        raise StagecutError(
+            f"a part of {details.origin.path} is offloaded, but it is one node. Offload it whole."
+        )
     call = details.call
     assert call is not None
 

@@ -92,5 +92,9 @@ class Machine(NamedTuple):
         """The cost of a kernel that reads and writes that many bytes."""
         return self.memory_seconds(2.0 * nbytes) * self.flops
 
+    def host_seconds(self, nbytes: float) -> float:
+        """To copy that much to or from the host. A rank's share of the host's memory is about as fast."""
+        return nbytes / (self.host_bandwidth * self.bandwidth_efficiency)
+
     def memory_seconds(self, nbytes: float) -> float:
         return nbytes / (self.memory_bandwidth * self.bandwidth_efficiency)

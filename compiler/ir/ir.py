@@ -427,6 +427,12 @@ class IR:
             raise StagecutError(f"node {node.name} is one operation. Recompute a module's call.")
         info(node).context = replace(info(node).context, recompute=True)
 
+    def offload(self, node: fx.Node) -> None:
+        """Keeps what a call saves for the backward pass on the host, and fetches it ahead of that."""
+        if self.info(node).call is None:
+            raise StagecutError(f"node {node.name} is one operation. Offload a module's call.")
+        info(node).offloaded = True
+
     def pin(self, node: fx.Node, stage: int) -> None:
         """Has `StageAssignment` put the node, and so its group, on this stage."""
         if isinstance(stage, bool) or not isinstance(stage, int) or stage < 0:

@@ -178,6 +178,7 @@ def replace_node(
         block=old.block,
         piece=old.piece,
         pin=old.pin,
+        offloaded=old.offloaded,
         overrides=(override,),
     )
     with node.graph.inserting_before(node):

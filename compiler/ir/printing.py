@@ -40,6 +40,7 @@ def _marks(node: fx.Node) -> list[str]:
     marks += [f"varies on {' and '.join(details.varies)}"] if details.varies else []
     marks += ["mirrored on the host"] if details.mirrored else []
     marks += ["recomputed"] if details.context.recompute and details.call else []
+    marks += ["offloaded"] if details.offloaded else []
     return marks + ([] if details.pin is None else [f"pinned to stage {details.pin}"])
 
 

@@ -131,6 +131,12 @@ def _stage(data: Data, stage: Data, *alike: Data) -> _Markup:
                 parts += [_sent(each, receiver) for each in transfer["tensors"]]
     if recomputed := [{"path": path} for path in stage["recomputed"]]:
         parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
+    if offloaded := [{"path": path} for path in stage["offloaded"]]:
+        parts.append(_div("aside", "Offloads ", _paths(offloaded)))
+    if stage["memory"]["host"]:
+        parts.append(
+            _div("aside", f"Each rank keeps up to {short_bytes(stage['memory']['host'])} on the host.")
+        )
     layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
     parts += [
         _div("aside", line)

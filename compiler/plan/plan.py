@@ -22,6 +22,7 @@ from stagecut.compiler.partition.pieces import Piece, spec_of
 from stagecut.compiler.plan.text import format_plan
 from stagecut.compiler.plan_file import JOB_FIELDS, PLAN_VERSION, SavedPlan, checksums
 from stagecut.compiler.schedules import SPLIT_BACKWARD, parse_schedule
+from stagecut.compiler.target import Target
 
 
 class Plan:
@@ -131,6 +132,11 @@ def _refuse_dropped_axes(ir: IR, saved: SavedPlan) -> None:
                 f"Cannot follow {saved.source}: it divides the model over {size} ranks of the axis {name}, "
                 "and no pass of this job does. A plan adds no passes: list those that it was made with."
             )
+    if any(saved.fields.get("stages.offloaded", ())) and not any(group.is_offloaded for group in ir.groups()):
+        raise StagecutError(
+            f"Cannot follow {saved.source}: it offloads activations, and no pass of this job does. A plan "
+            "adds no passes: list Offload()."
+        )
     for mode in sorted(set(saved.fields.get("modes", ())) - ir.modes):
         raise StagecutError(
             f"Cannot follow {saved.source}: it was made in the mode {mode}, and this job's passes are not. "
@@ -159,6 +165,7 @@ def _describe(
                 "ranks": [*range(stage * width, (stage + 1) * width)] if target.world_size > 1 else [0],
                 "memory": prediction.memory[stage]._asdict(),
                 "recomputed": [group.path for group in own if group.is_recomputed],
+                "offloaded": [group.path for group in own if group.is_offloaded],
             }
         )
     inputs = ir.graph.find_nodes(op="placeholder")
@@ -179,6 +186,7 @@ def _describe(
         "zero": target.zero,
         "precision": target.precision,
         "optimizer": target.optimizer,
+        "offload_optimizer": target.offload_optimizer,
         "device": target.device,
         "cluster": target.cluster and {**target.cluster.to_dict(), "usable_memory": ir.machine.usable_memory},
         "prediction": {
@@ -228,8 +236,16 @@ def _describe(
         "collectives": totals(messages_in([node for piece in pieces for node in piece.nodes], exchanged(ir))),
         "leaves": [{"path": path, "reason": reason} for path, reason in untraceable_modules(ir).items()],
         "overrides": ir.overrides.describe(ir.graph, ir.setting.skeleton),
-        "notes": [*ir.notes, *_schedule_notes(estimator)],
+        "notes": [*ir.notes, *_schedule_notes(estimator), *_optimizer_notes(target)],
     }
+
+
+def _optimizer_notes(target: Target) -> list[str]:
+    if target.steps_on_host:
+        return ["The optimizer steps on the host, which has its state and the master weights."]
+    return [
+        "offload_optimizer moves nothing on a CPU, whose memory is the host's."
+    ] * target.offload_optimizer
 
 
 def _schedule_notes(estimator: Estimator) -> list[str]:

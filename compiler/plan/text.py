@@ -41,6 +41,7 @@ def format_plan(plan: dict[str, Any], each_group: bool, inside: list[list[str]] 
                 if transfer["source_piece"] == piece:
                     lines += _transfer(transfer, stage_of, len(stage_of) > len(plan["stages"]))
         lines += [f"  recomputes {_paths(stage['recomputed'])}"] * bool(stage["recomputed"])
+        lines += [f"  offloads {_paths(stage['offloaded'])}"] * bool(stage["offloaded"])
         lines += ["", *told_alike(stage, alike)] if alike else []
     footer = _footer(plan)
     return "\n".join(map(printable, [*lines, *([""] if footer else []), *footer, "", *_prediction(plan)]))
@@ -52,13 +53,15 @@ def verdict(plan: dict[str, Any]) -> str:
     if not cluster:
         return f"{speed}, and {short_bytes(peak)} on the fullest rank"
     room = f"{short_bytes(peak)} of {short_bytes(cluster['usable_memory'])} usable"
-    if peak > cluster["usable_memory"]:
+    if host := peak_of(plan, "host"):
+        room += f", and {short_bytes(host)} of the host's {short_bytes(cluster['host_memory'])} for each rank"
+    if peak > cluster["usable_memory"] or host > cluster["host_memory"]:
         return f"does NOT fit, with {room}; it would give {speed}"
     return f"fits, with {room}; {speed}"
 
 
-def peak_of(plan: dict[str, Any]) -> int:
-    return max(int(stage["memory"]["peak"]) for stage in plan["stages"])
+def peak_of(plan: dict[str, Any], part: str = "peak") -> int:
+    return max(int(stage["memory"][part]) for stage in plan["stages"])
 
 
 def spent_on(plan: dict[str, Any], most: int | None = None) -> str:
@@ -99,7 +102,8 @@ def told_alike(first: dict[str, Any], others: list[dict[str, Any]]) -> list[str]
 
     named = _stages([stage["index"] for stage in others])
     lines = [f"{named}: like stage {first['index']}, with {paths('modules')}"]
-    return lines + [f"  recomputes {paths('recomputed')}"] * any(stage["recomputed"] for stage in others)
+    lines += [f"  recomputes {paths('recomputed')}"] * any(stage["recomputed"] for stage in others)
+    return lines + [f"  offloads {paths('offloaded')}"] * any(stage["offloaded"] for stage in others)
 
 
 def _by_number(path: str) -> list[str]:
@@ -118,11 +122,14 @@ def _prediction(plan: dict[str, Any]) -> list[str]:
     fullest = max(stages, key=lambda stage: stage["memory"]["peak"])
     is_long = len(stages) > 2 * _FEW_STAGES
     shown = [each for each in stages if not is_long or each in (*stages[:2], fullest, stages[-1])]
-    rows = [["memory per rank", "ranks", *stages[0]["memory"]]]
+    parts = [part for part in stages[0]["memory"] if part != "host" or peak_of(plan, "host")]
+    rows = [["memory per rank", "ranks", *parts]]
     rows[0][rows[0].index("optimizer")] = plan["optimizer"]
     for stage in shown:
         ranks = "-".join(map(str, dict.fromkeys([stage["ranks"][0], stage["ranks"][-1]])))
-        rows.append([f"  stage {stage['index']}", ranks, *map(short_bytes, stage["memory"].values())])
+        rows.append(
+            [f"  stage {stage['index']}", ranks, *(short_bytes(stage["memory"][part]) for part in parts)]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     lines += [f"  the other {len(stages) - len(shown)} need no more than stage {fullest['index']}"] * is_long

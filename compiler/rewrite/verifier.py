@@ -26,6 +26,9 @@ def verify_values(ir: IR) -> None:
     value = info(loss).value if isinstance(loss, fx.Node) else None
     if isinstance(value, TensorSpec) and (value.nbytes != value.dtype.itemsize):
         raise BrokenNode(output, f"returns {loss} as the loss, which is {value} and not one number.")
+    for node in ir.graph.nodes:
+        if any(scope.info.offloaded for scope in info(node).scopes):
+            raise BrokenNode(node, "is part of an offloaded call that is now open. Offload after opening it.")
 
 
 def verify_axes(ir: IR) -> None:

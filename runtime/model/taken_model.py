@@ -57,12 +57,12 @@ def begin_in_train_mode(model: nn.Module) -> None:
 class DirectCalls:
     """Refuses the model's methods that need all of its weights, on a rank that lacks some."""
 
-    def __init__(self, model: nn.Module, shards: Mapping[str, Shard]) -> None:
+    def __init__(self, model: nn.Module, shards: Mapping[str, Shard], offload: bool) -> None:
         self._in_step = False
         parts = {
             each.parameter
             for each in shards.values()
-            if each.held != Selection.whole(each.info.shape) or isinstance(each.parameter, DTensor)
+            if offload or each.held != Selection.whole(each.info.shape) or isinstance(each.parameter, DTensor)
         }
         if _is_whole(model, parts):
             return
@@ -98,7 +98,7 @@ class DirectCalls:
         if not self._in_step:
             raise StagecutError(
                 f"The model's own {name} needs all of its weights, but a Pipeline has taken it over and this "
-                f"rank holds only a part of them. {_FIXES[name]}"
+                f"rank holds only a part of them on its device. {_FIXES[name]}"
             )
 
 

@@ -36,7 +36,7 @@ def transform_whole(
     for job in owned:
         for rank in set(job.sources) - {me}:
             expected[rank].append((job.matrix, job.holders[rank]))
-    pieces = _swap(sent, expected, lambda matrix, _: part_of(matrix).to(dtype), dtype, mesh)
+    pieces = _swap(sent, expected, lambda matrix, _: part_of(matrix).to(mesh.device, dtype), dtype, mesh)
 
     results = {}
     for job in owned:

@@ -193,7 +193,7 @@ class Muon(torch.optim.Optimizer):
             for matrix, update in transform_whole(jobs, direction, transform, torch.bfloat16, self._mesh):
                 weight = self._slice(self._shards[matrix.name].parameter, matrix)
                 weight.mul_(1 - lr * group["weight_decay"])
-                weight.add_(update, alpha=-lr * rate_factor(matrix.rows, matrix.columns))
+                weight.add_(update.to(weight.device), alpha=-lr * rate_factor(matrix.rows, matrix.columns))
 
     def _agree_on_gradients(self) -> list[bool]:
         """Which matrices have a gradient on any rank. It runs on the host, so no GPU is waited for."""

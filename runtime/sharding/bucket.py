@@ -33,6 +33,8 @@ class Spec:
     trained: bool
     #: Whether a W action computes its gradient.
     deferred: bool
+    #: Whether the optimizer's copy is on the host.
+    on_host: bool
 
 
 class Room(NamedTuple):
@@ -94,6 +96,11 @@ class Bucket:
         """Each tensor has a version counter of its own, which gathers leave alone."""
         raise NotImplementedError
 
+    def _with_master(self, name: str, cast: torch.Tensor) -> Room:
+        spec = self.specs[name]
+        master = torch.empty(cast.shape, dtype=spec.dtype, device="cpu" if spec.on_host else self._device)
+        return Room(master, self._wholes[name].data, cast)
+
     def _fill(self, own_row: torch.Tensor) -> None:
         raise NotImplementedError
 
@@ -128,9 +135,9 @@ class WholeBucket(Bucket):
     def allocate(self, name: str) -> Room:
         spec, whole = self.specs[name], self._wholes[name]
         piece = spec.split.own_piece(whole).data
-        if spec.dtype == spec.compute_dtype and spec.split.dim == 0:
+        if spec.dtype == spec.compute_dtype and spec.split.dim == 0 and not spec.on_host:
             return Room(piece, whole.data, None)
-        return Room(torch.empty(piece.shape, dtype=spec.dtype, device=self._device), whole.data, piece)
+        return self._with_master(name, piece)
 
     def _fill(self, own_row: torch.Tensor) -> None:
         if self.staging_bytes and self._in_order:
@@ -161,11 +168,15 @@ class GatheredBucket(Bucket):
 
     @cached_property
     def _shards(self) -> torch.Tensor:
-        return torch.empty(self._row_shape[1], dtype=self._first.dtype, device=self._device)
+        dtype = self._first.compute_dtype if self._first.on_host else self._first.dtype
+        return torch.empty(self._row_shape[1], dtype=dtype, device=self._device)
 
     def allocate(self, name: str) -> Room:
         row = self._shards.split_with_sizes(self._widths)[list(self.specs).index(name)]
-        return Room(self.specs[name].split.piece_in(row).data, self._wholes[name].data, None)
+        piece = self.specs[name].split.piece_in(row).data
+        if self._first.on_host:
+            return self._with_master(name, piece)
+        return Room(piece, self._wholes[name].data, None)
 
     def _fill(self, own_row: torch.Tensor) -> None:
         own_row.copy_(self._shards)

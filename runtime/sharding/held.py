@@ -17,6 +17,7 @@ from stagecut.compiler.private.tensors import (
     set_gradient_hooks,
     version_of,
 )
+from stagecut.runtime.sharding.host_copies import add_on_host, to_device
 from stagecut.runtime.sharding.layout import LocalLayout
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.split import Split
@@ -54,30 +55,44 @@ class Held:
         return local_part(self.public)
 
     @property
+    def is_offloaded(self) -> bool:
+        """Whether the public parameter and its gradient are on the host, and `cast` on the device."""
+        return self.public.is_cpu and not self.working.is_cpu
+
+    @property
+    def on_device(self) -> torch.Tensor:
+        """The values of `local` that the device has."""
+        return self.cast if self.cast is not None and self.is_offloaded else self.local
+
+    def zeros(self) -> torch.Tensor:
+        """In place of a missing `total`."""
+        return torch.zeros_like(self.local, device=self.working.device)
+
+    @property
     def split(self) -> Split:
         assert self.layout.split is not None
         return self.layout.split
 
     @property
     def is_only_copy(self) -> bool:
-        layout = self.layout
-        return layout.copies is None and layout.split is None and self.working.dtype == self.public.dtype
+        has_master = self.working.dtype != self.public.dtype or self.is_offloaded
+        return self.layout.copies is None and self.layout.split is None and not has_master
 
     def install(self, parameter: nn.Parameter) -> None:
         for table, key in self.sites:
             table[key] = parameter
 
-    def add_master(self) -> None:
-        """Makes the public parameter fp32. It stays the same object, since an optimizer may have it."""
-        public, local = self.public, self.local
+    def add_master(self, dtypes: tuple[torch.dtype, torch.dtype], on_host: bool) -> None:
+        """`dtypes` are the master's and the modules'. An optimizer may have `public`, so it stays."""
+        public, local, (dtype, compute_dtype) = self.public, self.local, dtypes
         if self.working is public:
             # The caller may have given it fp32 data already.
-            self.working = nn.Parameter(local.bfloat16(), public.requires_grad)
+            self.working = nn.Parameter(local.to(compute_dtype), public.requires_grad)
             self.cast = self.working.data
         elif self.cast is None:
             self.cast = local
-        self.working.grad_dtype = torch.float32
-        master = self.layout.distribute(local.float())
+        self.working.grad_dtype = dtype
+        master = self.layout.distribute(local.to("cpu" if on_host else local.device, dtype))
         public.data = master
         if isinstance(master, DTensor):
             assert isinstance(public, DTensor)
@@ -100,14 +115,17 @@ class Held:
         """Users put hooks on the public parameter, and autograd reaches only the working one."""
         if post_accumulate_hooks(self.public):
             raise StagecutError(
-                f"{self.shard.info.name} has a post-accumulate hook, which would never run: with sharding or "
-                "bf16, its gradient is set only at the end of a step. Do that work after train_step."
+                f"{self.shard.info.name} has a post-accumulate hook, which would never run: with sharding, "
+                "bf16 or offload, its gradient is set only as a step ends. Do that work after train_step."
             )
         if gradient_hooks(self.working) is not gradient_hooks(self.public):
             set_gradient_hooks(self.working, gradient_hooks(self.public))
 
     def _start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
+        if self.is_offloaded:  # The earlier steps' gradient stays on the host.
+            self.produced, self.working.grad = False, None
+            return
         old, self.public.grad = self.public.grad, None
         kept, copies = None if old is None else local_part(old), self.layout.copies
         self.earlier = kept if self.layout.shared else None
@@ -134,6 +152,9 @@ class Held:
         if self.earlier is not None:
             self.add_to_total(self.earlier)
         total, self.total, self.earlier = self.total, None, None
+        self.set_gradient(total)
+
+    def set_gradient(self, total: torch.Tensor | None) -> None:
         if total is not None and isinstance(self.public, DTensor):
             total = distributed_like(total.to_dense(), self.public)
         elif total is not None and not total.is_sparse and total.stride() != self.public.stride():
@@ -143,5 +164,32 @@ class Held:
 
 def cast_masters(members: Iterable[Held]) -> None:
     """Passes the optimizer's values on, in one kernel."""
-    if pairs := [(held.cast, held.local) for held in members if held.cast is not None]:
+    if pairs := _casts(held for held in members if not held.is_offloaded):
         foreach_copy_([cast for cast, _ in pairs], [local for _, local in pairs])
+
+
+def upload_masters(members: Iterable[Held]) -> None:
+    """Passes on those that are on the host. It would take as long to find out whether they changed."""
+    to_device(_casts(held for held in members if held.is_offloaded))
+
+
+def _casts(members: Iterable[Held]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [(held.cast, held.local) for held in members if held.cast is not None]
+
+
+def publish_gradients(members: Iterable[Held]) -> None:
+    """Turns each `total` into the public gradient. On the host it is added to that of the earlier steps."""
+    pairs = []
+    for held in members:
+        if not held.is_offloaded:
+            held.publish_gradient()
+        elif held.total is not None:
+            total, held.total = held.total, None
+            earlier = None if held.public.grad is None else local_part(held.public.grad)
+            if total.is_sparse and (earlier is None or earlier.is_sparse):
+                held.set_gradient(total.cpu() if earlier is None else earlier + total.cpu())
+            else:
+                held.set_gradient(torch.zeros_like(held.local) if earlier is None else earlier.to_dense())
+                assert held.public.grad is not None
+                pairs.append((local_part(held.public.grad), total.to_dense()))
+    add_on_host(pairs)

@@ -43,15 +43,16 @@ class LocalLayout:
     shared: tuple[SharedRows, ...]
     device_mesh: DeviceMesh | None
     spreads: tuple[Spread, ...]
+    #: The same ranks, for a parameter that is on the host.
+    host_mesh: DeviceMesh | None
 
     def distribute(self, local: torch.Tensor) -> torch.Tensor:
         """`local` as the user sees it, sharing its memory."""
         if self.device_mesh is None:
             return local
         stride = tuple(math.prod(max(n, 1) for n in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
-        return DTensor.from_local(
-            local, self.device_mesh, self.spreads, shape=torch.Size(self.shape), stride=stride
-        )
+        mesh = self.host_mesh if local.is_cpu else self.device_mesh
+        return DTensor.from_local(local, mesh, self.spreads, shape=torch.Size(self.shape), stride=stride)
 
 
 def device_mesh_of(
@@ -73,12 +74,15 @@ class LocalLayouts:
     axis a rank's slice is its parameter.
     """
 
-    def __init__(self, placement: Placement, mesh: Mesh, zero: Zero) -> None:
+    def __init__(self, placement: Placement, mesh: Mesh, zero: Zero, offload: bool = False) -> None:
         self._mesh, self._zero = mesh, zero
         self._indices = {axis: mesh.index(axis) for axis in (EXPERT, *mesh.added_axes)}
         self._axes = {name: group for name in _ZERO_AXES if (group := mesh.group(name)) is not None}
         stacks = not mesh.alone and any(each.sharding(EXPERT) for each in placement.layouts.values())
-        self._device_mesh = self._make_device_mesh() if zero.optimizer or stacks else None
+        self._device_mesh = self._host_mesh = None
+        if zero.optimizer or stacks:
+            self._device_mesh = self._make_device_mesh(mesh.device)
+            self._host_mesh = self._make_device_mesh(torch.device("cpu")) if offload else self._device_mesh
         #: Only the parameters that this rank holds.
         self.held: dict[str, LocalLayout] = {}
         for name, record in placement.layouts.items():
@@ -87,11 +91,11 @@ class LocalLayouts:
             if (layout := self._lay_out(own, placement.holders[name])) is not None:
                 self.held[name] = layout
 
-    def _make_device_mesh(self) -> DeviceMesh:
+    def _make_device_mesh(self, device: torch.device) -> DeviceMesh:
         own = next(ranks for ranks in self._mesh.partition(_ZERO_AXES) if self._mesh.rank in ranks)
         ranks = torch.tensor(own, dtype=torch.int, device="cpu")
         sizes = [group.size() for group in self._axes.values()]
-        return device_mesh_of(self._axes, self._mesh.device, ranks.view(sizes))
+        return device_mesh_of(self._axes, device, ranks.view(sizes))
 
     def _lay_out(self, record: ParameterLayout, stages: tuple[int, ...]) -> LocalLayout | None:
         mesh, indices, dim = self._mesh, self._indices, record.zero_dim
@@ -130,6 +134,7 @@ class LocalLayouts:
             shared,
             self._device_mesh,
             tuple(spreads.values()),
+            self._host_mesh,
         )
 
     def _shared_rows(self, record: ParameterLayout) -> Iterator[SharedRows]:

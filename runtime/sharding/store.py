@@ -19,7 +19,7 @@ from stagecut.runtime.sharding.bucket import GatheredBucket, Spec, WholeBucket, 
 from stagecut.runtime.sharding.collectives import sum_in_place
 from stagecut.runtime.sharding.early_sums import EarlySums
 from stagecut.runtime.sharding.frozen_writes import FrozenWrites
-from stagecut.runtime.sharding.held import Held, cast_masters
+from stagecut.runtime.sharding.held import Held, cast_masters, publish_gradients, upload_masters
 from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sums import sum_shared_rows
@@ -41,31 +41,41 @@ class ParameterStore:
         mesh: Mesh,
         *,
         zero: int = 0,
+        offload: bool = False,
         source: WeightSource | None = None,
         deferred: frozenset[str] = frozenset(),
     ) -> None:
-        """`deferred` are the weights whose gradients a split backward puts off."""
+        """`deferred` are the weights whose gradients a split backward puts off.
+
+        With `offload`, the public parameters that train are on the host.
+        """
         require_choice("zero", zero, (0, 1, 2, 3))
-        self._model, self._placement, self._mesh = model, placement, mesh
+        self._model, self._placement, self._mesh, self._offload = model, placement, mesh, offload
         divides = Zero.of(zero, mesh.zero_ranks)
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
         self.lockstep = divides.gradients
         #: Whether a parameter has values only inside `call` and its backward.
         self.gathers = divides.weights
 
-        takeover = Takeover(model, placement, mesh, source)
-        layouts = LocalLayouts(placement, mesh, divides)
+        takeover = Takeover(model, placement, mesh, source, offload)
+        layouts = LocalLayouts(placement, mesh, divides, offload)
         specs = {
-            name: Spec(layout.split, *takeover.dtypes(name), name in takeover.trained, name in deferred)
+            name: Spec(
+                layout.split,
+                *takeover.dtypes(name),
+                name in takeover.trained,
+                name in deferred,
+                name in takeover.on_host,
+            )
             for name, layout in layouts.held.items()
             if layout.split is not None
         }
         dtypes = {name: takeover.dtypes(name)[0] for name in placement.parameters}
         is_double = any(dtype.to_real() == torch.float64 for dtype in dtypes.values())
         self._norm_dtype = torch.float64 if is_double else torch.float32
-        #: Under bf16, the weights that have been frozen from the start.
+        #: Under bf16 or offload, the weights that have been frozen from the start.
         self.without_master = [
-            name for name in dtypes if placement.layouts[name].cast and dtypes[name] == torch.bfloat16
+            name for name in dtypes if name not in takeover.trained and (offload or self._is_rounded(name))
         ]
         kind = GatheredBucket if self.gathers else WholeBucket
         self._buckets = buckets = [kind(*each, mesh.device) for each in group_specs(specs, placement.units)]
@@ -94,7 +104,13 @@ class ParameterStore:
         self._frozen_writes = self._watch_frozen()
 
     def _watch_frozen(self) -> FrozenWrites:
-        return FrozenWrites([self._held[name] for name in self.without_master if name in self._held])
+        names = filter(self._is_rounded, self.without_master)
+        return FrozenWrites([self._held[name] for name in names if name in self._held])
+
+    def _is_rounded(self, name: str) -> bool:
+        """Whether it has less precision for as long as it is frozen."""
+        layout = self._placement.layouts[name]
+        return bool(layout.cast) and layout.master_dtype(False) == torch.bfloat16
 
     def lacks_masters(self) -> bool:
         """Whether a weight of this rank was taken over frozen and changes now. Ask once a step."""
@@ -104,17 +120,18 @@ class ParameterStore:
         return bool(self._changing)
 
     def add_masters(self, trained_before: Collection[str] = ()) -> None:
-        """Collective. Gives an fp32 master to each weight that `lacks_masters` found on any rank."""
+        """Collective. Gives a master to each weight that `lacks_masters` found on any rank."""
         names, changing, self._changing = self.without_master, self._changing, set()
         flags = any_rank([name in changing for name in names], self._mesh.host_group)
         wanted = {name for name, flag in zip(names, flags, strict=True) if flag or name in trained_before}
         self.without_master = [name for name in names if name not in wanted]
         for name in wanted:
+            layout = self._placement.layouts[name]
             if name in self._held:
-                self._held[name].add_master()
+                self._held[name].add_master((layout.master_dtype(True), layout.compute_dtype), self._offload)
             else:
                 absent = self._model.get_parameter(name)
-                absent.data = absent.data.float()
+                absent.data = absent.data.to(layout.master_dtype(True))
         if wanted:
             self.weights_changed()
 
@@ -128,6 +145,9 @@ class ParameterStore:
             bucket.sum.begin(train)
         if self._early is not None:
             self._early.begin(train)
+        if self._whole_weights is not None:
+            self._whole_weights.drain()
+        upload_masters(self._held.values())
         if self._whole_weights is not None:
             self._whole_weights.begin(as_planned)
         cast_masters(held for held in self._held.values() if held.layout.split is None)
@@ -221,7 +241,7 @@ class ParameterStore:
                 parts[held] = held.take_gradient(dense=held.layout.copies is not None)
         for held in produced:
             if held.layout.split is not None:
-                parts[held] = torch.zeros_like(held.local) if held.total is None else held.total
+                parts[held] = held.zeros() if held.total is None else held.total
                 held.total = None
         # The order in which groups were made is the same on all ranks, so none waits in a cycle.
         for group in self._mesh.groups:
@@ -231,8 +251,7 @@ class ParameterStore:
         for held in set(trained).difference(produced):
             held.total = None
         sum_shared_rows(produced, self._mesh)
-        for held in trained:
-            held.publish_gradient()
+        publish_gradients(trained)
 
     def _agree(self, trained: list[Held]) -> tuple[list[Held], list[Held]]:
         """Those that any rank has a gradient for, and those of which any rank has yet to reduce a part."""

@@ -76,7 +76,7 @@ def sum_shared_rows(members: Sequence[Held], mesh: Mesh) -> None:
     views: dict[tuple[str, dist.ProcessGroup], list[torch.Tensor]] = defaultdict(list)
     for held in members:
         if held.layout.shared:
-            total = held.total = torch.zeros_like(held.local) if held.total is None else held.total.to_dense()
+            total = held.total = held.zeros() if held.total is None else held.total.to_dense()
             for axis, group, rows in held.layout.shared:
                 views[axis, group] += [view for _, view in _by_position(held.layout.held.views(total, rows))]
     # One axis after the other, or two holders of a row might round its sum differently.

@@ -92,7 +92,7 @@ def agreed_buffer(name: str, buffer: torch.Tensor, placement: Placement, mesh: M
 
 class Takeover:
     def __init__(
-        self, model: nn.Module, placement: Placement, mesh: Mesh, source: WeightSource | None
+        self, model: nn.Module, placement: Placement, mesh: Mesh, source: WeightSource | None, offload: bool
     ) -> None:
         self._model, self._placement, self._mesh, self._source = model, placement, mesh, source
         self._check()
@@ -100,6 +100,8 @@ class Takeover:
         flags = any_rank([model.get_parameter(name).requires_grad for name in names], mesh.host_group)
         #: The parameters that any rank trains.
         self.trained = frozenset(itertools.compress(names, flags))
+        #: Those whose public parameter is on the host.
+        self.on_host = self.trained if offload else frozenset()
 
     def _check(self) -> None:
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
@@ -152,12 +154,15 @@ class Takeover:
         if layout.split is not None:
             local, computed, cast = allocate(name)
         else:
+            device = self._mesh.device
+            home = torch.device("cpu") if name in self.on_host else device
             if values is not None and layout.held == Selection.whole(info.shape):
-                local, values = values.to(dtype), None
+                local, values = values.to(home, dtype), None
                 local = local if layout.device_mesh is None else local.contiguous()
             else:
-                local = torch.empty(layout.held.sizes, dtype=dtype, device=self._mesh.device)
-            computed = local if compute_dtype == dtype else torch.empty_like(local, dtype=compute_dtype)
+                local = torch.empty(layout.held.sizes, dtype=dtype, device=home)
+            is_apart = compute_dtype != dtype or home != device
+            computed = torch.empty_like(local, dtype=compute_dtype, device=device) if is_apart else local
             cast = None if computed is local else computed
         if self._source is not None:
             self._source.read_into(name, layout.held, local)

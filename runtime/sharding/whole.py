@@ -1,6 +1,7 @@
 """Questions about the whole model, answered alike on every rank."""
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
 from stagecut.runtime.sharding.shard import Shard, local_part
 from stagecut.runtime.sharding.takeover import agreed_buffer
+
+_NORM_ROW = 4096
 
 
 @torch.no_grad()
@@ -38,8 +41,11 @@ def clip_gradients(
             elif shard.owned is not None:
                 counted += [view for _, view in shard.owned_views(gradient.to_dense())]
     norms = [torch.zeros((), dtype=dtype, device=mesh.device)]
-    if real := [torch.abs(each) if each.is_complex() else each for each in counted if each.numel()]:
-        norms += foreach_norm(real, norm_type, dtype=dtype)
+    real = [torch.abs(each) if each.is_complex() else each for each in counted if each.numel()]
+    if on_device := [each for each in real if not each.is_cpu]:
+        norms += foreach_norm(on_device, norm_type, dtype=dtype)
+    if on_host := [_norm_on_host(each, norm_type, dtype) for each in real if each.is_cpu]:
+        norms += torch.stack(on_host).to(mesh.device).unbind()
     norm = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     if mesh.world_group is not None:
         # One slot per rank: unlike a MAX reduction this keeps a NaN, and no power can overflow.
@@ -48,8 +54,19 @@ def clip_gradients(
         dist.all_reduce(by_rank, group=mesh.world_group)
         norm = torch.linalg.vector_norm(by_rank, norm_type)
     if gradients and max_norm != math.inf:
-        foreach_mul_(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+        for device in {each.device for each in gradients}:
+            foreach_mul_([each for each in gradients if each.device == device], factor.to(device))
     return norm
+
+
+def _norm_on_host(tensor: torch.Tensor, norm_type: float, dtype: torch.dtype) -> torch.Tensor:
+    """The CPU's kernel adds terms one by one, and would lose a large tensor's. So it gets short rows."""
+    norm = functools.partial(torch.linalg.vector_norm, ord=norm_type, dtype=dtype)
+    while tensor.numel() > _NORM_ROW:
+        flat, length = tensor.reshape(-1), tensor.numel() // _NORM_ROW * _NORM_ROW
+        tensor = torch.cat([norm(flat[:length].view(-1, _NORM_ROW), dim=1), flat[length:].to(dtype)])
+    return norm(tensor)
 
 
 def _assemble(

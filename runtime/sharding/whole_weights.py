@@ -29,7 +29,7 @@ class _State(NamedTuple):
 
 def _state_of(bucket: Bucket) -> _State:
     versions = [version_of(held.public) for held in bucket.members]
-    return _State(versions, checksum(joined([held.local for held in bucket.members])))
+    return _State(versions, checksum(joined([held.on_device for held in bucket.members])))
 
 
 def checksum(values: torch.Tensor) -> torch.Tensor:
@@ -60,9 +60,12 @@ class WholeWeights:
     def forget(self) -> None:
         self._gathered = {}
 
-    def begin(self, as_planned: bool) -> None:
-        while self._arriving:  # A failed step left them.
+    def drain(self) -> None:
+        """Ends the gathers that a failed step left, which would overwrite newer values."""
+        while self._arriving:
             self._arriving.popleft().gather()
+
+    def begin(self, as_planned: bool) -> None:
         changed = {name for bucket in self._changed_here() for name in bucket.specs}
         votes = [not as_planned, *(name in changed for name in self._names)]
         unplanned, *flags = any_rank(votes, self._mesh.host_group)

@@ -64,8 +64,9 @@ class Engine:
         self._experts = PartitionedExperts(self._model, compilation.placement.experts, mesh)
         environment = environment_of(compilation, mesh, self.weight_gradients, self._experts)
         install_overrides(environment)
-        self._direct_calls, self._shared_memory = DirectCalls(self._model, store.shards), shared
         self._generator = Generator(compilation, mesh, store, watch)
+        self._direct_calls = DirectCalls(self._model, store.shards, compilation.target.steps_on_host)
+        self._shared_memory = shared
         self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
         self.metrics: dict[str, torch.Tensor] = {}

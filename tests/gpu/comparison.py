@@ -35,7 +35,8 @@ class Comparison:
         """Starts a new pipeline from the model's first weights."""
         pipe = self.pipe = pipeline(self._model, passes, precision=precision, **options)
         self._is_bf16 = precision == "bf16"
-        assert {each.device for each in pipe.parameters()} == {self.reference.device}
+        home = torch.device("cpu") if options.get("offload_optimizer") else self.reference.device
+        assert {each.device for each in pipe.parameters()} == {home}
         if self._muon:
             self.optimizer = sc.Muon(pipe, lr=_RATE)
         else:

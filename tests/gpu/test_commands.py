@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -92,6 +93,23 @@ def test_verify_matches_experts_under_zero_in_bf16_and_fp32(verify, tmp_path):
     assert status == 0, printed
     assert "bf16, the default on CUDA" in printed
     assert re.search(r"fp32 gradients .* ok.*bf16 gradients .* ok", printed, re.DOTALL)
+
+
+def test_verify_matches_with_offload(verify, tmp_path):
+    tiny_config("llama", num_hidden_layers=2).save_pretrained(tmp_path)
+    status, printed = verify(tmp_path, "--stages 1 --offload-activations --offload-optimizer --steps 1")
+    assert status == 0, printed
+    assert "offloaded activations, offloaded optimizer" in printed
+
+
+def test_train_gives_the_same_losses_with_offload(train, llama, tmp_path):
+    flags = "--replicas 2 --zero 3 --precision fp32 --steps 3 --batch-size 4 --lr 1e-2"
+    plain = train(2, *llama, flags)
+    shutil.rmtree(tmp_path / "out")
+    offloaded = train(2, *llama, f"{flags} --offload-activations --offload-optimizer")
+    assert "The optimizer steps on the host" in offloaded
+    assert len(losses(plain)) == 3
+    assert losses(offloaded) == pytest.approx(losses(plain), abs=2e-4)
 
 
 def lose_a_hundredth_of_the_gradient_on_gpus(ir):
