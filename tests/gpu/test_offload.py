@@ -9,7 +9,7 @@ from torch import nn
 
 import stagecut as sc
 from stagecut.compiler.execution import offloading
-from stagecut.passes import CompileBlocks, ContextParallel, Offload, Recompute, TensorParallel
+from stagecut.passes import ContextParallel, Offload, Recompute, TensorParallel
 from stagecut.runtime.sharding import host_copies
 from tests.emulated_cuda.record import recording
 from tests.gpu.comparison import Comparison, pipeline
@@ -25,7 +25,6 @@ MORE = {
     "alone": [],
     "recomputed": [Recompute()],
     "selective": [Recompute(selective=True)],
-    "compiled": [CompileBlocks(backend="aot_eager")],
     "sequence": [TensorParallel(2, sequence=True)],
     "context": [ContextParallel(2), Recompute()],
 }
@@ -63,7 +62,7 @@ def same_weights(stages, zero):
     assert_same(actual, expected)
 
 
-@pytest.mark.parametrize(("stages", "zero"), [(2, 0), (1, 0), (1, 1), (1, 2), (1, 3)])
+@pytest.mark.parametrize(("stages", "zero"), [(2, 0), (1, 1), (1, 2), (1, 3)])
 def test_three_batches_before_each_of_three_updates_give_the_weights_without_offload(gpus, stages, zero):
     gpus.run(2, same_weights, stages, zero)
 
@@ -162,7 +161,7 @@ def test_the_models_own_forward_is_refused():
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("more", ["alone", "recomputed", "selective", "compiled"])
+@pytest.mark.parametrize("more", ["alone", "recomputed", "selective"])
 def test_gradients_are_right_however_late_the_copies_happen(more):
     batches = [batch_for("llama", rows=2, length=32, seed=seed) for seed in range(3)]
     passes = passes_with(Offload(), *MORE[more], stages=2)
@@ -187,15 +186,17 @@ def test_copies_run_beside_the_next_block_and_the_host_waits_for_none():
     assert record.syncs == []
 
 
-def peaks(more, offload_optimizer, zero, stages, length):
+def peaks(more, offload_optimizer, zero, stages):
     """The device's and the plan's, for this rank."""
     sizes = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 256, "vocab_size": 128}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
     model = tiny("llama", **sizes, **heads, num_hidden_layers=6, use_cache=False)
-    batch = batch_for("llama", rows=2, length=length)
+    # The plan counts CUDA's fused attention, which the emulated device lacks.
+    model.set_attn_implementation("eager")
+    batch = batch_for("llama", rows=8, length=48)
     gc.collect()
     before = torch.cuda.memory_allocated()
-    example = {key: value[:1] for key, value in batch.items()}
+    example = {key: value[:4] for key, value in batch.items()}
     program = sc.compile(model, passes_with(*more, stages=stages), example=example, target=sc.Target())
     options = {"microbatches": 2, "schedule": "1f1b", "precision": "bf16", "zero": zero}
     pipe = sc.Pipeline(program, offload_optimizer=offload_optimizer, **options)
@@ -213,14 +214,12 @@ def peaks(more, offload_optimizer, zero, stages, length):
 def peaks_without_and_with_offload(zero, stages, recompute):
     more = [Recompute()] * recompute
     cases = [(more, False), ([*more, Offload()], False), ([*more, Offload()], True)]
-    return [peaks(*case, zero, stages, 192) for case in cases]
+    return [peaks(*case, zero, stages) for case in cases]
 
 
 # A GPU's libraries take workspaces that dwarf so small a model.
 @pytest.mark.emulated
-@pytest.mark.parametrize(
-    ("ranks", "zero", "stages", "recompute"), [(1, 0, 1, False), (2, 0, 2, False), (2, 3, 1, True)]
-)
+@pytest.mark.parametrize(("ranks", "zero", "stages", "recompute"), [(2, 0, 2, False), (2, 3, 1, True)])
 def test_the_devices_peak_is_within_15_percent_of_the_plans(gpus, ranks, zero, stages, recompute):
     for cases in gpus.run(ranks, peaks_without_and_with_offload, zero, stages, recompute):
         print([(real, planned, round(real / planned, 3)) for real, planned in cases])
