@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from stagecut.compiler import IR, Axis, info, specs, tensor_inputs
+from stagecut.compiler import IR, Axis, ancestors, info, specs, tensor_inputs
 from stagecut.passes.context_parallel.calls import CallDivision, apply_steps
 from stagecut.passes.context_parallel.graph import GraphDivision, by_rule
 from stagecut.passes.context_parallel.rules import TokenRules
@@ -112,7 +112,11 @@ class ModelDivision:
         """What every rank computes whole, and its share of the work."""
         costs: dict[str, float] = defaultdict(float)
         divisions = [self._division, *(each.division for each in self.calls.values())]
-        blocks = [each for each in self._analysis.nodes if info(each).block and each not in self.calls]
+        around = ancestors(self._ir.repeated_blocks())
+        calls = self._ir.graph.find_nodes(op="call_module")
+        blocks = [
+            each for each in calls if (info(each).block or each.target in around) and each not in self.calls
+        ]
         for node in dict.fromkeys(blocks) | dict.fromkeys(self._division.without_rule):
             costs[self._describe(node)] += info(node).cost.total
         for node in (node for division in divisions[1:] for node in division.without_rule):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import fx
 
-from stagecut.compiler import IR, Axis, Pass, StagecutError, info, require_count, tensor_inputs
+from stagecut.compiler import IR, Axis, Pass, StagecutError, ancestors, info, require_count, tensor_inputs
 from stagecut.passes.division.calls import DividedCall, apply, weight_reads
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of, require_rules
 from stagecut.passes.division.propagation import Analysis
@@ -80,11 +80,12 @@ class _Survey:
         self._without_rule: dict[DividedCall, list[fx.Node]] = defaultdict(list)
         known: dict[Hashable, DividedCall | None] = {}
         between: dict[fx.Node, Split] = {}
+        around = ancestors(ir.repeated_blocks())
         for node in ir.graph.find_nodes(op="call_module"):
             details, arriving = ir.info(node), tuple(map(between.get, tensor_inputs(node)))
             layouts = tuple(map((stored or {}).get, details.call.parameters if details.call else ()))
             if reason := details.leaf or ir.why_closed(node):
-                self._closed[reason] += [str(node.target)] * details.block
+                self._closed[reason] += [str(node.target)] * (details.block or node.target in around)
             elif details.block or any(arriving) or any(layouts):
                 kind = ir.likeness(node), layouts
                 if (kind, arriving) not in known:
@@ -155,10 +156,8 @@ class _Survey:
             )
         for reason, paths in self._closed.items():
             if paths:
-                others = f", like {len(paths) - 1} more," * (len(paths) > 1)
-                lines.append(
-                    f"{paths[0]}{others} cannot be opened, so each rank computes it whole: {reason}."
-                )
+                first, others = paths[0] or "the model", f", like {len(paths) - 1} more," * (len(paths) > 1)
+                lines.append(f"{first}{others} cannot be opened, so each rank computes it whole: {reason}.")
         costs: dict[tuple[str, str], float] = defaultdict(float)
         for divided in self.calls.values():
             for node in self._without_rule[divided]:

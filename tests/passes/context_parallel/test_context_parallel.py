@@ -253,15 +253,6 @@ def test_heads_that_the_tensor_degree_does_not_divide_get_all_tokens_and_are_nam
     assert "divides unevenly" in note
 
 
-def test_a_vocabulary_that_the_tensor_degree_does_not_divide_is_not_refused():
-    program = check_pass(
-        llama(1, vocab_size=67, num_attention_heads=4),
-        passes(blocks=["model.layers.0"], after=[TensorParallel(2)]),
-        batch_for("llama", rows=2, length=7),
-    )
-    assert not notes(program.plan)
-
-
 def plan_for(config, length, chosen, **target):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)

@@ -278,6 +278,14 @@ def test_experts_with_a_capacity_get_all_tokens(length, capacity):
     assert ("Experts" in notes) == bool(capacity)
 
 
+@pytest.mark.parametrize("kind", [TensorParallel, ContextParallel])
+def test_a_closed_module_around_the_blocks_is_named_as_the_cause(kind):
+    model = nn.Sequential(Stack(Block(torch.mul), Block(torch.mul)))
+    passes = [LeafFusion([Stack]), BlockGrouping(), kind(2), StageAssignment()]
+    with pytest.raises(sc.StagecutError, match=r"divides nothing.*cannot be opened.*keeps it whole"):
+        sc.compile(model, passes, example=(torch.randn(2, 5, WIDTH),))
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

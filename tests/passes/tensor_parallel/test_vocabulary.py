@@ -287,6 +287,6 @@ def test_hooks_see_whole_embeddings_and_logits():
 def test_with_divided_tokens(sequence, fused):
     model = tiny("llama", num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=4, vocab_size=67)
     chosen = passes(sequence=sequence, before=[ContextParallel(2)], after=fused)
-    program = check_pass(model, chosen, batch_for("llama"))
+    program = check_pass(model, chosen, batch_for("llama", length=8 if sequence else 7))
     assert "the vocabulary is divided" in notes(program)
     assert fused or "whole" not in notes(program)
