@@ -1,7 +1,6 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
+from stagecut.compiler.execution.leaf_checks import telling_nothing_new
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.private.modules import base_call
-from stagecut.compiler.python_state.parts import attributes_of
-from stagecut.compiler.structure import flatten, layout_key, tensors_in
+from stagecut.compiler.structure import tensors_in
 
 
 def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Callable[..., Any]:
@@ -26,14 +25,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
     line = call.line if call.opaque and node.op == "call_module" else None
-    if (
-        line
-        and line.parent
-        and line.parent.call.names
-        and line.call.all_names
-        and not line.call.changes_arguments
-    ):
-        callee = functools.partial(_telling_nothing_new, line, callee)
+    if line and line.parent and line.parent.call.names and line.call.all_names:
+        callee = telling_nothing_new(node, line, callee)
     callee = overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
     is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
@@ -77,27 +70,6 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         )
 
     return run
-
-
-def _telling_nothing_new(line: Any, callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Its caller has run already, and saw only what the branches did that lowering took."""
-    facts = line.call
-
-    def arguments() -> Any:
-        objects = [each for each in facts.local_objects if hasattr(each, "__dict__")]
-        return layout_key(flatten((args, kwargs))[1]), [
-            list(map(id, attributes_of(each))) for each in objects
-        ]
-
-    before = arguments()
-    result = callee(*args, **kwargs)
-    if arguments() != before:
-        raise StagecutError(
-            f"{line.target} changed one of its arguments in a branch on a tensor's value, but its caller "
-            f"({line.site[1]}) had already run. Return a tensor that says the same, or make the caller a "
-            "leaf with LeafFusion(leaves=[...])."
-        )
-    return result
 
 
 class _NoWeights(TorchFunctionMode):

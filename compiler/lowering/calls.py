@@ -1,6 +1,5 @@
 """Records a call as one node whose body is a graph of its own."""
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,7 +25,7 @@ from stagecut.compiler.lowering.side_values import holds_traced_objects, survivo
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import flatten, unflatten
+from stagecut.compiler.structure import Given, Slot, flatten, unflatten
 
 
 @dataclass
@@ -122,13 +121,19 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        if find_side_output and frame.guesses and holds_numbers(layout, int | float | str | enum.Enum):
+        if find_side_output and frame.guesses and self._returns_values(frame, layout):
             trace.frame.give_up(
                 f"{frame.origin.path} returns Python values that tensors may decide ({frame.origin.source})"
             )
             trace.frame.guesses += 1
         details = NodeInfo(frame.origin, value, effects, frame.context, cost, call)
         return Ending(frame, details, result, outputs, result is not given)
+
+    def _returns_values(self, frame: Frame, layout: Any) -> bool:
+        """A library's module may make an object for its own use, such as a cache."""
+        script = self.trace.scribe.script
+        line = next(each for each in reversed(script.lines) if each.target == frame.origin.path)
+        return holds_values(layout, line.arguments) if line.call.names else holds_numbers(layout)
 
     def leave(self, frame: Frame) -> None:
         assert frame.parent is not None
@@ -252,8 +257,15 @@ class CallRecorder:
         return LOSS in lessons.rehearsed and not frame.opaque
 
 
-def holds_numbers(layout: Any, kinds: Any = int | float) -> bool:
-    return any(isinstance(each, kinds) for each in leaves(layout))
+def holds_numbers(layout: Any) -> bool:
+    return any(isinstance(each, int | float) for each in leaves(layout))
+
+
+def holds_values(layout: Any, arguments: Any) -> bool:
+    """Whether it has anything but tensors, None, and objects that are among the arguments."""
+    given = (each.example if isinstance(each, Given) else each for each in leaves(arguments))
+    known = {id(None), *(id(each) for each in given if not isinstance(each, int | float | str))}
+    return any(type(each) is not Slot and id(each) not in known for each in leaves(layout))
 
 
 def _unread_inputs(frame: Frame) -> tuple[int, ...]:

@@ -9,10 +9,13 @@ import functools
 import inspect
 import itertools
 import queue
+import re
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType, FrameType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -21,8 +24,9 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import scope_of
-from stagecut.compiler.lowering.script import USE_RECOMPUTE
+from stagecut.compiler.lowering.script import USE_RECOMPUTE, Line
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
@@ -43,6 +47,18 @@ from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_SETS_ARITHMETIC = re.compile("^_?set_.*(precision|tf32|denormal)")
+#: The functions that write to a file, with the parameter that names it and the ending that they may add.
+_WRITERS = {
+    inspect.unwrap(function).__code__: (parameter, ending)
+    for function, parameter, ending in [
+        (Path.open, "self", ""),
+        (torch.save, "f", ""),
+        (np.savetxt, "fname", ""),
+        (np.save, "file", ".npy"),
+        (np.savez, "file", ".npz"),
+    ]
+}
 _NODE_HOOKS = ("register_hook", "register_prehook")
 
 
@@ -60,20 +76,25 @@ class FunctionWatcher:
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             ENTER_NO_GRAD: self._no_grad,
             FakeTensor.tolist.__code__: self._tolist,
+            **dict.fromkeys(_WRITERS, self._writer),
             **dict.fromkeys(CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
             **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),
             **dict.fromkeys(self._kernels, self._attention_kernel),
             **dict.fromkeys(self._positions, self._position_builder),
         }
+        self._settings: set[tuple[Line, str]] = set()
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
+        self.repetition = Repetition(self.trace.scribe.script, self.trace.scribe.journal)
         return profiled(self._event)
 
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
             self.trace.scribe.entering(frame)
+            if self.repetition.journal.entered:
+                self.repetition.called(frame.f_back, frame.f_globals.get("__name__"))
             self._note_scope(frame)
             handler = self._on_call.get(frame.f_code)
             if handler:
@@ -101,6 +122,8 @@ class FunctionWatcher:
 
     def _builtin(self, frame: FrameType, function: Any) -> None:
         owner, scribe = getattr(function, "__self__", None), self.trace.scribe
+        if scribe.journal.entered:
+            self.repetition.called_builtin(frame, function)
         if function is next:
             scribe.taking(frame)
         elif type(owner) is torch.Generator:
@@ -110,8 +133,21 @@ class FunctionWatcher:
         elif function.__name__ in _NODE_HOOKS and isinstance(owner, torch.autograd.graph.Node):
             if scribe.script.authors.is_own(frame.f_globals.get("__name__")):
                 self.trace.frame.give_up(f"it sets a hook on a grad_fn ({source_line()})")
+        elif _SETS_ARITHMETIC.search(function.__name__) and scribe.current and scribe.current.call.names:
+            # Once is a setting for good, which rehearsals make too.
+            if (setting := (scribe.current, function.__name__)) in self._settings:
+                self.trace.frame.give_up(
+                    f"it sets torch's precision for a part of its calls ({self.trace.own_line()})"
+                )
+            self._settings.add(setting)
         elif function.__name__ in SENDS and not isinstance(owner, torch.Tensor):
             scribe.sending()
+
+    def _writer(self, frame: FrameType) -> None:
+        (parameter, ending), values, scribe = _WRITERS[frame.f_code], frame.f_locals, self.trace.scribe
+        is_users = scribe.current and scribe.current.call.names
+        if is_users and isinstance(values[parameter], str | Path) and values.get("mode") not in ("r", "rb"):
+            scribe.output.backups.add(str(values[parameter]).removesuffix(ending) + ending)
 
     def _queue_get(self, frame: Any) -> None:
         caller = frame.f_back.f_back if frame.f_back.f_code.co_name == "get_nowait" else frame.f_back

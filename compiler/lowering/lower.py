@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import logging
 import threading
 import traceback
@@ -26,6 +27,7 @@ from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
+from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scribe import refuse_taking
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
@@ -143,13 +145,13 @@ class Session:
                 self.trace.scribe.output.close()
 
     @functools.cached_property
-    def _watcher(self) -> FunctionWatcher:
+    def watcher(self) -> FunctionWatcher:
         """Making one walks the model, and shape inference records once for each node."""
         return FunctionWatcher(self.calls, self.setting.objective.conventions)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        trace, watcher = self.trace, self._watcher
+        trace, watcher = self.trace, self.watcher
         with (
             forked_torch_rng(self.setting.device),
             collector_paused(),
@@ -170,12 +172,16 @@ class Session:
 
 
 def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
+    earlier: Repetition | None = None
     while True:
         session, known = Session(setting, tensors_in(microbatch)), setting.lessons.size()
         try:
             with session.entered():
                 with session.hooks.judged():
                     lowered = _record(session, microbatch, with_loss)
+                repetition = session.watcher.repetition
+                if earlier:
+                    earlier.require_same(lowered.script)
                 _study_effects(session, lowered, microbatch, with_loss)
                 learn_from_feedback(lowered.script, setting.lessons)
         except HooksMisjudged:
@@ -187,6 +193,8 @@ def lower(setting: Setting, microbatch: Any, with_loss: bool = True) -> Lowered:
                 _prepare_retry(session, error)
         else:
             if not _move_attributes(session) and setting.lessons.size() == known:
+                if earlier := repetition if repetition.is_due() else None:
+                    continue
                 _show_loss(session, microbatch, with_loss and bool(lowered.no_loss))
                 return lowered
         finally:
@@ -400,6 +408,12 @@ def _prepare_retry(session: Session, error: Exception) -> None:
                 "It ran on tensors without values, and is too large to try on real ones. If the model itself "
                 "runs on these inputs, move the failing lines into a small module of their own."
             )
+        kernels = {
+            inspect.unwrap(each).__code__ for each in setting.objective.conventions.attention_kernels()
+        }
+        in_kernel = any(place.f_code in kernels for place, _ in traceback.walk_tb(error.__traceback__))
+        if in_kernel and not session.fake_model.in_bf16:
+            advice += ' Flash attention takes no fp32 values: compile with Target(precision="bf16").'
         if setting.priced_for.device != setting.device.type:
             advice += " This host has no GPU, so it ran on the CPU: if it needs a GPU, compile where one is."
         raise LoweringError(

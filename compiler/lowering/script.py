@@ -47,6 +47,8 @@ class Lessons:
     changing: set[str] = field(default_factory=set)
     #: The sites of each run that was repeated, and did not read what it had kept. Other shapes would not.
     studied: set[frozenset[Site]] = field(default_factory=set)
+    #: The user's functions that have been shown to do the same in two lowerings.
+    repeated: set[types.CodeType] = field(default_factory=set)
     #: The large containers that the Python writes into, by id.
     rewritten: dict[int, Any] = field(default_factory=dict)
     #: The forward hooks that do more than observe.

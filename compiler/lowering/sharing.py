@@ -12,7 +12,7 @@ import torch
 
 from stagecut.compiler.errors import Reason, fix_for
 from stagecut.compiler.lowering.arguments import leaves, same_value
-from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.calls import holds_values
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes
@@ -104,7 +104,12 @@ class Sharing:
             lessons.rehearsed.add(LOSS)
         elif writer.call.changes_arguments and not writer.call.opaque:
             _rehearse(writer, self._calls[0], lessons)
-        if is_state and writer.kind == "module" and holds_numbers(writer.result) and writer.parent:
+        if (
+            is_state
+            and writer.kind == "module"
+            and holds_values(writer.result, writer.arguments)
+            and writer.parent
+        ):
             _rehearse(writer, writer.parent, lessons)
         for reader in self._calls:
             if reader is not writer and self._may_read(reader, change):
@@ -236,11 +241,12 @@ def _rehearse(line: Line, other: Line, lessons: Lessons) -> None:
 
 def _differing(first: Script, second: Script) -> set[Line]:
     """The calls of the first run whose own Python did something else in the second."""
-    ours, theirs = _doings(first), _doings(second)
+    ours, theirs = doings(first), doings(second)
     return {line for key, (line, done) in ours.items() if key not in theirs or theirs[key][1] != done}
 
 
-def _doings(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
+def doings(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
+    """For each call, the site and the numbers of each call that it makes."""
     done: dict[Line, list[Any]] = {line: [] for line in script.calls()}
     for line in script.lines:
         if line.parent:

@@ -10,7 +10,11 @@ from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import Line, Role, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
-from stagecut.compiler.private.tensors import storage_id
+from stagecut.compiler.private.tensors import VERSION, storage_id
+
+_LATE_HOOK = "register_post_accumulate_grad_hook"
+#: No node stands for what they do, and a fake tensor does not answer as the real one would.
+_OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
 
 
 class TensorState:
@@ -26,7 +30,9 @@ class TensorState:
         for tensor in inputs if self._lent else ():
             if (lent := self._lent.get(storage_id(tensor))) and lent[1].tobytes() != lent[2]:
                 self._shares_memory(*lent[3:])
-        if name in ("setattr", "add_hook"):
+        if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
+            trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
+        if name in ("setattr", "add_hook", _LATE_HOOK):
             self._writes(line, {storage_id(inputs[0])})
             trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
         if (

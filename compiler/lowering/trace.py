@@ -248,15 +248,15 @@ class Trace:
                 details.effects = Effects(reads=(f"<tensor {id(role.outside)}>",))
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure:
-                frame.give_up(f"it uses a tensor that this forward call did not make ({self._own_line()})")
+                frame.give_up(f"it uses a tensor that this forward call did not make ({self.own_line()})")
             elif tensor.requires_grad:
-                frame.give_up(f"it trains a tensor that is not one of its parameters ({self._own_line()})")
+                frame.give_up(f"it trains a tensor that is not one of its parameters ({self.own_line()})")
             value = role.given or (tensor if role.outside is None else role.outside)
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
 
-    def _own_line(self) -> str:
+    def own_line(self) -> str:
         """The user's innermost line in this call, if there is one."""
         line, frame = self.scribe.current, sys._getframe()
         while line and frame.f_back and frame.f_code not in line.call.functions:

@@ -12,6 +12,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+#: The attribute that `version_of` reads.
+VERSION = "_version"
 
 
 def mesh_of_one_process(device_type: str, names: tuple[str, ...]) -> DeviceMesh:

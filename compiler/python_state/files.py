@@ -1,11 +1,15 @@
-"""Open files as state."""
+"""Files as state."""
 
 import contextlib
 import io
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from stagecut.compiler.python_state.holders import Holder
+
+_LARGEST_BACKUP = 1 << 28
 
 
 class _Offset(Holder):
@@ -39,3 +43,29 @@ def file_holder(file: Any) -> Holder | None:
         is_read = file.tell() < len(file.getvalue()) if type(file) is io.StringIO else not file.writable()
         return _Offset(file) if is_read and file.seekable() else None
     return None
+
+
+class Backups:
+    """Puts back the files that lowering has written made-up numbers to."""
+
+    def __init__(self) -> None:
+        self._before: dict[Path, bytes | None] = {}
+
+    def add(self, file: Any) -> None:
+        """Call it before the file is opened for writing."""
+        if (
+            not isinstance(file, str | os.PathLike)
+            or (path := Path(os.fsdecode(file)).absolute()) in self._before
+        ):
+            return
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(path):
+                self._before[path] = None
+            elif path.is_file() and path.stat().st_size <= _LARGEST_BACKUP:
+                self._before[path] = path.read_bytes()
+
+    def restore(self) -> None:
+        while self._before:
+            path, data = self._before.popitem()
+            with contextlib.suppress(OSError):
+                path.unlink() if data is None else path.write_bytes(data)

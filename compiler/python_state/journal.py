@@ -79,10 +79,14 @@ class Journal(Walk):
             self._meet(frame.f_locals.get(code.co_varnames[0]), code.co_name)
         return names
 
+    def is_users(self, code: types.CodeType) -> bool:
+        """For a function that has run."""
+        return bool(self._names_in.get(code))
+
     def returned(self, frame: types.FrameType, result: Any) -> None:
         """Call it when a function returns. A library's may hand the user's code an object that it keeps."""
         caller = frame.f_back
-        if not (caller and self._names_in.get(caller.f_code)) or self._names_in.get(frame.f_code):
+        if not (caller and self.is_users(caller.f_code)) or self.is_users(frame.f_code):
             return
         if package_of(frame.f_globals.get("__name__")) not in ("stagecut", "torch", "numpy"):
             is_global = type(result) is dict and any(result is each for each in frame.f_globals.values())

@@ -13,8 +13,15 @@ from typing import Any
 
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.deputies import Deputy, Shadow
+from stagecut.compiler.python_state.files import Backups
 from stagecut.compiler.python_state.holders import ABSENT
-from stagecut.compiler.python_state.senders import PUTS, AppendedFile, is_sent, sending_methods
+from stagecut.compiler.python_state.senders import (
+    PUTS,
+    AppendedFile,
+    is_sending_function,
+    is_sent,
+    sending_methods,
+)
 from stagecut.compiler.structure import tensors_in
 
 #: The built-in functions that it shadows in the user's modules.
@@ -31,6 +38,7 @@ class HeldOutput:
         self.held: list[Callable[[], Any]] = []
         #: Each table and key, with what was there and what is there now.
         self._shadowed: list[tuple[Any, str, Any, Any]] = []
+        self.backups = Backups()
         self._senders: dict[int, Any] = {}
         self._thread = threading.get_ident()
 
@@ -51,6 +59,9 @@ class HeldOutput:
             self._shadow(vars(value), "callHandlers", value.callHandlers, self._log)
         elif issubclass(type(value), io.TextIOBase):
             self._shadow(vars(value), "write", value.write, self._write)
+        elif is_sending_function(value, authors):
+            for table, key in places:
+                self._shadow(table, key, value, functools.partial(self._send, value.__name__, authors))
         elif methods := sending_methods(value, authors):
             target = value if hasattr(value, "__dict__") else Deputy(value)
             for name in methods:
@@ -60,6 +71,7 @@ class HeldOutput:
                 self._replace(table, key, target)
 
     def close(self) -> None:
+        self.backups.restore()
         while self._shadowed:
             table, key, old, new = self._shadowed.pop()
             if table.get(key) is new and old is ABSENT:
@@ -91,6 +103,8 @@ class HeldOutput:
 
     def _open(self, real: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         opening = functools.partial(real, file, mode, *args, **kwargs)
+        if self._only_text and not set(mode).isdisjoint("wx+"):
+            self.backups.add(file)
         return AppendedFile(opening, self._hold_sent) if "a" in mode and "+" not in mode else opening()
 
     def _send(self, name: str, authors: Authors, real: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,12 +15,13 @@ _ALWAYS = (*PUTS, "writerow", "writerows")
 #: These send if their caller drops the result.
 _IF_DROPPED = (
     "write", "execute", "executemany", "track", "report", "set_postfix", "set_description",
+    "post", "request", "urlopen", "send", "sendall", "sendto",
     "log", "log_metric", "log_metrics", "log_dict", "log_scalar", "log_text", "log_image", "report_scalar",
     "add_scalar", "add_scalars", "add_histogram", "add_text", "add_image", "add_images", "add_figure",
 )  # fmt: skip
 #: Functions that send something out of the program, whoever calls them.
 SENDS = frozenset({"write", "writelines", "send", "sendall", *_ALWAYS})
-_STANDARD = ("queue", "_queue", "csv", "_csv", "sqlite3", "multiprocessing")
+_STANDARD = ("queue", "_queue", "csv", "_csv", "sqlite3", "multiprocessing", "urllib", "socket", "_socket")
 
 
 def sending_methods(value: Any, authors: Authors) -> list[str]:
@@ -35,6 +36,12 @@ def sending_methods(value: Any, authors: Authors) -> list[str]:
         for name in space.keys() & {*_ALWAYS, *_IF_DROPPED}
         if callable(space[name]) and (is_module or inspect.getattr_static(type(value), name) is space[name])
     ]
+
+
+def is_sending_function(value: Any, authors: Authors) -> bool:
+    """For one that the code has imported by itself."""
+    is_function = type(value) is types.FunctionType
+    return is_function and value.__name__ in _IF_DROPPED and _may_send(value.__module__, authors)
 
 
 def _may_send(module: str, authors: Authors) -> bool:

@@ -25,8 +25,7 @@ from stagecut.compiler.private.modules import (
     CALL,
     CHILDREN,
     CONVERT,
-    FORWARD_HOOKS,
-    FORWARD_PRE_HOOKS,
+    HOOK_TABLES,
     PARAMETERS,
 )
 from stagecut.compiler.python_state import contents, holders
@@ -44,7 +43,8 @@ from stagecut.compiler.structure import tensors_in
 IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 CONTAINERS = (dict, list, set, deque)
 TORCH_KEEPS = frozenset(vars(nn.Module()))
-_HOOKS = {FORWARD_HOOKS: "register_forward_hook", FORWARD_PRE_HOOKS: "register_forward_pre_hook"}
+_ADDS_HOOK = ("forward", "forward_pre", "full_backward", "full_backward_pre")
+_HOOKS = {table: f"register_{kind}_hook" for table, kind in zip(HOOK_TABLES, _ADDS_HOOK, strict=True)}
 #: Attributes of a module that lowering and rehearsals set for themselves.
 _STAGED = (CALL, "forward", CONVERT)
 _SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
@@ -253,8 +253,9 @@ class Walk(Ledger):
         for name, method in _HOOKS.items():
             hooks = attributes[name]
             self.owners[id(hooks)] = module
-            self.watch_hooks(hooks)
-            found += [(hook, "") for hook in hooks.values()]
+            if hooks and "backward" not in method:
+                self.watch_hooks(hooks)
+                found += [(hook, "") for hook in hooks.values()]
             found += self._behind_names({method: holders.SomeAttributes(hooks, self._is_users_hook)}, False)
         own = {name: attributes[name] for name in attributes.keys() - TORCH_KEEPS}
         found += self._behind_names(own, deep or not self.named.isdisjoint(_BY_ANY_NAME), small=True)

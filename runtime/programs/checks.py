@@ -12,7 +12,7 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.calls import holds_numbers
+from stagecut.compiler.lowering.calls import holds_numbers, holds_values
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.rehearsal import Rehearsal
@@ -134,7 +134,8 @@ class Check:
         if self._may_leave_something(line):
             return True
         is_pure = any(role.pure for role in line.results)
-        return not call.opaque and (line.varies or is_pure or holds_numbers(line.result))
+        tells = holds_values(line.result, line.arguments) if call.all_names else holds_numbers(line.result)
+        return not call.opaque and (line.varies or is_pure or tells)
 
     def _may_leave_something(self, line: Line) -> bool:
         """Whether it has code, perhaps in a branch not yet taken, that sets what its callers name."""

@@ -2,12 +2,14 @@
 
 import collections
 import enum
+import hashlib
 import io
 import logging
 import operator
 import random
 import re
 import signal
+import socket
 import types
 
 import numpy as np
@@ -18,7 +20,7 @@ from torch import nn
 
 import stagecut as sc
 from tests.support.plain import WIDTH, Block, Stack, rows
-from tests.support.research import Case, compiled, matches, net
+from tests.support.research import Case, compiled, error, matches, net, prediction
 
 HERE = r"test_unforeseen\.py:\d+"
 
@@ -248,6 +250,13 @@ def labels_edited_through_numpy(self, x, y):
     return F.mse_loss(self.head(self.run(self.embed(x))), target)
 
 
+def precision_around_the_blocks(self, x):
+    torch.set_float32_matmul_precision("high")
+    x = Stack.run(self, x)
+    torch.set_float32_matmul_precision("highest")
+    return x
+
+
 def named_routes(self, x):
     for block in self.blocks:
         x, route = block(x, None)
@@ -269,6 +278,7 @@ WHOLE = {
     "did not make": lambda: with_buffer(net(copy_of_a_buffer_that_changes)),
     "a generator that is in use": lambda: net(generator_seeded_again),
     "shares with an array": lambda: net(forward=labels_edited_through_numpy),
+    "torch's precision": lambda: net(precision_around_the_blocks),
     "on each element": lambda: net(lambda self, x: Stack.run(self, x * x.detach().clone().apply_(abs))),
     "a weight's gradient": lambda: net(
         lambda self, x: Stack.run(self, x * (1 + (self.head.bias.grad is None)))
@@ -331,6 +341,16 @@ def buffer_that_the_backward_pass_counts_in():
     return model
 
 
+def reason_that_the_glue_reads():
+    def run(self, x):
+        for block in self.blocks:
+            x, reason = block(x, None)
+            x = x / 2 if reason else x
+        return x
+
+    return handing(run, lambda self, x, _: (Block.forward(self, x), "large" if x.norm().item() > 1 else None))
+
+
 def argument_that_the_glue_reads():
     def run(self, x):
         for block in self.blocks:
@@ -350,11 +370,12 @@ def argument_that_the_glue_reads():
         buffer_that_the_glue_reads,
         buffer_that_the_backward_pass_counts_in,
         argument_that_the_glue_reads,
+        reason_that_the_glue_reads,
     ],
 )
 def test_a_step_that_goes_another_way_than_lowering_saw_leaves_no_gradient(build):
     pipe = sc.Pipeline(compiled(Case(build()), 2), microbatches=2)
-    with pytest.raises(sc.StagecutError, match=f"changed.*{HERE}"):
+    with pytest.raises(sc.StagecutError, match=f"(changed|returned).*{HERE}"):
         pipe.train_step(rows())
     assert all(each.grad is None for each in pipe.parameters())
 
@@ -398,3 +419,38 @@ def test_a_signal_handler_is_no_part_of_the_model():
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert signals
+
+
+def test_a_draw_that_goes_unused_still_moves_the_generator():
+    matches(
+        lambda: Case(net(lambda self, x: Stack.run(self, x + [torch.randn_like(x) for _ in "ab"][1]))),
+        1,
+        steps=1,
+    )
+
+
+def test_state_that_nothing_can_put_back_is_refused():
+    digest = hashlib.sha1()
+    model = net(block=lambda self, x, result: digest.update(b"call") or result * digest.digest()[0])
+    with pytest.raises(sc.StagecutError, match=f"cannot put back, perhaps through hashlib .*{HERE}"):
+        compiled(Case(model), 1)
+
+
+def test_no_made_up_number_stays_in_a_file_or_is_sent(tmp_path):
+    best, last = tmp_path / "best", tmp_path / "last"
+    best.write_text("2.5")
+    ours, theirs = socket.socketpair()
+
+    def loss(output, microbatch):
+        value = (result := error(output, microbatch)).item()
+        with open(best, "w") as file:
+            file.write(str(value))
+        np.save(last, value)
+        ours.sendall(f"{value} ".encode())
+        return result
+
+    with ours, theirs:
+        program = compiled(Case(net(forward=prediction), loss), 2)
+        assert (list(tmp_path.iterdir()), best.read_text()) == ([best], "2.5")
+        value = sc.Pipeline(program, microbatches=1).train_step(rows()).item()
+        assert [float(each) for each in (best.read_text(), *theirs.recv(999).split())] == [value] * 2
