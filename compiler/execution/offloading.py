@@ -152,7 +152,7 @@ class _Saves:
 
     def send(self, stream: torch.cuda.Stream, previous: "Callable[[], _Saves | None]") -> None:
         self.is_sent, self.previous = True, previous
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for memory in self._memories.values():
             assert memory.on_device is not None
             parts = memory.on_device.split(PAGE_BYTES)
@@ -173,7 +173,8 @@ class _Saves:
     def fetch(self, stream: torch.cuda.Stream) -> None:
         if not self._is_away:
             return
-        self._is_away, pairs = False, []
+        self._is_away = False
+        pairs: list[tuple[Tensor, Tensor]] = []
         for memory in self._memories.values():
             pages, memory.pages = memory.pages, ()
             memory.on_device = torch.empty(sum(map(len, pages)), dtype=torch.uint8, device=self.device)

@@ -115,6 +115,11 @@ def unfrozen_later(zero, precision):
             model.requires_grad_(True)
         results.append(pipe.full_state_dict())
     assert_same(*results)
+    if zero:
+        pipe.train_step(rows())
+        # It must not clip by this rank's part of the norm.
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            torch.nn.utils.clip_grad_norm_(pipe.parameters(), 1.0)
 
 
 @pytest.mark.parametrize(("zero", "precision"), [(0, None), (1, "bf16"), (3, None)])
@@ -151,6 +156,22 @@ def test_a_saved_tensor_that_is_overwritten_is_refused_as_autograd_does():
     for batch in (rows(), many_rows()):
         with pytest.raises(sc.StagecutError, match="modified by an inplace operation"):
             pipe.train_step(batch)
+
+
+def test_generation_uses_the_weights_that_the_host_has_updated():
+    reference = tiny("llama", num_hidden_layers=2).cuda().eval()
+    pipe = pipeline(reference, passes_with(), offload_optimizer=True)
+    with torch.no_grad():
+        for weight in (*pipe.parameters(), *reference.parameters()):
+            weight.mul_(3)
+    options = {
+        "max_new_tokens": 2,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    prompt = batch_for("llama", rows=1)["input_ids"].cuda()
+    torch.testing.assert_close(*(each.generate(prompt, **options).logits for each in (pipe, reference)))
 
 
 def test_the_models_own_forward_is_refused():
