@@ -1,4 +1,4 @@
-"""Checks that a leaf with branches on values tells its caller no more than it did in lowering."""
+"""Checks that a leaf with branches on values or state tells its caller no more than it did in lowering."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +41,7 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         else:
             return result
         raise StagecutError(
-            f"{line.target} {what} in a branch on a tensor's value, which its caller cannot see. Return "
+            f"{line.target} {what} in a branch that lowering did not take, after its caller ran. Return "
             f"tensors that say the same, or make its caller ({line.site[1]}) a leaf, with "
             "LeafFusion(leaves=[...])."
         )

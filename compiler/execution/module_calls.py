@@ -24,7 +24,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     callee: Any = (
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
-    line = call.line if call.opaque and node.op == "call_module" else None
+    line = call.line if node.op == "call_module" else None
+    line = line if line and (call.opaque or line.call.depends_on_state) else None
     if line and line.parent and line.parent.call.names and line.call.all_names:
         callee = telling_nothing_new(node, line, callee)
     callee = overridden(callee, node, environment)

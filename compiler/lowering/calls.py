@@ -182,6 +182,7 @@ class CallRecorder:
         trace.bind_results(node, ending.outputs)
         if line:
             line.call.opaque, line.call.replaced = bool(frame.opaque), ending.replaced
+            line.call.guesses = frame.guesses > 0
             trace.scribe.answer(line, ending.result)
             line.results += tuple(map(trace.scribe.role, ending.outputs[len(line.results) :]))
             trace.scribe.keep_results(line, ending.outputs)

@@ -90,14 +90,8 @@ class KernelObserver(TorchDispatchMode):
         if func.namespace == "prim" or func.is_view:
             return result
         name = func.overloadpacket.__name__
-        schema = schema_of(func)
-        named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | (kwargs or {})
-        written = [
-            named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
-        ]
-        if "batch_norm" in name and named.get("training"):
-            written += [named.get("running_mean"), named.get("running_var")]
-        self.observed.written.update(map(storage_id, tensors_among(written)))
+        named = by_name(func, args, kwargs)
+        self.observed.written.update(map(storage_id, written_by(func, named)))
         if "attention" not in name or named.get("dropout_p"):
             self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if attention := _fused_attention(func, named):
@@ -134,6 +128,19 @@ class KernelObserver(TorchDispatchMode):
             backward[storage_id(operand) in self._parameters] += cost * operand.requires_grad
         trained = sum(operand.requires_grad for operand in operands)
         return Cost(costs[0], *backward, model_flops=flops * (1 + trained))
+
+
+def by_name(kernel: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((each.name for each in schema_of(kernel).arguments), args, strict=False)) | (kwargs or {})
+
+
+def written_by(kernel: Any, named: dict[str, Any]) -> list[torch.Tensor]:
+    names = [
+        each.name for each in schema_of(kernel).arguments if each.alias_info and each.alias_info.is_write
+    ]
+    if named.get("training") and "batch_norm" in kernel.__name__:
+        names += ["running_mean", "running_var"]
+    return tensors_among(map(named.get, names))
 
 
 def _attention(named: dict[str, Any], dtype: torch.dtype) -> Attention:

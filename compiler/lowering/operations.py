@@ -77,7 +77,7 @@ class OperationRecorder(TorchFunctionMode):
             if name in UNSCRIPTED:
                 return func(*args, **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
-            is_inner = count_dispatch_modes() < (1 if trace.running_for_real else 2)
+            is_inner = count_dispatch_modes() < 2
             if func is torch.ops.aten.lift_fresh.default and is_inner:
                 return args[0]
             captured = self._captured(args[1]) if func is add_hook else []

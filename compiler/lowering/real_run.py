@@ -6,10 +6,35 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.lowering.observer import by_name, written_by
+from stagecut.compiler.lowering.shortcuts import tensors_among
 from stagecut.compiler.lowering.trace import Trace, real_tensors
-from stagecut.compiler.private.dispatch import FakeTensor, no_saved_tensors_hooks
+from stagecut.compiler.private.dispatch import FakeTensor, TorchDispatchMode, no_saved_tensors_hooks
 from stagecut.compiler.private.modules import buffers_of, hooked_forward, parameters_of
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import map_tensors
+
+
+class _WritesUndone(TorchDispatchMode):
+    """Afterwards the tensors that it did not see made are as before, such as a global running mean."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: set[int] = set()
+        self._before: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in written_by(func, by_name(func, args, kwargs)):
+            if storage_id(tensor) not in self._made:
+                self._before.append((tensor.data, tensor.detach().clone()))
+        result = func(*args, **(kwargs or {}))
+        given = set(map(storage_id, tensors_among((*args, *(kwargs or {}).values()))))
+        self._made.update(set(map(storage_id, tensors_among([result]))) - given)
+        return result
+
+    def undo(self) -> None:
+        for tensor, before in reversed(self._before):
+            tensor.copy_(before)
 
 
 def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -42,14 +67,21 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
                         dict.__setitem__(holder, name, made_up(value))
         args, kwargs = map_tensors(made_up, (args, kwargs))
         trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
-    trace.running_for_real = True
+    trace.running_for_real, writes = True, _WritesUndone()
     try:
         # The transforms that differentiate refuse to run under the hooks that count saved tensors.
         transforms = "torch.func" in str(trace.frame.opaque)
-        with real_tensors(), trace.observer, no_saved_tensors_hooks() if transforms else nullcontext():
+        with (
+            real_tensors(),
+            writes,
+            trace.observer,
+            no_saved_tensors_hooks() if transforms else nullcontext(),
+        ):
             result = hooked_forward(module)(*args, **kwargs)
     finally:
         trace.running_for_real = False
+        with trace.paused(), real_tensors():
+            writes.undo()
         for holder, name, value in swapped:
             dict.__setitem__(holder, name, value)
 

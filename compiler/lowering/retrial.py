@@ -10,6 +10,8 @@ from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import flatten
 
+_NUMBERS = (int, float, bool)
+
 
 class Retrial(Rehearsal):
     """It makes the `changes` at each call that runs itself, since any of them may be the one that did."""
@@ -43,4 +45,11 @@ class Retrial(Rehearsal):
             change.redo()
 
     def _settle(self, batch: Any) -> None:
-        """Nothing of this run is kept."""
+        """Nothing of this run is kept, but what the glue has stored counts, other than in logs."""
+        others = {each.place for each in (*self._changes, *self._borrowed)}
+        stored = [
+            each for each in self._journal.changes() if each.place not in others and each.key is not None
+        ]
+        self._asked.append(
+            [each.new.get(each.key) for each in stored if type(each.new.get(each.key)) in _NUMBERS]
+        )

@@ -165,6 +165,8 @@ class CallFacts:
     functions: dict[types.CodeType, dict[str, Any]] = field(default_factory=dict)
     source: str = ""
     opaque: bool = False
+    #: It went on with a made-up value, so it may change other things on real ones.
+    guesses: bool = False
     #: It may leave something for its caller other than its result.
     leaks: bool = False
     #: Its caller got other tensors than it returned.

@@ -80,7 +80,9 @@ class Sharing:
         for line in self._calls:
             if line is not writer and writer.holds(line) and self._is_steered(line, change):
                 _rehearse(line, writer, lessons)
-        if (change.holder, change.key) not in self._again:
+        # Made-up values are the same in both runs, and real ones are not.
+        follows_values = any(each.call.guesses for each in writer.outward()) and not holds_fakes(change)
+        if (change.holder, change.key) not in self._again and not follows_values:
             return
         if is_state and writer.target != LOSS and self._backward.sees(change):
             cause = f"it changes {name}, which the backward pass reads"

@@ -101,10 +101,13 @@ class LibraryAttribute(Attributes):
         self._name = name
 
     def read(self) -> Any:
-        return {self._name: vars(self.value).get(self._name)}
+        return {self._name: vars(self.value).get(self._name, ABSENT)}
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
-        setattr(self.value, self._name, itself(state[self._name]))
+        if state[self._name] is not ABSENT:
+            setattr(self.value, self._name, itself(state[self._name]))
+        elif self._name in vars(self.value):
+            delattr(self.value, self._name)
 
 
 class Slots(Attributes):

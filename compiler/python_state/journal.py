@@ -120,7 +120,8 @@ class Journal(Walk):
         if self._authors.is_own(space.get("__name__")):
             names = names_used(code).union(self._authors.computed.get(code, ()))
             self.entered.append((code, space))
-            self.use(names, space)
+            # In a branch that has not run, nothing shows what `getattr` would ask for.
+            self.use(names | {"attrgetter"} if self._looks_ahead and "getattr" in names else names, space)
             self._hold_builtins(space, names)
         self._names_in[code] = names
         return names

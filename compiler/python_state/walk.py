@@ -230,16 +230,27 @@ class Walk(Ledger):
     def _in_library(self, library: Any, names: Set[str]) -> list[tuple[Any, str]]:
         """Watches what the code may patch, and returns the modules and classes that it names."""
         found, space, patches = [], vars(library), not self.named.isdisjoint(_PATCHES)
-        for name in {each.removeprefix(ASSIGNS) for each in names} & space.keys():
-            value = space[name]
-            if type(value) in IMMUTABLE and ASSIGNS + name not in self.named:
+        is_module = isinstance(library, types.ModuleType)
+        for name in {each.removeprefix(ASSIGNS) for each in names} - {""}:
+            value, is_assigned = space.get(name), ASSIGNS + name in self.named
+            if type(value) in IMMUTABLE and not (is_assigned and (is_module or name in space)):
                 continue
             self._hold(value, name)
-            if issubclass(type(value), types.ModuleType | type):
+            if issubclass(type(value), types.ModuleType | type) or (
+                library is not sys and self._is_data(value)
+            ):
                 found.append((value, name))
-            if patches or ASSIGNS + name in self.named:
+            if patches or is_assigned:
                 self._add(holders.LibraryAttribute(library, name), name)
         return found
+
+    def _is_data(self, value: Any) -> bool:
+        home, authors = type(value).__module__, self._authors
+        return (
+            type(value) in _RECORDS
+            or authors.is_own(home)
+            or (authors.is_third_party(home) and not callable(value))
+        )
 
     def _in_module(self, module: nn.Module, deep: bool) -> list[tuple[Any, str]]:
         attributes = vars(module)

@@ -192,10 +192,34 @@ def tally_and_warning_in_a_rare_branch():
     return Case(net(block=block), state=lambda: (dict(tally), len(said)))
 
 
+def global_tensor_in_a_block_that_needs_real_ones():
+    calls, model = torch.zeros(()), net()
+
+    class Counted(Block):
+        def forward(self, x):
+            return super().forward(x) / calls.add_(1).item() * x.detach().clone().apply_(abs)
+
+    model.blocks[1] = Counted()
+    return Case(model, state=lambda: calls)
+
+
+def state_on_a_librarys_module():
+    module = types.ModuleType("pytest")
+    module.table = {"calls": 0}
+
+    def run(self, x):
+        module.table["calls"] += 1
+        return Stack.run(self, x) / module.table["calls"]
+
+    return Case(net(run))
+
+
 @pytest.mark.parametrize(
     "case",
     [
         state_that_no_name_leads_to,
+        state_on_a_librarys_module,
+        global_tensor_in_a_block_that_needs_real_ones,
         table_that_a_librarys_block_reads,
         objects_that_change_between_blocks,
         keyword_default_that_changes,
@@ -257,6 +281,14 @@ def precision_around_the_blocks(self, x):
     return x
 
 
+def flag_of_a_leaf():
+    def block(self, x, result):
+        self.large = result.norm().item() > 1
+        return result
+
+    return net(lambda self, x: Stack.run(self, x) / (1 + self.blocks[0].large), block)
+
+
 def named_routes(self, x):
     for block in self.blocks:
         x, route = block(x, None)
@@ -279,6 +311,7 @@ WHOLE = {
     "a generator that is in use": lambda: net(generator_seeded_again),
     "shares with an array": lambda: net(forward=labels_edited_through_numpy),
     "torch's precision": lambda: net(precision_around_the_blocks),
+    "shares large": flag_of_a_leaf,
     "on each element": lambda: net(lambda self, x: Stack.run(self, x * x.detach().clone().apply_(abs))),
     "a weight's gradient": lambda: net(
         lambda self, x: Stack.run(self, x * (1 + (self.head.bias.grad is None)))
