@@ -50,6 +50,8 @@ GATES = {
     "mixtral against transformers": AtLeast(floor=1.15, target=1.15, unit="x"),
     "tensor against transformers": AtLeast(floor=1.0, target=1.5, unit="x"),
     "context against Ulysses": AtLeast(floor=0.85, target=1.0, unit="x"),
+    "generation against a call for each token": AtLeast(floor=5, target=5, unit="x"),
+    "generation's time over the plain model's": AtMost(floor=1.3, target=1.3, unit="x"),
     # The training thread's CPU time over the plain model's.
     "host time at ZeRO-0": AtMost(floor=1.4, target=1.2, unit="x"),
     "host time at ZeRO-1": AtMost(floor=1.5, target=1.3, unit="x"),

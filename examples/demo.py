@@ -13,6 +13,8 @@ from pydoc_data.topics import topics
 from stagecut import StagecutError
 from stagecut.cli.training import TrainOptions, train
 
+PROMPT = "A function definition is"
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -36,6 +38,8 @@ def main() -> int:
             lr=1e-4,
             eval_fraction=0.02,
             eval_every=8,
+            sample_prompts=[PROMPT],
+            sample_tokens=32,
             log_every=2,
             save_every=0,
         )
@@ -46,6 +50,8 @@ def main() -> int:
         print(f"\nThe loss on held-out text went from {losses[0]:.3f} to {losses[-1]:.3f}.")
     if not args.output:
         print("The model was in a temporary folder. Pass --output to keep it.")
+    if written := result.samples.get(result.step):
+        print(f"\nThe tuned model writes: {PROMPT}{written[PROMPT]}")
     return 0
 
 

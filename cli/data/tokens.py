@@ -43,6 +43,28 @@ class Encoder:
         has_template = bool(self.tokenizer.chat_template) and not self.seq2seq
         return isinstance(record, Chat) or (isinstance(record, Instruction) and has_template)
 
+    def prompt(self, text: str, like: Record) -> list[int]:
+        """The tokens after which the model has learnt to answer, in data of that record's kind."""
+        if self.is_chat(like):
+            chat = Chat([{"role": "user", "content": text}], [], where="--sample-prompts")
+            ids = self.tokenizer(self.template.text(chat, 1, prompted=True), add_special_tokens=False)[
+                "input_ids"
+            ]
+        else:
+            text = (
+                Instruction(text, "", "").as_pair(self.seq2seq).prompt
+                if isinstance(like, Instruction)
+                else text
+            )
+            ids = self._ids([text])[0]
+            ids = ids if self.seq2seq else ids[: len(ids) - len(self._frame[1])]
+        if not 0 < len(ids) < self.max_length:
+            raise StagecutError(
+                f"--sample-prompts has one of {len(ids)} tokens. Give each at least 1, and fewer than "
+                f"--max-length {self.max_length}."
+            )
+        return ids  # type: ignore[no-any-return]
+
     def length(self, row: Example) -> int:
         return len(row.input_ids) + self.seq2seq * len(row.labels)
 

@@ -26,8 +26,9 @@ from stagecut.cli.train.idle_adapters import IdleAdapters
 from stagecut.cli.train.model import Trainee, load_trainee
 from stagecut.cli.train.optimizer import build_optimizer, learning_rate
 from stagecut.cli.train.options import TrainOptions
-from stagecut.cli.train.progress import Reporter, StepRecord
+from stagecut.cli.train.progress import Reporter, StepRecord, scalars_of
 from stagecut.cli.train.resume import load_newest, newest_plan
+from stagecut.cli.train.samples import samples
 from stagecut.cli.train.saving import Saver
 from stagecut.cli.train.setup import describe_run, start_pipeline
 from stagecut.cli.train.signals import StopRequest
@@ -45,6 +46,8 @@ class TrainResult:
     eval_losses: dict[int, float] = field(default_factory=dict)
     #: The signal that stopped the run early, or 0.
     signal: int = 0
+    #: By step, what the model wrote after each of the sample prompts.
+    samples: dict[int, dict[str, str]] = field(default_factory=dict)
 
 
 def is_first_rank() -> bool:
@@ -164,7 +167,8 @@ class _Loop:
         self._idle.observe()
         self.optimizer.step()
         self._pipe.zero_grad()
-        return StepRecord(step, loss, norm, rate, batch.tokens, time.perf_counter() - began)
+        metrics = scalars_of(self._pipe.metrics)
+        return StepRecord(step, loss, norm, rate, batch.tokens, time.perf_counter() - began, metrics)
 
     def _traced(self, batch: Batch, step: int) -> torch.Tensor:
         profile, path = self._pipe.profile(batch.inputs), self._folder.logs / f"trace-step-{step}.json"
@@ -173,8 +177,13 @@ class _Loop:
         return profile.loss
 
     def _evaluate(self, result: TrainResult, stop: StopRequest) -> None:
-        if not self._work.evaluation:
-            return
+        if self._work.evaluation:
+            self._measure(result, stop)
+        if self._work.prompts and not self._agreed(stop):
+            result.samples[result.step] = dict(samples(self._pipe, self._work, self._options))
+            self._reporter.sampled(result.step, result.samples[result.step])
+
+    def _measure(self, result: TrainResult, stop: StopRequest) -> None:
         rest = itertools.chain.from_iterable(self._work.evaluation)
         total, targets = 0.0, 0
         while rows := list(itertools.islice(rest, self._options.batch_size)):

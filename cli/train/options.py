@@ -102,6 +102,10 @@ class TrainOptions:
     eval_every: int | None = _option(
         "evaluation", int, None, "steps apart (default: at the start and end)", least=1
     )
+    sample_prompts: Sequence[str] = _option(
+        "evaluation", str, (), "print what the model writes after each of these", many=True
+    )
+    sample_tokens: int = _option("evaluation", int, 48, "the most that a sample has", least=1)
 
     output: Name = _option("output", str, "", "a new or empty folder, or an earlier run's to resume it")
     save_every: int = _option(
@@ -159,8 +163,12 @@ class TrainOptions:
                 "--data-weights needs one number above 0 for each name in --data. Put a pattern of files in "
                 "quotes, as in 'web/*.jsonl', to give them one weight."
             )
-        if self.eval_every and not (self.eval_data or self.eval_split or self.eval_fraction):
-            raise StagecutError("--eval-every has nothing to evaluate. Add --eval-data or --eval-fraction.")
+        if self.eval_every and not (
+            self.eval_data or self.eval_split or self.eval_fraction or self.sample_prompts
+        ):
+            raise StagecutError(
+                "--eval-every has nothing to evaluate. Add --eval-data, --eval-fraction or --sample-prompts."
+            )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError as error:

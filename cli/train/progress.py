@@ -3,11 +3,12 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from stagecut.cli.main import console, discard_output
@@ -22,6 +23,16 @@ class StepRecord:
     rate: float
     tokens: int
     seconds: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+def scalars_of(metrics: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """One number for each, read together. Counts, such as a load, give their largest over their mean."""
+    numbers = [
+        each.float().mean() if each.is_floating_point() or not each.ndim else each.max() / each.float().mean()
+        for each in metrics.values()
+    ]
+    return dict(zip(metrics, torch.stack(numbers).tolist(), strict=True)) if numbers else {}
 
 
 class Reporter:
@@ -85,6 +96,7 @@ class Reporter:
             "gradient_norm": record.gradient_norm,
             "learning_rate": record.rate,
             "tokens_per_second": record.tokens / record.seconds,
+            **record.metrics,
         }
         for name, value in scalars.items():
             self._writer.add_scalar(f"train/{name}", value, record.step)
@@ -104,6 +116,10 @@ class Reporter:
         if self._active:
             self._writer.add_scalar("eval/loss", loss, step)
             self.say(f"{self._label(step)}  eval loss {loss:.4f}  perplexity {math.exp(min(loss, 700)):.5g}")
+
+    def sampled(self, step: int, answers: Mapping[str, str]) -> None:
+        for prompt, answer in answers.items():
+            self.say(f"{self._label(step)}  sample  {prompt!r} -> {answer!r}")
 
     def _label(self, step: int) -> str:
         return f"step {step:>{len(str(self._steps))}}/{self._steps}"

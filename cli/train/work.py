@@ -38,6 +38,8 @@ class Work:
     #: What to tell the user at the start, and what streams find later.
     notes: list[str]
     remarks: Remarks
+    #: The tokens of --sample-prompts.
+    prompts: list[list[int]]
 
 
 class _Part(NamedTuple):
@@ -88,6 +90,7 @@ def load_work(options: TrainOptions, collator: Collator, show_progress: bool) ->
         encoder.end_tokens(has_chats),
         notes,
         remarks,
+        [encoder.prompt(text, like=sources[0][0].first) for text in options.sample_prompts],
     )
 
 

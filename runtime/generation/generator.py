@@ -6,6 +6,7 @@ decides by values.
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.program import Compilation
+from stagecut.compiler.rewrite.pass_manager import pass_name
 from stagecut.compiler.rng import forked_torch_rng, set_torch_rng_state, torch_rng_state
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.batches import batch_digest, digest
@@ -72,6 +74,13 @@ class Generator:
                 f"{type(self._model).__name__} has no generate method. Give it one, or call pipe(batch)."
             )
         mesh = self._mesh
+        passes = self._compilation.passes
+        if own := [pass_name(each) for each in passes if not type(each).__module__.startswith("stagecut.")]:
+            warnings.warn(
+                f"generate runs each module's own forward, so what {', '.join(own)} changed in the graph "
+                "does not apply. Overrides and replaced modules do.",
+                stacklevel=1,
+            )
         if not mesh.alone:
             is_divided = mesh.world_size > mesh.replicas
             kwargs = self._conventions.generation_arguments(self._model, kwargs, is_divided)

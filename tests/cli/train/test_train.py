@@ -21,7 +21,7 @@ from stagecut.cli.main import main
 from stagecut.cli.train.folder import RunFolder
 from stagecut.cli.train.model import load_trainee
 from stagecut.cli.train.optimizer import learning_rate
-from stagecut.cli.train.progress import Reporter
+from stagecut.cli.train.progress import Reporter, scalars_of
 from stagecut.cli.training import TrainOptions, train
 from stagecut.runtime.checkpoint import parts, read_choices
 from tests.cli.data.test_tokens import cache  # noqa: F401
@@ -417,3 +417,26 @@ def test_rates(settings):
     assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.75, 0.25])
     assert rates("linear") == pytest.approx([0.5, 1, 1, 2 / 3, 1 / 3])
     assert rates("constant") == [0.5, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("model", ["dropout", "t5"])
+def test_samples_are_the_tuned_models_and_change_no_step(settings, capsys, model):
+    sampling = {"sample_prompts": ["ab is "], "sample_tokens": 6, "eval_every": 2}
+    plain, sampled = settings(model, "plain"), settings(model, "sampled", **sampling)
+    result = train(sampled)
+    assert result.losses == train(plain).losses
+    assert list(result.samples) == [0, 2, 3]
+    kind = transformers.AutoModelForSeq2SeqLM if model == "t5" else transformers.AutoModelForCausalLM
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sampled.output)
+    prompt = torch.tensor([tokenizer("ab is ").input_ids])
+    tokens = kind.from_pretrained(sampled.output).generate(prompt, max_new_tokens=6)[0]
+    expected = tokenizer.decode(tokens if model == "t5" else tokens[6:], skip_special_tokens=True)
+    assert result.samples[3] == {"ab is ": expected}
+    assert f"step 3/3  sample  'ab is ' -> {expected!r}" in capsys.readouterr().out
+    with pytest.raises(StagecutError, match="--sample-prompts has one of 0 tokens"):
+        train(settings(model, "empty", sample_prompts=[""]))
+
+
+def test_a_load_is_logged_as_its_largest_count_over_the_mean():
+    metrics = {"load": torch.tensor([6, 1, 1, 0]), "balance_loss": torch.tensor(0.5)}
+    assert scalars_of(metrics) == {"load": 3.0, "balance_loss": 0.5}

@@ -179,3 +179,14 @@ def test_a_model_without_generate_is_refused():
     program = sc.compile(Plain(), example=(torch.ones(2, 8),), loss=lambda out, batch: out.mean())
     with pytest.raises(sc.StagecutError, match="Plain has no generate"):
         sc.Pipeline(program).generate(torch.ones(2, 8))
+
+
+def test_a_users_pass_is_said_not_to_apply():
+    def edit(ir):
+        pass
+
+    tokens = torch.arange(6).view(2, 3)
+    passes = passes_for(1, extra=[edit])
+    program = sc.compile(Handmade(), passes, example=(tokens,), loss=lambda out, batch: out.mean())
+    with pytest.warns(UserWarning, match="what edit changed in the graph"):
+        sc.Pipeline(program).generate(tokens, 1)
