@@ -20,7 +20,7 @@ class Part:
     parameters: tuple[str, ...]
     #: Among the ranks that pass the same batch, in their order.
     owner: int
-    #: Whether it is a block, and its owner also has the next one.
+    #: Whether it is a block, and its owner also has the next module.
     is_followed: bool = False
 
 
@@ -60,6 +60,6 @@ def find_parts(skeleton: Skeleton, placement: Placement, blocks: Collection[str]
     followed = {
         part
         for part, following in itertools.pairwise(parts)
-        if part.owner == following.owner and part.path in blocks and following.path in blocks
+        if part.owner == following.owner and part.path in blocks and following.module is not None
     }
     return [replace(part, is_followed=part in followed) for part in parts]

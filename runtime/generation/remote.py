@@ -75,9 +75,9 @@ class Hollow(StandIn):
         subject = args[0] if args else None
         if not isinstance(subject, Hollow) or function.__name__ not in _BOOKKEEPING:
             raise StagecutError(
-                "The model reads a layer of its cache that a block on another rank wrote. Cut so that blocks "
-                "which share a layer are on one stage, with no tensor or context axis, or generate with "
-                "use_cache=False."
+                "The model reads a layer of its cache that a block on another rank wrote. If blocks share a "
+                "layer, keep them on one stage, with no tensor or context axis. If generate copies the cache "
+                "for its result, leave out return_dict_in_generate. Or pass use_cache=False."
             )
         args, kwargs = map_tensors(_on_meta, (args, kwargs))
         result = function(*args, **kwargs)

@@ -11,7 +11,7 @@ from stagecut import StagecutError
 from stagecut.cli.data.columns import find_columns
 from stagecut.cli.data.format_1 import Format1Encoder
 from stagecut.cli.data.reading import Reading
-from stagecut.cli.data.records import to_record
+from stagecut.cli.data.records import Chat, Instruction, Text, to_record
 from stagecut.cli.data.remarks import Remarks
 from stagecut.cli.data.sources import Source
 from stagecut.cli.data.tokens import Encoder
@@ -321,3 +321,13 @@ def test_columns_that_are_already_tokens(more, expected):
 def test_wrong_tokens_are_refused(row, message):
     with pytest.raises(StagecutError, match=f"f, line 7.*{message}"):
         read(row, None)
+
+
+def test_a_samples_prompt_is_framed_as_the_data_is():
+    def prompt(like, chat_template=None):
+        encoder = Encoder(byte_tokenizer(chat_template), 256, 300)
+        return encoder.tokenizer.decode(encoder.prompt("q", like))
+
+    assert prompt(Chat([Q, A], [1]), template()) == "<user>q$<assistant>"
+    assert prompt(Instruction("i", "", "o")).endswith("### Instruction:\nq\n\n### Response:\n")
+    assert prompt(Text("t"), template()).strip() == "q"

@@ -71,8 +71,8 @@ def on_two_ranks():
             pipe.generate(**prompts(), max_new_tokens=tokens, min_new_tokens=tokens)
         return len(sent)
 
-    # The embedding, each stage's blocks, the norm and the head.
-    assert messages(4) - messages(3) == 5
+    # The embedding, each stage's blocks, and the head.
+    assert messages(4) - messages(3) == 4
 
 
 def test_stages_give_the_models_tokens_and_train_on(ranks):

@@ -123,3 +123,20 @@ def test_bf16_computes_as_the_rounded_model_does(ranks):
     in_bf16(2, 0)
     ranks.run(2, in_bf16, 2, 0)
     ranks.run(2, in_bf16, 1, 3)
+
+
+def read_anothers_cache():
+    model = built("llama")
+
+    def peek(module, args, kwargs):
+        for cache in (each for each in kwargs.values() if isinstance(each, transformers.Cache)):
+            cache.layers[0].keys.sum()
+
+    pipe = sc.Pipeline(sc.compile(model, passes_for(2, cuts=["model.layers.2"]), example=batch_for("llama")))
+    model.model.layers[3].self_attn.register_forward_pre_hook(peek, with_kwargs=True)
+    with pytest.raises(sc.StagecutError, match="reads a layer of its cache that a block on another rank"):
+        pipe.generate(**prompts(), max_new_tokens=2)
+
+
+def test_a_block_never_computes_with_the_shape_of_anothers_cache(ranks):
+    ranks.run(2, read_anothers_cache)
