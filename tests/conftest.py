@@ -28,6 +28,7 @@ SLOW = {
     "runtime/test_architectures.py",
     "runtime/test_images.py",
     "runtime/checkpoint/test_failures.py",
+    "runtime/generation/test_generate.py",
     "runtime/generation/test_layouts.py",
     "runtime/job/test_failures.py",
     "runtime/programs/test_indirect_state.py",

@@ -288,7 +288,7 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     with session.recording():
         output = session.fake_model.modules[""](*args, **kwargs)
         loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
-        returned, measured, metrics = loss, None, {}
+        returned, measured, metrics = loss, None, dict[str, torch.Tensor]()
         if objective.loss is not None and with_loss and not no_loss:
             returned, targets = _record_users(session, "loss=", objective.loss, output, fake_batch)
             with trace.paused():

@@ -122,7 +122,12 @@ class Generator:
     def _completed(self, value: Any) -> Any:
         """With every rank's entries in its caches. It also checks that the ranks chose the same tokens."""
         channel, tensors = self._channel, list[Tensor]()
-        replace_tensors(value, lambda tensor: (tensors.append(tensor), tensor)[1], set())
+
+        def listed(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return tensor
+
+        replace_tensors(value, listed, set())
         owners = {at: each.owner for at, each in enumerate(tensors) if isinstance(each, Hollow)}
         tokens = batch_digest([each for each in tensors if not each.is_floating_point()])
         identities, missing = zip(

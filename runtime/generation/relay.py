@@ -67,6 +67,7 @@ class Relay:
             for name in part.parameters:
                 layout = placement.layouts[name]
                 stand_in = Remote.shaped(layout.shape, layout.compute_dtype, device)
+                vars(stand_in).update(vars(model.get_parameter(name)))
                 stand_in.fetch = functools.partial(self._fetch_weight, part, name)
                 self._stand_ins.setdefault(name, stand_in)
         #: The weights that the glue has read, which every rank now has.

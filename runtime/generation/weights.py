@@ -51,6 +51,8 @@ class PartWeights:
             for name, layout in placement.layouts.items()
             if layout.shardings or layout.owner or (store.gathers and layout.zero_dim is not None)
         }
+        #: The attributes that the model may have set on them, and may read.
+        self._tags = {name: vars(model.get_parameter(name)) for name in self._divided}
         own = [part for part in parts if part.owner == own_place]
         self._kept: Weights = {
             name: model.get_parameter(name)
@@ -94,7 +96,8 @@ class PartWeights:
     def _serve(self, wanted: Part | None) -> tuple[bool, Weights]:
         """Gathers what any replica asks for. Returns whether one did, and this one's weights."""
         own = set() if wanted is None else {self._streamed[wanted]}
-        asked, weights = combine(own, operator.or_, self._mesh.host_group), {}
+        asked = combine(own, operator.or_, self._mesh.host_group)
+        weights: Weights = {}
         for number in sorted(asked):
             gathered = self._gather(self._parts[number])
             weights = gathered if number in own else weights
@@ -117,4 +120,7 @@ class PartWeights:
             sum_in_place([as_bytes(whole) for whole in wholes.values()], group)
         if part.owner != self._place:
             return {}
-        return {name: nn.Parameter(whole, requires_grad=False) for name, whole in wholes.items()}
+        for name in names:
+            wholes[name] = nn.Parameter(wholes[name], requires_grad=False)
+            vars(wholes[name]).update(self._tags[name])
+        return wholes

@@ -12,10 +12,10 @@ from tests.support.layouts import passes_for
 from tests.support.models import batch_for, tiny
 
 
-def generate(stages, zero):
+def generate(stages, options):
     model = sharpened(tiny("llama"))
     reference = copy.deepcopy(model).cuda()
-    pipe = sc.Pipeline(sc.compile(model, passes_for(stages), example=batch_for("llama")), zero=zero)
+    pipe = sc.Pipeline(sc.compile(model, passes_for(stages), example=batch_for("llama")), **options)
     on_gpu = {key: each.cuda() for key, each in prompts().items()}
     assert_generates_alike(pipe, reference, on_gpu, MODES if stages > 1 else ["greedy"])
     tokens = pipe.generate(**prompts(), max_new_tokens=3)
@@ -23,8 +23,8 @@ def generate(stages, zero):
 
 
 def test_stages_and_gathered_weights_give_the_models_tokens(gpus):
-    gpus.run(2, generate, 2, 0)
-    gpus.run(2, generate, 1, 3)
+    gpus.run(2, generate, 2, {})
+    gpus.run(2, generate, 1, {"zero": 3, "offload_optimizer": True})
 
 
 def count_syncs():
