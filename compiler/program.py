@@ -53,7 +53,7 @@ class Compilation:
         check_passes(passes)
         self.model, self.passes, self.objective = model, tuple(passes), objective
         self.example, self.assumed, self.target = example, assumed, target
-        self._substitutions = Substitutions(earlier._substitutions if earlier else None)
+        self._substitutions: Substitutions = Substitutions(earlier._substitutions if earlier else None)
         self._traced: dict[Any, Any] = earlier._traced if earlier else {}
         self.lessons = Lessons()
         for _ in range(len(passes) + _SPARE_RESTARTS):
