@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 _SETS_ARITHMETIC = re.compile("^_?set_.*(precision|tf32|denormal)")
 #: The functions that write to a file, with the parameter that names it and the ending that they may add.
 _WRITERS = {
-    inspect.unwrap(function).__code__: (parameter, ending)
+    inspect.unwrap(cast(Any, function)).__code__: (parameter, ending)
     for function, parameter, ending in [
         (Path.open, "self", ""),
         (torch.save, "f", ""),

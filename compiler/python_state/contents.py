@@ -120,7 +120,7 @@ class Draws(Holder):
                 return value.get_state().numpy().tobytes()
         if isinstance(value, np.random.RandomState):
             return value.get_state(False)
-        return getattr(value, "bit_generator", value).state
+        return bits_of(value).state
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         return () if _equal(old, new) else WHOLE
@@ -130,7 +130,7 @@ class Draws(Holder):
         if isinstance(value, random.Random):
             value.setstate(state)
         elif isinstance(value, np.random.Generator | np.random.BitGenerator):
-            getattr(value, "bit_generator", value).state = state
+            bits_of(value).state = state
         elif isinstance(value, torch.Generator):
             value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         else:
@@ -168,6 +168,10 @@ class Cache(Holder):
         known = set(map(id, state))
         for key in [each for each in self._table if id(each) not in known]:
             del self._table[key]
+
+
+def bits_of(generator: np.random.Generator | np.random.BitGenerator) -> np.random.BitGenerator:
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
 def as_table(state: list[Any]) -> dict[Any, Any]:

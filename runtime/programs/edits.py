@@ -34,7 +34,7 @@ class Edits:
     def _accept(self) -> None:
         self._skeleton.follow_weightless()
         self._modules = list(self._skeleton.modules.values())
-        self._kinds = list(dict.fromkeys(map(type, self._modules)))
+        self._kinds = list(dict.fromkeys(type(each) for each in self._modules))
         self._ids = self._identities()
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
