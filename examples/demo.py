@@ -51,7 +51,7 @@ def main() -> int:
     if not args.output:
         print("The model was in a temporary folder. Pass --output to keep it.")
     if written := result.samples.get(result.step):
-        print(f"\nThe tuned model writes: {PROMPT}{written[PROMPT]}")
+        print(f"\nThe tuned model writes: {PROMPT}{written[PROMPT].rstrip()}")
     return 0
 
 
