@@ -1,5 +1,7 @@
 """Compile an unmodified PyTorch model into a parallel training job."""
 
+from typing import TYPE_CHECKING, Any
+
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.hardware.cluster import Cluster
 from stagecut.compiler.ir.ir import IR
@@ -13,6 +15,10 @@ from stagecut.compiling import compile
 from stagecut.pipeline import Pipeline
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.optim import Muon
+
+if TYPE_CHECKING:
+    from stagecut.trainer.trainer import Trainer as Trainer
+    from stagecut.trainer.trainer import pipelined as pipelined
 
 __all__ = [
     "IR",
@@ -29,3 +35,12 @@ __all__ = [
     "Target",
     "compile",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two import transformers, which is optional."""
+    if name not in ("Trainer", "pipelined"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from stagecut.trainer import trainer
+
+    return getattr(trainer, name)

@@ -48,7 +48,7 @@ def compile(
     refuse_if_taken(model)
     observer = None if debug is None else PassPrinter(debug)
     if passes is None:
-        passes = [LeafFusion(), BlockGrouping(), FuseKernels(), StageAssignment()]
+        passes = default_passes()
     if not isinstance(passes, list | tuple):
         raise StagecutError(f"passes= is a {type(passes).__name__}. Pass a list, in the order to run them.")
     conventions = conventions_for(model)
@@ -73,6 +73,10 @@ def compile(
     if target is not None:
         compilation.check_fits()
     return Program(compilation)
+
+
+def default_passes() -> list[PassLike]:
+    return [LeafFusion(), BlockGrouping(), FuseKernels(), StageAssignment()]
 
 
 @contextlib.contextmanager

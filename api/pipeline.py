@@ -34,8 +34,10 @@ from stagecut.runtime.job.mesh import Mesh, join_job, pick_device
 from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import begin_in_train_mode, mark_taken
 from stagecut.runtime.optim.refusals import refuse_lbfgs, refuse_unfit_optimizers
+from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import shared_plan, warn_if_planned_differently
+from stagecut.runtime.step.call import Call
 from stagecut.runtime.step.engine import Engine
 from stagecut.runtime.step.profile import Profile
 from stagecut.runtime.step.steps import Goal
@@ -199,6 +201,15 @@ class Pipeline:
         """
         with self._watch.guard():
             return self._engine.generate(args, kwargs)
+
+    @property
+    def _is_busy(self) -> bool:
+        """Whether a call of the model comes from one of these methods."""
+        return self._engine.is_busy
+
+    def _call(self, call: Call, share: bool = True) -> list[tuple[Variant, list[torch.Tensor]]]:
+        with self._watch.guard():
+            return self._engine.call(call, share)
 
     @property
     def training(self) -> bool:

@@ -14,6 +14,7 @@ FOLDERS = ("api", "cli", "compiler", "passes", "runtime")
 PRIVATE_MODULES = {
     "api/adapter/private.py": "tests/adapter/test_private.py",
     "api/testing/transfers.py": "tests/test_counts.py",
+    "api/trainer/private.py": "tests/trainer/test_private.py",
     "compiler/private/dispatch.py": "tests/compiler/private/test_dispatch.py",
     "compiler/private/modules.py": "tests/compiler/private/test_modules.py",
     "compiler/private/tensors.py": "tests/compiler/private/test_tensors.py",

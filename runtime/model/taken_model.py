@@ -58,7 +58,7 @@ class DirectCalls:
     """Refuses the model's methods that need all of its weights, on a rank that lacks some."""
 
     def __init__(self, model: nn.Module, shards: Mapping[str, Shard], offload: bool) -> None:
-        self._in_step = False
+        self.in_step = False
         parts = {
             each.parameter
             for each in shards.values()
@@ -76,11 +76,11 @@ class DirectCalls:
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
         """Goes around a step, which brings each weight to where it is used."""
-        self._in_step = True
+        self.in_step = True
         try:
             yield
         finally:
-            self._in_step = False
+            self.in_step = False
 
     def _forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._refuse("forward")
@@ -95,7 +95,7 @@ class DirectCalls:
         return guarded
 
     def _refuse(self, name: str) -> None:
-        if not self._in_step:
+        if not self.in_step:
             raise StagecutError(
                 f"The model's own {name} needs all of its weights, but a Pipeline has taken it over and this "
                 f"rank holds only a part of them on its device. {_FIXES[name]}"

@@ -55,6 +55,10 @@ class Variant:
     #: Within it, Python state is as this microbatch's forward pass left it.
     in_backward: Callable[[], AbstractContextManager[None]] = nullcontext
 
+    @property
+    def result_specs(self) -> list[TensorSpec]:
+        return [spec_of(node) for node in self.pieces[-1].results]
+
 
 class Variants:
     def __init__(

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.model.placement import Placement
-from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.partition.placing import units_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.rng import forked_torch_rng
@@ -39,6 +38,7 @@ from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.call import Call
 from stagecut.runtime.step.environment import environment_of
 from stagecut.runtime.step.executor import Execution
 from stagecut.runtime.step.metrics import StepMetrics
@@ -77,6 +77,10 @@ class Engine:
         doubles = any(each.dtype == torch.float64 for each in compilation.placement.parameters.values())
         self._loss_dtype = torch.float64 if doubles else torch.float32
 
+    @property
+    def is_busy(self) -> bool:
+        return self._direct_calls.in_step
+
     def profile(self, batch: Any) -> Profile:
         mesh, compilation = self._mesh, self._compilation
         barrier(mesh.host_group)
@@ -104,7 +108,9 @@ class Engine:
     def outputs(self, batch: Any) -> list[Any]:
         jobs, results = self._run(batch, Goal.FORWARD, 1.0, _untimed)
         return [
-            self._shared_output(job, results.get(index, [])) for index, job in enumerate(jobs) if job.share
+            unflatten(job.variant.output_layout, self._shared_results(job, results.get(index, [])))
+            for index, job in enumerate(jobs)
+            if job.share
         ]
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,21 +123,29 @@ class Engine:
         ):
             return self._generator.generate(args, kwargs)
 
+    def call(self, call: Call, share: bool) -> list[tuple[Variant, list[torch.Tensor]]]:
+        """Each microbatch's program and results. Without `share` only the last stage has the results."""
+        jobs, results = self._run(call, Goal.TRAIN_STEP if call.gradients else Goal.FORWARD, 1.0, _untimed)
+        found = [(job, results.get(index, [])) for index, job in enumerate(jobs[: len(call)])]
+        return [(job.variant, self._shared_results(job, own) if share else own) for job, own in found]
+
     def _run(
         self, batch: Any, goal: Goal, scale: float, mark: Mark
     ) -> tuple[list[MicrobatchRun], dict[int, list[torch.Tensor]]]:
         train, mesh, store = goal is Goal.TRAIN_STEP, self._mesh, self._store
+        is_call = isinstance(batch, Call)
+        with_grad = train or (is_call and torch.is_grad_enabled())
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._direct_calls.allowed())
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(train))
-            if not train:
+            stack.enter_context(torch.set_grad_enabled(with_grad))
+            if not (train or is_call):
                 stack.enter_context(self._evaluating())
             jobs = self.planner.prepare(batch, goal, scale)
             if self._compilation.skeleton.frozen != self._frozen:
                 self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
-            if not mesh.alone and (train or (mesh.width > 1 and any(map(_draws, jobs)))):
+            if not (mesh.alone or is_call) and (train or (mesh.width > 1 and any(map(_draws, jobs)))):
                 stack.enter_context(self._own_randomness())
             transport = Transport(mesh, self._watch, self._piece_stages, jobs)
             execution = Execution(
@@ -169,9 +183,9 @@ class Engine:
         for function in self._compilation.ir.after_steps if train else ():
             function(self._model, self.metrics)
 
-    def _shared_output(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> Any:
+    def _shared_results(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         group, device = self._mesh.pipeline_group, self._mesh.device
-        specs = [spec_of(node) for node in job.variant.pieces[-1].results]
+        specs = job.variant.result_specs
         if group:
             shapes = [spec.shape for spec in specs]
             if any(spec.dynamic for spec in specs):
@@ -186,7 +200,7 @@ class Engine:
             ]
             for tensor in tensors:
                 dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
-        return unflatten(job.variant.output_layout, tensors)
+        return tensors
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -21,11 +21,13 @@ from stagecut.compiler.ir.effects import effects_muted
 from stagecut.compiler.ir.reports import reporting_to
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.private.modules import buffers_of
+from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.metrics import StepMetrics
+from stagecut.runtime.step.call import as_tensor
 from stagecut.runtime.step.steps import Goal, MicrobatchRun
 from stagecut.runtime.step.stopwatch import Mark, Phase
 from stagecut.runtime.step.transport import Transport
@@ -37,7 +39,7 @@ class _InFlight:
 
     received: dict[int, list[torch.Tensor]]
     sent: dict[int, list[torch.Tensor]]
-    loss: torch.Tensor | None
+    results: list[torch.Tensor]
 
 
 @dataclass
@@ -99,7 +101,7 @@ class Execution:
         run = job.variant.interpreters[piece.index]
         if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
             self._prepared[piece.index] = run, run.prepare()
-        flight = _InFlight({}, {}, None)
+        flight = _InFlight({}, {}, [])
         for source, nodes in piece.receives.items():
             values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)
             for node, value in zip(nodes, values, strict=True):
@@ -108,10 +110,15 @@ class Execution:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
+        # A forward that has gradients enabled and no backward will be run again.
+        is_trial = torch.is_grad_enabled() and self.goal is not Goal.TRAIN_STEP
         with (
             self.store.forward(piece.index),
             reporting_to(functools.partial(self.metrics.add, job.share)),
-            self._without_effects(job) if not job.share else contextlib.nullcontext(),
+            self._without_effects(job) if is_trial or not job.share else contextlib.nullcontext(),
+            contextlib.nullcontext()
+            if job.seed is None
+            else forked_torch_rng(self.device, job.seed + piece.index),
         ):
             outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
@@ -125,18 +132,20 @@ class Execution:
                 flight.sent[target] = trained
         if results := list(outputs):
             self.results[action.microbatch] = [result.detach() for result in results]
-            flight.loss = results[0]
+            flight.results = results
         if self.goal is Goal.TRAIN_STEP:
             self._in_flight[action.piece, action.microbatch] = flight
 
     def _backward(self, action: Action) -> None:
         key = (action.piece, action.microbatch)
         flight = self._in_flight.pop(key)
-        seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        if flight.loss is not None:
-            seeds.append(
-                (flight.loss, torch.full_like(flight.loss, self.scale * self.jobs[action.microbatch].share))
-            )
+        job = self.jobs[action.microbatch]
+        given = [self.scale * job.share] if job.gradients is None else job.gradients
+        seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = [
+            (result, as_tensor(gradient, result))
+            for result, gradient in zip(flight.results, given, strict=False)
+            if gradient is not None
+        ]
         for target, sent in flight.sent.items():
             gradients = self.transport.take(Transfer(action.piece, target, action.microbatch, True), action)
             for root, gradient in zip(sent, gradients, strict=True):

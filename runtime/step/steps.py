@@ -21,6 +21,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.call import Call, Gradient
 from stagecut.runtime.step.collective_order import Orders, require_same_order
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
 from stagecut.runtime.step.routes import Route, Routes
@@ -50,6 +51,9 @@ class MicrobatchRun:
     tensors: list[torch.Tensor]
     #: Its share of the step's loss. A filler has none: it only keeps this replica in step with the others.
     share: float
+    #: Under a `Call`: the gradients of its results, and the seed of its draws.
+    gradients: Sequence[Gradient] | None = None
+    seed: int | None = None
 
 
 class _Tally(NamedTuple):
@@ -82,10 +86,15 @@ class StepPlanner:
         self._connected: set[tuple[Link, ...]] = set()
 
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
-        with Choice(self._variants, with_loss=goal is not Goal.FORWARD) as choice:
+        with_loss = batch.with_loss if isinstance(batch, Call) else goal is not Goal.FORWARD
+        with Choice(self._variants, with_loss) as choice:
             jobs = self._prepare(batch, goal, scale, choice)
         #: Goes around the step that was prepared last.
         self.audited = choice.audited
+        if isinstance(batch, Call):
+            for index, gradients in enumerate(batch.gradients_for([job.variant for job in jobs])):
+                jobs[index].gradients = gradients
+                jobs[index].seed = digest((batch.seed, self._mesh.data_rank, index))
         return jobs
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
@@ -160,7 +169,7 @@ class StepPlanner:
 
     def _microbatches(self, batch: Any, goal: Goal) -> list[Microbatch]:
         objective, model = self._compilation.objective, self._compilation.model
-        if goal is Goal.FORWARD:
+        if goal is Goal.FORWARD or isinstance(batch, Call):
             whole = batch if isinstance(batch, Microbatches) else [plain_batch(batch)]
             return [Microbatch(each, 1.0) for each in whole]
         by_row = (

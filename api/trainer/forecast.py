@@ -1,0 +1,73 @@
+"""Foresees the gradients of a call's results, so that its backward pass need not wait for the loss."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from stagecut.runtime.step.call import Gradient
+
+#: Two numbers this close differ by fp32 rounding.
+_TOLERANCE = 1e-6
+
+
+class Forecast:
+    """For a loss that is a sum of the results, such as the mean of log-probabilities.
+
+    Each result's gradient is then one number: a constant over one of the step's `divisors`, such as its
+    count of tokens. Steps rule divisors out, and there is a forecast when those that remain agree.
+    """
+
+    def __init__(self) -> None:
+        #: For each result, the constant that goes with each remaining divisor. None if it has no gradient.
+        self._constants: list[dict[int, float] | None] | None = None
+        self._has_failed = False
+
+    def expect(self, divisors: Sequence[float]) -> list[float | None] | None:
+        if self._has_failed or self._constants is None:
+            return None
+        expected: list[float | None] = []
+        for constants in self._constants:
+            values = [constant / divisors[place] for place, constant in (constants or {}).items()]
+            if not all(is_close(values[0], each) for each in values):
+                return None
+            expected.append(values[0] if values else None)
+        return expected
+
+    def learn(self, gradients: Sequence[Gradient], divisors: Sequence[float]) -> None:
+        if self._has_failed:
+            return
+        seen = [
+            None if each is None else {place: _number(each) * by for place, by in enumerate(divisors)}
+            for each in gradients
+        ]
+        before = seen if self._constants is None else self._constants
+        self._constants = [
+            new and {place: value for place, value in (old or {}).items() if is_close(value, new[place])}
+            for old, new in zip(before, seen, strict=False)
+        ]
+        has_same_results = [each is None for each in before] == [each is None for each in seen]
+        self._has_failed = not has_same_results or {} in self._constants or not any(seen)
+
+
+def is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_TOLERANCE)
+
+
+def shortfall(gradient: Gradient, expected: float | None) -> Gradient:
+    """What must still be sent back after `expected` was. A backward pass is linear in it."""
+    if expected is None:
+        return gradient
+    if gradient is None:
+        return -expected
+    return None if is_close(_number(gradient), expected) else gradient - expected
+
+
+def _number(gradient: torch.Tensor | float) -> float:
+    """The value of all its elements, or NaN if they differ."""
+    if not isinstance(gradient, torch.Tensor):
+        return gradient
+    if gradient.is_complex() or not gradient.numel():
+        return math.nan
+    least, most = torch.stack(gradient.aminmax()).tolist()
+    return most if least == most else math.nan

@@ -1,0 +1,276 @@
+"""Makes a call of the model run on its pipeline, so that the code around the call needs no change.
+
+Every rank gets the whole output and computes the whole loss. The backward pass of the loss stops at the
+output. Then the pipeline runs the microbatches again, forward and backward, with the gradients that arrived
+there. If those could be foreseen, the first run has done that already.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.objective import Objective
+from stagecut.compiler.model.overrides import set_forward
+from stagecut.compiler.structure import unflatten
+from stagecut.pipeline import Pipeline
+from stagecut.runtime.batches import digest
+from stagecut.runtime.programs.variants import Variant
+from stagecut.runtime.step.call import Call, Gradient
+from stagecut.trainer.forecast import Forecast, shortfall
+from stagecut.trainer.rows import Rows
+
+#: How many elements of a result are compared between the two runs.
+_SAMPLE = 1024
+
+
+@dataclass(eq=False)
+class _Record:
+    """What it takes to run a call again."""
+
+    rows: Rows
+    with_loss: bool
+    seed: int
+    modes: dict[nn.Module, bool]
+    #: The dtype of the caller's autocast, if it had one.
+    autocast: torch.dtype | None
+    number: int
+    #: The gradients that the first run sent back, and those that the loss has.
+    expected: list[float | None] | None = None
+    gradients: list[Gradient] = field(default_factory=list)
+    lesson: Callable[[Sequence[Gradient]], None] | None = None
+    samples: list[torch.Tensor] = field(default_factory=list)
+
+
+class _Results(torch.autograd.Function):
+    """Joins tensors from the pipeline to the caller's autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, results: Any, trained: Any, receive: Any) -> Any:
+        ctx.receive = receive
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(each for each, has in zip(results, trained, strict=True) if not has))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        ctx.receive(gradients)
+        return None, None, None, None
+
+
+class ModelCalls:
+    """Takes over `forward` and `generate` of a pipeline's model. All ranks make the same calls."""
+
+    def __init__(
+        self, model: nn.Module, pipe: Pipeline, objective: Objective, in_bf16: bool, step: Callable[[], Any]
+    ) -> None:
+        """`step()` names the current optimizer step. Random draws follow from it, so a run can resume."""
+        self.pipe, self._model, self._objective, self._in_bf16 = pipe, model, objective, in_bf16
+        self._step, self._draws = step, (None, itertools.count())
+        self._numbers = itertools.count()
+        self._wants_loss = False
+        #: During a training step: its divisors, and how many calls with gradients it has made.
+        self._training: tuple[Sequence[float], Iterator[int]] | None = None
+        self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
+        self._pending: set[_Record] = set()
+        set_forward(model, functools.partial(self._forward, model.forward))
+        if generate := getattr(model, "generate", None):
+            vars(model)["generate"] = functools.partial(self._generate, generate)
+        for path, part in model.named_modules():
+            if path and isinstance(part, PreTrainedModel):
+                set_forward(part, functools.partial(self._part_forward, path, part.forward))
+
+    @contextlib.contextmanager
+    def only_loss(self) -> Iterator[None]:
+        """Within it the model returns `{"loss": ...}`, and its logits stay where they are."""
+        self._wants_loss = True
+        try:
+            yield
+        finally:
+            self._wants_loss = False
+
+    @contextlib.contextmanager
+    def training_step(self, divisors: Sequence[float]) -> Iterator[None]:
+        """Goes around a loss and its backward pass. `divisors` are what the loss may be divided by."""
+        self._training = divisors, itertools.count()
+        try:
+            yield
+            self.finish_backward()
+        finally:
+            self._training = None
+            self._pending.clear()
+
+    def _casting(self, autocast: torch.dtype | None) -> torch.autocast:
+        return torch.autocast(self.pipe.device.type, autocast, enabled=autocast is not None)
+
+    def _autocast(self) -> torch.dtype | None:
+        """Under bf16 the pipeline's own precision takes the place of accelerate's autocast."""
+        kind = self.pipe.device.type
+        is_on = torch.is_autocast_enabled(kind) and not self._in_bf16
+        return torch.get_autocast_dtype(kind) if is_on else None
+
+    def _generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.pipe._is_busy:
+            return inner(*args, **kwargs)
+        with self._casting(self._autocast()):
+            return self.pipe.generate(*args, **kwargs)
+
+    def _part_forward(self, path: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.pipe._is_busy:
+            raise StagecutError(
+                f"{path} was called by itself, but only calls of the whole model run on the pipeline. Call "
+                "the model, and have its forward return what you need, as output_hidden_states=True does."
+            )
+        return inner(*args, **kwargs)
+
+    def _forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.pipe._is_busy:
+            return inner(*args, **kwargs)
+        record = self._record(args, kwargs)
+        if torch.is_grad_enabled() and self._training:
+            self._foresee(record, (record.with_loss, len(args), *kwargs))
+        variants, parts = self._run(record, record.expected, share=True)
+        results = record.rows.join(variants, parts)
+        if self._in_bf16:
+            results = [each.float() if each.dtype == torch.bfloat16 else each for each in results]
+        trained = [spec.requires_grad for spec in variants[0].result_specs]
+        if torch.is_grad_enabled() and any(trained):
+            record.samples, record.gradients = _samples(parts), [None] * len(results)
+            anchor = torch.zeros((), device=self.pipe.device, requires_grad=True)
+            results = _Results.apply(anchor, results, trained, functools.partial(self._receive, record))
+        return {"loss": results[0]} if record.with_loss else unflatten(variants[0].output_layout, results)
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Record:
+        named = self._objective.by_name(self._model, args) if args else {}
+        if kwargs and not isinstance(named, dict):
+            raise StagecutError("The model got both *args and keywords. Give all its inputs in one way.")
+        batch = named | kwargs if kwargs else named
+        rows = Rows(self._model, self._objective, batch, self.pipe._engine.planner.microbatches)
+        if self._wants_loss:
+            rows.drop_unlabelled()
+        if self._draws[0] != self._step():
+            self._draws = self._step(), itertools.count()
+        # An evaluation must not shift the draws of the step after it.
+        seed = digest((self._step(), next(self._draws[1]) if self._model.training else -1))
+        modes = _modes_of(self._model)
+        return _Record(rows, self._wants_loss, seed, modes, self._autocast(), next(self._numbers))
+
+    def _foresee(self, record: _Record, kind: Hashable) -> None:
+        assert self._training
+        divisors, counter = self._training
+        forecast = self._forecasts[next(counter), kind]
+        record.lesson = functools.partial(forecast.learn, divisors=divisors)
+        expected = forecast.expect(divisors)
+        if all(self.pipe.gather(expected is not None)):
+            record.expected = expected
+        self._pending.add(record)
+
+    def _run(
+        self, record: _Record, gradients: Sequence[Gradient] | None, share: bool
+    ) -> tuple[list[Variant], list[list[torch.Tensor]]]:
+        split = None
+        if gradients is not None:
+            # The pipeline sums over replicas, where data parallelism takes the mean.
+            scaled = [None if each is None else each / self.pipe.data_size for each in gradients]
+            split = functools.partial(record.rows.gradients, scaled)
+        with self._casting(record.autocast):
+            found = self.pipe._call(
+                Call(record.rows.microbatches, record.with_loss, record.seed, split), share
+            )
+        return [variant for variant, _ in found], [results for _, results in found]
+
+    def _receive(self, record: _Record, gradients: Sequence[torch.Tensor | None]) -> None:
+        record.gradients = [
+            old if new is None else new if old is None else old + new
+            for old, new in zip(record.gradients, gradients, strict=True)
+        ]
+        self._pending.add(record)
+
+    def finish_backward(self) -> None:
+        """Collective. Sends the gradients that have reached the calls' results through the pipeline."""
+        records, self._pending = sorted(self._pending, key=lambda each: each.number), set()
+        for record in records:
+            gradients, expected = record.gradients, record.expected or []
+            if record.lesson:
+                record.lesson(gradients)
+            record.gradients, record.expected, record.lesson = [None] * len(gradients), None, None
+            padded = itertools.chain(expected, itertools.repeat(None))
+            missing = [shortfall(each, sent) for each, sent in zip(gradients, padded, strict=False)]
+            if any(self.pipe.gather(any(each is not None for each in missing))):
+                self._run_again(record, missing, is_correction=bool(expected))
+
+    def _run_again(self, record: _Record, gradients: list[Gradient], is_correction: bool) -> None:
+        with kept_modes(self._model), torch.enable_grad():
+            _set_modes(record.modes)
+            _, parts = self._run(record, gradients, share=False)
+        samples = _samples(parts)
+        is_spoilt = is_correction and not all(each.isfinite().all() for each in samples)
+        differs = bool(samples) and any(map(_differs, record.samples, samples))
+        verdicts = self.pipe.gather((is_spoilt, differs))
+        if any(spoilt for spoilt, _ in verdicts):
+            raise StagecutError(
+                "The model's output is not finite, and its gradients were added before the loss left it out. "
+                "Remove the batch that causes it, and resume from a checkpoint."
+            )
+        if any(changed for _, changed in verdicts):
+            raise StagecutError(
+                "The model gave another output when its call was repeated for the backward pass. Leave its "
+                "weights, adapters and attributes as they are between a call with gradients and the backward "
+                "pass, and draw random numbers with torch's default generator."
+            )
+
+    def refuse_direct_reads(self, loss: torch.Tensor) -> None:
+        """A rank has only some weights, and nothing would sum such a gradient over the replicas."""
+        names = {id(each): name for name, each in self._model.named_parameters()}
+        seen, ahead = set(), [loss.grad_fn]
+        while ahead:
+            if (node := ahead.pop()) is not None and node not in seen:
+                seen.add(node)
+                ahead += [following for following, _ in node.next_functions]
+                if name := names.get(id(getattr(node, "variable", None))):
+                    raise StagecutError(
+                        f"The loss reads {name} outside a call of the model, where a rank may not have it. "
+                        "Compute that term in the model's forward, and return it."
+                    )
+
+
+@contextlib.contextmanager
+def kept_modes(model: nn.Module) -> Iterator[None]:
+    modes = _modes_of(model)
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _modes_of(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        if module.training != training:
+            module.training = training
+
+
+def _samples(parts: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    flat = [each.flatten() for results in parts for each in results if each.is_floating_point()]
+    # An odd stride does not keep to one column.
+    return [each[:: len(each) // _SAMPLE | 1].clone() for each in flat]
+
+
+def _differs(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Kernels that add in no fixed order change last bits, and so may send a few tokens to other experts."""
+    if first.shape != second.shape:
+        return True
+    tolerance = max(1e-3, 8 * torch.finfo(first.dtype).eps)
+    apart = ~torch.isclose(first, second.to(first), rtol=tolerance, atol=0, equal_nan=True)
+    return bool(2 * apart.sum() > first.count_nonzero().clamp(min=1))
