@@ -81,6 +81,8 @@ class ModelCalls:
         self._training: tuple[Sequence[float], Iterator[int]] | None = None
         self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
         self._pending: set[_Record] = set()
+        #: Whether a pass changes the model after each backward pass, so that no call can be repeated then.
+        self._moves_on = bool(pipe._engine.after_steps)
         set_forward(model, functools.partial(self._forward, model.forward))
         if generate := getattr(model, "generate", None):
             vars(model)["generate"] = functools.partial(self._generate, generate)
@@ -168,7 +170,7 @@ class ModelCalls:
         divisors, counter = self._training
         forecast = self._forecasts[next(counter), kind]
         record.lesson = functools.partial(forecast.learn, divisors=divisors)
-        expected = forecast.expect(divisors)
+        expected = None if self._moves_on else forecast.expect(divisors)
         if all(self.pipe.gather(expected is not None)):
             record.expected = expected
         self._pending.add(record)
@@ -197,6 +199,11 @@ class ModelCalls:
     def finish_backward(self) -> None:
         """Collective. Sends the gradients that have reached the calls' results through the pipeline."""
         records, self._pending = sorted(self._pending, key=lambda each: each.number), set()
+        if self._moves_on and len(records) > 1:
+            raise StagecutError(
+                "The loss calls the model several times, and a pass such as ExpertLoad(bias_rate=) would "
+                "change it between their backward passes. Stack the inputs into one call."
+            )
         for record in records:
             gradients, expected = record.gradients, record.expected or []
             if record.lesson:

@@ -69,6 +69,7 @@ class Engine:
         self._shared_memory = shared
         self.planner = StepPlanner(compilation, mesh, store, environment)
         self._steps = functools.lru_cache(maxsize=64)(functools.partial(_steps_for, compilation, mesh))
+        self.after_steps = compilation.ir.after_steps
         self.metrics: dict[str, torch.Tensor] = {}
         self._frozen: frozenset[str] | None = None
         self._is_as_planned = functools.lru_cache(maxsize=64)(
@@ -180,7 +181,7 @@ class Engine:
     @torch.no_grad()
     def _publish(self, metrics: StepMetrics, train: bool) -> None:
         self.metrics = metrics.of_the_job() if self.planner.reports else {}
-        for function in self._compilation.ir.after_steps if train else ():
+        for function in self.after_steps if train else ():
             function(self._model, self.metrics)
 
     def _shared_results(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -26,8 +26,8 @@ from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.step.metrics import StepMetrics
 from stagecut.runtime.step.call import as_tensor
+from stagecut.runtime.step.metrics import StepMetrics
 from stagecut.runtime.step.steps import Goal, MicrobatchRun
 from stagecut.runtime.step.stopwatch import Mark, Phase
 from stagecut.runtime.step.transport import Transport

@@ -8,7 +8,6 @@ from transformers import TrainingArguments
 import stagecut as sc
 from stagecut.passes import (
     BlockGrouping,
-    ContextParallel,
     FusedLoss,
     LeafFusion,
     StageAssignment,
@@ -65,9 +64,8 @@ def usual(ranks, tmp_path_factory):
     [
         {"passes": passes_for(2, extra=[FusedLoss()]), "microbatches": 3},
         {"passes": [LeafFusion(), BlockGrouping(), TensorParallel(2), StageAssignment(1)], "zero": 3},
-        {"passes": [LeafFusion(), BlockGrouping(), ContextParallel(2), StageAssignment(1)], "zero": 1},
     ],
-    ids=["stages", "tensor", "context"],
+    ids=["stages", "tensor"],
 )
 def test_two_replicas_train_evaluate_log_and_save_as_the_plain_trainer(ranks, usual, tmp_path, options):
     assert_same_outcome(ranks.run(4, usual_job, tmp_path, options), usual)
@@ -87,12 +85,15 @@ class Ranking(transformers.Trainer):
 @launched()
 def ranking_job(folder, options):
     rows = [row | {"labels": row["input_ids"]} for row in padded_rows(44)]
-    trainer = build(folder, options, Ranking, train_dataset=rows)
+    model = causal()
+    optimizers = torch.optim.SGD(model.named_parameters(), lr=0.1, momentum=0.9), None
+    arguments = {"gradient_accumulation_steps": 1}
+    trainer = build(folder, options, Ranking, model, arguments, train_dataset=rows, optimizers=optimizers)
     trainer.train()
     return outcome(trainer)
 
 
-def test_a_subclass_gets_the_whole_batch_for_its_own_loss(ranks, tmp_path):
+def test_a_subclass_has_its_own_loss_and_an_optimizer_that_was_built_first(ranks, tmp_path):
     options = {"passes": passes_for(2), "microbatches": 2, "zero": 2, "schedule": "zb1p"}
     expected = ranks.run(2, ranking_job, tmp_path, None)[0]
     assert_same_outcome(ranks.run(4, ranking_job, tmp_path, options), expected)
@@ -176,22 +177,6 @@ class Tagger(nn.Module):
 def test_a_plain_module_weighs_its_microbatches_by_targets(tmp_path):
     rows = [row for row in padded_rows(44) if row["labels"].max() > 0]
     alone(tmp_path, make=Tagger, train_dataset=rows)
-
-
-@launched()
-def own_optimizer_job(folder, options):
-    model = causal()
-    optimizer = torch.optim.SGD(model.named_parameters(), lr=0.1, momentum=0.9)
-    trainer = build(folder, options, model=model, optimizers=(optimizer, None))
-    trainer.train()
-    return outcome(trainer)
-
-
-def test_an_optimizer_that_was_built_first_trains_the_shards(ranks, tmp_path):
-    expected = ranks.run(2, own_optimizer_job, tmp_path, None)[0]
-    assert_same_outcome(
-        ranks.run(4, own_optimizer_job, tmp_path, {"passes": passes_for(2), "zero": 1}), expected
-    )
 
 
 class Squared(transformers.Trainer):

@@ -74,7 +74,12 @@ def test_sft_soon_takes_one_run_a_batch(tmp_path):
 def dpo_job(folder, options, with_lora):
     keywords = {"peft_config": lora()} if with_lora else {"ref_model": causal()}
     trainer = build(
-        "DPO", folder, options, {}, train_dataset=texts(32, "prompt", "chosen", "rejected"), **keywords
+        "DPO",
+        folder,
+        options,
+        {"beta": 2.0},
+        train_dataset=texts(32, "prompt", "chosen", "rejected"),
+        **keywords,
     )
     trainer.train()
     if options and not with_lora:
