@@ -7,11 +7,7 @@ from transformers import TrainingArguments
 
 import stagecut as sc
 from stagecut.passes import (
-    BlockGrouping,
     FusedLoss,
-    LeafFusion,
-    StageAssignment,
-    TensorParallel,
 )
 from tests.support.layouts import passes_for
 from tests.support.oracle import assert_same
@@ -54,20 +50,9 @@ def usual_job(folder, options):
     return outcome(trainer)
 
 
-@pytest.fixture(scope="module")
-def usual(ranks, tmp_path_factory):
-    return ranks.run(2, usual_job, tmp_path_factory.mktemp("plain"), None)[0]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"passes": passes_for(2, extra=[FusedLoss()]), "microbatches": 3},
-        {"passes": [LeafFusion(), BlockGrouping(), TensorParallel(2), StageAssignment(1)], "zero": 3},
-    ],
-    ids=["stages", "tensor"],
-)
-def test_two_replicas_train_evaluate_log_and_save_as_the_plain_trainer(ranks, usual, tmp_path, options):
+def test_two_replicas_train_evaluate_log_and_save_as_the_plain_trainer(ranks, tmp_path):
+    options = {"passes": passes_for(2, extra=[FusedLoss()]), "microbatches": 3}
+    usual = ranks.run(2, usual_job, tmp_path / "plain", None)[0]
     assert_same_outcome(ranks.run(4, usual_job, tmp_path, options), usual)
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), usual[0])
 

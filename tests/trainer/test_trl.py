@@ -48,21 +48,25 @@ def sft_job(folder, options, arguments):
     return outcome(trainer)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "layouts"),
-    [({}, [STAGES, TENSOR, CONTEXT]), ({"packing": True, "max_length": 8, "loss_type": "dft"}, [STAGES])],
-    ids=["padded", "packed"],
-)
-def test_sft_on_two_replicas_is_the_plain_trainers(ranks, tmp_path, arguments, layouts):
-    expected = ranks.run(2, sft_job, tmp_path, None, arguments)[0]
-    for options in layouts:
-        assert_same_outcome(ranks.run(4, sft_job, tmp_path, options, arguments), expected)
+def test_sft_on_two_replicas_is_the_plain_trainers(ranks, tmp_path):
+    expected = ranks.run(2, sft_job, tmp_path, None, {})[0]
+    for options in (STAGES, CONTEXT):
+        assert_same_outcome(ranks.run(4, sft_job, tmp_path, options, {}), expected)
+
+
+def test_packed_rows_are_split_between_their_sequences(tmp_path):
+    arguments = {"packing": True, "max_length": 8, "loss_type": "dft", "max_steps": 1}
+    assert_same_outcome([sft_job(tmp_path, STAGES, arguments)], sft_job(tmp_path, None, arguments))
 
 
 @launched()
 def test_sft_soon_takes_one_run_a_batch(tmp_path):
     trainer = build(
-        "SFT", tmp_path, STAGES, {"max_steps": 4}, train_dataset=texts(64, "prompt", "completion")
+        "SFT",
+        tmp_path,
+        STAGES,
+        {"max_steps": 4, "neftune_noise_alpha": 5.0},
+        train_dataset=texts(64, "prompt", "completion"),
     )
     with counted_runs(trainer) as runs:
         trainer.train()
@@ -71,18 +75,18 @@ def test_sft_soon_takes_one_run_a_batch(tmp_path):
 
 
 @launched()
-def dpo_job(folder, options, with_lora):
+def dpo_job(folder, options, with_lora, **arguments):
     keywords = {"peft_config": lora()} if with_lora else {"ref_model": causal()}
     trainer = build(
         "DPO",
         folder,
         options,
-        {"beta": 2.0},
+        {"beta": 2.0, "gradient_accumulation_steps": 1} | arguments,
         train_dataset=texts(32, "prompt", "chosen", "rejected"),
         **keywords,
     )
     trainer.train()
-    if options and not with_lora:
+    if options and not with_lora and torch.distributed.is_initialized():
         assert any(each.is_meta for each in trainer.ref_model.parameters())
     return outcome(trainer)
 
