@@ -15,6 +15,7 @@ from stagecut.compiling import compile
 from stagecut.pipeline import Pipeline
 from stagecut.runtime.batches import Microbatches
 from stagecut.runtime.optim import Muon
+from stagecut.searching.finder import search
 
 if TYPE_CHECKING:
     from stagecut.trainer.trainer import Trainer as Trainer
@@ -34,6 +35,7 @@ __all__ = [
     "StagecutError",
     "Target",
     "compile",
+    "search",
 ]
 
 

@@ -68,6 +68,17 @@ GATES = {
     # The plan's error.
     "predicted step time, error": AtMost(floor=35, target=10, unit="%"),
     "predicted peak memory, error": AtMost(floor=15, target=15, unit="%"),
+    "vTrain's layouts, first choice over the best": AtMost(floor=5, target=5, unit="%"),
+    "vTrain's times, error": AtMost(floor=13, target=10, unit="%"),
+    "other published times, error": AtMost(floor=10, target=10, unit="%"),
+    "torchtitan's memory, error": AtMost(floor=15, target=15, unit="%"),
+    # Searching.
+    "searching Llama-70B, time": AtMost(floor=60, target=60, unit=" s"),
+    "searching Llama-70B, memory": AtMost(floor=2, target=2, unit=" GB"),
+    "searching DeepSeek-V3, time": AtMost(floor=180, target=180, unit=" s"),
+    "dense, first choice over the fastest": AtMost(floor=25, target=10, unit="%"),
+    "moe, first choice over the fastest": AtMost(floor=25, target=10, unit="%"),
+    "long, first choice over the fastest": AtMost(floor=25, target=10, unit="%"),
     # Memory.
     "a step's memory at ten times the microbatches": AtMost(floor=1.1, target=1.05, unit="x"),
     "activations at context degree 2": AtMost(floor=0.6, target=0.6, unit="x"),

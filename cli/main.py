@@ -17,9 +17,10 @@ from stagecut.compiler import printable
 
 #: Each command's module has `add_arguments(parser)` and `run(args) -> int`, and is imported only to run.
 COMMANDS = {
-    "plan": "Show how a model would be cut, without downloading its weights.",
+    "plan": "Show how a model would be cut, or search for its layout, without downloading its weights.",
     "verify": "Run a layout on local processes and compare it with the untouched model.",
     "train": "Fine-tune a causal or sequence-to-sequence model.",
+    "calibrate": "Measure the machines at hand, for planning with --cluster.",
 }
 REFUSED, INTERRUPTED = 2, 130
 _EXTRAS = {"transformers": "transformers", "huggingface_hub": "transformers"} | dict.fromkeys(

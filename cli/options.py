@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import stagecut.passes
-from stagecut import StagecutError, Target
+from stagecut import Cluster, StagecutError, Target
 from stagecut.cli.config_file import nearest
 from stagecut.cli.models import import_object
 from stagecut.cli.text_files import read_text
@@ -31,7 +31,7 @@ from stagecut.compiler.model.axes import (
 from stagecut.compiler.plan_file import read_plan
 from stagecut.compiler.program import Program
 
-_ASSIGNMENT, _PARTITION = "StageAssignment", "ExpertPartition"
+_ASSIGNMENT, _PARTITION, _FUSED = "StageAssignment", "ExpertPartition", "FusedLoss"
 _TENSOR, _CONTEXT, _OFFLOAD = "TensorParallel", "ContextParallel", "Offload"
 _ASSIGNMENT_FLAGS = ("stages", "chunks", "cuts", "balance", "memory")
 _JOB_FLAGS = ("microbatches", "schedule", "zero", "precision", "offload_optimizer")
@@ -87,6 +87,11 @@ def add_layout_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep master weights and optimizer state in the host's memory, and step there",
     )
+    add(
+        "--fused-loss",
+        action=argparse.BooleanOptionalAction,
+        help="compute the head and its loss in chunks, without whole logits",
+    )
     add("--memory", metavar="SIZE", help="the most that one rank may use, such as 80GiB")
     add("--plan", metavar="FILE", help="pin the placement: a file from `plan --json`, or a checkpoint")
     add("--config", metavar="FILE.toml", help="read the pass list and any option from it; flags override")
@@ -116,6 +121,8 @@ class Layout:
     offload_optimizer: bool | None = field(default=None, repr=False)
     #: What the passes add to the mesh.
     axes: tuple[Axis, ...] = field(default=(), repr=False)
+    #: The machines whose rates to plan with.
+    cluster: Cluster | None = field(default=None, repr=False)
 
     def on(self, device: str) -> tuple["Layout", list[str]]:
         """The layout with that device's default precision, and on CUDA a line that tells of it."""
@@ -157,13 +164,14 @@ class Layout:
 
     def target(self, **more: Any) -> Target:
         """The job to compile for. `more` has other fields of `Target`."""
-        return Target(**{"world_size": self.processes, **self.pipeline_options(), **more})
+        target = Target(**{"world_size": self.processes, **self.pipeline_options(), **more})
+        return replace(target, cluster=self.cluster and self.cluster._with_ranks(target.world_size))
 
 
-def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
-    """Flags come first, then the TOML file, then the plan file, then torchrun's count of processes."""
+def layout_from(args: argparse.Namespace, default_stages: int = 1, world: int = 0) -> Layout:
+    """Flags come first, then the TOML file, then the plan file, then `world` or torchrun's processes."""
     plan = os.path.expanduser(args.plan) if args.plan else None
-    folder = str(Path(args.config).expanduser().resolve().parent) if args.config else None
+    folder = _config_folder(args)
     entries = _entries(args.passes, args.config)
     declared = dict(entries)
     assignment = declared.get(_ASSIGNMENT, {}) | _given(args, _ASSIGNMENT_FLAGS)
@@ -181,10 +189,12 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     job["fuses_kernels"] = args.passes is None
     if job["precision"] == "fp32":
         job["precision"] = None
-    world = int(os.environ.get("WORLD_SIZE", 0))
+    counted = "The cluster has" if world else "The launcher started"
+    world = world or int(os.environ.get("WORLD_SIZE", 0))
     stages = assignment.get("stages") or planned.get("stages") or _stages_of_cuts(assignment, job["schedule"])
     # A listed pass of the user's own may be what gave the plan its axes.
     _put_axes(entries, args, planned if args.passes is None else {})
+    _put_fused_loss(entries, args.fused_loss)
     declaring = [
         _build_pass(name, options, folder)
         for name, options in entries
@@ -200,8 +210,8 @@ def layout_from(args: argparse.Namespace, default_stages: int = 1) -> Layout:
     if world and world != stages * replicas * width:
         others = "".join(f" x {axis.name} {axis.size}" for axis in axes)
         raise StagecutError(
-            f"The launcher started {world} processes, but {stages} stages x {replicas} replicas{others} need "
-            f"{stages * replicas * width}. Change --stages, --replicas or the launcher's count."
+            f"{counted} {world} processes, but {stages} stages x {replicas} replicas{others} need "
+            f"{stages * replicas * width}. Change --stages, --replicas or that count."
         )
     if replicas % degree:
         raise StagecutError(
@@ -273,6 +283,27 @@ def _put_offload(entries: list[PassEntry], wanted: bool | None, planned: list[st
     elif (wanted or planned) and _OFFLOAD not in names:
         position = [*names, _ASSIGNMENT].index(_ASSIGNMENT)
         entries.insert(position, (_OFFLOAD, {} if wanted else {"blocks": planned}))
+
+
+def _put_fused_loss(entries: list[PassEntry], wanted: bool | None) -> None:
+    names = [name for name, _ in entries]
+    if wanted:
+        _put(
+            entries, _FUSED, {}, names.index("BlockGrouping") + 1 if "BlockGrouping" in names else len(names)
+        )
+    elif wanted is False:
+        entries[:] = [entry for entry in entries if entry[0] != _FUSED]
+
+
+def listed_passes(args: argparse.Namespace) -> list[Any] | None:
+    """Those of the TOML file, if it has any."""
+    if args.passes is None:
+        return None
+    return [_build_pass(*entry, _config_folder(args)) for entry in _entries(args.passes, args.config)]
+
+
+def _config_folder(args: argparse.Namespace) -> str | None:
+    return str(Path(args.config).expanduser().resolve().parent) if args.config else None
 
 
 def _entries(declared: Any, path: str | None) -> list[PassEntry]:

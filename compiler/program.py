@@ -27,6 +27,7 @@ from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.partition.placing import place, units_of
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
+from stagecut.compiler.plan.text import one_line
 from stagecut.compiler.private.modules import has_hooks
 from stagecut.compiler.rewrite.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
 from stagecut.compiler.target import Target
@@ -269,3 +270,6 @@ class Program:
         self._compilation = compilation
         self.plan = compilation.plan
         self.ir = compilation.ir
+
+    def __repr__(self) -> str:
+        return f"<Program for {one_line(self.plan._data)}>"

@@ -12,6 +12,7 @@ collect_ignore = ["gpu"]
 
 #: `make test-slow` runs these files and the downloads, and `make test` the rest.
 SLOW = {
+    "cli/plan/test_search.py",
     "cli/train/test_data.py",
     "cli/train/test_train.py",
     "cli/verify/test_verify.py",
@@ -37,6 +38,7 @@ SLOW = {
     "runtime/programs/test_unforeseen.py",
     "runtime/sharding/test_all_axes.py",
     "runtime/sharding/test_axes.py",
+    "searching/test_search.py",
     "trainer/test_trainer.py",
     "trainer/test_trl.py",
     "test_docs.py",

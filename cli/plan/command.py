@@ -2,33 +2,29 @@
 
 import argparse
 import html
-import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from rich import box
-from rich.bar import Bar
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 import stagecut as sc
 from stagecut.cli.attention import FLASH, FLEX, require_runnable
 from stagecut.cli.main import console
-from stagecut.cli.options import Layout, add_layout_arguments, layout_from
+from stagecut.cli.models import task_of
+from stagecut.cli.options import Layout, add_layout_arguments, count, layout_from
+from stagecut.cli.plan.launching import command_for
+from stagecut.cli.plan.showing import show
+from stagecut.cli.searching import add_cluster_arguments, comparison, find_layouts, refusal_lines
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.compiler import printable
-from stagecut.compiler.model.axes import CONTEXT, DATA, STAGE
-
-T = TypeVar("T")
+from stagecut.compiler.plan.comparison import render_comparison
+from stagecut.compiler.plan.text import source_of_times
 
 _LENGTH = 512
 _STDOUT = "-"
-_BAR_WIDTH = 20
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -47,7 +43,17 @@ _PAGE = """<!DOCTYPE html>
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_subject_arguments(parser, 1, f"{_LENGTH}, or the most that the model takes")
     add_layout_arguments(parser)
-    add = parser.add_argument_group("what to predict for").add_argument
+    group = parser.add_argument_group("what to predict for")
+    add_cluster_arguments(group)
+    add = group.add_argument
+    add("--nodes", type=count, metavar="N", help="of the cluster (default: 1)")
+    add(
+        "--global-batch",
+        type=count,
+        metavar="N",
+        help="rows in a step: search for the cluster's best layouts",
+    )
+    add("--lora-rank", type=count, metavar="N", help="train only a LoRA adapter of this rank")
     add("--optimizer", choices=("adamw", "muon", "sgd"), default="adamw", help="default: adamw")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if this machine has it")
     add = parser.add_argument_group("output").add_argument
@@ -67,34 +73,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json is not None and args.json == args.html:
         raise sc.StagecutError(f"--json and --html both write to {args.json}. Give each a file of its own.")
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    layout, notes = layout_from(args, default_stages=2).on(device)
+    cluster = _cluster(args)
+    device = cluster.device if cluster else args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if args.global_batch:
+        assert cluster is not None
+        return _search(args, cluster)
+    layout, notes = layout_from(args, default_stages=2, world=cluster.world_size if cluster else 0).on(device)
+    layout = replace(layout, cluster=cluster)
     require_runnable(args.attention, device, layout.precision)
-    errors = console(stderr=True)
-    with errors.status("Planning"):
-        subject = Subject.from_arguments(args)
-        if subject.attention in (FLASH, FLEX) and subject.config and not torch.cuda.is_available():
-            notes.append(
-                f"attention: {subject.attention} cannot be traced without a GPU, so sdpa stands in for it. "
-                "Both are priced as a flash kernel, but for sdpa a sliding window is a dense mask."
-            )
-            subject = replace(subject, attention="sdpa")
-        job = {"optimizer": args.optimizer, "device": device}
-        plan = layout.compiled(lambda each: _compile(subject, each, each.target(**job)))[1].plan
+    with console(stderr=True).status("Planning"):
+        subject, job = _subject(args, notes), {"optimizer": args.optimizer, "device": device}
+        plan = layout.compiled(lambda each: _compile(args, subject, each, each.target(**job)))[1].plan
+    return _report(args, plan, notes, plan._repr_html_, [])
+
+
+def _cluster(args: argparse.Namespace) -> sc.Cluster | None:
+    if args.cluster is None:
+        for name in ("nodes", "gpus_per_node", "global_batch"):
+            if getattr(args, name):
+                raise sc.StagecutError(
+                    f"--{name.replace('_', '-')} needs a cluster. Add --cluster H100-80GB, say."
+                )
+        return None
+    cluster = sc.Cluster(args.cluster, args.nodes, args.gpus_per_node)
+    if args.device not in (None, cluster.device):
+        raise sc.StagecutError(f"--cluster {args.cluster} is for {cluster.device}. Drop --device.")
+    return cluster
+
+
+def _search(args: argparse.Namespace, cluster: sc.Cluster) -> int:
+    if not (args.length or args.example):
+        raise sc.StagecutError("The best layout depends on the tokens in a row. Give --length or --example.")
+    require_runnable(args.attention, cluster.device, None if args.precision == "fp32" else "bf16")
+    notes: list[str] = []
+    with console(stderr=True).status("Searching"):
+        subject = _subject(args, notes)
+        model, example = _model_and_example(args, subject)
+        options = {"optimizer": args.optimizer, **subject.compile_options()}
+        found = find_layouts(args, model, cluster, example, args.global_batch, **options)
+    choice, program = found.layouts[0]
+    command = command_for(args, cluster, choice, found.budget)
+    labelled = [(str(each.choice), each.program.plan) for each in found.layouts]
+    lead = [f"The fastest layouts that fit, {source_of_times(program.plan.to_dict())}:", comparison(found)]
+    lead += [*refusal_lines(found), "", "To run the first:", *map(printable, command.split("\n")), ""]
+    return _report(args, program.plan, notes, lambda: render_comparison(labelled, command), lead)
+
+
+def _report(
+    args: argparse.Namespace, plan: sc.Plan, notes: list[str], page: Callable[[], str], lead: Sequence[object]
+) -> int:
     for note in notes:
-        errors.print(note, soft_wrap=True)
-    data = plan.to_dict()
+        console(stderr=True).print(note, soft_wrap=True)
+    data, output = plan.to_dict(), console()
     if args.json is not None:
         _write(args.json, json.dumps(data, indent=2) + "\n")
     if args.html is not None:
-        _write(args.html, _PAGE.format(title=html.escape(data["model"]), body=plan._repr_html_()))
+        _write(args.html, _PAGE.format(title=html.escape(data["model"]), body=page()))
     if _STDOUT not in (args.json, args.html):
-        _show(console(), plan.format(args.detail), data)
+        for each in lead:
+            output.print(each, soft_wrap=isinstance(each, str))
+        show(output, plan.format(args.detail), data)
     return 0
 
 
-def _compile(subject: Subject, layout: Layout, target: sc.Target) -> sc.Program:
+def _subject(args: argparse.Namespace, notes: list[str]) -> Subject:
+    subject = Subject.from_arguments(args)
+    if subject.attention in (FLASH, FLEX) and subject.config and not torch.cuda.is_available():
+        notes.append(
+            f"attention: {subject.attention} cannot be traced without a GPU, so sdpa stands in for it. "
+            "Both are priced as a flash kernel, but for sdpa a sliding window is a dense mask."
+        )
+        return replace(subject, attention="sdpa")
+    return subject
+
+
+def _model_and_example(args: argparse.Namespace, subject: Subject) -> tuple[torch.nn.Module, Any]:
     model = subject.build("meta")
+    if args.lora_rank:
+        if subject.config is None:
+            raise sc.StagecutError("--lora-rank is for transformers models. Add the adapter in your factory.")
+        from stagecut.cli.train.lora import with_lora
+        from stagecut.cli.train.options import TrainOptions
+
+        options = TrainOptions(model=args.model, data="none", preview=True, lora_rank=args.lora_rank)
+        model = with_lora(model, subject.task or task_of(subject.config), options)
     text_config = subject.config.get_text_config() if subject.config is not None else None
     positions = getattr(text_config, "max_position_embeddings", None) or 0
     if 0 < positions < (subject.length or 0):
@@ -102,7 +164,11 @@ def _compile(subject: Subject, layout: Layout, target: sc.Target) -> sc.Program:
         console(stderr=True).print(
             f"warning: --length {subject.length} is over the model's {positions} positions."
         )
-    example = subject.microbatch(model, 1, positions if 0 < positions < _LENGTH else _LENGTH)
+    return model, subject.microbatch(model, 1, positions if 0 < positions < _LENGTH else _LENGTH)
+
+
+def _compile(args: argparse.Namespace, subject: Subject, layout: Layout, target: sc.Target) -> sc.Program:
+    model, example = _model_and_example(args, subject)
     if not (subject.rows or subject.length or subject.example):
         if any(options.get("memory") for name, options in layout.entries if name == "StageAssignment"):
             raise sc.StagecutError("--memory depends on a microbatch's size. Give --rows and --length too.")
@@ -119,62 +185,3 @@ def _write(path: str, text: str) -> None:
     except OSError as error:
         raise sc.StagecutError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
     console(stderr=True).print(f"Wrote {printable(path)}", soft_wrap=True)
-
-
-def _show(output: Console, formatted: str, data: dict[str, Any]) -> None:
-    formatted = formatted.replace("pass example= to set it", "--rows and --length set it")
-    text = Text("\n".join(printable(line) for line in formatted.split("\n")))
-    text.highlight_regex(
-        r"(?m)\A.*|^verdict.*|^stages? [\d, -]*\d|^memory per rank.*|^predicted step", "bold"
-    )
-    text.highlight_regex(r"(?m)^ +-> .*", "cyan")
-    output.print(text, soft_wrap=True)
-    if data["mesh"][DATA] * data["mesh"][CONTEXT] > 1:
-        output.print("", _owners(data), sep="\n")
-    if output.is_terminal:
-        output.print("", _balance(data), sep="\n")
-
-
-def _owners(data: dict[str, Any]) -> Table:
-    """Which ranks hold which experts, and over which ranks ZeRO spreads each kind of weight."""
-    sharded = ", ".join(("optimizer state", "gradients", "parameters")[: data["zero"]])
-    sizes = {name: size for name, size in data["mesh"].items() if name != STAGE}
-    places = [dict(zip(sizes, each, strict=True)) for each in itertools.product(*map(range, sizes.values()))]
-    # Each index of these axes has weights of its own, which are spread in the same way.
-    slicing = [name for name, size in sizes.items() if name not in (DATA, CONTEXT) and size > 1]
-    heading = " ".join(["ranks", *(f"at {name} 0" for name in slicing)])
-    table = Table("stage", "weights", heading, "held as", box=None, pad_edge=False)
-    for stage in _ends(data["stages"]):
-        placed = zip(stage["ranks"], places, strict=True)
-        replicas = {rank: at[DATA] for rank, at in placed if not any(at[name] for name in slicing)}
-        layers = [each for each in data["experts"] if stage["index"] in each["stages"] and each["degree"] > 1]
-        holders = {"all but experts" if layers else "all": list(replicas)}
-        for layer in layers:
-            degree, share = layer["degree"], layer["count"] // layer["degree"]
-            for part in _ends(range(degree)):
-                span = f"s {part * share}-{(part + 1) * share - 1}" if share > 1 else f" {part}"
-                holders[f"expert{span}"] = [rank for rank, at in replicas.items() if at % degree == part]
-        for weights, ranks in holders.items():
-            how = "whole" if len(ranks) == 1 else f"shards of {sharded}" if sharded else "a copy on each"
-            listed = ranks if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]
-            table.add_row(str(stage["index"]), weights, ", ".join(map(str, listed)), how)
-    if any(
-        len(_ends(range(each))) < each
-        for each in (len(data["stages"]), *(e["degree"] for e in data["experts"]))
-    ):
-        table.add_row("...", "the others alike")
-    return table
-
-
-def _ends(items: Sequence[T]) -> Sequence[T]:
-    return items if len(items) <= 4 else [items[0], items[-1]]
-
-
-def _balance(data: dict[str, Any]) -> Table:
-    table = Table("stage", "compute", "peak memory", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    shares = [stage["compute_share"] for stage in data["stages"]]
-    peaks = [stage["memory"]["peak"] for stage in data["stages"]]
-    for index, (share, peak) in enumerate(zip(shares, peaks, strict=True)):
-        compute = Bar(max(shares) or 1, 0, share, width=_BAR_WIDTH, color="blue")
-        table.add_row(str(index), compute, Bar(max(peaks) or 1, 0, peak, width=_BAR_WIDTH, color="green"))
-    return table

@@ -59,8 +59,8 @@ class Network:
         """With the copy that puts the tensor in the order for sending."""
         axis, transfer, nbytes = message.axis.name, message.transfer, message.nbytes
         route = self.all_to_all(axis) if transfer == "all-to-all" else self.ring([axis])
-        again = route.latency * (transfer == "all-reduce")
-        return route.seconds(nbytes) + again + self._machine.memory_seconds(2 * nbytes)
+        rounds = 2 if transfer == "all-reduce" else 1
+        return rounds * route.seconds(nbytes / rounds) + self._machine.memory_seconds(2 * nbytes / rounds)
 
     def _spread(self, axes: Iterable[str]) -> tuple[int, int, int]:
         places = tuple(sorted(map(self._names.index, axes)))

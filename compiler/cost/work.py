@@ -40,8 +40,9 @@ def work_of(
 ) -> Work:
     """`unit` has the group's weights, and `is_split` says that W is an action of its own."""
     causes: dict[str, float] = defaultdict(float)
-    causes[COMPUTE], causes[RECOMPUTATION] = sum(load.seconds) - load.repeated, load.repeated
     device, host = list(load.seconds), [each * machine.operation_seconds for each in load.operations]
+    device[1] += machine.memory_seconds(3 * load.gradients)
+    causes[COMPUTE], causes[RECOMPUTATION] = sum(device) - load.repeated, load.repeated
     cover = _BESIDE_SUMS * load.seconds.weight_grad * (machine.overlaps and not is_split)
     for message, count in load.messages:
         # One without bytes carries the experts' counts, for which the device and the host wait on each other.
@@ -70,7 +71,8 @@ def work_of(
     slowed = _slower(whole, Seconds(copy, copy, 0.0), is_split)
     causes[OFFLOAD] = sum(slowed) - sum(whole)
     droppable = 0 if away else load.droppable
-    return Work(*slowed, load.saved - away, load.deferred, load.transient + away, droppable, away, causes)
+    transient = load.transient + int(load.largest_gradient) + away
+    return Work(*slowed, load.saved - away, load.deferred, transient, droppable, away, causes)
 
 
 def _slower(own: Seconds, beside: Seconds, is_split: bool) -> Seconds:

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import fx
+from torch.nn import functional
 
 from stagecut.compiler.collectives.traffic import Message, by_caller, messages_in
 from stagecut.compiler.graph.dataflow import Flow
@@ -40,6 +41,10 @@ class Load(NamedTuple):
     repeated: float
     #: The torch calls that the host makes in each of those three.
     operations: Seconds
+    #: Autograd makes a gradient of a weight's size for each microbatch, and then adds it, unless a layer adds
+    #: its own in place. These are the bytes of all that it makes, and of the largest.
+    gradients: float
+    largest_gradient: float
     #: Each collective, and how often it runs.
     messages: tuple[tuple[Message, int], ...]
     #: Bytes, as in `Work`.
@@ -152,7 +157,15 @@ class Workload:
         def sending(load: Load, group: Group) -> Load:
             if not any(each.axis.name == EXPERT for each, _ in load.messages):
                 return load
-            return load._replace(messages=_counted(messages_in(group.nodes, layers)))
+            trained = [each for each in self.read[group.index] if each.trained]
+            old, new = (
+                [1e-9, *(each.elements for each in some)] for some in (trained, map(divided, trained))
+            )
+            return load._replace(
+                messages=_counted(messages_in(group.nodes, layers)),
+                gradients=load.gradients * sum(new) / sum(old),
+                largest_gradient=load.largest_gradient * max(new) / max(old),
+            )
 
         loads = {
             load: sending(load, group) for load, group in dict(zip(self.loads, groups, strict=True)).items()
@@ -186,12 +199,11 @@ def _load(ir: IR, group: Group, inside: _Inside, layers: dict[str, ExpertLayer])
     machine, skeleton, cost = ir.machine, ir.setting.skeleton, group.cost
     names = [name for name in group.parameters if skeleton.is_trainable(name)]
     trained = [int(held_elements(ir, name) * skeleton.parameters[name].dtype.itemsize) for name in names]
-    # Autograd makes a gradient of the weight's size for each microbatch, and then adds it.
     by_autograd = max(0.0, 1 - inside.deferred_elements / max(1, ir.size_of(names))) * sum(trained)
     backward = cost.input_grad + cost.weight_grad - inside.deferred_flops + inside.repeated_flops
     seconds = Seconds(
         cost.forward / machine.flops,
-        max(0.0, backward) / machine.flops + machine.memory_seconds(3 * by_autograd),
+        max(0.0, backward) / machine.flops,
         inside.deferred_flops / machine.flops,
     )
     repeated = inside.repeated_flops / machine.flops
@@ -201,13 +213,15 @@ def _load(ir: IR, group: Group, inside: _Inside, layers: dict[str, ExpertLayer])
         repeated = seconds.forward * group.is_recomputed
         if group.is_recomputed and group.key in ir.decisions.get(RECOMPUTED, ()):
             seconds = seconds._replace(input_grad=seconds.input_grad + seconds.forward)
-    transient = 2 * inside.largest_result + min(max(trained, default=0), by_autograd)
+    transient = 2 * inside.largest_result + cost.working_bytes
     can_drop = group.anchor and group.can_recompute and not group.is_recomputed
     droppable = _droppable(group.anchor) - inside.dropped_bytes if group.anchor and can_drop else 0
     return Load(
         seconds,
         repeated,
         operations,
+        0.0 if measured else by_autograd,
+        min(max(trained, default=0), by_autograd),
         _counted(messages_in(group.nodes, layers)),
         saved=int(cost.saved_bytes - inside.dropped_bytes),
         deferred=inside.deferred_bytes,
@@ -282,16 +296,16 @@ class _Survey:
         inside = _Inside(
             operations=1, backward_operations=results > 0, largest_result=results if cost.forward else 0
         )
-        if call is None or details.is_replaced:
+        if details.is_replaced:
             return inside
-        if node.op == "call_module" and SPLIT_BACKWARD in self._ir.overrides.get(call.path, ()):
-            if details.context.grad and any(map(self._ir.setting.skeleton.is_trainable, call.parameters)):
-                inside = inside._replace(
-                    deferred_flops=cost.weight_grad,
-                    deferred_bytes=_bytes_of([node, *tensor_inputs(node)]),
-                    deferred_elements=self._ir.size_of(call.parameters),
-                    deferred_operations=1,
-                )
+        if call is None:
+            # A layer that runs as its graph, as in a divided block.
+            read = [str(each.target) for each in node.all_input_nodes if info(each).weight]
+            is_split = any(self._splits(name.rpartition(".")[0]) for name in read)
+            is_product = cost.weight_grad or node.target is functional.embedding
+            return self._deferring(node, inside, read) if is_split and is_product else inside
+        if node.op == "call_module" and self._splits(call.path):
+            inside = self._deferring(node, inside, call.parameters)
         else:
             if call.body not in self._bodies:
                 self._bodies[call.body] = self.of_nodes(call.body.nodes)
@@ -308,6 +322,19 @@ class _Survey:
                 backward_operations=inside.backward_operations + inside.operations,
             )
         return inside
+
+    def _splits(self, path: str) -> bool:
+        return SPLIT_BACKWARD in self._ir.overrides.get(path, ())
+
+    def _deferring(self, node: fx.Node, inside: _Inside, weights: Sequence[str]) -> _Inside:
+        if not (info(node).context.grad and any(map(self._ir.setting.skeleton.is_trainable, weights))):
+            return inside
+        return inside._replace(
+            deferred_flops=info(node).cost.weight_grad,
+            deferred_bytes=_bytes_of(each for each in (node, *tensor_inputs(node)) if not info(each).weight),
+            deferred_elements=self._ir.size_of(weights),
+            deferred_operations=1,
+        )
 
 
 def _readers(ir: IR, groups: list[Group]) -> dict[str, list[int]]:

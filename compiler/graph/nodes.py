@@ -107,6 +107,8 @@ class Cost:
     weight_grad: float = 0.0
     #: Activations kept for the backward pass.
     saved_bytes: float = 0.0
+    #: Temporaries that its results do not show.
+    working_bytes: float = 0.0
     #: The real FLOPs of its products and attention, forward and backward, whatever their rate.
     model_flops: float = 0.0
 
@@ -120,6 +122,7 @@ class Cost:
             self.input_grad + other.input_grad,
             self.weight_grad + other.weight_grad,
             self.saved_bytes + other.saved_bytes,
+            self.working_bytes + other.working_bytes,
             self.model_flops + other.model_flops,
         )
 
@@ -129,6 +132,7 @@ class Cost:
             self.input_grad * factor,
             self.weight_grad * factor,
             self.saved_bytes * factor,
+            self.working_bytes * factor,
             self.model_flops * factor,
         )
 

@@ -96,7 +96,9 @@ def attention_cost(call: Attention, kernel: Kernel, machine: Machine, trains: bo
         traffic = machine.elementwise(scores * (_SCORE_PASSES + bool(call.dropout)))
         # Dropout keeps its result, and a byte of mask for each score.
         saved = operands + scores + (scores + rows * keys) * bool(call.dropout)
-        return Cost(products + traffic, (2 * products + traffic / 2) * trains, 0.0, saved * trains, flops)
+        return Cost(
+            products + traffic, (2 * products + traffic / 2) * trains, 0.0, saved * trains, model_flops=flops
+        )
     seen: float = keys
     if call.is_causal:
         blocks = math.ceil(keys / machine.attention_block)
@@ -108,4 +110,4 @@ def attention_cost(call: Attention, kernel: Kernel, machine: Machine, trains: bo
     # Each row keeps the logarithm of its softmax's sum. A mask of booleans becomes one of numbers, each time.
     converted = call.mask.numel() if call.mask is not None and call.mask.dtype != call.dtype else 0
     saved = 4 * rows + converted * call.dtype.itemsize
-    return Cost(forward, _FUSED_BACKWARD * forward * trains, 0.0, saved * trains, flops)
+    return Cost(forward, _FUSED_BACKWARD * forward * trains, 0.0, saved * trains, model_flops=flops)

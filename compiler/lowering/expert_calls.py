@@ -37,7 +37,7 @@ def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Co
     # Each row keeps its input, its output and about one value for each hidden unit of each matrix.
     saved = rows * (2 * tokens.shape[-1] + 4 / 3 * per_expert / tokens.shape[-1]) * tokens.element_size()
     trains = any(weight.requires_grad for weight in weights)
-    return Cost(forward, forward, forward * trains, saved, flops * (2 + trains))
+    return Cost(forward, forward, forward * trains, saved, model_flops=flops * (2 + trains))
 
 
 def with_even_counts(trace: Trace, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -1,14 +1,12 @@
 """Draws a plan as HTML that needs no script or network, for a file or a notebook."""
 
 from collections.abc import Iterable
-from html import escape
-from importlib import resources
 from typing import Any, Protocol
 
 from stagecut.compiler.cost.estimates import Prediction
-from stagecut.compiler.errors import printable
 from stagecut.compiler.ir.printing import format_override
 from stagecut.compiler.model.axes import CONTEXT, DATA
+from stagecut.compiler.plan.markup import Markup, div, duration, heading, legend, span, styled, tag
 from stagecut.compiler.plan.text import (
     alike_stages,
     expert_lines,
@@ -41,51 +39,24 @@ class Drawable(Protocol):
     def timeline(self) -> list[list[Data]]: ...
 
 
-class _Markup(str):
-    """Finished HTML. Every other string is escaped on its way into a tag."""
-
-
-def _text(text: str) -> str:
-    return escape("\n".join(map(printable, text.split("\n"))))
-
-
-def _tag(name: str, classes: str, *children: str, **attributes: str) -> _Markup:
-    pairs = {"class": " ".join(f"sc-{each}" for each in classes.split()), **attributes}
-    written = "".join(f' {key}="{_text(value)}"' for key, value in pairs.items() if value)
-    inside = "".join(child if isinstance(child, _Markup) else _text(child) for child in children)
-    return _Markup(f"<{name}{written}>{inside}</{name}>")
-
-
-def _div(classes: str, *children: str, **attributes: str) -> _Markup:
-    return _tag("div", classes, *children, **attributes)
-
-
-def _heading(title: str, remark: str = "") -> _Markup:
-    return _div("heading", title, " ", _tag("span", "soft", remark), role="heading", **{"aria-level": "2"})
-
-
 def render(plan: Drawable) -> str:
     """One element with its own styles, to put in a page's body."""
+    return styled(parts_of(plan))
+
+
+def parts_of(plan: Drawable) -> list[Markup]:
     data = plan.to_dict()
-    parts = [
+    return [
         *_summary(data),
         *_timeline(data, plan.timeline(), plan._prediction),
         *_memory(data),
-        _heading("Stages", "the shading is each row's share of its stage's compute"),
-        _div("stages", *(_stage(data, *alike) for alike in alike_stages(data))),
+        heading("Stages", "the shading is each row's share of its stage's compute"),
+        div("stages", *(_stage(data, *alike) for alike in alike_stages(data))),
         *_notes(data),
     ]
-    return _styled(parts)
 
 
-def _styled(parts: Iterable[_Markup]) -> str:
-    style = resources.files("stagecut.compiler.plan").joinpath("html.css").read_text(encoding="utf-8")
-    # tex2jax_ignore and mathjax_ignore keep a notebook from reading a name with dollar signs as a formula.
-    root = "stagecut-plan tex2jax_ignore mathjax_ignore"
-    return f'<div class="{root}"><style>{style}</style>{"".join(parts)}</div>'
-
-
-def _summary(data: Data) -> list[_Markup]:
+def _summary(data: Data) -> list[Markup]:
     prediction, microbatch = data["prediction"], data["microbatch"]
     facts = {
         "parameters": short_count(data["parameters"]),
@@ -96,7 +67,7 @@ def _summary(data: Data) -> list[_Markup]:
         "schedule": data["schedule"],
         "ZeRO level": data["zero"],
         "precision": data["precision"] or "as built",
-        "predicted step": _duration(prediction["step_seconds"]),
+        "predicted step": duration(prediction["step_seconds"]),
         "predicted idle": f"{prediction['idle_share']:.1%}",
     }
     tensors = ", ".join(f"{name} {spec}" for name, spec in microbatch["tensors"])
@@ -104,24 +75,24 @@ def _summary(data: Data) -> list[_Markup]:
     remarks += f" Times are {source_of_times(data)}, and are spent on {spent_on(data)}."
     if data["world_size"] == 1 and len(data["stages"]) > 1:
         remarks += " Figures are for a process per stage; one process runs and holds all stages."
-    cards = (_div("fact", _tag("b", "", str(value)), _div("soft", name)) for name, value in facts.items())
+    cards = (div("fact", tag("b", "", str(value)), div("soft", name)) for name, value in facts.items())
     return [
-        _div("title", data["model"], role="heading", **{"aria-level": "1"}),
-        _div("verdict", f"Predicted: {verdict(data)}."),
-        _div("facts", *cards),
-        _div("soft", remarks),
+        div("title", data["model"], role="heading", **{"aria-level": "1"}),
+        div("verdict", f"Predicted: {verdict(data)}."),
+        div("facts", *cards),
+        div("soft", remarks),
     ]
 
 
-def _stage(data: Data, stage: Data, *alike: Data) -> _Markup:
+def _stage(data: Data, stage: Data, *alike: Data) -> Markup:
     ranks = stage["ranks"]
     size = f"{short_count(stage['parameters'])} parameters, {stage['compute_share']:.1%} of compute"
     held_by = f" rank{'s' * (len(ranks) > 1)} {_range(ranks[0], ranks[-1])}"
-    parts = [_tag("b", "", f"Stage {stage['index']}"), _tag("span", "soft", held_by), _div("soft", size)]
+    parts = [tag("b", "", f"Stage {stage['index']}"), tag("span", "soft", held_by), div("soft", size)]
     stage_of = {piece: each["index"] for each in data["stages"] for piece in each["pieces"]}
     for piece in stage["pieces"]:
         if len(stage["pieces"]) > 1:
-            parts.append(_div("piece", f"Piece {piece}"))
+            parts.append(div("piece", f"Piece {piece}"))
         runs = fold_runs(group for group in data["groups"] if group["piece"] == piece)
         parts += [_run(run, stage["compute_share"]) for run in runs]
         for transfer in data["transfers"]:
@@ -130,40 +101,40 @@ def _stage(data: Data, stage: Data, *alike: Data) -> _Markup:
                 receiver = f"piece {target}" if target in stage["pieces"] else f"stage {stage_of[target]}"
                 parts += [_sent(each, receiver) for each in transfer["tensors"]]
     if recomputed := [{"path": path} for path in stage["recomputed"]]:
-        parts.append(_div("aside", "Recomputes ", _paths(recomputed)))
+        parts.append(div("aside", "Recomputes ", _paths(recomputed)))
     if offloaded := [{"path": path} for path in stage["offloaded"]]:
-        parts.append(_div("aside", "Offloads ", _paths(offloaded)))
+        parts.append(div("aside", "Offloads ", _paths(offloaded)))
     if stage["memory"]["host"]:
         parts.append(
-            _div("aside", f"Each rank keeps up to {short_bytes(stage['memory']['host'])} on the host.")
+            div("aside", f"Each rank keeps up to {short_bytes(stage['memory']['host'])} on the host.")
         )
     layers = [layer for layer in data["experts"] if stage["index"] in layer["stages"]]
     parts += [
-        _div("aside", line)
+        div("aside", line)
         for line in expert_lines([{**layer, "stages": [stage["index"]]} for layer in layers])
     ]
     if data["zero"] and data["mesh"][DATA] * data["mesh"][CONTEXT] > 1 and len(ranks) > 1:
-        parts.append(_div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
-    parts += [_div("aside", line) for line in told_alike(stage, list(alike))] if alike else []
-    return _div("stage", *parts)
+        parts.append(div("aside", f"These ranks shard {_SHARDED[data['zero']]}."))
+    parts += [div("aside", line) for line in told_alike(stage, list(alike))] if alike else []
+    return div("stage", *parts)
 
 
-def _run(run: list[Data], stage_share: float) -> _Markup:
+def _run(run: list[Data], stage_share: float) -> Markup:
     share, size = (sum(group[key] for group in run) for key in ("compute_share", "parameters"))
     kind = run[0]["class"] + (f" x{len(run)}" if len(run) > 1 else "")
-    details = _div("soft", f"{kind}, {short_count(size)}, {share:.1%}")
-    return _div("run", _paths(run), details, style=f"--share:{share / (stage_share or 1):.1%}")
+    details = div("soft", f"{kind}, {short_count(size)}, {share:.1%}")
+    return div("run", _paths(run), details, style=f"--share:{share / (stage_share or 1):.1%}")
 
 
-def _sent(tensor: Data, receiver: str) -> _Markup:
+def _sent(tensor: Data, receiver: str) -> Markup:
     what = f"To {receiver}: {tensor['dtype']}{tensor['shape']}"
     remark = f"{short_bytes(tensor['bytes'])} from {tensor['from']}" + ", no gradient" * (
         not tensor["gradient"]
     )
-    return _div("aside sent", what, _div("soft", remark))
+    return div("aside sent", what, div("soft", remark))
 
 
-def _memory(data: Data) -> list[_Markup]:
+def _memory(data: Data) -> list[Markup]:
     memories = [stage["memory"] for stage in data["stages"]]
     scale = max(max(each["peak"], sum(each[part] for part in _MEMORY_PARTS)) for each in memories) or 1
     names = {part: part for part in _MEMORY_PARTS} | {"optimizer": f"{data['optimizer']} state"}
@@ -174,18 +145,18 @@ def _memory(data: Data) -> list[_Markup]:
             sizes["other"], names["other"] = rest, "working buffers"
         spans, start = [], 0
         for part, size in sizes.items():
-            label, title = _tag("span", "size", short_bytes(size)), f"{names[part]}: {short_bytes(size)}"
-            spans.append(_span(part, start / scale, size / scale, label, title))
+            label, title = tag("span", "size", short_bytes(size)), f"{names[part]}: {short_bytes(size)}"
+            spans.append(span(part, start / scale, size / scale, label, title))
             start += size
         rows.append(_row(index, spans, short_bytes(memory["peak"])))
-    return [_heading("Memory per rank", "the predicted peak"), _legend(names), _div("memory", *rows)]
+    return [heading("Memory per rank", "the predicted peak"), legend(names), div("memory", *rows)]
 
 
-def _timeline(data: Data, timeline: list[list[Data]], prediction: Prediction) -> list[_Markup]:
+def _timeline(data: Data, timeline: list[list[Data]], prediction: Prediction) -> list[Markup]:
     step, passes = prediction.seconds, prediction.simulation.step_seconds
     starts = sorted(action["start"] for actions in timeline for action in actions)
     window = starts[_MOST_ACTIONS] or step if len(starts) > _MOST_ACTIONS else step
-    remark = "one step" if window == step else f"the first {_duration(window)} of a step"
+    remark = "one step" if window == step else f"the first {duration(window)} of a step"
     remark += "; numbers are microbatches, and gaps are idle time"
     if any(len(stage["pieces"]) > 1 for stage in data["stages"]):
         remark += "; every other piece of a stage is darker"
@@ -193,7 +164,7 @@ def _timeline(data: Data, timeline: list[list[Data]], prediction: Prediction) ->
     names = {kind: name for kind, name in _ACTIONS.items() if kind in used}
     names |= {"other": "exchange with replicas and tied copies", "update": "optimizer"}
 
-    def drawn(classes: str, begin: float, end: float) -> _Markup:
+    def drawn(classes: str, begin: float, end: float) -> Markup:
         rows, width = [], end - begin
         idle_shares = prediction.simulation.stage_idle_shares
         for stage, actions, idle in zip(data["stages"], timeline, idle_shares, strict=True):
@@ -206,33 +177,33 @@ def _timeline(data: Data, timeline: list[list[Data]], prediction: Prediction) ->
                 ("update", passes, step - passes),
             ):
                 if seconds > step * 1e-6 and start < end:
-                    title = f"{names[kind]}: {_duration(seconds)}"
-                    spans.append(_span(kind, (start - begin) / width, seconds / width, _Markup(), title))
+                    title = f"{names[kind]}: {duration(seconds)}"
+                    spans.append(span(kind, (start - begin) / width, seconds / width, Markup(), title))
             rows.append(_row(stage["index"], spans, f"{idle:.0%} idle" * (classes == "timeline")))
         times = (begin + width * share for share in (0, 0.5, 1))
-        ticks = (_tag("span", "", _duration(each) if each else "0") for each in times)
-        return _div(classes, *rows, _div("row soft", _div("label"), _div("axis", *ticks), _div("total")))
+        ticks = (tag("span", "", duration(each) if each else "0") for each in times)
+        return div(classes, *rows, div("row soft", div("label"), div("axis", *ticks), div("total")))
 
-    parts = [_heading(f"Schedule: {data['schedule']}", remark), _legend(names), drawn("timeline", 0, window)]
+    parts = [heading(f"Schedule: {data['schedule']}", remark), legend(names), drawn("timeline", 0, window)]
     if (most := max(map(len, timeline))) > 1.5 * _LEGIBLE_ACTIONS:
         width = passes * _LEGIBLE_ACTIONS / most
-        parts += [_heading("As the pipeline fills"), drawn("enlarged", 0, width)]
-        parts += [_heading("As it drains"), drawn("enlarged", passes - width, passes)]
+        parts += [heading("As the pipeline fills"), drawn("enlarged", 0, width)]
+        parts += [heading("As it drains"), drawn("enlarged", passes - width, passes)]
     return parts
 
 
-def _action(action: Data, chunk: int, begin: float, window: float) -> _Markup:
+def _action(action: Data, chunk: int, begin: float, window: float) -> Markup:
     kind, seconds = action["kind"], action["end"] - action["start"]
     title = (
-        f"{_ACTIONS[kind]}, piece {action['piece']}, microbatch {action['microbatch']}: {_duration(seconds)}"
+        f"{_ACTIONS[kind]}, piece {action['piece']}, microbatch {action['microbatch']}: {duration(seconds)}"
     )
-    label = _tag("span", "index", str(action["microbatch"]))
-    return _span(
+    label = tag("span", "index", str(action["microbatch"]))
+    return span(
         kind + " later" * (chunk % 2), (action["start"] - begin) / window, seconds / window, label, title
     )
 
 
-def _notes(data: Data) -> list[_Markup]:
+def _notes(data: Data) -> list[Markup]:
     notes = [
         f"Tied: {' = '.join(each['names'])}, held by stage {' and '.join(map(str, each['stages']))}."
         for each in data["tied"]
@@ -242,28 +213,16 @@ def _notes(data: Data) -> list[_Markup]:
         for run in fold_runs(data["leaves"], ("reason",))
     ]
     notes += [*layout_lines(data), *map(format_override, data["overrides"]), *data["notes"]]
-    return [_heading("Notes"), *(_div("aside", note) for note in notes)] if notes else []
+    return [heading("Notes"), *(div("aside", note) for note in notes)] if notes else []
 
 
-def _span(classes: str, start: float, width: float, label: _Markup, title: str) -> _Markup:
-    return _div(f"span {classes}", label, style=f"left:{start:.3%};width:{width:.3%}", title=title)
+def _row(stage: int, spans: Iterable[Markup], total: str) -> Markup:
+    return div("row", div("label", f"Stage {stage}"), div("track", *spans), div("total", total))
 
 
-def _row(stage: int, spans: Iterable[_Markup], total: str) -> _Markup:
-    return _div("row", _div("label", f"Stage {stage}"), _div("track", *spans), _div("total", total))
-
-
-def _legend(names: dict[str, str]) -> _Markup:
-    return _div("legend", *(_tag("span", "", _tag("i", key), name) for key, name in names.items()))
-
-
-def _paths(rows: list[Data]) -> _Markup:
-    return _tag("span", "path", ", ".join(map(folded_paths, fold_runs(rows, ()))))
+def _paths(rows: list[Data]) -> Markup:
+    return tag("span", "path", ", ".join(map(folded_paths, fold_runs(rows, ()))))
 
 
 def _range(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}-{last}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -60,14 +60,20 @@ def verdict(plan: dict[str, Any]) -> str:
     return f"fits, with {room}; {speed}"
 
 
+def one_line(plan: dict[str, Any]) -> str:
+    job = _header(plan)[1].removeprefix("planned for ")
+    return printable(f"{plan['model']} in {_plural(len(plan['stages']), 'stage')} on {job}: {verdict(plan)}")
+
+
 def peak_of(plan: dict[str, Any], part: str = "peak") -> int:
     return max(int(stage["memory"][part]) for stage in plan["stages"])
 
 
-def spent_on(plan: dict[str, Any], most: int | None = None) -> str:
+def spent_on(plan: dict[str, Any], besides: str = "", most: int | None = None) -> str:
     """What takes a hundredth of the step or more."""
     step, causes = plan["prediction"]["step_seconds"], plan["prediction"]["seconds"]
-    parts = [f"{cause} {seconds / step:.0%}" for cause, seconds in causes.items() if seconds >= step / 100]
+    shares = {cause: seconds / step for cause, seconds in causes.items() if cause != besides}
+    parts = [f"{cause} {share:.0%}" for cause, share in shares.items() if share >= 0.01]
     return ", ".join(parts[:most])
 
 

@@ -65,7 +65,8 @@ def _fused_loss(rules: TokenRules, node: fx.Node, loss: ChunkedLoss, split: Spli
     def sum_instead() -> None:
         summed = replace(loss, reduction="sum", chunks=chunks)
         term = rules.ir.replace_node(node, str(node.target), summed, *node.args)
-        rules.ir.set_cost(term, **vars(replace(cost * share, saved_bytes=saved)))
+        working = cost.working_bytes * share * loss.chunks / chunks
+        rules.ir.set_cost(term, **vars(replace(cost * share, saved_bytes=saved, working_bytes=working)))
 
     def edit(editor: Editor) -> None:
         labels = _counted_once(editor, node.all_input_nodes[1], split, loss.ignore_index)

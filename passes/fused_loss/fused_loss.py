@@ -81,6 +81,7 @@ class FusedLoss(Pass):
             on_logits, options["ignore_index"], options["reduction"], specs(loss)[0].dtype, chunks
         )
         cost = sum((ir.info(node).cost for node in (*chain, loss)), Cost())
+        logits, largest = specs(head)[0].nbytes, max(specs(node)[0].nbytes for node in chain)
         pin, path = ir.info(head).pin, str(head.target)
         with ir.graph.inserting_before(loss):
             picked, labels = hidden, options["target"]
@@ -97,11 +98,13 @@ class FusedLoss(Pass):
         if pin is not None:
             ir.pin(fused, pin)
         if chunks == 1:
-            ir.set_cost(fused, **vars(cost))
+            ir.set_cost(fused, **vars(cost) | {"working_bytes": 2 * largest})
             ir.note(f"FusedLoss: {path} and the loss need only one chunk for {rows} tokens.")
             return
         kept = specs(hidden)[0].nbytes + (4 * ir.size_of(_parameters(ir, fused)) if cost.weight_grad else 0)
         ir.set_cost(fused, forward=cost.total, input_grad=0, weight_grad=0, saved_bytes=kept)
+        # A chunk's logits, their copy in fp32, and its softmax.
+        ir.set_cost(fused, working_bytes=(logits + 2 * largest) / chunks)
         ir.note(
             f"FusedLoss: {path} and the loss run in {chunks} chunks of {math.ceil(rows / chunks)} tokens."
         )

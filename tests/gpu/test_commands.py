@@ -1,7 +1,5 @@
 """`stagecut train` and `verify` on GPUs. Only the pretrained model needs a network."""
 
-import contextlib
-import io
 import json
 import math
 import re
@@ -16,6 +14,7 @@ from safetensors.torch import load_file
 from stagecut.cli.main import main
 from stagecut.cli.verify import command as verify_command
 from tests import emulated_cuda
+from tests.support.commands import command, on_rank
 from tests.support.flash import flash_package
 from tests.support.language import (
     RELEASED_LOSSES,
@@ -35,12 +34,6 @@ LINES = [
 ]
 
 
-def command(*argv):
-    """The exit status and all that was printed."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(printed):
-        return main(list(map(str, argv))), printed.getvalue()
-
-
 @pytest.fixture
 def verify(gpus, monkeypatch):
     def on_the_pool(*job, device, timeout):
@@ -52,11 +45,7 @@ def verify(gpus, monkeypatch):
 
 
 def train_on_rank(cache, argv):
-    import datasets
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
-        return command("train", *argv, "--log-every", 1)
+    return on_rank(cache, ["train", *argv, "--log-every", 1])
 
 
 @pytest.fixture

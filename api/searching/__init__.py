@@ -1,0 +1,1 @@
+"""Finds the fastest layouts for a cluster. Start at finder.py."""

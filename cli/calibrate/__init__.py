@@ -1,0 +1,1 @@
+"""`stagecut calibrate`."""
