@@ -205,6 +205,8 @@ def _tokens(cells: Mapping[str, Any], name: str, where: str) -> Tokens:
             )
         positions = [at for length in [*lengths, len(ids) - sum(lengths)] for at in range(length)]
     if attended := numbers("attention_mask", len(ids)):
+        if not positions and max(attended) > 1:  # It numbers the sequences of a packed row.
+            positions = [at for _, run in itertools.groupby(attended) for at, _ in enumerate(run)]
         ids, positions = (
             list(itertools.compress(ids, attended)),
             list(itertools.compress(positions or (), attended)),

@@ -16,7 +16,7 @@ from stagecut.cli.data.columns import OPTIONAL, Columns, find_columns, no_column
 from stagecut.cli.data.json_files import json_rows
 from stagecut.cli.data.lines import COMPRESSIONS, MAX_RECORD_CHARACTERS, place, read_lines, too_long
 from stagecut.cli.data.reading import Reading
-from stagecut.cli.data.records import Chat, Record, to_record
+from stagecut.cli.data.records import Chat, Record, is_blank, to_record
 from stagecut.cli.data.tables import Row, table_rows
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -85,6 +85,12 @@ class Source:
             self.columns = self.columns or self._columns_of([name for name, _ in row], where)
             if record := to_record(row, self.columns, where):
                 yield record
+            elif other := find_columns((name for name, value in row if not is_blank(value)), self.reading):
+                # A table gives each row the columns of all the others, so none is ever missing.
+                raise StagecutError(
+                    f"{where}: {self.columns.names[-1]!r} is empty, and the record is in "
+                    f"{' and '.join(map(repr, other.names))}. Put each kind of record into a file of its own."
+                )
 
     def _columns_of(self, names: list[object], where: str) -> Columns:
         columns = find_columns(names, self.reading)

@@ -301,6 +301,7 @@ A_TO_D = byte_tokenizer()("abcd").input_ids
         ({"completion_mask": [0, 1, 0, 1]}, ["a[b]c[d]"]),
         ({"attention_mask": [0, 1, 1, 0], "labels": A_TO_D}, ["b[c]"]),
         ({"position_ids": [0, 1, 0, 1]}, ["a[b]", "c[d]"]),
+        ({"attention_mask": [1, 1, 2, 2]}, ["a[b]", "c[d]"]),
         ({"seq_lengths": [2, 2]}, ["a[b]", "c[d]"]),
     ],
 )

@@ -73,6 +73,7 @@ REFUSED = {
     "short.csv": (CSV + "a\n", "line 5: the row has 1 cell"),
     "quote.csv": (CSV + 'a,"b\nc,d\n', "line 5: a quoted cell does not end"),
     "half.csv": (CSV + "a,\n", "line 5: 'completion' is empty"),
+    "kinds.csv": ("prompt,completion,text\na,b,\n,,c\n", "line 3: 'completion' is empty, and .* in 'text'"),
     "names.csv": ("q;a\n1;text\n", "line 1: the columns are 'q', 'a'"),
     "twice.csv": ("text,Text\na,b\n", "line 2: there are two columns named 'text'"),
     "header.csv": ("text\n", "holds no records"),
