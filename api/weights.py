@@ -121,7 +121,14 @@ def save_pretrained(
                 (name,),
                 torch.empty(buffer.shape, dtype=buffer.dtype, device="meta"),
             )
-            if mesh.rank == mesh.first_rank_of(placement.buffer_stages.get(name, 0)):
+            stage = placement.buffer_stages.get(name, 0)
+            if mesh.rank == mesh.first_rank_of(stage, placement.first_replica_of(name)):
                 parts[name] = {Region.whole(tuple(buffer.shape)): buffer.detach()}
     layout = partial(folder_format, model, metas, aliases)
     export(metas, parts, layout, mesh, Path(folder).expanduser(), file_bytes)
+    if placement.extra_state_stages and mesh.rank == 0:
+        modules = listing([path or "the model" for path in placement.extra_state_stages], 3)
+        warnings.warn(
+            f"{folder} lacks what get_extra_state() returns for {modules}. pipe.save keeps that.",
+            stacklevel=3,
+        )

@@ -121,3 +121,11 @@ class Placement:
     @property
     def expert_degree(self) -> int:
         return max((layer.degree for layer in self.experts), default=1)
+
+    def first_replica_of(self, name: str) -> int:
+        """The first that runs a module, or updates a buffer: not all of them run a partitioned expert."""
+        for layer in self.experts:
+            for index, member in enumerate(layer.members):
+                if f"{name}.".startswith(f"{member}."):
+                    return layer.owner_of(index)
+        return 0

@@ -24,10 +24,14 @@ class Base:
         self._others = dict.fromkeys(shards.keys() - set(names))
 
     def unchanged(self) -> dict[str, Sequence[int] | None]:
-        """This rank's terms, and None for each weight that it wants written."""
-        now = own_fingerprints(self._first, self._shards)
+        """This rank's terms, and None for each weight that it wants written.
+
+        A weight that trains is written before it has moved too, so that the run can go back to it.
+        """
+        frozen = [name for name in self._first if not self._shards[name].parameter.requires_grad]
+        now = own_fingerprints(frozen, self._shards)
         return self._others | {
-            name: first if first[0] == now[name] else None for name, first in self._first.items()
+            name: first if first[0] == now.get(name) else None for name, first in self._first.items()
         }
 
 

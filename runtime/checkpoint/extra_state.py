@@ -25,7 +25,7 @@ def extra_states_to_write(state: TrainingState) -> dict[str, Part]:
 def describe_extra_states(state: TrainingState, keys: Sequence[Mapping[str, str]]) -> dict[str, Any]:
     """`keys` has, for each rank, those of its `extra_states_to_write`."""
     return {
-        path: {"by_rank": [own.get(path) for own in keys], "default": first_user(f"{path}.", state)}
+        path: {"by_rank": [own.get(path) for own in keys], "default": first_user(path, state)}
         for path in state.placement.extra_state_stages
         if any(path in own for own in keys)
     }

@@ -86,13 +86,8 @@ def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
     return buffers
 
 
-def first_user(buffer: str, state: TrainingState) -> int:
-    """The first replica that updates a buffer: not all of them run a partitioned expert."""
-    for layer in state.placement.experts if not state.mesh.alone else ():
-        for index, member in enumerate(layer.members):
-            if buffer.startswith(f"{member}."):
-                return layer.owner_of(index)
-    return 0
+def first_user(name: str, state: TrainingState) -> int:
+    return 0 if state.mesh.alone else state.placement.first_replica_of(name)
 
 
 def _shapes(state: TrainingState) -> dict[str, list[int]]:

@@ -191,8 +191,8 @@ class Mesh:
         """The rank that runs a stage in this rank's own pipeline."""
         return 0 if self.alone else self.rank_at({STAGE: stage})
 
-    def first_rank_of(self, stage: int) -> int:
-        return 0 if self.alone else self.rank_at({STAGE: stage}, 0)
+    def first_rank_of(self, stage: int, replica: int = 0) -> int:
+        return 0 if self.alone else self.rank_at({STAGE: stage, DATA: replica}, 0)
 
     def lead_of(self, rank: int) -> int:
         """The first of the ranks that pass the same batch as that one."""

@@ -76,9 +76,11 @@ def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
     return original
 
 
-def agreed_buffer(name: str, buffer: torch.Tensor, placement: Placement, mesh: Mesh) -> torch.Tensor:
-    """Collective. A copy of the value that replica 0 of the buffer's stage has."""
-    source = mesh.first_rank_of(placement.buffer_stages.get(name, 0))
+def agreed_buffer(
+    name: str, buffer: torch.Tensor, placement: Placement, mesh: Mesh, replica: int = 0
+) -> torch.Tensor:
+    """Collective. A copy of the value that a replica of the buffer's stage has."""
+    source = mesh.first_rank_of(placement.buffer_stages.get(name, 0), replica)
     if buffer.layout != torch.strided:
         # The others may have another number of entries.
         own = buffer.detach().to("cpu", copy=True) if mesh.rank == source else None

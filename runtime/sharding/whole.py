@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.tensors import foreach_mul_, foreach_norm, sparse_values
-from stagecut.runtime.job.agreement import any_rank
+from stagecut.compiler.structure import map_tensors
+from stagecut.runtime.job.agreement import any_rank, gather_objects
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
 from stagecut.runtime.sharding.shard import Shard, local_part
@@ -110,7 +112,14 @@ def full_state_dict(
     saved = {id(value) for value in state.values()}
     for name, buffer in model.named_buffers():
         if id(buffer) in saved:
-            wholes[id(buffer)] = agreed_buffer(name, buffer, placement, mesh)
+            wholes[id(buffer)] = agreed_buffer(
+                name, buffer, placement, mesh, placement.first_replica_of(name)
+            )
+    for path, stages in placement.extra_state_stages.items():
+        if not mesh.alone and (key := join_path(path, "_extra_state")) in state:
+            source = mesh.first_rank_of(stages[0], placement.first_replica_of(path))
+            own = map_tensors(lambda each: each.detach().cpu(), state[key]) if mesh.rank == source else None
+            state[key] = gather_objects(own, mesh.host_group)[source]
     return {
         key: wholes[id(value)] if id(value) in wholes else copy.deepcopy(value)
         for key, value in state.items()

@@ -72,6 +72,15 @@ def test_only_the_adapter_and_changed_weights_are_saved_and_any_layout_knows_the
     ranks.run(2, resume_elsewhere, tmp_path)
 
 
+def test_a_run_goes_back_to_before_a_weight_of_the_base_first_moved(tmp_path):
+    pipe, _ = adapted(lambda model: model.get_parameter(UP).requires_grad_())
+    before = pipe.full_state_dict()
+    pipe.save(tmp_path)
+    pipe._model.get_parameter(UP).data += 1
+    pipe.load(tmp_path)
+    assert_identical(pipe.full_state_dict(), before)
+
+
 def test_rounding_to_bf16_keeps_a_base_the_same_and_a_smaller_change_does_not(tmp_path):
     pipes = [adapted(precision=precision)[0] for precision in (None, "bf16")]
     for saving, loading in itertools.permutations(pipes):

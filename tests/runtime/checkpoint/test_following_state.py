@@ -5,6 +5,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import stagecut as sc
@@ -55,6 +56,8 @@ def move_extra_state(folder):
     pipe = chain(stages=2)
     for number, block in enumerate(pipe._model.blocks):
         block.calls = 10 + number if number == pipe.stage else "stale"
+    whole = pipe.full_state_dict()
+    assert [whole[f"blocks.{number}._extra_state"]["calls"] for number in range(2)] == [10, 11]
     pipe.save(folder / "stages")
     replicas = chain(zero=3)
     replicas.load(folder / "stages")
@@ -77,6 +80,32 @@ def test_extra_state_that_cannot_be_stored_is_named(tmp_path):
     pipe._model.blocks[1].calls = object()
     with pytest.warns(UserWarning, match=r"not saved. blocks.1.get_extra_state\(\)\['calls'\] is a object"):
         pipe.save(tmp_path)
+
+
+def test_an_export_says_that_it_lacks_extra_state(tmp_path):
+    with pytest.warns(UserWarning, match=r"lacks what get_extra_state\(\) returns for blocks.0"):
+        chain().save_pretrained(tmp_path)
+
+
+def export_buffers_of_experts(folder):
+    model = shallow("switch_transformers")
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2].startswith("expert_"):
+            module.register_buffer("seen", torch.zeros(1))
+    pipe = pipeline(model, degree=2)
+    held, buffers = dict(pipe.named_parameters()), dict(model.named_buffers())
+    for name, buffer in buffers.items():
+        weight = held.get(name.replace("seen", "wi.weight"))
+        buffer.fill_(weight is not None and local_part(weight).numel() > 0)
+    assert {each.item() for each in buffers.values()} == {0, 1}
+    pipe.save_pretrained(folder)
+    for whole in (pipe.full_state_dict(), load_file(folder / "model.safetensors")):
+        assert [whole[name].item() for name in buffers] == [1] * len(buffers)
+
+
+@pytest.mark.slow
+def test_an_experts_buffer_comes_from_a_replica_that_runs_it(ranks, tmp_path):
+    ranks.run(2, export_buffers_of_experts, tmp_path)
 
 
 def move_an_average(folder):
