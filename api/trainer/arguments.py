@@ -55,9 +55,6 @@ def check_arguments(args: Any) -> None:
         "dataloader_in_order=False: The ranks of a pipeline must read the same batch. Drop it.": not getattr(
             args, "dataloader_in_order", True
         ),
-        "accelerator_config has dispatch_batches: Each replica reads its own batches. Drop it.": (
-            args.accelerator_config.dispatch_batches
-        ),
         f"ddp_backend={args.ddp_backend!r}: Use 'nccl' or 'gloo'.": args.ddp_backend
         not in (None, "nccl", "gloo"),
         f"ACCELERATE_MIXED_PRECISION={args.mixed_precision}: {_USE_BF16}": (

@@ -13,9 +13,11 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.program import Program
 from stagecut.compiler.rewrite.pass_manager import PassLike
 from stagecut.compiler.rng import forked_rng
+from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
 from stagecut.compiling import compile
 from stagecut.pipeline import Pipeline
+from stagecut.runtime.batches import checksum, digest
 from stagecut.runtime.checkpoint.randomness import capture_generators, restore_generators
 from stagecut.trainer import private
 from stagecut.trainer.model_calls import ModelCalls, kept_modes
@@ -96,7 +98,7 @@ class Job:
     def calls(self) -> ModelCalls:
         if self._calls is None:
             self._calls = self._take_over(self.model)
-            self._align_generators(self._calls.pipe)
+            self.align_generators()
         return self._calls
 
     def take_reference(self, model: nn.Module) -> bool:
@@ -123,11 +125,13 @@ class Job:
         state = lambda: (args.seed, self._trainer.state.global_step)  # noqa: E731
         return ModelCalls(model, pipe, program._compilation.objective, self._in_bf16, state)
 
-    @staticmethod
-    def _align_generators(pipe: Pipeline) -> None:
-        """A trainer may have seeded each rank apart, but those of one pipeline must shuffle alike."""
-        mesh = pipe._mesh
-        restore_generators(pipe.gather(capture_generators(mesh))[mesh.lead_of(mesh.rank)], mesh)
+    def align_generators(self) -> None:
+        """The ranks of a pipeline must shuffle and collate alike, though one may have been seeded apart."""
+        pipe = self.calls.pipe
+        mesh, own = pipe._mesh, capture_generators(pipe._mesh)
+        digests = pipe.gather(digest(map_tensors(checksum, own)))
+        if any(each != digests[mesh.lead_of(rank)] for rank, each in enumerate(digests)):
+            restore_generators(pipe.gather(own)[mesh.lead_of(mesh.rank)], mesh)
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Gives an optimizer this rank's parameters in place of the whole model's."""

@@ -2,14 +2,16 @@
 
 import contextlib
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import accelerate.data_loader
 import accelerate.utils
 import torch
-from accelerate import Accelerator
-from accelerate.utils import recursively_apply
+from accelerate import Accelerator, PartialState
+from accelerate.utils import recursively_apply, slice_tensors
 
 from stagecut.compiler.model.axes import MeshShape, ranks_per_stage_replica
 
@@ -56,6 +58,21 @@ class Replicas:
         return recursively_apply(reduced, tensor)
 
     @contextlib.contextmanager
+    def in_loaders(self) -> Iterator[None]:
+        """A loader that is made within it, and hands out rank 0's batches, has a part for each replica."""
+        state = types.SimpleNamespace(**vars(PartialState()) | {"num_processes": self.count})
+
+        def own_part(batch: Any, rows: slice, **_: Any) -> Any:
+            size = rows.stop - rows.start
+            return slice_tensors(
+                batch, slice(self.index * size, (self.index + 1) * size) if rows.start else rows
+            )
+
+        module = accelerate.data_loader
+        with shadowed(module, "PartialState", lambda: state), shadowed(module, "slice_tensors", own_part):
+            yield
+
+    @contextlib.contextmanager
     def in_modules_of(self, classes: Iterable[type]) -> Iterator[None]:
         """Within it, these methods stand for the functions that those classes took from accelerate."""
         modules = {sys.modules[each.__module__] for each in classes if each.__module__ in sys.modules}
@@ -92,7 +109,8 @@ class ReplicaAccelerator(Accelerator):
         seeding = getattr(getattr(data_loader, "worker_init_fn", None), "keywords", {})
         if "rank" in seeding:
             seeding["rank"] = self.replicas.index
-        return super().prepare_data_loader(data_loader, *args, **kwargs)
+        with self.replicas.in_loaders():
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
 
 
 @contextlib.contextmanager

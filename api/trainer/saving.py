@@ -7,12 +7,15 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.rng import forked_rng
 from stagecut.runtime.checkpoint.randomness import capture_generators, restore_generators
 from stagecut.trainer.job import Job
 from stagecut.trainer.private import TrainerHooks
 
 #: The pipeline's checkpoint, inside each of the trainer's.
 _PROGRESS = "pipeline"
+#: Under `save_only_model`, the one from which the best model is loaded.
+_WEIGHTS = "pipeline-weights"
 
 
 class SavingTrainer(TrainerHooks):
@@ -36,11 +39,14 @@ class SavingTrainer(TrainerHooks):
         if not self.args.save_only_model:
             pipe.save(folder, self._bare_optimizer(), extra=self.lr_scheduler.state_dict())
         elif self.args.load_best_model_at_end:
-            pipe.save(folder)
+            pipe.save(folder.with_name(_WEIGHTS))
 
     def _load_weights(self, checkpoint: str) -> bool:
         """False leaves a folder that has only weights to transformers."""
         if Path(checkpoint, _PROGRESS).is_dir():
+            return True
+        if Path(checkpoint, _WEIGHTS).is_dir():
+            self._load_only_weights(checkpoint)
             return True
         if Path(checkpoint, OPTIMIZER_NAME).exists():
             raise StagecutError(
@@ -56,9 +62,7 @@ class SavingTrainer(TrainerHooks):
 
     def _load_progress(self, checkpoint: str) -> None:
         pipe, folder = self._job.calls.pipe, Path(checkpoint, _PROGRESS)
-        if folder.is_dir() and self.args.save_only_model:
-            pipe.load(folder)
-        elif folder.is_dir():
+        if folder.is_dir():
             self.lr_scheduler.load_state_dict(pipe.load(folder, self._bare_optimizer()))
             self._draws = capture_generators(pipe._mesh)
 
@@ -69,7 +73,12 @@ class SavingTrainer(TrainerHooks):
         self._draws = None
 
     def _load_best(self) -> None:
-        self._job.calls.pipe.load(Path(self.state.best_model_checkpoint, _PROGRESS))
+        self._load_only_weights(self.state.best_model_checkpoint)
+
+    def _load_only_weights(self, checkpoint: str) -> None:
+        pipe, folder = self._job.calls.pipe, Path(checkpoint, _PROGRESS)
+        with forked_rng(pipe.device):
+            pipe.load(folder if folder.is_dir() else folder.with_name(_WEIGHTS))
 
     def _bare_optimizer(self) -> torch.optim.Optimizer:
         """Without accelerate's wrappers."""

@@ -58,7 +58,6 @@ class Trainer(SavingTrainer):
         accelerator.__class__ = PipelineAccelerator
         accelerator.job, accelerator.replicas = self._job, self._job.replicas
         accelerator.is_collective = lambda: self._outer_options is not None
-        accelerator.dataloader_config.dispatch_batches = False
         self._main_input = getattr(self.model, "main_input_name", "input_ids")
         self._flops_per_input = super().floating_point_ops({self._main_input: torch.empty(1)})
 
@@ -82,6 +81,7 @@ class Trainer(SavingTrainer):
     def _as_replicas(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._job.replicas.in_modules_of([*type(self).__mro__, Accelerator]))
+            stack.enter_context(self._job.replicas.in_loaders())
             # `Recompute` does this work.
             for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):
                 if hasattr(self.model, name):
@@ -93,9 +93,13 @@ class Trainer(SavingTrainer):
             return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        _ = self.pipeline
+        self._job.align_generators()
         with self._as_replicas():
             return super().evaluation_loop(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._job.align_generators()
+        return super().get_batch_samples(*args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         items = 1.0 if num_items_in_batch is None else max(1.0, float(num_items_in_batch))

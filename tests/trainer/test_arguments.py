@@ -26,7 +26,7 @@ ignore_data_skip restore_callback_states_from_checkpoint full_determinism seed d
 dataloader_drop_last dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
 dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns label_names
 length_column_name ddp_find_unused_parameters ddp_timeout skip_memory_metrics do_train do_eval do_predict
-resume_from_checkpoint local_rank
+resume_from_checkpoint local_rank accelerator_config
 """
 #: They have no effect without a field that is refused.
 DETAILS = "fsdp_config torch_compile_backend torch_compile_mode liger_kernel_config"
@@ -35,7 +35,6 @@ REFUSED_VALUES = {
     "activation_checkpointing_kwargs": {"offload": True},
     "train_sampling_strategy": "batch_rebalance",
     "dataloader_in_order": False,
-    "accelerator_config": {"dispatch_batches": True},
 }
 OTHERS = {*REFUSED_VALUES, "gradient_checkpointing_kwargs", "ddp_backend"}
 

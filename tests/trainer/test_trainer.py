@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate import skip_first_batches
 from torch import nn
 from transformers import TrainingArguments
 
@@ -37,15 +38,46 @@ def accuracy(prediction):
     return {"rows": len(logits), "hits": hits.sum(), "first": np.abs(logits[:, 0]).mean()}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    """It has no length, and its last rows do not fill a batch for each replica."""
+
+    def __iter__(self):
+        return iter(padded_rows(11, seed=1))
+
+
+def noisy(rows):
+    batch = transformers.default_data_collator(rows)
+    return batch | {"input_ids": batch["input_ids"] + torch.randint_like(batch["input_ids"], 2)}
+
+
+class DrawsOnOneRank(transformers.TrainerCallback):
+    def on_log(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            torch.rand(1)
+
+
 @launched()
 def usual_job(folder, options):
     arguments = {"warmup_steps": 1, "lr_scheduler_type": "cosine", "eval_strategy": "epoch"}
     arguments |= {"include_num_input_tokens_seen": "non_padding", "activation_checkpointing": True}
-    trainer = build(folder, options, arguments=arguments, compute_metrics=accuracy)
+    trainer = build(
+        folder,
+        options,
+        arguments=arguments,
+        compute_metrics=accuracy,
+        eval_dataset=Stream(),
+        data_collator=noisy,
+        callbacks=[DrawsOnOneRank()],
+    )
     trainer.train()
     trainer.compute_metrics = None
-    trainer.evaluate()
+    trainer.evaluate(padded_rows(11))
     trainer.save_model()
+    if options:
+        loader = trainer.get_eval_dataloader()
+        with trainer._as_replicas():
+            (resumed,) = skip_first_batches(loader, 1)
+        assert resumed["labels"].equal(list(loader)[1]["labels"])
     assert not options or "recompute" in str(trainer.pipeline.plan).lower()
     return outcome(trainer)
 
@@ -141,6 +173,20 @@ def test_label_smoothing_and_the_best_model(tmp_path):
         "save_only_model": True,
     }
     alone(tmp_path, arguments=arguments)
+
+
+@pytest.mark.parametrize("saved_only_model", [False, True])
+@launched()
+def test_a_run_resumes_with_what_the_checkpoint_has(tmp_path, saved_only_model):
+    def resumed(folder, options):
+        arguments = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+        arguments |= {"save_only_model": saved_only_model, "load_best_model_at_end": True}
+        build(folder, options, arguments=arguments).train()
+        trainer = build(folder, options, arguments={"save_only_model": not saved_only_model})
+        trainer.train(str(folder / "checkpoint-2"))
+        return outcome(trainer)
+
+    assert_same_outcome([resumed(tmp_path / "ours", {"passes": passes_for(2)})], resumed(tmp_path, None))
 
 
 class Tagger(nn.Module):

@@ -1,11 +1,13 @@
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 from datasets import Dataset
 
 import stagecut as sc
+from stagecut.compiler.program import Compilation
 from stagecut.passes import BlockGrouping, ContextParallel, LeafFusion, StageAssignment, TensorParallel
 from tests.support.language import letter_tokenizer
 from tests.support.layouts import passes_for
@@ -120,6 +122,15 @@ def test_pairs_that_microbatches_split_have_the_whole_batchs_gradients(tmp_path,
 
     ours = stepped(STAGES | {"microbatches": microbatches})
     assert_same(ours.pipeline.full_gradients(), gradients(stepped(None).model))
+
+
+@launched()
+def test_switching_the_adapter_off_and_on_lowers_nothing_again(tmp_path):
+    data = texts(1, "prompt", "chosen", "rejected").repeat(4)
+    trainer = build("DPO", tmp_path, STAGES, {"max_steps": 2}, train_dataset=data, peft_config=lora())
+    trainer.train()
+    with mock.patch.object(Compilation, "variant", side_effect=AssertionError):
+        trainer.train()
 
 
 def vowels(completions, **_):
