@@ -113,6 +113,7 @@ class Pipeline:
             source = self._open_source(compilation, weights, revision, seed)
             compilation.install()
             mark_taken(self._model)
+            base = base_weights(self._model, placement.parameters)
             shared = SharedMemory(self._model, mesh)
             self._store = ParameterStore(
                 self._model,
@@ -127,7 +128,7 @@ class Pipeline:
                 source.close()
             shared.find_parted()
             self._engine = Engine(compilation, mesh, self._store, self._watch, shared)
-            self._base = Base(base_weights(self._model, placement.parameters), self._store.shards)
+            self._base = Base(base, self._store.shards)
         self._shards = self._store.shards
         self._saves = BackgroundSaves(mesh)
         refuse_unfit_optimizers(self._shards, placement, mesh)

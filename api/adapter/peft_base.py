@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from stagecut.adapter.private import came_from_a_file
 from stagecut.adapter.weights import outermost_pretrained
 from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.model.placement import ParameterInfo
@@ -14,7 +15,10 @@ _PLAIN_STARTS = (True, False, "gaussian")
 
 
 def base_weights(model: nn.Module, parameters: Mapping[str, ParameterInfo]) -> list[str]:
-    """Empty without an adapter. What is often new and random is left out, frozen or not."""
+    """Empty without an adapter. What is often new and random is left out, frozen or not.
+
+    The model must still have the parameters that it was loaded with.
+    """
     configs = {path: each.peft_config for path, each in model.named_modules() if _has_adapter(each)}
     adapters = [pair for each in configs.values() for pair in each.items()]
     if not adapters or any(
@@ -23,19 +27,26 @@ def base_weights(model: nn.Module, parameters: Mapping[str, ParameterInfo]) -> l
         return []
     # peft keeps an adapter's weights under its name, and a new head beside the copy of it that trains.
     added = {"original_module", *(name for name, _ in adapters)}
-    resized = {id(each) for _, module in outermost_pretrained(model) for each in _resized(module)}
+    parts = [module for _, module in outermost_pretrained(model)]
+    new = {id(each) for module in parts for each in (*_resized(module), *_drawn(module))}
     return [
         name
         for name, info in parameters.items()
         if any(is_under(name, path) for path in configs)
         and added.isdisjoint(name.split("."))
-        and id(model.get_parameter(name)) not in resized
+        and id(model.get_parameter(name)) not in new
         and info.dtype.itemsize <= 4  # A fingerprint sees no more.
     ]
 
 
 def _has_adapter(module: nn.Module) -> bool:
     return isinstance(vars(module).get("peft_config"), dict)
+
+
+def _drawn(model: nn.Module) -> list[nn.Parameter]:
+    """What `from_pretrained` did not find in the files, such as a pooler."""
+    was_loaded = any(map(came_from_a_file, model.parameters()))
+    return [each for each in model.parameters() if was_loaded and not came_from_a_file(each)]
 
 
 def _resized(model: Any) -> list[nn.Parameter]:

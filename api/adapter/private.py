@@ -13,6 +13,11 @@ def forget_initialisation(module: nn.Module) -> None:
     vars(module).pop("_is_hf_initialized", None)
 
 
+def came_from_a_file(parameter: nn.Parameter) -> bool:
+    """Whether `from_pretrained` read it, and did not draw it because the files lack it."""
+    return bool(vars(parameter).get("_is_hf_initialized"))
+
+
 def has_loaded_adapter(model: nn.Module) -> bool:
     """Whether `add_adapter` or `load_adapter` was called on it."""
     return bool(vars(model).get("_hf_peft_config_loaded"))

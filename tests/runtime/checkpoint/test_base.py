@@ -18,9 +18,9 @@ from stagecut.runtime.checkpoint import fingerprints
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
 from stagecut.runtime.sharding.regions import Region, Selection
 from stagecut.runtime.sharding.shard import Shard, local_part
-from tests.runtime.checkpoint.test_checkpoint import assert_identical, shallow, train, whole_state
+from tests.runtime.checkpoint.test_checkpoint import assert_identical, pipeline, shallow, train, whole_state
 from tests.runtime.checkpoint.test_failures import refused_unchanged
-from tests.support.models import batch_for
+from tests.support.models import batch_for, tiny_config
 
 UP = "base_model.model.model.layers.1.mlp.up_proj.weight"
 
@@ -119,6 +119,22 @@ def test_what_no_file_holds_is_not_of_the_base(tmp_path):
     assert kept(resized) == {"model.embed_tokens.weight", "lm_head.weight"}
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
     assert "score.original_module.weight" in kept(classifier, task_type="SEQ_CLS")
+
+
+def test_a_run_resumes_though_from_pretrained_draws_a_frozen_weight_anew(tmp_path):
+    def classifier(seed):
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+        example = {"input_ids": torch.ones(1, 2, dtype=torch.long), "labels": torch.tensor([1])}
+        return pipeline(model, example=example)
+
+    transformers.BertForMaskedLM(tiny_config("bert", num_hidden_layers=1)).save_pretrained(tmp_path / "base")
+    pipe, other = classifier(0), classifier(1)
+    pipe.save(tmp_path)
+    assert not [name for name in stored_weights(tmp_path) if ".bert.e" in name and "lora_" not in name]
+    other.load(tmp_path)
+    assert_identical(other.full_state_dict(), pipe.full_state_dict())
 
 
 def fingerprint(tensor, box=None):
