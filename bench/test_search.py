@@ -47,7 +47,9 @@ def searched(name, nodes, length, global_batch):
 
 
 def test_llama_70b_on_64_gpus(report, gate):
-    best, seconds, peak = run_on_ranks(1, searched, "Llama-70B", 8, 8192, 512, timeout=900)[0]
+    job = "Llama-70B", 8, 8192, 512
+    # A process of its own, whose peak memory is the search's.
+    best, seconds, peak = searched(*job) if TOY else run_on_ranks(1, searched, *job, timeout=900)[0]
     report(best)
     gate({"searching Llama-70B, time": seconds, "searching Llama-70B, memory": peak / 1e9})
 

@@ -34,8 +34,8 @@ def find_layouts(
             raise StagecutError(f"--{name} places the blocks, and so does the search. Drop one of them.")
     fixed = {each.name: getattr(args, _FLAGS.get(each.name, each.name), None) for each in fields(Fixed)}
     precision = {None: "auto", "fp32": None}.get(args.precision, args.precision)
-    given = {"passes": listed_passes(args), "precision": precision, "memory": args.memory}
-    return find(model, cluster, example, batch, **given, **fixed, **options)
+    options |= {"passes": listed_passes(args), "precision": precision, "memory": args.memory}
+    return find(model, cluster, example, batch, **fixed, **options)
 
 
 def flags_of(choice: Choice, budget: int) -> dict[str, Any]:

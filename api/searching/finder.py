@@ -64,8 +64,8 @@ def search(
     `context`, `experts`, `zero`, `rows`, `microbatches`, `schedule`, `chunks`, `fused_loss`,
     `offload_optimizer` and `offload_activations`. Any other, such as `loss`, goes to `compile`.
     """
-    given = {"passes": passes, "precision": precision, "optimizer": optimizer, "memory": memory}
-    return [each.program for each in find(model, cluster, example, global_batch, **given, **options).layouts]
+    options |= {"passes": passes, "precision": precision, "optimizer": optimizer, "memory": memory}
+    return [each.program for each in find(model, cluster, example, global_batch, **options).layouts]
 
 
 def find(
@@ -104,7 +104,8 @@ def find(
 
 def _finalists(question: Question, screening: Screening, wanted: int) -> list[Found]:
     """The best of each mesh, since those differ most. If there are too few, also their second best."""
-    pending, found, misses = sorted(screening.seconds, key=screening.seconds.__getitem__), [], 0
+    pending, misses = sorted(screening.seconds, key=screening.seconds.__getitem__), 0
+    found: list[Found] = []
     meshes: list[tuple[int, ...]] = []
     while pending and len(found) < wanted and misses < _MOST_MISSES:
         choice = min(pending, key=lambda each: meshes.count(each.mesh))

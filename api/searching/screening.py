@@ -30,7 +30,7 @@ _SMALL_LOGITS = 0.02
 _LEAST_GAIN = 0.002
 _MOST_CONTEXT = 64
 #: Divisions are tried while they may come within this share of the best layout, up to this many.
-_WITHIN_REACH, _MOST_DIVISIONS = 0.15, 10
+_WITHIN_REACH, _MOST_DIVISIONS = 0.15, 8
 
 
 class Sample(NamedTuple):
@@ -215,19 +215,20 @@ class Screening:
     def _screen_mesh(self, sample: Sample, workload: Workload, mesh: Choice, row_counts: list[int]) -> None:
         question, fixed = self._question, self._question.fixed
         levels = range(4 if mesh.replicas * mesh.context > 1 else 1) if fixed.zero is None else [fixed.zero]
+        #: Each level's time with the rows so far. More rows are tried until they are slower, or do not fit.
+        going = dict.fromkeys(levels, math.inf)
         for rows in row_counts:
             count = question.batches.global_batch // (mesh.replicas * rows)
-            scaled = workload.scaled(rows / sample.choice.rows)
-            fitting = []
-            for zero in levels:
+            scaled = workload.scaled(rows / sample.choice.rows) if going else workload
+            for zero, before in list(going.items()):
                 choice = mesh._replace(rows=rows, microbatches=count, zero=zero)
                 target = choice.target(question.cluster, **question.job)
                 estimator = Estimator(sample.ir, sample.groups, mesh.stages, target=target, workload=scaled)
-                if self._may_fit(estimator):
-                    fitting.append(zero)
-                    self._screen_schedules(estimator, choice)
-            if not (levels := fitting):
-                return  # More rows only need more memory.
+                seconds = self._screen_schedules(estimator, choice) if self._may_fit(estimator) else math.inf
+                if seconds is not None and seconds >= before:
+                    del going[zero]
+                else:
+                    going[zero] = seconds or before
 
     def _may_fit(self, estimator: Estimator) -> bool:
         weights = sum(each.held for each in estimator.units) - sum(
@@ -238,16 +239,20 @@ class Screening:
             self.least_peak = min(self.least_peak, least)
         return least <= self._question.budget
 
-    def _screen_schedules(self, estimator: Estimator, choice: Choice) -> None:
+    def _screen_schedules(self, estimator: Estimator, choice: Choice) -> float | None:
+        """The best one's time, or None if the stages' work alone rules them all out."""
         floor = sum(each.seconds for each in estimator.work) * choice.microbatches / choice.stages
+        times = []
         for place, (schedule, chunks) in enumerate(self._question.fixed.shapes(choice.stages)):
             handicap, limit = 1 + _LEAST_GAIN * (choice.zero + place), self._limit()
             if place and chunks > 1 and 2 * chunks * choice.stages > len(estimator.groups):
                 continue  # Pieces of one block cannot be balanced.
             if limit < math.inf and floor * handicap >= min(limit, self._by_mesh.get(choice.mesh, limit)):
-                return
-            if sketch := self._sketcher.sketch(estimator, schedule, chunks):
-                self.least_peak = min(self.least_peak, sketch.peak)
-                if (seconds := sketch.seconds * handicap) < math.inf:
-                    self.seconds[choice._replace(schedule=schedule, chunks=chunks)] = seconds
-                    self._by_mesh[choice.mesh] = min(seconds, self._by_mesh.get(choice.mesh, math.inf))
+                break
+            sketch = self._sketcher.sketch(estimator, schedule, chunks)
+            times.append(seconds := sketch.seconds * handicap if sketch else math.inf)
+            self.least_peak = min(self.least_peak, sketch.peak if sketch else math.inf)
+            if seconds < math.inf:
+                self.seconds[choice._replace(schedule=schedule, chunks=chunks)] = seconds
+                self._by_mesh[choice.mesh] = min(seconds, self._by_mesh.get(choice.mesh, math.inf))
+        return min(times, default=None)

@@ -88,7 +88,8 @@ def _fewest_recomputed(
     saved = sum(each.saved for each in work.values())
     deferred = sum(each.deferred for each in work.values()) * is_split
     transient = max(each.transient for each in work.values())
-    queue, chosen = sorted((at for at in work if work[at].droppable), key=lambda at: work[at].droppable), []
+    queue = sorted((at for at in work if work[at].droppable), key=lambda at: work[at].droppable)
+    chosen: list[int] = []
     while True:
         in_flight = max(forwards * saved + waiting * deferred for forwards, waiting in held) // chunks
         if in_flight + transient <= room or not queue:

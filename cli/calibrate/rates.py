@@ -77,8 +77,8 @@ class _Bench:
         """Its FLOPs per second, forward and backward, as the cost model counts them."""
 
         def attend(length: int) -> Work:
-            given = [self._random(1, _HEADS, length, _HEAD_WIDTH).requires_grad_() for _ in "qkv"]
-            return lambda: functional.scaled_dot_product_attention(*given).sum().backward()
+            query, key, value = (self._random(1, _HEADS, length, _HEAD_WIDTH).requires_grad_() for _ in "qkv")
+            return lambda: functional.scaled_dot_product_attention(query, key, value).sum().backward()
 
         length, seconds = self._grown(attend, 256, 2 * _MOST_SIDE)
         return 3.5 * 4 * _HEADS * _HEAD_WIDTH * length**2 / seconds

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 from torch.nn import functional
@@ -132,7 +132,7 @@ class Workload:
         """Roughly, with that many times the rows. Products are taken to keep their rate."""
 
         def scale(load: Load) -> Load:
-            sizes = {name: int(getattr(load, name) * factor) for name in Load._fields[-5:]}
+            sizes: dict[str, Any] = {name: int(getattr(load, name) * factor) for name in Load._fields[-5:]}
             return load._replace(
                 seconds=Seconds(*(each * factor for each in load.seconds)),
                 repeated=load.repeated * factor,

@@ -127,7 +127,7 @@ class KernelObserver(TorchDispatchMode):
         for cost, operand in zip(costs[1:], operands, strict=True):
             backward[storage_id(operand) in self._parameters] += cost * operand.requires_grad
         trained = sum(operand.requires_grad for operand in operands)
-        return Cost(costs[0], *backward, model_flops=flops * (1 + trained))
+        return Cost(costs[0], backward[0], backward[1], model_flops=flops * (1 + trained))
 
 
 def by_name(kernel: Any, args: Any, kwargs: Any) -> dict[str, Any]:
