@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CPU_TESTS := CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal --durations 10
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: setup demo test test-slow lint bench bench-toy gpu-check

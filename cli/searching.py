@@ -32,10 +32,10 @@ def find_layouts(
     for name in ("cuts", "balance", "plan"):
         if getattr(args, name):
             raise StagecutError(f"--{name} places the blocks, and so does the search. Drop one of them.")
-    fixed = {each.name: getattr(args, _FLAGS.get(each.name, each.name), None) for each in fields(Fixed)}
+    options |= {each.name: getattr(args, _FLAGS.get(each.name, each.name), None) for each in fields(Fixed)}
     precision = {None: "auto", "fp32": None}.get(args.precision, args.precision)
     options |= {"passes": listed_passes(args), "precision": precision, "memory": args.memory}
-    return find(model, cluster, example, batch, **fixed, **options)
+    return find(model, cluster, example, batch, **options)
 
 
 def flags_of(choice: Choice, budget: int) -> dict[str, Any]:

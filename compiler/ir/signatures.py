@@ -36,7 +36,7 @@ def signature(node: fx.Node) -> Hashable | None:
         return None
     places: dict[Any, int] = {}
 
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> Any:
         if isinstance(value, fx.Node):
             details = info(value)
             is_buffer = value.op == "get_attr" and not details.weight

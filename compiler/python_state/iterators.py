@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import types
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -22,13 +23,14 @@ class Position(Holder):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.reversible = hasattr(value, "__length_hint__") and hasattr(value, "__setstate__")
+        # The class is asked, since a mock or a proxy makes up any attribute.
+        self.reversible = hasattr(type(value), "__length_hint__") and hasattr(type(value), "__setstate__")
 
     def read(self) -> Any:
         value = self.value
         if self.reversible:
             return value.__reduce__()[2:]
-        if frame := getattr(value, "gi_frame", None):
+        if type(value) is types.GeneratorType and (frame := value.gi_frame):
             return frame.f_lasti, *map(id, frame.f_locals.values())
         if type(value).__module__ not in ("builtins", "itertools"):
             return repr(value)

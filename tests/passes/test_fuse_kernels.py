@@ -74,8 +74,14 @@ def test_rotary_tables_are_made_once_a_step():
     model, batch = tiny("llama"), batch_for("llama")
     trial = Trial(model, passes_for(2), batch, microbatches=4)
     trial.step(batch)
-    rotary = type(model.model.rotary_emb)
-    with mock.patch.object(rotary, "forward", autospec=True, side_effect=rotary.forward) as forward:
+    with torch.profiler.profile() as profile:
         trial.pipe.train_step(batch)
-    # The rehearsal calls it too, on tensors without values.
-    assert sum(not call.args[1].is_meta for call in forward.call_args_list) == 2
+    assert sum(event.name == "aten::cos" for event in profile.events()) == 2
+
+
+def test_a_mock_that_wraps_a_forward_changes_no_gradient():
+    model, batch = tiny("llama"), batch_for("llama")
+    trial = Trial(model, passes_for(2), batch)
+    rotary = type(model.model.rotary_emb)
+    with mock.patch.object(rotary, "forward", autospec=True, side_effect=rotary.forward):
+        trial.step(batch)
