@@ -183,10 +183,10 @@ def cut(node: fx.Node, needs: Sequence[State | None]) -> Step | None:
     made = []
     for need, window in zip(needs, windows, strict=True):
         everything = merged([range(len(window))] if need else [])
-        blank = replace(
+        alike = replace(
             first, size=len(window), period=len(window) or 1, parts=(everything,) * len(first.parts)
         )
-        made.append(need.spread() if isinstance(need, Split) else blank)
+        made.append(need.spread() if isinstance(need, Split) else alike)
     pieces = [[shifted(part, at.start) for part in own.parts] for own, at in zip(made, windows, strict=True)]
     wanted = Split.of(dim, windows[-1].stop, (itertools.chain(*own) for own in zip(*pieces, strict=True)))
     sizes = list(zip(*(each.sizes for each in made), strict=True))

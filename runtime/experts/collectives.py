@@ -40,7 +40,7 @@ class Headers:
         shares = [layer.count // layer.degree for layer in layers if layer.kind in ("grouped", "embedded")]
         self.width = 6 + max([_MOST_DIMENSIONS, *shares])
 
-    def blank(self) -> Tensor:
+    def zeros(self) -> Tensor:
         """A row to tell each rank, and a row to hear from each."""
         return torch.zeros(2, self.group.size(), self.width, dtype=torch.long, device=self.device)
 

@@ -58,7 +58,7 @@ class TokenExchange:
         facts = [not recording, *(recording and need for need in needs)]
 
         # What this rank tells each rank, and hears from each: rows, choices, and facts for all.
-        table = self.rounds.headers.blank()
+        table = self.rounds.headers.zeros()
         told = table[0]
         told[:, 0] = goes_to.sum(dim=1)
         told[:, 1] = chosen.sum(dim=(1, 2))

@@ -61,7 +61,7 @@ class GroupExchange:
         recording = torch.is_grad_enabled()
         facts = [not recording, recording and call.rows.requires_grad, recording and self.local.trained]
 
-        table = self.rounds.headers.blank()
+        table = self.rounds.headers.zeros()
         told, heard = table
         told[:, :share] = call.counts.view(layer.degree, share)
         told[:, share] = (call.counts.sum() != len(call.rows)) | (call.counts < 0).any()

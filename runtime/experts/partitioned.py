@@ -108,4 +108,4 @@ class PartitionedExperts:
     def _end_calls(self, axis: object) -> None:
         # A recomputation repeats calls that have been compared, and may stop before it comes here.
         if self._headers and not ModuleTracker().is_bw:
-            self._headers.swap(self._headers.blank(), None)
+            self._headers.swap(self._headers.zeros(), None)
