@@ -20,6 +20,8 @@ from stagecut.runtime.job.local_ranks import LocalRanks, join_local_job, pack_re
 #: How long a rank that has run out of time gets to write where it is.
 _STACK_SECONDS = 0.5
 _DIED = "the process died"
+#: torch's caches keep some groups of ended jobs alive, and each one's thread wakes a hundred times a second.
+_CALLS_PER_PROCESS = 40
 #: NCCL refuses two ranks on one GPU of one host, so each poses as a host and they talk through sockets.
 _SHARED_GPU = {
     "NCCL_NET": "Socket",
@@ -53,7 +55,7 @@ class RankPool:
         self._gpus = torch.cuda.device_count() if device == "cuda" else 0
         if device == "cuda" and not self._gpus:
             raise StagecutError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
-        self._shares_gpus = self._gpus == 1
+        self._shares_gpus, self._calls = self._gpus == 1, 0
         # An import may start the CUDA driver, which does not survive a fork.
         forks = not (self._gpus and torch.backends.cuda.is_built())
         self._local = LocalRanks("forkserver" if forks else "spawn")
@@ -71,6 +73,9 @@ class RankPool:
             # NCCL reads its settings once in a process.
             self.close()
             self._shares_gpus = True
+        if self._calls == _CALLS_PER_PROCESS:
+            self.close()
+        self._calls += 1
         while (rank := len(self._local.processes)) < ranks:
             gpu = rank % self._gpus if self._gpus else None
             variables = gpu_sharing_variables(rank) if self._shares_gpus else {}
@@ -99,6 +104,7 @@ class RankPool:
 
     def close(self) -> None:
         self._local.close()
+        self._calls = 0
 
     def __enter__(self) -> "RankPool":
         return self
