@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from stagecut.adapter.peft_base import base_weights
+from stagecut.adapter.private import keep_kernels
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.program import Compilation, Program
@@ -99,6 +100,7 @@ class Pipeline:
 
         self._model = program._compilation.model
         begin_in_train_mode(self._model)
+        keep_kernels(self._model)
         compilation = shared_plan(program._compilation, real_target, world_size, patience)
         self.plan = compilation.plan
         placement = self._placement = compilation.placement

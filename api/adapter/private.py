@@ -23,6 +23,13 @@ def has_loaded_adapter(model: nn.Module) -> bool:
     return bool(vars(model).get("_hf_peft_config_loaded"))
 
 
+def keep_kernels(model: nn.Module) -> None:
+    """`train` and `eval` would choose hub kernels again, which removes the forwards that passes installed."""
+    for module in model.modules():
+        if vars(module).get("_use_kernels"):
+            vars(module)["_use_kernels"] = False
+
+
 def unsaved_keys(model: Any) -> Iterable[str]:
     return model._keys_to_ignore_on_save or ()
 

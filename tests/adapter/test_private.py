@@ -122,3 +122,13 @@ def test_a_built_model_tells_its_attention():
 def test_a_fingerprint_follows_the_contents():
     first, same, other = (private.fingerprint_of(datasets.Dataset.from_dict({"a": [x]})) for x in (1, 1, 2))
     assert first == same != other
+
+
+def test_a_change_of_mode_leaves_the_forwards_of_a_loaded_model(tmp_path):
+    pytest.importorskip("kernels")
+    tiny("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.use_kernels
+    private.keep_kernels(model)
+    model.model.norm.forward = torch.tanh
+    assert model.train().eval().model.norm.forward is torch.tanh
