@@ -3,13 +3,12 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from stagecut.adapter.export import folder_format
+from stagecut.adapter.export import folder_formats
 from stagecut.adapter.initialise import initialisation
 from stagecut.adapter.weights import open_checkpoint, outermost_pretrained
 from stagecut.adapter.weights_hub import is_hub_name, locate, resolve_commit
@@ -124,8 +123,8 @@ def save_pretrained(
             stage = placement.buffer_stages.get(name, 0)
             if mesh.rank == mesh.first_rank_of(stage, placement.first_replica_of(name)):
                 parts[name] = {Region.whole(tuple(buffer.shape)): buffer.detach()}
-    layout = partial(folder_format, model, metas, aliases)
-    export(metas, parts, layout, mesh, Path(folder).expanduser(), file_bytes)
+    for subfolder, layout in folder_formats(model, metas, aliases).items():
+        export(metas, parts, layout, mesh, Path(folder, subfolder).expanduser(), file_bytes)
     if placement.extra_state_stages and mesh.rank == 0:
         modules = listing([path or "the model" for path in placement.extra_state_stages], 3)
         warnings.warn(

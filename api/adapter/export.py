@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from torch import nn
 
 from stagecut.adapter.private import has_loaded_adapter, unsaved_keys
 from stagecut.adapter.weights import convert_keys, is_instance, is_pretrained
-from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.export import WEIGHT_FILES, Format, Tensors
 from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.stored import Stored
@@ -25,10 +24,20 @@ _DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 _DIFFUSERS_STALE = re.compile(rf"(diffusion_pytorch_)?{WEIGHT_FILES.pattern}")
 
 
-def folder_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
-    """`metas` has a meta tensor for each parameter and persistent buffer, a tied one once."""
-    if is_instance(model, "peft.peft_model", "PeftModel") or has_loaded_adapter(model):
-        return _adapter_format(model, metas, aliases)
+def folder_formats(
+    model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]
+) -> dict[str, Callable[[], Format]]:
+    """By subfolder. `metas` has a meta tensor for each parameter and persistent buffer, a tied one once."""
+    if not (is_instance(model, "peft.peft_model", "PeftModel") or has_loaded_adapter(model)):
+        return {"": partial(_model_format, model, metas, aliases)}
+    main = "default" if len(model.peft_config) > 1 else next(iter(model.peft_config))
+    return {
+        "" if adapter == main else adapter: partial(_adapter_format, model, adapter, metas, aliases)
+        for adapter in sorted(model.peft_config)
+    }
+
+
+def _model_format(model: nn.Module, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
     if is_pretrained(model):
         return _pretrained_format(model, metas, aliases)
     if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin"):
@@ -116,14 +125,9 @@ def _describe(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _adapter_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
+def _adapter_format(model: Any, adapter: str, metas: Tensors, aliases: Mapping[str, Sequence[str]]) -> Format:
     from peft import get_peft_model_state_dict
 
-    if len(model.peft_config) != 1:
-        raise StagecutError(
-            f"The model has {len(model.peft_config)} adapters and a folder holds 1. Use `pipe.save`."
-        )
-    [(adapter, config)] = model.peft_config.items()
     prefix = "base_model.model." if is_pretrained(model) else ""
 
     def select(tensors: Tensors, embeddings: bool | str) -> Tensors:
@@ -138,7 +142,7 @@ def _adapter_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequence[s
         return {prefix + key: tensor.clone() for key, tensor in select(tensors, has_embeddings).items()}
 
     def describe(folder: Path) -> None:
-        saved = copy.deepcopy(config)
+        saved = copy.deepcopy(model.peft_config[adapter])
         saved.inference_mode = True
         saved.save_pretrained(folder)
 

@@ -209,3 +209,16 @@ def test_a_peft_model_saves_its_adapter(tmp_path):
     ]
     reloaded = peft.PeftModel.from_pretrained(tiny("llama"), tmp_path)
     assert_same(reloaded(**batch_for("llama")).logits, model(**batch_for("llama")).logits)
+
+
+def test_several_adapters_lie_where_peft_puts_them(tmp_path):
+    """TRL's DPO and GRPO add one named "ref" to a model that comes with its own."""
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny("llama"), peft.LoraConfig(r=2, init_lora_weights=False))
+    model.add_adapter("ref", peft.LoraConfig(r=1, init_lora_weights=False))
+    save(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    for adapter, rank in {"": 2, "ref": 1}.items():
+        folders = [tmp_path / name / adapter for name in ("ours", "theirs")]
+        assert_same(*(load_file(each / "adapter_model.safetensors") for each in folders))
+        assert peft.LoraConfig.from_pretrained(folders[0]).r == rank
