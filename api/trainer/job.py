@@ -44,6 +44,7 @@ class Job:
     def __init__(self, trainer: Any, options: Options, world_size: int) -> None:
         self._trainer, self._options, args = trainer, options, trainer.args
         self.model, self._in_bf16 = trainer.model, args.mixed_precision == "bf16"
+        self._kind = type(_base_of(self.model))
         given = {name: getattr(options, name) for name in ("microbatches", "schedule", "zero")}
         self._target = Target(
             world_size=world_size,
@@ -103,7 +104,7 @@ class Job:
 
     def take_reference(self, model: nn.Module) -> bool:
         """Gives a frozen copy of the model a pipeline on the same ranks. Says whether this is one."""
-        if type(model) is not type(_base_of(self.model)):
+        if type(model) is not self._kind:
             return False
         self._take_over(model.requires_grad_(False))
         return True

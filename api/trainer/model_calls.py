@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from stagecut.adapter.weights import outermost_pretrained
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.overrides import set_forward
@@ -89,6 +90,8 @@ class ModelCalls:
         for path, part in model.named_modules():
             if path and isinstance(part, PreTrainedModel):
                 set_forward(part, functools.partial(self._part_forward, path, part.forward))
+        for _, part in outermost_pretrained(model):
+            part.__class__ = _with_device(type(part), pipe.device)
 
     @contextlib.contextmanager
     def only_loss(self) -> Iterator[None]:
@@ -247,6 +250,18 @@ class ModelCalls:
                         f"The loss reads {name} outside a call of the model, where a rank may not have it. "
                         "Compute that term in the model's forward, and return it."
                     )
+
+
+def _with_device(kind: Any, device: torch.device) -> type:
+    """Scripts move tensors to `model.device`, which is that of a weight that this rank may not have."""
+
+    def get(model: nn.Module) -> torch.device:
+        found: torch.device = kind.device.fget(model)
+        return device if found.type == "meta" else found
+
+    # transformers looks a model up by its class's name and text.
+    names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(kind.__name__, (kind,), names | {"device": property(get)})
 
 
 @contextlib.contextmanager

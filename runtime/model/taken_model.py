@@ -19,7 +19,8 @@ _TAKEN = "_taken_by_pipeline"
 _FIXES = {
     "forward": "Call pipe(batch) for its output, or pipe.eval_step(batch) for its loss.",
     "generate": "Call pipe.generate(...) on every rank.",
-    "save_pretrained": "Call pipe.save_pretrained(folder) on every rank.",
+    "save_pretrained": "Call pipe.save_pretrained(folder), or the trainer's save_model, on every rank.",
+    "merge_and_unload": "Save the adapter, load it with peft, and merge that copy.",
 }
 
 
@@ -68,7 +69,7 @@ class DirectCalls:
             return
         set_forward(model, functools.partial(self._forward, model.forward))
         for module in model.modules():
-            for name in ("generate", "save_pretrained"):
+            for name in ("generate", "save_pretrained", "merge_and_unload"):
                 if (method := getattr(type(module), name, None)) and not _is_whole(module, parts):
                     # Bound, so that lowering binds it to its own copy of the module.
                     vars(module)[name] = types.MethodType(self._guarded(method, name), module)

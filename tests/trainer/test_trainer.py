@@ -57,12 +57,13 @@ class DrawsOnOneRank(transformers.TrainerCallback):
 
 
 @launched()
-def usual_job(folder, options):
+def usual_job(folder, options, saved):
     arguments = {"warmup_steps": 1, "lr_scheduler_type": "cosine", "eval_strategy": "epoch"}
     arguments |= {"include_num_input_tokens_seen": "non_padding", "activation_checkpointing": True}
     trainer = build(
         folder,
         options,
+        model=transformers.AutoModelForCausalLM.from_pretrained(saved),
         arguments=arguments,
         compute_metrics=accuracy,
         eval_dataset=Stream(),
@@ -84,8 +85,9 @@ def usual_job(folder, options):
 
 def test_two_replicas_train_evaluate_log_and_save_as_the_plain_trainer(ranks, tmp_path):
     options = {"passes": passes_for(2, extra=[FusedLoss()]), "microbatches": 3}
-    usual = ranks.run(2, usual_job, tmp_path / "plain", None)[0]
-    assert_same_outcome(ranks.run(4, usual_job, tmp_path, options), usual)
+    causal().save_pretrained(saved := tmp_path / "model")
+    usual = ranks.run(2, usual_job, tmp_path / "plain", None, saved)[0]
+    assert_same_outcome(ranks.run(4, usual_job, tmp_path, options, saved), usual)
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), usual[0])
 
 
@@ -95,7 +97,7 @@ class Ranking(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         own = super().compute_loss(model, dict(inputs))
         scores = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits[:, 0, 5]
-        others = self.accelerator.gather(scores.detach())
+        others = self.accelerator.gather(scores.detach()).to(model.device)
         return own.nan_to_num() + (scores.sort().values[-1] - others.mean()).exp() * self.args.world_size
 
 

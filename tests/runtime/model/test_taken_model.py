@@ -57,6 +57,7 @@ def call_the_model_itself(stages, zero, adapted, folder):
         "generate needs": lambda: model.generate(input_ids=batch["input_ids"], max_new_tokens=1),
         "save_pretrained needs": lambda: model.save_pretrained(folder / "refused"),
     }
+    calls |= {"merge_and_unload needs": model.merge_and_unload} if adapted else {}
     for cause, call in calls.items():
         with pytest.raises(sc.StagecutError, match=cause):
             call()
