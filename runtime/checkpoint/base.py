@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.runtime.checkpoint.fingerprints import own_fingerprints, total
+from stagecut.runtime.checkpoint.fingerprints import own_fingerprints, own_glances, total
 from stagecut.runtime.sharding.shard import Shard
 
 #: By weight, the fingerprint of its values and, unless they are bf16, that of them rounded to it.
@@ -21,6 +21,7 @@ class Base:
 
     def __init__(self, names: Collection[str], shards: Mapping[str, Shard]) -> None:
         self._shards, self._first = shards, own_identities(names, shards)
+        self._glances = own_glances(self._first, shards)
         self._others = dict.fromkeys(shards.keys() - set(names))
 
     def unchanged(self) -> dict[str, Sequence[int] | None]:
@@ -29,7 +30,10 @@ class Base:
         A weight that trains is written before it has moved too, so that the run can go back to it.
         """
         frozen = [name for name in self._first if not self._shards[name].parameter.requires_grad]
-        now = own_fingerprints(frozen, self._shards)
+        glances = own_glances(frozen, self._shards)
+        now = {name: self._first[name][0] for name in frozen if glances[name] == self._glances[name]}
+        # Its bits also change when it only gets another dtype.
+        now |= own_fingerprints([name for name in frozen if name not in now], self._shards)
         return self._others | {
             name: first if first[0] == now.get(name) else None for name, first in self._first.items()
         }

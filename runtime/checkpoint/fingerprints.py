@@ -23,6 +23,29 @@ def own_fingerprints(
         views = shards[name].owned_views(shards[name].parameter) if name in shards else []
         if views:
             sums[name] = torch.stack([_sum(view, box.offsets, rounded) for box, view in views]).sum()
+    return _on_host(sums)
+
+
+def own_glances(names: Iterable[str], shards: Mapping[str, Shard]) -> dict[str, int]:
+    """Checksums of the sums of rows and of columns. Many times cheaper, but tied to this layout and dtype."""
+    sums = {}
+    for name in names:
+        if views := shards[name].owned_views(shards[name].parameter):
+            words = [_words(view) for _, view in views]
+            edges = torch.cat([each.sum(dim) for each in words for dim in (0, 1)])
+            sums[name] = _sum(edges.view(torch.int32), (0,), rounded=False)
+    return _on_host(sums)
+
+
+def _words(data: torch.Tensor) -> torch.Tensor:
+    """The bits as a matrix of integers, which add up with no copy."""
+    rows = torch.atleast_2d(data).flatten(0, -2).contiguous().view(torch.uint8)
+    if rows.size(1) % 8 or rows.stride(0) % 8 or rows.storage_offset() % 8:
+        return rows.long()
+    return rows.view(torch.int64)
+
+
+def _on_host(sums: dict[str, torch.Tensor]) -> dict[str, int]:
     return dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
 
 

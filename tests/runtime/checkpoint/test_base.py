@@ -143,6 +143,19 @@ def fingerprint(tensor, box=None):
     return fingerprints.total(fingerprints.own_fingerprints(["w"], {"w": shard}).values())
 
 
+def glance(tensor):
+    held = Selection.whole(tensor.shape)
+    return fingerprints.own_glances(["w"], {"w": Shard(SimpleNamespace(), tensor, held, held)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_glance_sees_moved_rows_moved_columns_and_any_one_sign(dtype):
+    weight = torch.arange(1, 65).view(4, 16).to(dtype)
+    signs = (1 - 2 * torch.eye(64, dtype=dtype)).view(64, 4, 16)
+    edits = [weight.roll(1, 0), weight.roll(8, 1), -weight, *(weight * signs)]
+    assert glance(weight) not in map(glance, edits)
+
+
 @given(
     st.lists(st.integers(2, 5), min_size=1, max_size=3),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.uint8]),
@@ -159,5 +172,6 @@ def test_a_fingerprint_follows_values_and_places_and_not_the_division(shape, dty
     with mock.patch.object(fingerprints, "_MOST_ELEMENTS", 7):
         assert fingerprints.total(fingerprint(tensor, box) for box in boxes) == whole
     assert fingerprint(tensor.roll(1, dim)) != whole
+    assert glance(tensor.roll(1, dim)) != glance(tensor) == glance(tensor.clone())
     tensor.view(-1)[data.draw(st.integers(0, tensor.numel() - 1))] += 1
     assert fingerprint(tensor) != whole
