@@ -15,11 +15,16 @@ from tests.support.oracle import assert_same, reference_step, split
 
 def watched(reference):
     """The loads that the untouched model's experts get, under the names of their metrics."""
-    loads = {}
+    loads, inputs = {}, {}
 
     def count(name, indices):
-        loads[name] = loads.get(name, 0) + indices.flatten().bincount(minlength=4)
+        mask = inputs.get("decoder_attention_mask" if "/decoder." in name else "attention_mask")
+        indices = indices if mask is None else indices.reshape(mask.numel(), -1)[mask.flatten() == 1]
+        is_one_hot = reference.config.is_encoder_decoder
+        load = indices.reshape(-1, 4).sum(0) if is_one_hot else indices.flatten().bincount(minlength=4)
+        loads[name] = loads.get(name, 0) + load
 
+    reference.register_forward_pre_hook(lambda _, args, kwargs: inputs.update(kwargs), with_kwargs=True)
     for path, module in reference.named_modules():
         if path.endswith(".experts"):
             module.register_forward_pre_hook(lambda _, args, path=path: count(f"expert_load/{path}", args[1]))
@@ -29,10 +34,11 @@ def watched(reference):
 def balance(later, stages):
     passes = passes_for(stages)
     passes[2:2] = [ExpertLoad(bias_rate=0.02), *later]
-    trial = Trial(tiny("deepseek_v3", num_hidden_layers=3), passes, batch_for("deepseek_v3", rows=2))
+    example = batch_for("deepseek_v3", rows=2, padded=True)
+    trial = Trial(tiny("deepseek_v3", num_hidden_layers=3), passes, example)
     pipe, loads = trial.pipe, watched(trial.reference)
     assert "e_score_correction_bias, by 0.02" in str(pipe.plan)
-    batches = [batch_for("deepseek_v3", seed=seed) for seed in range(pipe.data_size)]
+    batches = [batch_for("deepseek_v3", seed=seed, padded=True) for seed in range(pipe.data_size)]
     seen = []
     for _ in range(2):
         loads.clear()
@@ -55,6 +61,15 @@ def balance(later, stages):
 )
 def test_routers_are_balanced_from_the_whole_jobs_counts(ranks, later, stages):
     ranks.run(2, balance, later, stages)
+
+
+def test_an_encoders_mask_is_not_taken_for_the_decoders():
+    model, batch = tiny("switch_transformers"), batch_for("switch_transformers", padded=True)
+    trial = Trial(model, passes_for(2, extra=[ExpertLoad()]), batch, microbatches=1)
+    loads = watched(trial.reference)
+    trial.step(batch)
+    assert sorted(int(each.sum()) for each in loads.values()) == [batch["attention_mask"].sum(), 32]
+    assert_same({name: trial.pipe.metrics[name] for name in loads}, loads)
 
 
 def test_the_balance_loss_is_reported_unasked():
