@@ -1,4 +1,4 @@
-"""The trainers' scripts in examples/ run on two ranks, with a tiny model in place of their default."""
+"""The scripts in examples/. The trainers' run on two ranks, with a tiny model in place of their default."""
 
 import runpy
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 from tests.support.language import save_model
@@ -33,3 +34,9 @@ def test_a_script_saves_a_model_that_it_has_changed(ranks, tmp_path, name):
     )
     assert after.isfinite().all()
     assert not after.equal(before)
+
+
+def test_the_generating_script_writes_what_it_has_learnt(capsys):
+    with torch.random.fork_rng(devices=[]):
+        sentence = runpy.run_path(str(EXAMPLES / "generate.py"))["SENTENCE"]
+    assert capsys.readouterr().out.splitlines() == ["accuracy 1.00", sentence.decode()]

@@ -10,6 +10,7 @@ import stagecut as sc
 from stagecut.compiler.structure import tensors_in
 from stagecut.runtime.generation import weights
 from stagecut.runtime.generation.channel import Channel
+from tests.support import images
 from tests.support.generation import MODES, assert_generates_alike, prompts, sharpened
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
@@ -23,6 +24,11 @@ def on_unequal_stages():
     assert_generates_alike(pipe, reference, prompts(), cache_implementation="static")
     assert_generates_alike(pipe, reference, prompts(), use_cache=False)
     trial.train(batch, steps=1)
+
+    repeating = {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6]])}
+    draft = sharpened(tiny("llama", num_hidden_layers=1)).eval()
+    for assisted in ({"assistant_model": draft}, {"prompt_lookup_num_tokens": 3}):
+        assert_generates_alike(pipe, reference, repeating, **assisted)
 
     actual, expected = assert_generates_alike(pipe, reference, prompts(), output_hidden_states=True)
     torch.testing.assert_close(tensors_in(actual), tensors_in(expected), rtol=1e-4, atol=1e-5)
@@ -78,6 +84,17 @@ def on_two_ranks():
 def test_stages_give_the_models_tokens_and_train_on(ranks):
     on_unequal_stages()
     ranks.run(2, on_two_ranks)
+
+
+def with_images():
+    model, batch = sharpened(images.tiny("qwen2_vl", 1)), images.batch_for("qwen2_vl", [[(2, 2)], [(1, 2)]])
+    trial = Trial(model, passes_for(2, cuts=["model.visual.blocks.1"]), batch)
+    inputs = {key: each for key, each in batch.items() if key not in ("labels", "attention_mask")}
+    assert_generates_alike(trial.pipe, trial.reference, inputs, ("greedy", "beams"))
+
+
+def test_a_model_that_reads_images_may_be_cut_inside_its_encoder(ranks):
+    ranks.run(2, with_images)
 
 
 def stop_at_different_lengths(has_room):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import stagecut as sc
-from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment, TensorParallel
 from tests.runtime.checkpoint.test_base import stored_weights
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same, gradients, reference_step, split
@@ -29,13 +29,16 @@ def quantised(base, kind="nf4", storage=torch.uint8):
         base, quantization_config=config, device_map="cpu"
     )
     torch.manual_seed(0)
-    adapter = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    # At peft's scale of 4, a random adapter's gradients in fp32 are a tolerance away from those in fp64.
+    adapter = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, adapter).train()
 
 
-def pipeline(model, stages=1, **options):
-    passes = [LeafFusion(), BlockGrouping(), StageAssignment(stages=stages, chunks=1)]
-    return sc.Pipeline(sc.compile(model, passes), microbatches=2, **options)
+def pipeline(model, stages=1, tensor=1, **options):
+    divided = [TensorParallel(tensor)] * (tensor > 1)
+    passes = [LeafFusion(), BlockGrouping(), *divided, StageAssignment(stages=stages, chunks=1)]
+    program = sc.compile(model, passes, example=batch_for("llama", rows=2), target=sc.Target())
+    return sc.Pipeline(program, microbatches=2, **options)
 
 
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its CPU code.
@@ -57,7 +60,7 @@ def train_and_resume(base, folder, layout):
     torch.testing.assert_close(reference_step(plain.train(), split(batch, 2)), pipe.train_step(batch))
 
 
-@pytest.mark.parametrize("layout", [{"stages": 2}, {"zero": 3}], ids=str)
+@pytest.mark.parametrize("layout", [{"stages": 2}, {"zero": 3}, {"tensor": 2}], ids=str)
 def test_qlora_has_the_plain_gradients_resumes_and_exports(ranks, base, tmp_path, layout):
     ranks.run(2, train_and_resume, base, tmp_path, layout)
 
