@@ -20,6 +20,7 @@ from stagecut.compiler.collectives.experts import SAME_EXPERT_CALLS
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.structure import flatten, unflatten
+from stagecut.runtime.sharding.collectives import as_bytes
 
 _MOST_DIMENSIONS = 12
 _DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
@@ -156,7 +157,7 @@ def _deliver(
     payloads: Sequence[Tensor | None], notices: list[Notice], group: dist.ProcessGroup, device: torch.device
 ) -> list[Tensor | None]:
     nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    pieces = [nothing if payload is None else _bytes_of(payload) for payload in payloads]
+    pieces = [nothing if payload is None else as_bytes(payload.contiguous()) for payload in payloads]
     traffic = RowCounts(group, [len(piece) for piece in pieces], [notice.size for notice in notices])
     (arrived,) = traffic.move([torch.cat(pieces)])
     delivered: list[Tensor | None] = []
@@ -166,14 +167,9 @@ def _deliver(
             None if notice.dtype is None else torch.empty(notice.shape, dtype=notice.dtype, device=device)
         )
         if payload is not None:
-            _bytes_of(payload).copy_(piece)
+            as_bytes(payload).copy_(piece)
         delivered.append(payload)
     return delivered
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    # A tensor of at most one element counts as contiguous whatever its stride, which `view` refuses.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class ExchangePayloads(torch.autograd.Function):

@@ -17,7 +17,9 @@ _SUM_TAG, _GATHER_TAG = 1, 2
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's memory. Backends move bytes of any dtype, but not every dtype."""
-    return tensor.view(-1).view(torch.uint8)
+    assert tensor.is_contiguous()
+    # A tensor of at most one element counts as contiguous whatever its stride, which `view` refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def batched(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:

@@ -37,6 +37,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
+from stagecut.runtime.sharding.collectives import as_bytes
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.call import Call
 from stagecut.runtime.step.environment import environment_of
@@ -200,7 +201,7 @@ class Engine:
                 each.to(device).resolve_conj().resolve_neg().contiguous() for each in tensors or empties
             ]
             for tensor in tensors:
-                dist.broadcast(tensor.view(-1).view(torch.uint8), self._last_rank, group=group)
+                dist.broadcast(as_bytes(tensor), self._last_rank, group=group)
         return tensors
 
     @contextlib.contextmanager

@@ -99,6 +99,20 @@ def test_conjugated_values_and_gradients_reach_other_ranks(ranks):
         ranks.run(2, conjugate, *layout)
 
 
+class Scoring(Stack):
+    def forward(self, x):
+        return self.head(self.run(self.embed(x)))[:, 0]
+
+
+def score_one_row():
+    batch = rows(1)[:1]
+    torch.testing.assert_close(start(Scoring(2), 2, batch)(batch), Scoring(2)(*batch))
+
+
+def test_an_output_of_one_element_reaches_other_ranks_whatever_its_stride(ranks):
+    ranks.run(2, score_one_row)
+
+
 class SparseAcross(Stack):
     def run(self, x):
         edges = torch.sparse_coo_tensor(
