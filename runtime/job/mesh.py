@@ -170,6 +170,9 @@ class Mesh:
         self._remember([list(range(self.world_size))], self.world_group)
         self._remember(self.partition([DATA]), self.data_group)
         self._by_axis[REPLICA] = self.spanning([REPLICA])
+        # After `init_process_group(device_id=)` NCCL makes no group without all ranks, not even one of one.
+        if self.world_group is not None and getattr(dist.group.WORLD, "bound_device_id", None):
+            self._own_group()
 
     def size(self, axis: str) -> int:
         return self._lengths[axis]
@@ -234,13 +237,17 @@ class Mesh:
         ranks, names = self._grid.view(*self.sizes.values()), tuple(self.sizes)
         if not dist.is_initialized():
             return mesh_of_one_process(self.device.type, names)
+        groups: Any = [self.group(name) or self._own_group() for name in names]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+
+    def _own_group(self) -> dist.ProcessGroup | None:
+        """Of this rank alone, since a DeviceMesh needs a group for an axis of size 1 too."""
         key = "alone", self.device.type
         if key not in self._job_groups:
             self._job_groups[key] = dist.new_group(
                 [self.rank], backend=self._backend, use_local_synchronization=True
             )
-        groups: Any = [self.group(name) or self._job_groups[key] for name in names]
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        return self._job_groups[key]
 
     @property
     def _backend(self) -> str:
