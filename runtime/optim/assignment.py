@@ -52,17 +52,17 @@ class MatrixTask:
 def plan_rounds(
     parameters: Iterable[ParameterInfo], holdings: Mapping[str, Sequence[Holding]]
 ) -> list[list[MatrixTask]]:
-    """One job for each matrix, in rounds that bound the memory of every rank."""
+    """One task for each matrix, in rounds that bound the memory of every rank."""
     matrices = [each for info in parameters for each in _matrices(info, holdings[info.name])]
     matrices.sort(key=lambda each: -_cost(each[0]))
     work: Counter[int] = Counter()
-    jobs = []
+    tasks = []
     for matrix, held in matrices:
         owner = min(held, key=lambda holding: work[holding.rank])
         work[owner.rank] += _cost(matrix)
         holders = {holding.rank: holding.part for holding in held}
-        jobs.append(MatrixTask(matrix, owner.rank, holders, _sources(matrix, owner, held)))
-    return _into_rounds(jobs)
+        tasks.append(MatrixTask(matrix, owner.rank, holders, _sources(matrix, owner, held)))
+    return _into_rounds(tasks)
 
 
 def _matrices(info: ParameterInfo, holdings: Sequence[Holding]) -> Iterator[tuple[Matrix, list[Holding]]]:
@@ -90,19 +90,19 @@ def _sources(matrix: Matrix, owner: Holding, held: Sequence[Holding]) -> tuple[i
     return tuple(owner.rank if each.part == owner.part else each.rank for each in held if each.primary)
 
 
-def _into_rounds(jobs: Sequence[MatrixTask]) -> list[list[MatrixTask]]:
-    largest = max((math.prod(job.matrix.shape) for job in jobs), default=0)
+def _into_rounds(tasks: Sequence[MatrixTask]) -> list[list[MatrixTask]]:
+    largest = max((math.prod(task.matrix.shape) for task in tasks), default=0)
     budget = max(ROUND_ELEMENTS, _LARGEST_PER_ROUND * largest)
     rounds: defaultdict[int, list[MatrixTask]] = defaultdict(list)
     latest: Counter[int] = Counter()
     used: Counter[tuple[int, int]] = Counter()
-    for job in jobs:
-        needs = {rank: part.numel for rank, part in job.holders.items()}
-        needs[job.owner] = math.prod(job.matrix.shape)
+    for task in tasks:
+        needs = {rank: part.numel for rank, part in task.holders.items()}
+        needs[task.owner] = math.prod(task.matrix.shape)
         index = max(latest[rank] for rank in needs)
         if any(used[index, rank] + size > budget for rank, size in needs.items()):
             index += 1
-        rounds[index].append(job)
+        rounds[index].append(task)
         for rank, size in needs.items():
             latest[rank] = index
             used[index, rank] += size

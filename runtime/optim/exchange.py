@@ -14,49 +14,49 @@ _Piece = tuple[Matrix, Selection]
 
 
 def transform_whole(
-    jobs: Sequence[MatrixTask],
+    tasks: Sequence[MatrixTask],
     part_of: Callable[[Matrix], torch.Tensor],
     transform: Callable[[torch.Tensor], torch.Tensor],
     dtype: torch.dtype,
     mesh: Mesh,
 ) -> Iterator[tuple[Matrix, torch.Tensor]]:
-    """Runs one round, and yields this rank's contiguous part of `transform(matrix)` for each of its jobs.
+    """Runs one round, and yields this rank's contiguous part of `transform(matrix)` for each of its tasks.
 
     Takes at most one message each way between two ranks for the parts, and one for the results.
     """
     me = mesh.rank
-    owned = [job for job in jobs if job.owner == me]
-    others = [job for job in jobs if job.owner != me and me in job.holders]
+    owned = [task for task in tasks if task.owner == me]
+    others = [task for task in tasks if task.owner != me and me in task.holders]
     sent: defaultdict[int, list[_Piece]] = defaultdict(list)
     expected: defaultdict[int, list[_Piece]] = defaultdict(list)
 
-    for job in others:
-        if me in job.sources:
-            sent[job.owner].append((job.matrix, job.holders[me]))
-    for job in owned:
-        for rank in set(job.sources) - {me}:
-            expected[rank].append((job.matrix, job.holders[rank]))
+    for task in others:
+        if me in task.sources:
+            sent[task.owner].append((task.matrix, task.holders[me]))
+    for task in owned:
+        for rank in set(task.sources) - {me}:
+            expected[rank].append((task.matrix, task.holders[rank]))
     pieces = _swap(sent, expected, lambda matrix, _: part_of(matrix).to(mesh.device, dtype), dtype, mesh)
 
     results = {}
-    for job in owned:
-        whole = torch.empty(job.matrix.shape, dtype=dtype, device=mesh.device)
-        for rank in job.sources:
-            part = job.holders[rank]
-            part.write(whole, part_of(job.matrix) if rank == me else pieces.pop((job.matrix, part)))
-        results[job.matrix] = transform(whole.flatten(1)).reshape(job.matrix.shape)
+    for task in owned:
+        whole = torch.empty(task.matrix.shape, dtype=dtype, device=mesh.device)
+        for rank in task.sources:
+            part = task.holders[rank]
+            part.write(whole, part_of(task.matrix) if rank == me else pieces.pop((task.matrix, part)))
+        results[task.matrix] = transform(whole.flatten(1)).reshape(task.matrix.shape)
 
     sent.clear()
     expected.clear()
-    for job in owned:
-        for rank in job.holders.keys() - {me}:
-            sent[rank].append((job.matrix, job.holders[rank]))
-    for job in others:
-        expected[job.owner].append((job.matrix, job.holders[me]))
+    for task in owned:
+        for rank in task.holders.keys() - {me}:
+            sent[rank].append((task.matrix, task.holders[rank]))
+    for task in others:
+        expected[task.owner].append((task.matrix, task.holders[me]))
     pieces = _swap(sent, expected, lambda matrix, part: part.take(results[matrix]), dtype, mesh)
 
     # Kernels round differently on strided data, and copies of a weight must stay bit-identical.
-    yield from ((job.matrix, job.holders[me].take(results[job.matrix])) for job in owned)
+    yield from ((task.matrix, task.holders[me].take(results[task.matrix])) for task in owned)
     yield from ((matrix, piece) for (matrix, _), piece in pieces.items())
 
 

@@ -189,8 +189,8 @@ class Muon(torch.optim.Optimizer):
             return orthogonalize(whole, group["ns_coefficients"], group["ns_steps"], group["eps"])
 
         rate_factor = _RATE_FACTORS[group["adjust_lr_fn"]]
-        for jobs in self._rounds(active):
-            for matrix, update in transform_whole(jobs, direction, transform, torch.bfloat16, self._mesh):
+        for tasks in self._rounds(active):
+            for matrix, update in transform_whole(tasks, direction, transform, torch.bfloat16, self._mesh):
                 weight = self._slice(self._shards[matrix.name].parameter, matrix)
                 weight.mul_(1 - lr * group["weight_decay"])
                 weight.add_(update.to(weight.device), alpha=-lr * rate_factor(matrix.rows, matrix.columns))
@@ -213,7 +213,8 @@ class Muon(torch.optim.Optimizer):
         if self._planned[0] != active:
             infos = [info for info, has_gradient in zip(self._matrices, active, strict=True) if has_gradient]
             rounds = plan_rounds(infos, self._holdings)
-            self._planned = active, [[job for job in of if self._mesh.rank in job.holders] for of in rounds]
+            own = [[task for task in tasks if self._mesh.rank in task.holders] for tasks in rounds]
+            self._planned = active, own
         return self._planned[1]
 
     def _slice(self, tensor: torch.Tensor, matrix: Matrix) -> torch.Tensor:

@@ -96,11 +96,11 @@ class Engine:
     def loss(
         self, batch: Any, goal: Goal, scale: float = 1.0, stopwatch: Stopwatch | None = None
     ) -> torch.Tensor:
-        jobs, results = self._run(batch, goal, scale, stopwatch.mark if stopwatch else _untimed)
+        runs, results = self._run(batch, goal, scale, stopwatch.mark if stopwatch else _untimed)
         total = torch.zeros((), dtype=self._loss_dtype, device=self._mesh.device)
         for index, (loss,) in sorted(results.items()):
-            if jobs[index].share:
-                total.add_(loss.reshape(()), alpha=jobs[index].share)
+            if runs[index].share:
+                total.add_(loss.reshape(()), alpha=runs[index].share)
         if self._mesh.data_group and self._mesh.rank == self._last_rank:
             dist.all_reduce(total, group=self._mesh.data_group)
         if self._mesh.pipeline_group:
@@ -108,11 +108,11 @@ class Engine:
         return total
 
     def outputs(self, batch: Any) -> list[Any]:
-        jobs, results = self._run(batch, Goal.FORWARD, 1.0, _untimed)
+        runs, results = self._run(batch, Goal.FORWARD, 1.0, _untimed)
         return [
-            unflatten(job.variant.output_layout, self._shared_results(job, results.get(index, [])))
-            for index, job in enumerate(jobs)
-            if job.share
+            unflatten(run.variant.output_layout, self._shared_results(run, results.get(index, [])))
+            for index, run in enumerate(runs)
+            if run.share
         ]
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,9 +127,9 @@ class Engine:
 
     def call(self, call: Call, share: bool) -> list[tuple[Variant, list[torch.Tensor]]]:
         """Each microbatch's program and results. Without `share` only the last stage has the results."""
-        jobs, results = self._run(call, Goal.TRAIN_STEP if call.gradients else Goal.FORWARD, 1.0, _untimed)
-        found = [(job, results.get(index, [])) for index, job in enumerate(jobs[: len(call)])]
-        return [(job.variant, self._shared_results(job, own) if share else own) for job, own in found]
+        runs, results = self._run(call, Goal.TRAIN_STEP if call.gradients else Goal.FORWARD, 1.0, _untimed)
+        found = [(run, results.get(index, [])) for index, run in enumerate(runs[: len(call)])]
+        return [(run.variant, self._shared_results(run, own) if share else own) for run, own in found]
 
     def _run(
         self, batch: Any, goal: Goal, scale: float, mark: Mark
@@ -143,13 +143,13 @@ class Engine:
             stack.enter_context(torch.set_grad_enabled(with_grad))
             if not (train or is_call):
                 stack.enter_context(self._evaluating())
-            jobs = self.planner.prepare(batch, goal, scale)
+            runs = self.planner.prepare(batch, goal, scale)
             if self._compilation.skeleton.frozen != self._frozen:
                 self._shared_memory.refuse_if_trained()
                 self._frozen = self._compilation.skeleton.frozen
-            if not (mesh.alone or is_call) and (train or (mesh.width > 1 and any(map(_draws, jobs)))):
+            if not (mesh.alone or is_call) and (train or (mesh.width > 1 and any(map(_draws, runs)))):
                 stack.enter_context(self._own_randomness())
-            transport = Transport(mesh, self._watch, self._piece_stages, jobs)
+            transport = Transport(mesh, self._watch, self._piece_stages, runs)
             execution = Execution(
                 self._model,
                 mesh.device,
@@ -157,15 +157,15 @@ class Engine:
                 self.weight_gradients,
                 self._watch,
                 transport,
-                jobs,
+                runs,
                 goal,
                 scale,
                 mark,
                 StepMetrics(mesh, self._loss_dtype),
             )
             try:
-                store.begin_step(train, all(self._is_as_planned(job.variant) for job in jobs))
-                steps = self._steps(len(jobs), _all_links(jobs), train) if jobs else ()
+                store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
+                steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
                 with self.weight_gradients.enabled(), self.planner.audited(steps):
                     execution.run(steps)
                 self._watch.note("the end of the step")
@@ -177,7 +177,7 @@ class Engine:
                 raise
         if goal is not Goal.FORWARD:
             self._publish(execution.metrics, train)
-        return jobs, execution.results
+        return runs, execution.results
 
     @torch.no_grad()
     def _publish(self, metrics: StepMetrics, train: bool) -> None:
@@ -185,9 +185,9 @@ class Engine:
         for function in self.after_steps if train else ():
             function(self._model, self.metrics)
 
-    def _shared_results(self, job: MicrobatchRun, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _shared_results(self, run: MicrobatchRun, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         group, device = self._mesh.pipeline_group, self._mesh.device
-        specs = job.variant.result_specs
+        specs = run.variant.result_specs
         if group:
             shapes = [spec.shape for spec in specs]
             if any(spec.dynamic for spec in specs):
@@ -232,13 +232,13 @@ def _is_as_planned(placement: Placement, variant: Variant) -> bool:
     return all(planned.get(unit.name, set()).issuperset(unit.parameters) for unit in units)
 
 
-def _draws(job: MicrobatchRun) -> bool:
-    return any(info(node).effects.random for piece in job.variant.pieces for node in piece.nodes)
+def _draws(run: MicrobatchRun) -> bool:
+    return any(info(node).effects.random for piece in run.variant.pieces for node in piece.nodes)
 
 
-def _all_links(jobs: list[MicrobatchRun]) -> tuple[Link, ...]:
+def _all_links(runs: list[MicrobatchRun]) -> tuple[Link, ...]:
     differentiable: dict[tuple[int, int], bool] = {}
-    for links in {job.variant.links for job in jobs}:
+    for links in {run.variant.links for run in runs}:
         for source, target, trains in links:
             differentiable[source, target] = trains or differentiable.get((source, target), False)
     return tuple(Link(*ends, trains) for ends, trains in sorted(differentiable.items()))

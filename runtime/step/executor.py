@@ -50,7 +50,7 @@ class Execution:
     weight_gradients: WeightGradients
     watch: FailureWatch
     transport: Transport
-    jobs: Sequence[MicrobatchRun]
+    runs: Sequence[MicrobatchRun]
     goal: Goal
     scale: float
     mark: Mark
@@ -90,17 +90,17 @@ class Execution:
         self.transport.settle(keep=0)
 
     def _forward(self, action: Action) -> None:
-        job = self.jobs[action.microbatch]
-        piece = job.variant.pieces[action.piece]
+        run = self.runs[action.microbatch]
+        piece = run.variant.pieces[action.piece]
         inputs = []
         for position, node in piece.batch.items():
-            given = job.tensors[position]
+            given = run.tensors[position]
             moved = _moved(given, spec_of(node).device_for(self.device), node in piece.overwrites)
             inputs.append(mirror(moved, given) if info(node).mirrored else moved)
         # Before the wait for inputs, which hides it.
-        run = job.variant.interpreters[piece.index]
-        if piece.index not in self._prepared or self._prepared[piece.index][0] is not run:
-            self._prepared[piece.index] = run, run.prepare()
+        interpreter = run.variant.interpreters[piece.index]
+        if piece.index not in self._prepared or self._prepared[piece.index][0] is not interpreter:
+            self._prepared[piece.index] = interpreter, interpreter.prepare()
         flight = _InFlight({}, {}, [])
         for source, nodes in piece.receives.items():
             values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)
@@ -114,13 +114,13 @@ class Execution:
         is_trial = torch.is_grad_enabled() and self.goal is not Goal.TRAIN_STEP
         with (
             self.store.forward(piece.index),
-            reporting_to(functools.partial(self.metrics.add, job.share)),
-            self._without_effects(job) if is_trial or not job.share else contextlib.nullcontext(),
+            reporting_to(functools.partial(self.metrics.add, run.share)),
+            self._without_effects(run) if is_trial or not run.share else contextlib.nullcontext(),
             contextlib.nullcontext()
-            if job.seed is None
-            else forked_torch_rng(self.device, job.seed + piece.index),
+            if run.seed is None
+            else forked_torch_rng(self.device, run.seed + piece.index),
         ):
-            outputs = iter(run(*inputs, prepared=self._prepared[piece.index][1]))
+            outputs = iter(interpreter(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
             sent = [_as_compiled(next(outputs), node) for node in nodes]
             self.transport.put(
@@ -139,8 +139,8 @@ class Execution:
     def _backward(self, action: Action) -> None:
         key = (action.piece, action.microbatch)
         flight = self._in_flight.pop(key)
-        job = self.jobs[action.microbatch]
-        given = [self.scale * job.share] if job.gradients is None else job.gradients
+        run = self.runs[action.microbatch]
+        given = [self.scale * run.share] if run.gradients is None else run.gradients
         seeds: list[tuple[torch.Tensor, torch.Tensor | None]] = [
             (result, as_tensor(gradient, result))
             for result, gradient in zip(flight.results, given, strict=False)
@@ -156,7 +156,7 @@ class Execution:
         with contextlib.ExitStack() as stack:
             last = not split and self._finish(action.piece)
             stack.enter_context(self.store.backward(action.piece, last, split))
-            stack.enter_context(self.jobs[action.microbatch].variant.in_backward())
+            stack.enter_context(run.variant.in_backward())
             if torch.is_autocast_enabled(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if split:
@@ -180,13 +180,13 @@ class Execution:
     def _finish(self, piece: int) -> bool:
         """Counts a microbatch's gradients as complete, and says whether it was the piece's last."""
         self._finished[piece] += 1
-        return self._finished[piece] == len(self.jobs)
+        return self._finished[piece] == len(self.runs)
 
     @contextlib.contextmanager
-    def _without_effects(self, job: MicrobatchRun) -> Iterator[None]:
+    def _without_effects(self, run: MicrobatchRun) -> Iterator[None]:
         """A filler must not move running statistics, or be logged."""
         held = [
-            operator.attrgetter(name)(self.model) for name in job.variant.state if _exists(self.model, name)
+            operator.attrgetter(name)(self.model) for name in run.variant.state if _exists(self.model, name)
         ]
         saved = [
             (each.data, each.data.clone())

@@ -45,7 +45,7 @@ class Goal(enum.IntEnum):
 
 @dataclass
 class MicrobatchRun:
-    """One microbatch."""
+    """One microbatch with its program."""
 
     variant: Variant
     tensors: list[torch.Tensor]
@@ -88,14 +88,14 @@ class StepPlanner:
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
         with_loss = batch.with_loss if isinstance(batch, Call) else goal is not Goal.FORWARD
         with Choice(self._variants, with_loss) as choice:
-            jobs = self._prepare(batch, goal, scale, choice)
+            runs = self._prepare(batch, goal, scale, choice)
         #: Goes around the step that was prepared last.
         self.audited = choice.audited
         if isinstance(batch, Call):
-            for index, gradients in enumerate(batch.gradients_for([job.variant for job in jobs])):
-                jobs[index].gradients = gradients
-                jobs[index].seed = digest((batch.seed, self._mesh.data_rank, index))
-        return jobs
+            for index, gradients in enumerate(batch.gradients_for([run.variant for run in runs])):
+                runs[index].gradients = gradients
+                runs[index].seed = digest((batch.seed, self._mesh.data_rank, index))
+        return runs
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
         mesh = self._mesh

@@ -35,9 +35,9 @@ class Transport:
     """The transfers of one step. Those between two pieces of this rank are only handed over."""
 
     def __init__(
-        self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], jobs: Sequence[MicrobatchRun]
+        self, mesh: Mesh, watch: FailureWatch, piece_stages: Sequence[int], runs: Sequence[MicrobatchRun]
     ) -> None:
-        self._mesh, self._watch, self._jobs = mesh, watch, jobs
+        self._mesh, self._watch, self._runs = mesh, watch, runs
         self._ranks = [mesh.rank_of(stage) for stage in piece_stages]
         self._outbox: dict[Transfer, Values] = {}
         self._inbox: dict[Transfer, _Message] = {}
@@ -97,7 +97,7 @@ class Transport:
             work.wait()
 
     def _specs(self, transfer: Transfer) -> list[TensorSpec]:
-        crossing = self._jobs[transfer.microbatch].variant.crossing
+        crossing = self._runs[transfer.microbatch].variant.crossing
         return crossing.get((transfer.source, transfer.target, transfer.backward), [])
 
     def _message(self, transfer: Transfer, sending: bool) -> _Message:
