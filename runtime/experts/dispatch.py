@@ -18,7 +18,7 @@ from stagecut.runtime.experts.rounds import Rounds
 
 
 @dataclass(frozen=True)
-class Route:
+class Routing:
     """Where one call's tokens go. A token travels to a rank once, however many experts it chose there."""
 
     traffic: RowCounts
@@ -41,14 +41,14 @@ class TokenExchange:
     def phases(self, args: Any, kwargs: Any) -> Exchange:
         call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
         self.rounds.settle()
-        route = self._route(call)
-        link, tokens, choices, weights = self.dispatch(call, route)
+        routing = self._routing(call)
+        link, tokens, choices, weights = self.dispatch(call, routing)
         forward = yield
-        results, sample = self.experts(forward, call, route, tokens, choices, weights)
+        results, sample = self.experts(forward, call, routing, tokens, choices, weights)
         yield
-        yield call.shaped_like(self.combine(call, route, link, results), sample)
+        yield call.shaped_like(self.combine(call, routing, link, results), sample)
 
-    def _route(self, call: ExpertCall) -> Route:
+    def _routing(self, call: ExpertCall) -> Routing:
         layer, group, choices = self.layer, self.rounds.group, call.choices
         ranks = torch.arange(layer.degree, device=choices.device)
         chosen = choices // len(self.local.held) == ranks.view(-1, 1, 1)
@@ -82,20 +82,20 @@ class TokenExchange:
             raise mixed_modes(layer, not_recording)
         leaving = Copies(torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous(), len(choices))
         traffic = RowCounts(group, sent, received)
-        return Route(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
+        return Routing(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
 
-    def dispatch(self, call: ExpertCall, route: Route) -> tuple[Tensor, ...]:
+    def dispatch(self, call: ExpertCall, routing: Routing) -> tuple[Tensor, ...]:
         """The link, and the tokens, choices and weights that arrive."""
-        trained = (route.tokens_trained, False, route.weights_trained)
+        trained = (routing.tokens_trained, False, routing.weights_trained)
         link = with_gradient(torch.empty(0, device=call.tokens.device), any(trained))
-        rows = (route.leaving.make(each) for each in (call.tokens, call.choices, call.weights))
-        return ExchangeRows.apply(route.traffic, trained, link, *rows)
+        rows = (routing.leaving.make(each) for each in (call.tokens, call.choices, call.weights))
+        return ExchangeRows.apply(routing.traffic, trained, link, *rows)
 
     def experts(
         self,
         forward: Callable[..., Any],
         call: ExpertCall,
-        route: Route,
+        routing: Routing,
         tokens: Tensor,
         choices: Tensor,
         weights: Tensor,
@@ -104,19 +104,19 @@ class TokenExchange:
         held, arrived = self.local.held, len(tokens)
         choices = choices.flatten()
         is_local = (choices >= held.start) & (choices < held.stop)
-        slots = torch.nonzero_static(is_local, size=route.local_choices).flatten()
+        slots = torch.nonzero_static(is_local, size=routing.local_choices).flatten()
         weights = Copies(slots, len(choices), ascending=True).make(weights.view(-1, 1)).view(-1)
-        if route.local_choices == arrived:
+        if routing.local_choices == arrived:
             output = self.local.run(forward, call, tokens, choices[slots], weights)
             return output.flatten(0, -2), output
         for_each_choice = Copies(slots // call.top_k, arrived, ascending=True)
         output = self.local.run(forward, call, for_each_choice.make(tokens), choices[slots], weights)
         return for_each_choice.sum(output.flatten(0, -2)), output
 
-    def combine(self, call: ExpertCall, route: Route, link: Tensor, results: Tensor) -> Tensor:
-        link = with_gradient(link, route.trained)
-        _, returned = ExchangeRows.apply(route.traffic.reversed(), (route.trained,), link, results)
-        return route.leaving.sum(returned)
+    def combine(self, call: ExpertCall, routing: Routing, link: Tensor, results: Tensor) -> Tensor:
+        link = with_gradient(link, routing.trained)
+        _, returned = ExchangeRows.apply(routing.traffic.reversed(), (routing.trained,), link, results)
+        return routing.leaving.sum(returned)
 
 
 def mixed_modes(layer: ExpertLayer, not_recording: int) -> StagecutError:

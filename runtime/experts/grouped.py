@@ -25,7 +25,7 @@ class GroupExchange:
         names = sorted(kwargs, key=self.local.position_of)
         call = read_call(self.layer, [*args, *(kwargs[name] for name in names)])
         self.rounds.settle()
-        traffic, heard, counts, rows_trained, trained = self._route(call)
+        traffic, heard, counts, rows_trained, trained = self._routing(call)
         link = with_gradient(torch.empty(0, device=call.rows.device), rows_trained)
         link, arrived = ExchangeRows.apply(traffic, (rows_trained,), link, call.rows)
         forward = yield
@@ -54,7 +54,7 @@ class GroupExchange:
         )
         yield call.shaped_like(returned, output)
 
-    def _route(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], bool, bool]:
+    def _routing(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], bool, bool]:
         """The traffic; how many rows arrive for each expert, by sender and in all; and whether any rank
         needs a gradient for its rows, or for any part of the layer."""
         layer, group, share = self.layer, self.rounds.group, len(self.local.held)

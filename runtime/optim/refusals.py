@@ -34,7 +34,7 @@ def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
 def refuse_unfit_optimizers(shards: Mapping[str, Shard], placement: Placement, mesh: Mesh) -> None:
     """From now on, for the parameters that are divided among ranks."""
     for name, shard in shards.items():
-        if any(spread.is_shard() for spread in getattr(shard.parameter, "placements", ())):
+        if any(each.is_shard() for each in getattr(shard.parameter, "placements", ())):
             setattr(shard.parameter, _PART_OF, name)
             _watch_optimizers()
         if placement.layouts[name].sliced and not mesh.alone:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import Placement as Spread
-from torch.distributed.tensor import Shard as Along
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Placement as DTensorPlacement
 
 from stagecut.compiler.model.axes import CONTEXT, EXPERT, REPLICA, STAGE
 from stagecut.compiler.model.layouts import ParameterLayout, Zero
@@ -42,7 +41,7 @@ class LocalLayout:
     copies: dist.ProcessGroup | None
     shared: tuple[SharedRows, ...]
     device_mesh: DeviceMesh | None
-    spreads: tuple[Spread, ...]
+    placements: tuple[DTensorPlacement, ...]
     #: The same ranks, for a parameter that is on the host.
     host_mesh: DeviceMesh | None
 
@@ -52,7 +51,7 @@ class LocalLayout:
             return local
         stride = tuple(math.prod(max(n, 1) for n in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
         mesh = self.host_mesh if local.is_cpu else self.device_mesh
-        return DTensor.from_local(local, mesh, self.spreads, shape=torch.Size(self.shape), stride=stride)
+        return DTensor.from_local(local, mesh, self.placements, shape=torch.Size(self.shape), stride=stride)
 
 
 def device_mesh_of(
@@ -105,16 +104,16 @@ class LocalLayouts:
         if not (mesh.alone or mesh.stage in stages) or (record.owner and record.owner[1] != mesh.expert_rank):
             return None
 
-        spreads: dict[str, Spread] = {axis: Replicate() for axis in self._axes}
+        placements: dict[str, DTensorPlacement] = {axis: Replicate() for axis in self._axes}
         held = Selection.whole(record.shape)
         for each in record.shardings:
             held = held.with_rows(each.dim, each.ranges[indices[each.axis.name]])
             if each.axis.name == EXPERT:
-                spreads[EXPERT] = Along(each.dim)
+                placements[EXPERT] = Shard(each.dim)
         split = None
         if group is not None and dim is not None:
             axes = [axis for axis in record.zero_axes if axis in self._axes]
-            spreads.update({axis: Along(dim) for axis in axes})
+            placements.update({axis: Shard(dim) for axis in axes})
             lengths = chunk_lengths(held.sizes[dim], *map(mesh.size, axes))
             split = Split(group, held.sizes, dim, lengths)
             held = held.narrow(dim, sum(lengths[: group.rank()]), lengths[group.rank()])
@@ -133,7 +132,7 @@ class LocalLayouts:
             copies,
             shared,
             self._device_mesh,
-            tuple(spreads.values()),
+            tuple(placements.values()),
             self._host_mesh,
         )
 

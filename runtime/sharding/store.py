@@ -53,7 +53,7 @@ class ParameterStore:
         self._model, self._placement, self._mesh, self._offload = model, placement, mesh, offload
         divides = Zero.of(zero, mesh.zero_ranks)
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
-        self.lockstep = divides.gradients
+        self.follows_route = divides.gradients
         #: Whether a parameter has values only inside `call` and its backward.
         self.gathers = divides.weights
 
@@ -87,11 +87,11 @@ class ParameterStore:
         self._summed_before_w = {
             held.working
             for bucket in buckets
-            if self.lockstep and not bucket.deferred
+            if self.follows_route and not bucket.deferred
             for held in bucket.members
         }
-        self._sweep = Sweep(placement.units, buckets) if self.lockstep else None
-        sums_once = mesh.zero_ranks > 1 and not self.lockstep
+        self._sweep = Sweep(placement.units, buckets) if self.follows_route else None
+        sums_once = mesh.zero_ranks > 1 and not self.follows_route
         self._early = EarlySums(self._held, buckets, placement, mesh) if sums_once else None
         self._watcher = self._sweep or self._early
         self._whole_weights = WholeWeights(buckets, placement, mesh) if divides.keeps_whole_weights else None
@@ -155,7 +155,7 @@ class ParameterStore:
             held.begin_step(train)
 
     def follow(self, route: Sequence[Unit]) -> None:
-        """Under `lockstep`: the calls that forward passes will make from now on. Each may skip some."""
+        """Under `follows_route`: the calls that forward passes will make from now on. Each may skip some."""
         if self._sweep is not None:
             self._sweep.follow(route)
 

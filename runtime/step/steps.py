@@ -160,7 +160,7 @@ class StepPlanner:
             digests, routes = zip(*answers, strict=True)
             self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)
-        if self._store.lockstep:
+        if self._store.follows_route:
             self._store.follow(self._routes.common(self._routes_of(variants), frozenset().union(*routes)))
         return [
             MicrobatchRun(variant, microbatch.tensors, microbatch.weight / total)
@@ -200,7 +200,7 @@ class StepPlanner:
         return work
 
     def _routes_of(self, variants: Iterable[Variant]) -> dict[int, Route]:
-        return {each.route_digest: each.route for each in variants if self._store.lockstep}
+        return {each.route_digest: each.route for each in variants if self._store.follows_route}
 
     def _connect(self, variants: list[Variant]) -> None:
         """Connects this host to those of the stages that it will exchange values with."""
@@ -231,12 +231,12 @@ class StepPlanner:
 
     def _fillers(self, real: list[Microbatch], counts: Sequence[int], goal: Goal) -> list[Microbatch]:
         """Copies of a real microbatch. One without targets would not do: zero times its NaN is NaN."""
-        lockstep = self._store.lockstep or self._mesh.expert_degree > 1
-        wanted = max(counts) if lockstep else len(real)
+        needs_equal_counts = self._store.follows_route or self._mesh.expert_degree > 1
+        wanted = max(counts) if needs_equal_counts else len(real)
         if wanted and goal is Goal.TRAIN_STEP:
             wanted = max(wanted, self._fixed_count)
         sample = real[-1].value if real else None
-        if lockstep and wanted and not all(counts):
+        if needs_equal_counts and wanted and not all(counts):
             lent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), sample)
             offer = (self._mesh.rank if real else self._mesh.world_size, lent)
             _, first = combine(offer, partial(min, key=itemgetter(0)), self._mesh.host_group)
