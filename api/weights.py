@@ -108,9 +108,9 @@ def save_pretrained(
         for name, info in placement.parameters.items()
     }
     parts = {name: dict(shard.owned_views(shard.parameter)) for name, shard in shards.items()}
-    slots = MetaModel(model).slots
+    sites = MetaModel(model).sites
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        if slots[name].persistent:
+        if sites[name].persistent:
             if buffer.layout != torch.strided:
                 raise AgreedError(
                     f"{name} is a sparse buffer, which safetensors cannot hold. Register it with "

@@ -72,20 +72,20 @@ def _pretrained_format(model: Any, metas: Tensors, aliases: Mapping[str, Sequenc
             saved_as[name] = paths
 
     own_names = partial(_under_names, saved_as)
-    skeleton = MetaModel(model)
+    meta_model = MetaModel(model)
     for name, meta in metas.items():
         for path in aliases[name]:
-            if path in skeleton.slots:
-                skeleton.slots[path].put(meta)
+            if path in meta_model.sites:
+                meta_model.sites[path].put(meta)
 
     def published_names(tensors: Tensors) -> Tensors:
-        return revert_weight_conversion(skeleton.root, own_names(tensors))
+        return revert_weight_conversion(meta_model.root, own_names(tensors))
 
     describe = partial(
         _describe, model, next((each.dtype for each in metas.values() if each.is_floating_point()), None)
     )
     wanted = {name: metas[name] for name in saved_as}
-    groups = _conversion_groups(skeleton.root, own_names(wanted), published_names(wanted), saved_as)
+    groups = _conversion_groups(meta_model.root, own_names(wanted), published_names(wanted), saved_as)
     if groups is None:
         return Format([[name] for name in saved_as], own_names, describe, stale=_STALE)
     return Format(groups, published_names, describe, stale=_STALE)

@@ -8,22 +8,23 @@ from torch import nn
 
 from stagecut.adapter.private import INITIALISER, forget_initialisation
 from stagecut.adapter.weights import is_instance, is_pretrained
-from stagecut.runtime.weights.meta_model import MetaModel, join
+from stagecut.compiler.graph.nodes import join_path
+from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.source import Initialisation
 from stagecut.runtime.weights.steps import InitStep, accepts, method_step, reset_steps
 
 
-def initialisation(skeleton: MetaModel) -> Initialisation:
+def initialisation(meta_model: MetaModel) -> Initialisation:
     """torch's defaults, then the model's own initialiser over them, then peft's additions."""
-    modules: list[tuple[str, Any]] = list(skeleton.root.named_modules())
+    modules: list[tuple[str, Any]] = list(meta_model.root.named_modules())
     for _, module in modules:
         forget_initialisation(module)
     added = {id(each) for _, module in modules for child in _adapters(module) for each in child.modules()}
-    steps = [*reset_steps(skeleton.root), *_model_steps(skeleton.root, "", None)]
+    steps = [*reset_steps(meta_model.root), *_model_steps(meta_model.root, "", None)]
     return Initialisation(
         [step for step in steps if id(step.module) not in added] + list(_peft_steps(modules)),
         followers={
-            join(path, name)
+            join_path(path, name)
             for path, module in modules
             if is_pretrained(module)
             for name in getattr(module, "all_tied_weights_keys", ())
@@ -36,7 +37,7 @@ def _model_steps(module: Any, path: str, owner: Any) -> Iterator[InitStep]:
     if hasattr(type(module), INITIALISER) and accepts(getattr(module, INITIALISER), module):
         owner = module
     for name, child in module.named_children():
-        yield from _model_steps(child, join(path, name), owner)
+        yield from _model_steps(child, join_path(path, name), owner)
     if owner is not None:
         yield InitStep(f"{INITIALISER}({path})", module, partial(getattr(owner, INITIALISER), module))
     if owner is not module:

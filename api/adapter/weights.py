@@ -12,8 +12,9 @@ from torch import nn
 
 from stagecut.adapter.private import may_be_missing, may_be_unexpected
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.runtime.weights.files import WeightFiles, read_json
-from stagecut.runtime.weights.meta_model import MetaModel, join
+from stagecut.runtime.weights.meta_model import MetaModel
 from stagecut.runtime.weights.source import Checkpoint
 from stagecut.runtime.weights.stored import Stored, convert
 
@@ -38,7 +39,7 @@ def outermost_pretrained(module: nn.Module, path: str = "") -> list[tuple[str, A
     return [
         each
         for name, child in module.named_children()
-        for each in outermost_pretrained(child, join(path, name))
+        for each in outermost_pretrained(child, join_path(path, name))
     ]
 
 
@@ -58,13 +59,13 @@ def open_checkpoint(model: nn.Module, files: WeightFiles) -> Checkpoint:
         return Checkpoint(files, files.tensors)
 
     # Conversions look at the model's shapes when they run, by which time the model has been split.
-    skeleton = MetaModel(model)
-    [(path, inner)] = outermost_pretrained(skeleton.root)
-    prefix = join(path, "")
+    meta_model = MetaModel(model)
+    [(path, inner)] = outermost_pretrained(meta_model.root)
+    prefix = f"{path}." if path else ""
     own_names = {
         name: _WRAPPERS.sub("", f".{name.removeprefix(prefix)}")[1:]
-        for name, slot in skeleton.slots.items()
-        if name.startswith(prefix) and slot.persistent
+        for name, site in meta_model.sites.items()
+        if name.startswith(prefix) and site.persistent
     }
     converted, broken = convert_keys(inner, own_names.values(), files.tensors)
     found = {name: converted[own] for name, own in own_names.items() if own in converted}

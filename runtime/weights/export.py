@@ -50,14 +50,14 @@ class Format:
 
 
 def export(
-    metas: Tensors, parts: Parts, layout: Callable[[], Format], mesh: Mesh, folder: Path, file_bytes: int
+    metas: Tensors, parts: Parts, make_format: Callable[[], Format], mesh: Mesh, folder: Path, file_bytes: int
 ) -> None:
     """Collective. `metas` has each tensor's whole shape and dtype. Only rank 0 touches the folder."""
     everywhere = partial(gather_results, mesh, f"Saving to {folder} failed.")
     regions = everywhere(
         lambda: {name: [each for each in boxes if each.numel] for name, boxes in parts.items()}
     )
-    writer = _Writer(folder, layout) if mesh.rank == 0 else None
+    writer = _Writer(folder, make_format) if mesh.rank == 0 else None
     try:
         files = everywhere(lambda: writer and writer.begin(metas, regions, file_bytes))[0] or []
         for number, names in enumerate(files, 1):
@@ -126,15 +126,15 @@ class _Gathering:
 class _Writer:
     """Fills a folder inside the target, so that a failed save leaves an earlier one as it was."""
 
-    def __init__(self, folder: Path, layout: Callable[[], Format]) -> None:
-        self._folder, self._layout = folder, layout
+    def __init__(self, folder: Path, make_format: Callable[[], Format]) -> None:
+        self._folder, self._make_format = folder, make_format
         self.staging = folder / _STAGING
         self._homes: dict[str, str] = {}
         self._bytes = 0
 
     def begin(self, metas: Tensors, regions: Regions, file_bytes: int) -> list[list[str]]:
         """Returns the names that go in each file."""
-        self._format = self._layout()
+        self._format = self._make_format()
         files = _pack(self._format.groups, metas, file_bytes)
         for name in (name for names in files for name in names):
             held = sum(region.numel for each in regions for region in each.get(name, ()))

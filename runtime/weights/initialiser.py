@@ -21,64 +21,64 @@ UNWRITTEN_FIX = (
 class Initialiser:
     """A rehearsal on stand-ins finds the steps behind each tensor; `value` runs only those, for real.
 
-    `wanted` gives each tensor's slots, best first: the first that some step writes is used, as a
-    model that is initialised and then tied keeps one slot's value.
+    `wanted` gives each tensor's sites, best first: the first that some step writes is used, as a
+    model that is initialised and then tied keeps one site's value.
     """
 
     def __init__(
         self,
-        skeleton: MetaModel,
+        meta_model: MetaModel,
         steps: Iterable[InitStep],
         wanted: Mapping[str, Sequence[TensorSite]],
         seed: int,
     ) -> None:
-        self._skeleton, self._steps, self._seed = skeleton, list(steps), seed
-        slots = {slot.name: slot for slot in skeleton.slots.values()}
-        self._sizes = {name: math.prod(slot.shape) for name, slot in slots.items()}
-        self._metas = {name: stand_in(slot.shape, slot.dtype) for name, slot in slots.items()}
+        self._meta_model, self._steps, self._seed = meta_model, list(steps), seed
+        sites = {site.name: site for site in meta_model.sites.values()}
+        self._sizes = {name: math.prod(site.shape) for name, site in sites.items()}
+        self._metas = {name: stand_in(site.shape, site.dtype) for name, site in sites.items()}
         self._stand_ins = {storage_of(meta): name for name, meta in self._metas.items()}
-        for name, slot in slots.items():
-            slot.put(self._metas[name])
+        for name, site in sites.items():
+            site.put(self._metas[name])
         self._derivations: dict[str, tuple[TensorSite, Lineage]] = {}
         #: The wanted tensors that cannot be computed, each with a failed step's error if there was one.
         self.unwritten: dict[str, str] = {}
 
         self._plan(wanted)
         if self.unwritten:
-            self._steps[:0] = constructor_steps(skeleton, [wanted[name][0] for name in self.unwritten])
+            self._steps[:0] = constructor_steps(meta_model, [wanted[name][0] for name in self.unwritten])
             self._plan(wanted)
 
     def value(self, name: str) -> torch.Tensor:
         """The whole tensor, on the CPU. Nothing is kept, so it depends on no earlier call."""
-        slot, origin = self._derivations[name]
-        real = {each: _unset(self._skeleton.slots[each]) for each in origin.tensors}
-        _, failures = self._run(sorted(origin.steps), real)
+        site, lineage = self._derivations[name]
+        real = {each: _unset(self._meta_model.sites[each]) for each in lineage.tensors}
+        _, failures = self._run(sorted(lineage.steps), real)
         for index, error in failures.items():
             raise StagecutError(f"{self._steps[index].label} failed while making {name}: {error}")
-        value = real[slot.name]
+        value = real[site.name]
         if value.is_floating_point() and value.numel() and value.max().isnan():
             raise StagecutError(f"The model's initialiser leaves part of {name} unset. {UNWRITTEN_FIX}")
         return value
 
     def _plan(self, wanted: Mapping[str, Sequence[TensorSite]]) -> None:
-        scope = {slot.name for slots in wanted.values() for slot in slots}
-        reach = [{slot.name for slot in self._skeleton.under(step.module)} for step in self._steps]
+        scope = {site.name for sites in wanted.values() for site in sites}
+        reach = [{site.name for site in self._meta_model.under(step.module)} for step in self._steps]
         while True:
             record, failures = self._run([index for index, names in enumerate(reach) if names & scope], {})
-            origins = {name: record.origin(self._metas[name]) for name in scope}
-            needed = {name for origin in origins.values() for name in origin.tensors}
+            lineages = {name: record.lineage(self._metas[name]) for name in scope}
+            needed = {name for lineage in lineages.values() for name in lineage.tensors}
             if needed <= scope:
                 break
             scope |= needed
 
         self.unwritten = {}
-        for name, slots in wanted.items():
-            for slot in slots:
+        for name, sites in wanted.items():
+            for site in sites:
                 # A step that failed may have been about to write anything below it.
-                failed = [index for index in failures if slot.name in reach[index]]
-                inputs = origins[slot.name].tensors
+                failed = [index for index in failures if site.name in reach[index]]
+                inputs = lineages[site.name].tensors
                 if not failed and all(record.is_written(self._metas[each]) for each in inputs):
-                    self._derivations[name] = slot, origins[slot.name]
+                    self._derivations[name] = site, lineages[site.name]
                     self.unwritten.pop(name, None)
                     break
                 errors = (f"{self._steps[index].label} raised {failures[index]}" for index in failed)
@@ -89,7 +89,7 @@ class Initialiser:
     ) -> tuple[Provenance, dict[int, str]]:
         record, failures = Provenance(self._sizes, self._stand_ins, real), {}
         for name, tensor in real.items():
-            self._skeleton.slots[name].put(tensor)
+            self._meta_model.sites[name].put(tensor)
         try:
             with forked_rng(), torch.no_grad(), torch.device("cpu"):
                 for index in steps:
@@ -107,20 +107,20 @@ class Initialiser:
                         failures[index] = f"{type(error).__name__}: {error}"
         finally:
             for name in real:
-                self._skeleton.slots[name].put(self._metas[name])
+                self._meta_model.sites[name].put(self._metas[name])
         return record, failures
 
     def _undo_assignments(self, step: InitStep, real: Mapping[str, torch.Tensor]) -> None:
         """Turns `self.weight = ...` and `self.weight.data = ...` into writes to the tensor that was there."""
-        for slot in self._skeleton.under(step.module):
-            expected, found = real.get(slot.name, self._metas[slot.name]), slot.get()
+        for site in self._meta_model.under(step.module):
+            expected, found = real.get(site.name, self._metas[site.name]), site.get()
             if found is None or storage_of(found) != storage_of(expected):
                 if found is not None:
                     expected.copy_(found)
-                slot.put(expected)
+                site.put(expected)
 
 
-def _unset(slot: TensorSite) -> torch.Tensor:
+def _unset(site: TensorSite) -> torch.Tensor:
     return torch.full(
-        slot.shape, math.nan if slot.dtype.is_floating_point else 0, dtype=slot.dtype, device="cpu"
+        site.shape, math.nan if site.dtype.is_floating_point else 0, dtype=site.dtype, device="cpu"
     )

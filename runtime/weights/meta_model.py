@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.private.modules import (
     BUFFERS,
     CHILDREN,
@@ -46,12 +47,12 @@ class TensorSite:
 
 
 class MetaModel:
-    """The model's modules and settings, with a meta tensor of its own in every slot."""
+    """The model's modules and settings, with a meta tensor of its own in every site."""
 
     def __init__(self, model: nn.Module) -> None:
         self.root = _copy_modules(model, {})
         #: By every path, in the model's order.
-        self.slots: dict[str, TensorSite] = {}
+        self.sites: dict[str, TensorSite] = {}
         found: dict[tuple[int, str], TensorSite] = {}
         for path, module in self.root.named_modules(remove_duplicate=False):
             for attribute, tensor in [*parameters_of(module).items(), *buffers_of(module).items()]:
@@ -67,31 +68,27 @@ class MetaModel:
                         is_parameter=attribute in parameters_of(module),
                         persistent=attribute not in non_persistent_of(module),
                     )
-                slot = self.slots[join(path, attribute)] = found[id(module), attribute]
-                slot.names.append(join(path, attribute))
+                site = self.sites[join_path(path, attribute)] = found[id(module), attribute]
+                site.names.append(join_path(path, attribute))
         self._own: dict[int, list[TensorSite]] = {}
-        for slot in found.values():
-            slot.put(torch.empty(slot.shape, dtype=slot.dtype, device="meta"))
-            self._own.setdefault(id(slot.module), []).append(slot)
+        for site in found.values():
+            site.put(torch.empty(site.shape, dtype=site.dtype, device="meta"))
+            self._own.setdefault(id(site.module), []).append(site)
 
     def under(self, module: nn.Module) -> list[TensorSite]:
-        """The slots of one of the skeleton's modules and of all that it contains."""
-        return [slot for each in module.modules() for slot in self._own.get(id(each), ())]
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+        """The sites of one of its modules and of all that it contains."""
+        return [site for each in module.modules() for site in self._own.get(id(each), ())]
 
 
 def inside_out(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module, children before their parent: the order in which constructors finish."""
     for name, child in module.named_children():
-        yield from inside_out(child, join(path, name))
+        yield from inside_out(child, join_path(path, name))
     yield path, module
 
 
 def _copy_modules(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
-    # Not deepcopy: settings may be large or uncopyable, and tied slots must come apart.
+    # Not deepcopy: settings may be large or uncopyable, and tied sites must come apart.
     if id(module) not in copies:
         copied = copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():

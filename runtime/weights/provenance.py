@@ -47,7 +47,7 @@ class Provenance(TorchDispatchMode):
         super().__init__()
         self._sizes, self._stand_ins = sizes, stand_ins
         self._real = {storage_of(tensor): name for name, tensor in real.items()}
-        self._origins: dict[StorageWeakRef, Lineage] = {}
+        self._lineages: dict[StorageWeakRef, Lineage] = {}
         self._covered: Counter[StorageWeakRef] = Counter()
         self._step, self._label = Lineage(), ""
         self._draws: Counter[frozenset[str]] = Counter()
@@ -56,9 +56,9 @@ class Provenance(TorchDispatchMode):
         self._step, self._label = Lineage(steps=frozenset({step})), label
         self._draws.clear()
 
-    def origin(self, tensor: torch.Tensor) -> Lineage:
+    def lineage(self, tensor: torch.Tensor) -> Lineage:
         storage = storage_of(tensor)
-        return self._origins.get(storage) or self._unwritten(storage)
+        return self._lineages.get(storage) or self._unwritten(storage)
 
     def is_written(self, tensor: torch.Tensor) -> bool:
         """Whether steps have set as many elements as it has. Scaling, or one zeroed row, is not enough."""
@@ -76,17 +76,17 @@ class Provenance(TorchDispatchMode):
         inputs, written = _tensors((args, kwargs)), list(_written(func, args, kwargs))
         random = torch.Tag.nondeterministic_seeded in func.tags
         overwrites = random or "out" in kwargs or func.overloadpacket.__name__ in _OVERWRITES
-        origin = self._step
+        lineage = self._step
         for tensor in inputs:
             unread = overwrites and any(tensor is each for each in written)
-            origin |= self._unwritten(storage_of(tensor)) if unread else self.origin(tensor)
+            lineage |= self._unwritten(storage_of(tensor)) if unread else self.lineage(tensor)
 
         if written and all(storage_of(tensor) in self._stand_ins for tensor in written):
             result = written[0] if len(written) == 1 else tuple(written)
         else:
             if random:
-                self._draws[origin.tensors] += 1
-                seed_generator(f"{self._label} {sorted(origin.tensors)} {self._draws[origin.tensors]}")
+                self._draws[lineage.tensors] += 1
+                seed_generator(f"{self._label} {sorted(lineage.tensors)} {self._draws[lineage.tensors]}")
             result = func(*args, **kwargs)
 
         for tensor in written:
@@ -94,11 +94,11 @@ class Provenance(TorchDispatchMode):
             if overwrites:
                 self._covered[storage] += tensor.numel()
             whole = tensor.numel() == self._sizes.get(self._name(storage) or "")
-            self._origins[storage] = origin if overwrites and whole else origin | self.origin(tensor)
+            self._lineages[storage] = lineage if overwrites and whole else lineage | self.lineage(tensor)
         known = {storage_of(tensor) for tensor in inputs}
         for tensor in _tensors(result):
             if storage_of(tensor) not in known:
-                self._origins[storage_of(tensor)] = origin
+                self._lineages[storage_of(tensor)] = lineage
         return result
 
 

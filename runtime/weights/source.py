@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError, printable
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.placement import ParameterInfo
 from stagecut.compiler.private.modules import forward_pre_hooks
 from stagecut.runtime.job.agreement import broadcast_from_first, gather_objects
 from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.weights.files import WeightFiles
 from stagecut.runtime.weights.initialiser import UNWRITTEN_FIX, Initialiser
-from stagecut.runtime.weights.meta_model import MetaModel, TensorSite, join
+from stagecut.runtime.weights.meta_model import MetaModel, TensorSite
 from stagecut.runtime.weights.steps import InitStep
 from stagecut.runtime.weights.stored import Stored
 
@@ -42,10 +43,10 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Initialisation:
-    """How a skeleton's model initialises itself."""
+    """How a model initialises itself."""
 
     steps: Sequence[InitStep]
-    #: Slots that take another's weight when the model ties them.
+    #: Sites that take another's weight when the model ties them.
     followers: Collection[str] = ()
 
 
@@ -61,7 +62,7 @@ class ModelSource:
         seed: int | None,
     ) -> None:
         _refuse_loose_tensors(model)
-        skeleton = MetaModel(model)
+        meta_model = MetaModel(model)
         tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
         buffers = dict(model.named_buffers(remove_duplicate=False))
         tensors.update(buffers)
@@ -72,27 +73,27 @@ class ModelSource:
             sharers[id(buffer)].append(name)
 
         self._files = checkpoint.files if checkpoint else None
-        self._slots = {name: (skeleton.slots[name].shape, skeleton.slots[name].dtype) for name in aliases}
+        self._sites = {name: (meta_model.sites[name].shape, meta_model.sites[name].dtype) for name in aliases}
         self._stored: dict[str, Stored] = {}
         self._kept: dict[str, torch.Tensor] = {}
         wanted: dict[str, list[TensorSite]] = {}
         problems: dict[str, list[str]] = {}
         absent: list[str] = []
         for name, paths in aliases.items():
-            slot = skeleton.slots[name]
-            copies = _copies(checkpoint, paths) if slot.persistent else []
+            site = meta_model.sites[name]
+            copies = _copies(checkpoint, paths) if site.persistent else []
             if checkpoint and name in checkpoint.broken:
                 problems.setdefault(_MISSHAPEN, []).append(f"{name} ({checkpoint.broken[name]})")
                 continue
             if copies:
                 self._stored[name] = copies[0]
-                for kind, detail in _misfits(slot, copies):
+                for kind, detail in _misfits(site, copies):
                     problems.setdefault(kind, []).append(f"{name} ({detail})")
                 continue
-            if checkpoint and slot.persistent and not any(path in checkpoint.optional for path in paths):
+            if checkpoint and site.persistent and not any(path in checkpoint.optional for path in paths):
                 absent.append(name)
             if tensors[name].is_meta:
-                wanted[name] = [skeleton.slots[path] for path in paths]
+                wanted[name] = [meta_model.sites[path] for path in paths]
             else:
                 self._kept[name] = tensors[name].detach()
 
@@ -101,7 +102,7 @@ class ModelSource:
             if missing:
                 problems[_MISSING] = missing
             self._check(checkpoint, problems)
-        self._initialiser = _initialiser(skeleton, initialisation, wanted, seed or 0) if wanted else None
+        self._initialiser = _initialiser(meta_model, initialisation, wanted, seed or 0) if wanted else None
         if checkpoint:
             self._report(checkpoint, absent, aliases)
 
@@ -130,7 +131,7 @@ class ModelSource:
     def buffer(self, name: str) -> torch.Tensor:
         if name in self._kept:
             return self._kept[name]
-        shape, dtype = self._slots[name]
+        shape, dtype = self._sites[name]
         out = torch.empty(shape, dtype=dtype, device="cpu")
         self.read_into(name, Selection.whole(shape), out)
         return out
@@ -145,7 +146,7 @@ class ModelSource:
         if not self._stored:
             raise StagecutError(
                 f"No tensor in {where} has a name that this model uses. It has "
-                f"{listing(checkpoint.files.tensors, 3)}; the model has {listing(self._slots, 3)}. "
+                f"{listing(checkpoint.files.tensors, 3)}; the model has {listing(self._sites, 3)}. "
                 "Give this model's own checkpoint."
             )
         if problems:
@@ -179,7 +180,7 @@ def listing(names: Iterable[str], limit: int = 20) -> str:
 
 def _refuse_loose_tensors(model: nn.Module) -> None:
     loose = [
-        join(path, name)
+        join_path(path, name)
         for path, module in model.named_modules()
         # A hook may compute the attribute before each call, as the old weight_norm does.
         if not forward_pre_hooks(module)
@@ -197,12 +198,12 @@ def _copies(checkpoint: Checkpoint | None, paths: Sequence[str]) -> list[Stored]
     return [checkpoint.tensors[path] for path in paths if path in checkpoint.tensors] if checkpoint else []
 
 
-def _misfits(slot: TensorSite, copies: Sequence[Stored]) -> Iterable[tuple[str, str]]:
+def _misfits(site: TensorSite, copies: Sequence[Stored]) -> Iterable[tuple[str, str]]:
     first = copies[0]
-    if slot.is_parameter and slot.dtype.is_floating_point and not first.dtype.is_floating_point:
+    if site.is_parameter and site.dtype.is_floating_point and not first.dtype.is_floating_point:
         yield _QUANTISED, f"stored as {first.keys[0]}"
-    elif first.shape != slot.shape:
-        yield _MISSHAPEN, f"{list(first.shape)} in the checkpoint, {list(slot.shape)} in the model"
+    elif first.shape != site.shape:
+        yield _MISSHAPEN, f"{list(first.shape)} in the checkpoint, {list(site.shape)} in the model"
     else:
         for other in copies[1:]:
             # Weights that were trained apart differ from their first rows on.
@@ -211,16 +212,16 @@ def _misfits(slot: TensorSite, copies: Sequence[Stored]) -> Iterable[tuple[str, 
 
 
 def _initialiser(
-    skeleton: MetaModel,
+    meta_model: MetaModel,
     initialisation: Callable[[MetaModel], Initialisation],
     wanted: Mapping[str, Sequence[TensorSite]],
     seed: int,
 ) -> Initialiser:
-    plan = initialisation(skeleton)
+    plan = initialisation(meta_model)
     ranked = {
-        name: sorted(slots, key=lambda slot: slot.name in plan.followers) for name, slots in wanted.items()
+        name: sorted(sites, key=lambda site: site.name in plan.followers) for name, sites in wanted.items()
     }
-    initialiser = Initialiser(skeleton, plan.steps, ranked, seed)
+    initialiser = Initialiser(meta_model, plan.steps, ranked, seed)
     if initialiser.unwritten:
         causes = "".join(f" {cause}." for cause in dict.fromkeys(initialiser.unwritten.values()) if cause)
         raise StagecutError(

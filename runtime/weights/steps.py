@@ -18,7 +18,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 @dataclass(frozen=True)
 class InitStep:
-    """Code that writes tensors in one of a skeleton's modules, or below it."""
+    """Code that writes tensors in one of a `MetaModel`'s modules, or below it."""
 
     #: Unique, and seeds the step's random numbers.
     label: str
@@ -48,30 +48,30 @@ def accepts(function: Any, *args: object) -> bool:
     return True
 
 
-def constructor_steps(skeleton: MetaModel, slots: Sequence[TensorSite]) -> list[InitStep]:
-    """For each slot, runs the nearest constructor above it whose arguments can all be found again."""
+def constructor_steps(meta_model: MetaModel, sites: Sequence[TensorSite]) -> list[InitStep]:
+    """For each site, runs the nearest constructor above it whose arguments can all be found again."""
 
     def size(module: nn.Module) -> int:
         return sum(tensor.numel() for tensor in [*module.parameters(), *module.buffers()])
 
-    lists = [each for each in skeleton.root.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    lists = [each for each in meta_model.root.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     limit = max([_SMALL_MODULE, *(size(block) for blocks in lists for block in blocks.children())])
     taken: dict[str, dict[str, TensorSite]] = {}
     arguments: dict[str, dict[str, Any] | None] = {}
-    for slot in slots:
-        parts = slot.name.split(".")
+    for site in sites:
+        parts = site.name.split(".")
         for depth in reversed(range(len(parts))):
             path = ".".join(parts[:depth])
             if path not in arguments:
-                module = skeleton.root.get_submodule(path)
+                module = meta_model.root.get_submodule(path)
                 is_leaf = next(module.children(), None) is None
                 arguments[path] = _arguments(module) if is_leaf or size(module) <= limit else None
             if arguments[path] is not None:
-                taken.setdefault(path, {})[".".join(parts[depth:])] = slot
+                taken.setdefault(path, {})[".".join(parts[depth:])] = site
                 break
     steps = []
     for path, wanted in taken.items():
-        module = skeleton.root.get_submodule(path)
+        module = meta_model.root.get_submodule(path)
         rebuild = partial(_rebuild, module, arguments[path] or {}, wanted)
         steps.append(InitStep(f"{path}.__init__()".lstrip("."), module, rebuild))
     return steps
@@ -103,7 +103,7 @@ def _rebuild(module: nn.Module, arguments: dict[str, Any], wanted: dict[str, Ten
             raise ValueError(f"its attribute {name} is not the argument of that name")
     tensors = dict(rebuilt.named_parameters(remove_duplicate=False))
     values = {**tensors, **dict(rebuilt.named_buffers(remove_duplicate=False))}
-    for name, slot in wanted.items():
-        target = slot.get()
-        if target is not None and name in values and values[name].shape == slot.shape:
+    for name, site in wanted.items():
+        target = site.get()
+        if target is not None and name in values and values[name].shape == site.shape:
             target.copy_(values[name])
