@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from stagecut.adapter.conventions import conventions_for
@@ -19,7 +18,7 @@ from stagecut.compiler.rewrite.pass_manager import PassLike
 from stagecut.compiler.structure import map_tensors
 from stagecut.compiler.target import Target
 from stagecut.passes import BlockGrouping, FuseKernels, LeafFusion, StageAssignment
-from stagecut.runtime.job.mesh import pick_device
+from stagecut.runtime.job.mesh import default_device_type, pick_device
 from stagecut.runtime.model.taken_model import refuse_if_taken
 
 
@@ -65,9 +64,7 @@ def compile(
         raise StagecutError(missing)
     planned_for = target or Target(world_size=int(os.environ.get("WORLD_SIZE", 1)))
     if planned_for.device == "auto":
-        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
-        on_gpu = torch.cuda.is_available() and not on_gloo
-        planned_for = replace(planned_for, device="cuda" if on_gpu else "cpu")
+        planned_for = replace(planned_for, device=default_device_type())
     with _on_own_gpu() if planned_for.device == "cuda" else contextlib.nullcontext():
         compilation = Compilation(model, passes, objective, example, assumed, planned_for, observer)
     if target is not None:

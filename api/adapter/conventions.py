@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ from torch import nn
 
 from stagecut.adapter import generation, images
 from stagecut.adapter.private import always_fp32, flash_attention
+from stagecut.adapter.weights import is_pretrained
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.conventions import Conventions
 
 _ASSUMED_LENGTH = 512
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 def conventions_for(model: nn.Module) -> Conventions:
@@ -23,11 +23,7 @@ def conventions_for(model: nn.Module) -> Conventions:
 
 
 def _pretrained_models(model: nn.Module) -> list[tuple[str, Any]]:
-    # A model cannot be one unless transformers is loaded, and loading it takes seconds.
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None:
-        return []
-    return [(path, each) for path, each in model.named_modules() if isinstance(each, library.PreTrainedModel)]
+    return [(path, each) for path, each in model.named_modules() if is_pretrained(each)]
 
 
 def _called_model(model: nn.Module) -> Any:
@@ -35,7 +31,7 @@ def _called_model(model: nn.Module) -> Any:
     inner: Any = model
     if hasattr(type(model), "peft_config") and hasattr(model, "get_base_model"):
         inner = inner.get_base_model()
-    return inner if isinstance(inner, sys.modules["transformers.modeling_utils"].PreTrainedModel) else None
+    return inner if is_pretrained(inner) else None
 
 
 class _LabelUse(NamedTuple):
@@ -98,7 +94,7 @@ class TransformersConventions(Conventions):
             return None
         inner = _called_model(model) or _pretrained_models(model)[0][1]
         use = self._label_use or _LabelUse(inner.can_generate() and not inner.config.is_encoder_decoder)
-        counted = labels != microbatch.get("ignore_index", _IGNORED_LABEL)
+        counted = labels != microbatch.get("ignore_index", IGNORED_LABEL)
         if shifted is not None or labels.ndim < 2:
             return float(counted.sum())
         mask = microbatch.get("attention_mask")
@@ -141,7 +137,7 @@ class TransformersConventions(Conventions):
             changed[:, position] = filler
             return count({**full, key: changed}) != count(full)
 
-        ignored = microbatch.get("ignore_index", _IGNORED_LABEL)
+        ignored = microbatch.get("ignore_index", IGNORED_LABEL)
         follows_mask = matters("attention_mask", -1, 0) if has_mask else None
         miscounted, self._counted_masked_labels = self._counted_masked_labels, False
         if follows_mask and miscounted:

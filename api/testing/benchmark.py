@@ -33,8 +33,7 @@ class Contender:
         """A `Pipeline`'s forward and backward on one batch, from cleared gradients."""
 
         def step() -> None:
-            for parameter in pipe.parameters():
-                parameter.grad = None
+            pipe.zero_grad()
             pipe.train_step(batch)
 
         return cls(step, pipe.full_gradients)

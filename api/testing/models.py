@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from stagecut.adapter import shrink
-from stagecut.adapter.conventions import conventions_for
+from stagecut.adapter.conventions import IGNORED_LABEL, conventions_for
 from stagecut.compiler.errors import StagecutError, require_count
 from stagecut.compiler.private.modules import Dropout
 
-_IGNORED_LABEL = -100
 _FIRST_PLAIN_TOKEN = 4
 
 
@@ -68,7 +67,7 @@ def example_batch(
         if "attention_mask" in inspect.signature(inner.forward).parameters:
             batch["attention_mask"] = mask.long()
         if "labels" in batch and batch["labels"].shape == mask.shape:
-            batch["labels"] = batch["labels"].masked_fill(~mask, _IGNORED_LABEL)
+            batch["labels"] = batch["labels"].masked_fill(~mask, IGNORED_LABEL)
     return batch
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import stagecut as sc
+from stagecut.adapter.conventions import IGNORED_LABEL
 from stagecut.cli.attention import FLASH
 from stagecut.cli.options import Layout
 from stagecut.cli.subject import Subject
@@ -19,7 +20,6 @@ from stagecut.testing.compare import measure, plain_loss
 
 ROWS, LENGTH = 2, 16
 _LEARNING_RATE, _MAX_NORM = 0.1, 1.0
-_IGNORED_LABEL = -100
 
 #: By name. A missing gradient is None.
 Tensors = Mapping[str, Any]
@@ -73,7 +73,7 @@ class Trial:
         batch = self.subject.microbatch(model, ROWS, LENGTH, self.seed + index, padded=True)
         labels = None if self.subject.example else batch.get("labels")
         if labels is not None and labels.ndim == 2 and not labels.is_floating_point():
-            labels[:, 0] = _IGNORED_LABEL
+            labels[:, 0] = IGNORED_LABEL
         return batch
 
     def placed(self, microbatch: Any) -> Any:
@@ -186,7 +186,7 @@ def _on_host(tensors: Tensors) -> Tensors:
 def _targets(microbatch: Any) -> int:
     labels = microbatch.get("labels") if isinstance(microbatch, Mapping) else None
     if isinstance(labels, Tensor) and not labels.is_floating_point():
-        return int((labels != _IGNORED_LABEL).sum())
+        return int((labels != IGNORED_LABEL).sum())
     return max(
         (len(each) for each in tree_leaves(microbatch) if isinstance(each, Tensor) and each.ndim), default=1
     )

@@ -31,12 +31,15 @@ _Groups = dict[Hashable, dist.ProcessGroup | None]
 _JOB_GROUPS: weakref.WeakKeyDictionary[object, _Groups] = weakref.WeakKeyDictionary()
 
 
+def default_device_type() -> str:
+    """CUDA where there are GPUs, unless the job was started on Gloo alone."""
+    on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+    return "cuda" if torch.cuda.is_available() and not on_gloo else "cpu"
+
+
 def pick_device(requested: torch.device | str | None = None) -> torch.device:
-    """This rank's GPU where there are GPUs, unless the job was started on Gloo alone."""
-    if requested is None:
-        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
-        requested = "cuda" if torch.cuda.is_available() and not on_gloo else "cpu"
-    device = torch.device(requested)
+    """This rank's device. A GPU also becomes the current one."""
+    device = torch.device(default_device_type() if requested is None else requested)
     if device.type != "cuda":
         return device
     if device.index is None:
