@@ -123,8 +123,8 @@ def save_pretrained(
             stage = placement.buffer_stages.get(name, 0)
             if mesh.rank == mesh.first_rank_of(stage, placement.first_replica_of(name)):
                 parts[name] = {Region.whole(tuple(buffer.shape)): buffer.detach()}
-    for subfolder, layout in folder_formats(model, metas, aliases).items():
-        export(metas, parts, layout, mesh, Path(folder, subfolder).expanduser(), file_bytes)
+    for subfolder, make_format in folder_formats(model, metas, aliases).items():
+        export(metas, parts, make_format, mesh, Path(folder, subfolder).expanduser(), file_bytes)
     if placement.extra_state_stages and mesh.rank == 0:
         modules = listing([path or "the model" for path in placement.extra_state_stages], 3)
         warnings.warn(
