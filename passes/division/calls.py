@@ -62,7 +62,8 @@ def _require_stored_as(name: str, state: State, stored: Mapping[str, State]) -> 
     if stored.get(name, WHOLE) != state:
         raise StagecutError(
             f"one reader of {name} needs it whole and another divided, and one of them cannot be opened. "
-            "Keep the module that holds it whole, with LeafFusion(leaves=[...])."
+            "Give an example that runs both, or keep the module that holds it whole with "
+            "LeafFusion(leaves=[...])."
         )
 
 

@@ -1,10 +1,10 @@
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from torch import fx
+from torch import fx, nn
 
 from stagecut.compiler import IR, Axis, Pass, StagecutError, ancestors, info, require_count, tensor_inputs
 from stagecut.passes.division.calls import DividedCall, apply, weight_reads
@@ -16,7 +16,7 @@ from stagecut.passes.division.steps import Step, torch_name
 from stagecut.passes.division.weights import choose_storage
 from stagecut.passes.tensor_parallel.block import BlockDivision
 from stagecut.passes.tensor_parallel.experts import expert_step, expert_weights
-from stagecut.passes.tensor_parallel.products import find_products
+from stagecut.passes.tensor_parallel.products import find_products, parts_of
 from stagecut.passes.tensor_parallel.sequence import by_tokens, tokens_of
 from stagecut.passes.tensor_parallel.vocabulary import divide_vocabulary
 
@@ -52,8 +52,10 @@ class TensorParallel(Pass):
             return
         axis = ir.add_axis("tensor", self.degree, ["sequence"] * self.sequence)
         survey = _Survey(self, ir, choose_storage(ir, axis, ()) if ir.pinned else None)
-        stored = choose_storage(ir, axis, weight_reads(ir, survey.calls))
-        if not ir.pinned and not any(isinstance(state, Split) for state in stored.values()):
+        reads = list(weight_reads(ir, survey.calls))
+        idle = survey.idle_matrices({name for name, _ in reads})
+        stored = choose_storage(ir, axis, [*reads, *idle.items()])
+        if not ir.pinned and not any(isinstance(stored[name], Split) for name in stored.keys() - idle):
             raise StagecutError(
                 f"degree={self.degree} divides nothing: no block has a matrix product that is at least "
                 f"{self.degree} wide and can be reached. Use a smaller degree, name other blocks with "
@@ -123,8 +125,13 @@ class _Survey:
             }
             steps = by_tokens(analysis, steps, entering)
         divided = DividedCall(str(node.target), analysis, steps, entering)
-        self._without_rule[divided] = block.without_rule + [each for each in routed if each not in experts]
+        closed = [each for each in analysis.nodes if each not in experts and self._holds_matrices(each)]
+        self._without_rule[divided] = list(dict.fromkeys(block.without_rule + closed))
         return divided
+
+    def _holds_matrices(self, node: fx.Node) -> bool:
+        call = info(node).call
+        return call is not None and any(len(self._ir.layout(name).shape) > 1 for name in call.parameters)
 
     def _experts(self, node: fx.Node, analysis: Analysis) -> Step | None:
         if node.target not in self._ir.experts or node in analysis.fixed or info(node).leaf:
@@ -135,6 +142,16 @@ class _Survey:
             names = self._ir.experts[str(node.target)].parameters
             weights = {name: self._stored[name] for name in names if name in self._stored}
         return expert_step(self._ir, node, weights) if weights else None
+
+    def idle_matrices(self, read: Set[str]) -> dict[str, State]:
+        """By rows, the blocks' linear weights that the example leaves unused, as a cross-attention's."""
+        ranks, found = self._options.degree, {}
+        calls = [call for node in self.calls if (call := info(node).call)]
+        for name in {name for call in calls for name in call.parameters} - read:
+            owner = self._ir.modules[name.rpartition(".")[0]]
+            if type(owner) is nn.Linear and name.endswith(".weight") and owner.out_features >= ranks:
+                found[name] = parts_of(0, owner.out_features, ranks)
+        return dict(sorted(found.items()))
 
     def shares_layouts(self, stored: Mapping[str, State]) -> bool:
         """It does not if, say, code outside the blocks reads a weight of one of them."""

@@ -5,16 +5,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 
 import stagecut as sc
-from stagecut.passes import ExpertPartition, Recompute
+from stagecut.passes import ExpertPartition, LeafFusion, Recompute
 from stagecut.passes.tensor_parallel import tensor_parallel
 from stagecut.testing import count_step
 from tests.passes.tensor_parallel.cases import batch, build, operations, passes
 from tests.support.flash import flash_model
 from tests.support.layouts import Trial
-from tests.support.models import batch_for, tiny
+from tests.support.models import batch_for, tiny, tiny_config
 
 
 def everyones(value):
@@ -245,6 +246,29 @@ def test_a_weight_that_the_loss_reads_stays_whole():
     program = sc.testing.check_pass(outer, passes(), example)
     layouts = [program.ir.layout(f"inner.model.layers.{at}.mlp.up_proj.weight") for at in range(2)]
     assert [bool(each.shardings) for each in layouts] == [True, False]
+
+
+def cross_attention_runs_later(sequence):
+    torch.manual_seed(0)
+    model, text = transformers.BartForCausalLM(tiny_config("bart")), batch_for("llama")
+    trial = Trial(model, passes(sequence=sequence), text, microbatches=1)
+    width = model.config.d_model
+    for name, weight in trial.pipe.named_parameters():
+        if "encoder_attn." in name and name.endswith("weight"):
+            assert local(weight).shape == (width // 2, width)
+    trial.train(text, steps=1)
+    trial.train(text | {"encoder_hidden_states": torch.randn(4, 3, width)}, steps=2)
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_weights_that_the_example_leaves_unused_are_divided_and_train_later(ranks, sequence):
+    ranks.run(2, cross_attention_runs_later, sequence)
+
+
+def test_a_closed_module_with_matrices_is_named():
+    listed = [LeafFusion(leaves=["model.layers.*.mlp"]), *passes()[2:]]
+    plan = sc.compile(tiny("llama"), listed, example=batch_for("llama")).plan
+    assert any("LlamaMLP" in note and "computes it whole" in note for note in plan.to_dict()["notes"])
 
 
 def test_a_faster_kernel_is_kept_and_a_needed_override_is_not_lost():
