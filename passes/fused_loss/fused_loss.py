@@ -8,7 +8,18 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from stagecut.compiler import IR, Cost, Pass, has_hooks, info, operation_name, require_count, specs
+from stagecut.compiler import (
+    IR,
+    Cost,
+    Flow,
+    Pass,
+    has_hooks,
+    info,
+    operation_name,
+    require_count,
+    specs,
+    tensor_inputs,
+)
 from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss, Transform
 
 _CASTS = ("to", "float", "double", "bfloat16", "type")
@@ -163,6 +174,8 @@ def _check_head(ir: IR, head: fx.Node) -> None:
         raise _NotExact(f"the logits come from {head.target} ({type(module).__name__}), not a plain Linear")
     if has_hooks(module):
         raise _NotExact(f"{head.target} has hooks")
+    if ir.info(head).effects.state:
+        raise _NotExact("the code keeps the logits")
     if specs(head)[0].dtype == torch.float16:
         raise _NotExact("float16 gradients would underflow before the loss is scaled")
 
@@ -175,13 +188,18 @@ def _check_surroundings(ir: IR, chain: list[fx.Node], loss: fx.Node) -> None:
         if specs(node)[0].dynamic:
             raise _NotExact("the number of tokens depends on tensor values")
         for user in node.users.keys() - members:
-            details = ir.info(user)
-            if user.op != "output" and (user.users or details.call or details.effects.writes):
+            call, effects = ir.info(user).call, ir.info(user).effects
+            reads = user.users or specs(user) or call or effects.writes or effects.state or effects.kept
+            if reads and user.op != "output":
                 raise _NotExact(f"{_name(user)} also reads the logits")
-    node = chain[0].next
+    # The head will run where the loss is, so its input must be the same there.
+    node, flow = chain[0].next, Flow(ir.graph)
+    hidden = flow.memory_of(chain[0].all_input_nodes[0])
     while node is not loss:
-        changes_activation = ir.info(node).effects.writes and any(each.requires_grad for each in specs(node))
-        if changes_activation or _parameters(ir, node) or ir.info(node).weight:
+        written = [tensor_inputs(node)[at] for at in ir.info(node).effects.writes]
+        changes_input = any(flow.memory_of(each) == hidden for each in written)
+        changes_activation = written and any(each.requires_grad for each in specs(node))
+        if changes_input or changes_activation or _parameters(ir, node) or ir.info(node).weight:
             raise _NotExact(f"{_name(node)} runs between the head and the loss")
         node = node.next
 
@@ -222,8 +240,10 @@ def _moves_classes_second(node: fx.Node) -> bool:
     ]
 
 
-def _keeps_classes(index: Any, rank: int) -> bool:
+def _keeps_classes(index: Any, ndim: int) -> bool:
     items = index if isinstance(index, tuple) else (index,)
     if not items or not all(type(each) in (int, slice, type(...)) for each in items):
         return False
-    return items[-1] in (slice(None), ...) or (... not in items and len(items) < rank)
+    if items[-1] is ... and len(items) > ndim:  # It stands for no dimension.
+        items = items[:-1]
+    return items[-1] in (slice(None), ...) or (... not in items and len(items) < ndim)

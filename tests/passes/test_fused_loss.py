@@ -1,9 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import stagecut as sc
 from stagecut.passes import FusedLoss
 from stagecut.testing import check_pass
 from tests.support.layouts import Trial, passes_for
@@ -54,6 +57,9 @@ def flat(logits, labels, **options):
         (lambda z, y: cross_entropy((z / 2).transpose(1, 2), y, reduction="sum"), "4 chunks"),
         (lambda z, y: cross_entropy(z[:, -1, :], y[:, 0]), "one chunk"),
         (lambda z, y: cross_entropy(z[..., :7].flatten(0, 1), y.flatten() % 7), "go through getitem"),
+        (lambda z, y: cross_entropy(z[:, 0, :7, ...], y[:, 0] % 7), "go through getitem"),
+        (lambda z, y: cross_entropy(z[:, 0, ...], y[:, 0]), "one chunk"),
+        (lambda z, y: (torch.sum(input=z), flat(z, y))[1], "sum also reads"),
         (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten(), label_smoothing=0.1), "label_smoothing"),
         (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten()) + z.mean(), "mean also reads the logits"),
         (lambda z, y: cross_entropy(z.flatten(0, 1), y.flatten()) * y.sum().item(), "cannot be opened"),
@@ -65,6 +71,37 @@ def test_it_applies_only_where_exact_and_says_so(loss, note):
         classifier(), FusedLoss(), BATCH, loss=lambda z, batch: loss(z, batch[1]), loss_keys=[1]
     )
     assert note in " ".join(program.plan.to_dict()["notes"])
+
+
+def test_a_metric_or_a_hook_that_takes_the_logits_gets_them():
+    def step(model, **options):
+        passes, loss = passes_for(1, extra=[FusedLoss()]), lambda z, batch: flat(z, batch[1])
+        program = sc.compile(model, passes, example=BATCH, loss=loss, loss_keys=[1], **options)
+        pipe = sc.Pipeline(program, microbatches=1)
+        pipe.train_step(BATCH)
+        return pipe
+
+    model, seen = classifier(), []
+    logits = model(BATCH[0])
+    pipe = step(copy.deepcopy(model), metrics=lambda z, batch: {"logits": z})
+    torch.testing.assert_close(pipe.metrics["logits"], logits)
+    model.register_forward_hook(lambda module, args, output: seen.append(output))
+    step(model)
+    torch.testing.assert_close(seen[-1], logits)
+
+
+def test_a_write_to_the_heads_input_after_the_head_is_not_seen_by_the_loss():
+    class Overwriting(nn.Sequential):
+        def forward(self, x, y):
+            logits = self[1](hidden := self[0](x))
+            if not torch.is_grad_enabled():
+                hidden.mul_(3)
+            return flat(logits, y)
+
+    model = Overwriting(*classifier())
+    expected = model(*BATCH)
+    pipe = sc.Pipeline(sc.compile(model, passes_for(1, extra=[FusedLoss()]), example=BATCH))
+    torch.testing.assert_close(pipe.eval_step(BATCH), expected)
 
 
 def test_no_whole_logits_and_no_extra_product():
