@@ -29,7 +29,14 @@ from stagecut.compiler.partition.placing import place, units_of
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
 from stagecut.compiler.plan.text import one_line
 from stagecut.compiler.private.modules import has_hooks
-from stagecut.compiler.rewrite.pass_manager import Observer, PassLike, check_passes, pass_name, run_passes
+from stagecut.compiler.rewrite.pass_manager import (
+    Observer,
+    PassLike,
+    check_passes,
+    in_running_order,
+    pass_name,
+    run_passes,
+)
 from stagecut.compiler.target import Target
 
 _SPARE_RESTARTS = 8
@@ -63,7 +70,7 @@ class Compilation:
             if not self._substitutions.pending:
                 break
         else:
-            name = pass_name(passes[self._substitutions.author])
+            name = pass_name(in_running_order(passes)[self._substitutions.author])
             raise PassError(f"{name} adds other modules every time it runs. Give them fixed paths.")
         self._substitutions.closed = True
 

@@ -45,10 +45,13 @@ def pass_name(each: object) -> str:
 def in_running_order(passes: Sequence[PassLike]) -> list[PassLike]:
     """As written, but a pass that `follows` a fact comes after the last one that gives it."""
 
-    def turn(position: int) -> tuple[int, ...]:
+    def turn(position: int, waiting: tuple[int, ...] = ()) -> tuple[int, ...]:
+        if position in waiting:
+            names = " and ".join(pass_name(passes[at]) for at in waiting[waiting.index(position) :])
+            raise PassError(f"{names} wait for each other. Take a fact out of one's `follows`.")
         awaited = set(getattr(passes[position], "follows", ()))
         givers = [at for at, each in enumerate(passes) if awaited.intersection(getattr(each, "gives", ()))]
-        last = max((turn(at) for at in givers if at != position), default=())
+        last = max((turn(at, (*waiting, position)) for at in givers if at != position), default=())
         return max((*last, position), (position,))
 
     return [passes[position] for position in sorted(range(len(passes)), key=turn)]

@@ -63,6 +63,10 @@ def broken_inside(ir):
             ir.graph.call_method("view", (layer, 3))
 
 
+def waiting(name, awaited):
+    return type(name, (sc.Pass,), {"gives": (name,), "follows": (awaited,), "run": lambda self, ir: None})()
+
+
 def raises(ir):
     raise KeyError("gone")
 
@@ -102,6 +106,7 @@ def test_a_node_moved_to_an_earlier_piece_is_refused():
         (["LeafFusion"], "A pass is a stagecut.Pass or a function"),
         ([BlockGrouping(), StageAssignment(), Recompute()], "Move it before StageAssignment"),
         ([LeafFusion(), FusedLoss(), FusedLoss()], "List it once"),
+        ([waiting("a", "b"), waiting("b", "a")], "a and b wait for each other"),
     ],
 )
 def test_the_list_is_checked_before_anything_runs(passes, message):
