@@ -122,7 +122,7 @@ def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...],
     items = tuple(_describe(child, tensors, parents, closures) for child in children)
     attributes = tuple((name, _describe(item, tensors, parents, closures)) for name, item in named)
     is_container = isinstance(value, dict | list | tuple | slice)
-    if len(tensors) == found and not is_container and not _is_empty_mapping(value):
+    if len(tensors) == found and not is_container and not _wraps_a_dict(value):
         return value
     factory = value.default_factory if isinstance(value, defaultdict) else None
     return Branch(type(value), keys, items, attributes, factory)
@@ -137,12 +137,14 @@ def parts_of(value: Any) -> tuple[tuple[Any, ...] | None, tuple[Any, ...], list[
     if isinstance(value, slice):
         return None, (value.start, value.stop, value.step), []
     if isinstance(value, types.FunctionType):
-        cells = (None if "empty" in repr(cell) else cell.cell_contents for cell in value.__closure__ or ())
+        cells = (
+            None if repr(cell).endswith("empty>") else cell.cell_contents for cell in value.__closure__ or ()
+        )
         return (value.__code__,), tuple(cells), []
     return None, tuple(value) if isinstance(value, list | tuple) else (), _attributes(value)
 
 
-def _is_empty_mapping(value: Any) -> bool:
+def _wraps_a_dict(value: Any) -> bool:
     # A callee may fill it, so each run needs a new one.
     return isinstance(getattr(value, "__dict__", {}).get("data"), dict)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stagecut.compiler.model.axes import Axis
 
 #: One call of a layer, paused after each phase. It is sent the experts' forward, and last yields the result.
-Exchange = Generator[Any, Any, None]
+Phases = Generator[Any, Any, None]
 SAME_EXPERT_CALLS = (
     "They must all call the same layers in the same order, with no tokens if need be. Give each replica's "
     "microbatches the same kinds of input, or use an expert degree of 1."
@@ -32,12 +32,12 @@ class _InPlace:
     kwargs: dict[str, Any]
 
 
-def dispatch(axis: Axis, /, *args: Any, **kwargs: Any) -> Exchange | _InPlace:
+def dispatch(axis: Axis, /, *args: Any, **kwargs: Any) -> Phases | _InPlace:
     """Takes the arguments of the experts' module. On real ranks `Experts.operation` runs instead."""
     return _InPlace(args, kwargs)
 
 
-def local_experts(module: nn.Module, exchange: Exchange | _InPlace) -> Iterator[Tensor]:
+def local_experts(module: nn.Module, exchange: Phases | _InPlace) -> Iterator[Tensor]:
     if isinstance(exchange, _InPlace):
         return iter([module.forward(*exchange.args, **exchange.kwargs)])
     exchange.send(module.forward)

@@ -14,7 +14,7 @@ from stagecut.compiler.model.axes import Axis
 _SIGNATURES = {each: inspect.signature(each) for each in functions.COLLECTIVES}
 
 
-class Cut(NamedTuple):
+class Slices(NamedTuple):
     """A dimension, and how much of it each rank has. No sizes stand for the default."""
 
     dim: int
@@ -25,8 +25,8 @@ class Move(NamedTuple):
     """Each rank splits its value and keeps a part of everyone's. The parts are summed or concatenated."""
 
     sums: bool = False
-    split: Cut | None = None
-    concat: Cut | None = None
+    split: Slices | None = None
+    concat: Slices | None = None
 
     @property
     def transfer(self) -> str | None:
@@ -63,13 +63,13 @@ class Collective(NamedTuple):
         if split:
             dim = _dimension(split.dim, shape)
             share, rest = divmod(shape[dim], ranks)
-            split = Cut(dim, split.sizes or tuple([share + (at < rest) for at in range(ranks)]))
+            split = Slices(dim, split.sizes or tuple([share + (at < rest) for at in range(ranks)]))
             if sum(split.sizes) != shape[dim]:
                 raise StagecutError(f"sizes {split.sizes} do not add up to dimension {dim} of {shape}.")
             shape[dim] = split.sizes[index]
         if concat:
             dim = _dimension(concat.dim, shape)
-            concat = Cut(dim, concat.sizes or (shape[dim],) * ranks)
+            concat = Slices(dim, concat.sizes or (shape[dim],) * ranks)
             if concat.sizes[index] != shape[dim]:
                 raise StagecutError(f"sizes {concat.sizes} do not fit dimension {dim} of {shape}.")
             if split and split.dim == dim and split.sizes != concat.sizes:
@@ -100,13 +100,13 @@ def collective_of(node: fx.Node, indices: Mapping[str, int]) -> Collective:
     if not isinstance(given["x"], fx.Node) or len(node.all_input_nodes) != 1:
         raise StagecutError("its first argument must be a node, and the others constants.")
 
-    def cut(prefix: str = "") -> Cut:
+    def slices(prefix: str = "") -> Slices:
         dim, sizes = given[f"{prefix}dim"], given.get(f"{prefix}sizes")
         if not isinstance(dim, int) or not (sizes is None or _are_sizes(sizes, axis.size)):
             raise StagecutError(
                 f"it needs a dimension, and a size for each of the {axis.size} ranks or None."
             )
-        return Cut(dim, tuple(sizes or ()))
+        return Slices(dim, tuple(sizes or ()))
 
     match node.target:
         case functions.all_reduce:
@@ -114,10 +114,10 @@ def collective_of(node: fx.Node, indices: Mapping[str, int]) -> Collective:
         case functions.replicate:
             return Collective(axis, Move(), True)
         case functions.all_gather:
-            return Collective(axis, Move(concat=cut()), bool(given.get("partial_gradient")))
+            return Collective(axis, Move(concat=slices()), bool(given.get("partial_gradient")))
         case functions.all_to_all:
-            return Collective(axis, Move(split=cut("split_"), concat=cut("concat_")), False)
-    return Collective(axis, Move(sums=node.target is functions.reduce_scatter, split=cut()), False)
+            return Collective(axis, Move(split=slices("split_"), concat=slices("concat_")), False)
+    return Collective(axis, Move(sums=node.target is functions.reduce_scatter, split=slices()), False)
 
 
 def common_move(node: fx.Node, indices: Mapping[str, int], shapes: Sequence[Sequence[int]]) -> Move:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stagecut.compiler.collectives.moves import Collective, Cut, Move
+from stagecut.compiler.collectives.moves import Collective, Move, Slices
 
 # Newer torch renamed these two, and warns at the old names.
 all_gather_into: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -92,14 +92,14 @@ def _moved(x: Tensor, move: Move, group: dist.ProcessGroup, index: int) -> Tenso
     return x.view_as(x)
 
 
-def _padded(part: Tensor, cut: Cut) -> Tensor:
+def _padded(part: Tensor, slices: Slices) -> Tensor:
     """Backends gather and scatter equal parts only."""
     shape = list(part.shape)
-    shape[cut.dim] = max(cut.sizes) - shape[cut.dim]
-    return (torch.cat([part, part.new_zeros(shape)], cut.dim) if shape[cut.dim] else part).contiguous()
+    shape[slices.dim] = max(slices.sizes) - shape[slices.dim]
+    return (torch.cat([part, part.new_zeros(shape)], slices.dim) if shape[slices.dim] else part).contiguous()
 
 
-def _exchanged(x: Tensor, split: Cut, concat: Cut, group: dist.ProcessGroup, index: int) -> Tensor:
+def _exchanged(x: Tensor, split: Slices, concat: Slices, group: dist.ProcessGroup, index: int) -> Tensor:
     parts = x.split(split.sizes, split.dim)
     sent, counts = x.new_empty(x.numel()), [part.numel() for part in parts]
     for at, part in enumerate(parts):

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from stagecut.compiler.private.dispatch import TorchDispatchMode
 from stagecut.compiler.private.tensors import tree_leaves
 
-Facts = frozenset[str]
+Sources = frozenset[str]
 
 
 def storages_of(model: nn.Module) -> dict[StorageWeakRef, str]:
@@ -25,14 +25,14 @@ def storages_of(model: nn.Module) -> dict[StorageWeakRef, str]:
 class Derivation(TorchDispatchMode):
     """Follows the model's tensors and random draws through torch calls, without reading their values.
 
-    It notes *facts*. Each is a tensor of the model, a part that was read, or a constant that was mixed in.
+    It notes *sources*: a tensor of the model, a part that was read, or a constant that was mixed in.
     """
 
     def __init__(self, model_storages: Mapping[StorageWeakRef, str]) -> None:
         super().__init__()
         self._names = model_storages
-        #: Only for memory whose values may rightly differ between ranks. A pure draw has no facts.
-        self._facts: dict[StorageWeakRef, Facts] = {}
+        #: Only for memory whose values may rightly differ between ranks. A pure draw has no sources.
+        self._sources: dict[StorageWeakRef, Sources] = {}
 
     def of(self, module: nn.Module) -> dict[str, list[str]]:
         return {name: sorted(self._read(each)) for name, each in _named_tensors(module) if _is_plain(each)}
@@ -45,25 +45,25 @@ class Derivation(TorchDispatchMode):
         inputs = list(filter(_is_plain, leaves))
         is_draw = torch.Tag.nondeterministic_seeded in func.tags or "empty" in name
         varies = is_draw or any(self._known(each) is not None for each in inputs)
-        facts = frozenset().union(*map(self._read, inputs)) if varies else frozenset()
-        if facts:
-            facts |= {f"{name}{[each for each in leaves if isinstance(each, int)]}"}
+        sources = frozenset().union(*map(self._read, inputs)) if varies else frozenset()
+        if sources:
+            sources |= {f"{name}{[each for each in leaves if isinstance(each, int)]}"}
         result = func(*args, **kwargs)
         for tensor in filter(_is_plain, tree_leaves(result)) if varies else ():
-            self._facts[_storage(tensor)] = facts
+            self._sources[_storage(tensor)] = sources
         return result
 
-    def _known(self, tensor: torch.Tensor) -> Facts | None:
+    def _known(self, tensor: torch.Tensor) -> Sources | None:
         storage = _storage(tensor)
-        if storage in self._facts:
-            return self._facts[storage]
+        if storage in self._sources:
+            return self._sources[storage]
         return frozenset({self._names[storage]}) if storage in self._names else None
 
-    def _read(self, tensor: torch.Tensor) -> Facts:
-        facts = self._known(tensor)
+    def _read(self, tensor: torch.Tensor) -> Sources:
+        sources = self._known(tensor)
         part = f"{tuple(tensor.shape)} {tensor.stride()} at {tensor.storage_offset()}"
-        if facts is not None:
-            return facts and facts | {part}
+        if sources is not None:
+            return sources and sources | {part}
         if tensor.is_meta or not tensor.ndim:
             return frozenset()
         content = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())

@@ -27,12 +27,12 @@ def normalise(graph: fx.Graph) -> None:
             continue
         involved = [spec for each in (node, *node.all_input_nodes) for spec in specs(each)]
         if node.args and not any(spec.dynamic or spec.on_host for spec in involved):
-            _without_models(node, name)
+            _write_out_shape(node, name)
             if name == "copy_":
                 _as_set_item(node, order)
 
 
-def _without_models(node: fx.Node, name: str) -> None:
+def _write_out_shape(node: fx.Node, name: str) -> None:
     """Writes out the shape or dtype that the node takes from another tensor."""
     spec, first = specs(node)[0], node.args[0]
     kind = name.removeprefix("new_").removesuffix("_like")

@@ -56,8 +56,8 @@ class Substitutions:
         """What each new tensor was made from, by every pass that made one of that name."""
         found: dict[str, list[list[str]]] = {}
         for each in self._active:
-            for name, facts in each.sources.items():
-                found.setdefault(join_path(each.path, name), []).append(facts)
+            for name, sources in each.sources.items():
+                found.setdefault(join_path(each.path, name), []).append(sources)
         return found
 
     def request(self, path: str, old: nn.Module | None, make: Callable[[], nn.Module]) -> None:

@@ -70,14 +70,14 @@ def require_rules(rules: Any) -> None:
         raise StagecutError("rules= maps each kernel to its stagecut.passes.KernelRule.")
 
 
-def _letters(pattern: str, rank: int, node: fx.Node) -> list[str]:
+def _letters(pattern: str, ndim: int, node: fx.Node) -> list[str]:
     named = pattern.removeprefix("...")
-    if rank < len(named) or (rank > len(named) and named == pattern):
+    if ndim < len(named) or (ndim > len(named) and named == pattern):
         raise StagecutError(
-            f"the rule for {kernel_name(kernel_of(node))} has the pattern {pattern!r} for a tensor of {rank} "
+            f"the rule for {kernel_name(kernel_of(node))} has the pattern {pattern!r} for a tensor of {ndim} "
             f"dimensions ({info(node).origin.source}). Give it a letter or `_` for each."
         )
-    return [*map(str, range(rank - len(named), 0, -1)), *named]
+    return [*map(str, range(ndim - len(named), 0, -1)), *named]
 
 
 def kernel_of(node: fx.Node) -> Any:

@@ -36,8 +36,8 @@ def labelled(node: fx.Node, pairs: _Pairs, bias: Any = None) -> Labels | None:
         return None
     for source, labels in pairs:
         if isinstance(source, fx.Node):
-            rank = len(shape(source))
-            own = (*[None] * rank, *labels)[len(labels) :]
+            ndim = len(shape(source))
+            own = (*[None] * ndim, *labels)[len(labels) :]
             if found.setdefault(source, own) != own:
                 return None
     whole = {source: (None,) * len(shape(source)) for source in node.all_input_nodes}
@@ -76,9 +76,9 @@ def _dims(node: fx.Node) -> list[Label]:
 
 
 def _except(node: fx.Node, dims: Iterable[int]) -> list[Label]:
-    rank = len(shape(node))
-    whole = {dim % rank for dim in dims} if rank else set()
-    return [None if dim in whole else dim for dim in range(rank)]
+    ndim = len(shape(node))
+    whole = {dim % ndim for dim in dims} if ndim else set()
+    return [None if dim in whole else dim for dim in range(ndim)]
 
 
 def _pointwise(node: fx.Node) -> Labels | None:
@@ -96,8 +96,8 @@ def _along(position: int, default: int | None = None) -> Callable[[fx.Node], Lab
         dim = argument(node, position, "dim", node.kwargs.get("dims", default))
         dims = dim if isinstance(dim, list | tuple) else [dim]
         dims = [*dims, *node.args[2:]] if node.target == "flip" else dims
-        ranks = {len(spec.shape) for each in (node, *node.all_input_nodes) for spec in specs(each)}
-        if not dims or not all(isinstance(each, int) for each in dims) or len(ranks) > 1:
+        ndims = {len(spec.shape) for each in (node, *node.all_input_nodes) for spec in specs(each)}
+        if not dims or not all(isinstance(each, int) for each in dims) or len(ndims) > 1:
             return None
         return labelled(node, [(source, _except(node, dims)) for source in node.all_input_nodes])
 
@@ -124,12 +124,12 @@ def _reduction(position: int, sums: bool = False) -> Callable[[fx.Node], Labels 
         dims = dim if isinstance(dim, list | tuple) else [dim]
         if not isinstance(source, fx.Node) or not dims or not all(type(each) is int for each in dims):
             return None
-        rank = len(shape(source))
-        kept = [each for each in range(rank) if each not in dims and each - rank not in dims]
-        places = kept if len(shape(node)) < rank else list(range(rank))
-        summed = [str(each) if sums else None for each in range(rank)]
+        ndim = len(shape(source))
+        kept = [each for each in range(ndim) if each not in dims and each - ndim not in dims]
+        places = kept if len(shape(node)) < ndim else list(range(ndim))
+        summed = [str(each) if sums else None for each in range(ndim)]
         return labelled(
-            node, [(source, [places.index(at) if at in kept else summed[at] for at in range(rank)])]
+            node, [(source, [places.index(at) if at in kept else summed[at] for at in range(ndim)])]
         )
 
     return rule
@@ -240,10 +240,10 @@ def _permutation(node: fx.Node) -> Labels | None:
 
 
 def _stack(node: fx.Node) -> Labels | None:
-    dims: Any = node.args[0]
+    sources: Any = node.args[0]
     kept = _dims(node)
     del kept[argument(node, 1, "dim", 0)]
-    return labelled(node, [(source, kept) for source in dims])
+    return labelled(node, [(source, kept) for source in sources])
 
 
 def _without_dim(node: fx.Node) -> Labels | None:

@@ -106,7 +106,7 @@ def _cat(node: fx.Node, need: Split) -> Step | None:
         return Step(need, dict.fromkeys(sources, need))
     wants: dict[fx.Node, State] = {}
     for source, window in zip(sources, _windows([shape(each)[need.dim] for each in sources]), strict=True):
-        wanted = _piece(need, window)
+        wanted = _in_window(need, window)
         if wants.setdefault(source, wanted) != wanted:
             return None
     return Step(need, wants)
@@ -116,7 +116,7 @@ def _windows(sizes: Sequence[int]) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def _piece(split: Split, window: range) -> State:
+def _in_window(split: Split, window: range) -> State:
     return Split.of(split.dim, len(window), (within(part, window) for part in split.spread().parts)).plain()
 
 

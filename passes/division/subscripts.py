@@ -9,7 +9,7 @@ from stagecut.compiler import specs
 from stagecut.passes.division.steps import shape
 
 
-def index_entries(index: Any, rank: int) -> list[Any] | None:
+def index_entries(index: Any, ndim: int) -> list[Any] | None:
     """An index with one entry for each dimension, and its Nones. At most one entry is a tensor or a list."""
     entries = list(index) if isinstance(index, tuple) else [index]
     advanced = [each for each in entries if isinstance(each, fx.Node | list | tuple)]
@@ -26,7 +26,7 @@ def index_entries(index: Any, rank: int) -> list[Any] | None:
             return None
     at = next((at for at, each in enumerate(entries) if each is Ellipsis), len(entries))
     used = sum(each is not None and each is not Ellipsis for each in entries)
-    return [*entries[:at], *[slice(None)] * (rank - used), *entries[at + 1 :]]
+    return [*entries[:at], *[slice(None)] * (ndim - used), *entries[at + 1 :]]
 
 
 def indexed_dims(entries: list[Any]) -> list[tuple[Any, list[int]]]:

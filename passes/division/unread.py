@@ -29,7 +29,7 @@ def drop_unread(ir: IR, values: Collection[fx.Node]) -> None:
         }
         for source in dict.fromkeys(inputs) if specs(node) else ():
             if source not in read and source in values and source in node.all_input_nodes:
-                _stand_in(node, source)
+                _give_dummy(node, source)
     ir.refresh()
 
 
@@ -40,7 +40,7 @@ def is_idle(node: fx.Node) -> bool:
     return not (node.users or details.call or has_effect or details.read_on_host or node.op == "output")
 
 
-def _stand_in(node: fx.Node, source: fx.Node) -> None:
+def _give_dummy(node: fx.Node, source: fx.Node) -> None:
     if not is_tensor(source) or info(source).weight or specs(source)[0].dynamic or is_item(node):
         return
     spec, graph = specs(source)[0], node.graph

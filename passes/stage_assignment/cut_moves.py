@@ -28,39 +28,39 @@ class CutMoves:
 
         self._moved = {step: [moved(start, step) for start in range(size)] for step in (-1, 1)}
 
-    def totals(self, layout: Partition) -> list[float]:
+    def totals(self, partition: Partition) -> list[float]:
         """The load of each stage."""
-        totals = [0.0] * (max(layout.piece_stages) + 1)
+        totals = [0.0] * (max(partition.piece_stages) + 1)
         for stage, start, end in zip(
-            layout.piece_stages, layout.starts, (*layout.starts[1:], -1), strict=True
+            partition.piece_stages, partition.starts, (*partition.starts[1:], -1), strict=True
         ):
             totals[stage] += self._before[end] - self._before[start]
         return totals
 
-    def unevenness(self, layout: Partition) -> list[float]:
+    def unevenness(self, partition: Partition) -> list[float]:
         # Rounded, so that sums of the same loads in another order compare as equal.
         scale = self._before[-1] or 1.0
-        return sorted((round(total / scale, 9) for total in self.totals(layout)), reverse=True)
+        return sorted((round(total / scale, 9) for total in self.totals(partition)), reverse=True)
 
-    def around(self, layout: Partition, giver: int | None = None) -> Iterator[Partition]:
+    def around(self, partition: Partition, giver: int | None = None) -> Iterator[Partition]:
         """Partitions in which one piece hands a group on towards another, the most even ones first."""
-        starts, totals = layout.starts, self.totals(layout)
+        starts, totals = partition.starts, self.totals(partition)
         giver = totals.index(max(totals)) if giver is None else giver
         found = {}
         for source, target in itertools.permutations(range(len(starts)), 2):
-            if len(starts) <= _FEW_PIECES or layout.piece_stages[source] == giver:
+            if len(starts) <= _FEW_PIECES or partition.piece_stages[source] == giver:
                 low, high = sorted((source + 1, target + 1))
                 moved = self._moved[-1 if source < target else 1]
                 cuts = (*starts[:low], *(moved[start] for start in starts[low:high]), *starts[high:])
-                found[layout._replace(starts=cuts, recomputed=frozenset())] = high - low
+                found[partition._replace(starts=cuts, recomputed=frozenset())] = high - low
         ranked = sorted(found, key=lambda each: (self.unevenness(each), found[each]))
         return (each for each in ranked if self._chain.allows(each.starts, each.piece_stages))
 
-    def levelled(self, layout: Partition) -> Partition:
+    def levelled(self, partition: Partition) -> Partition:
         """Moves work between pieces until the stages' totals get no more even."""
-        for _ in layout.starts:
-            best = next(self.around(layout), layout)
-            if self.unevenness(best) >= self.unevenness(layout):
+        for _ in partition.starts:
+            best = next(self.around(partition), partition)
+            if self.unevenness(best) >= self.unevenness(partition):
                 break
-            layout = best
-        return layout
+            partition = best
+        return partition

@@ -10,11 +10,11 @@ _FAR_MORE = 1.3
 _CLEARLY_LESS = 0.9
 
 
-def why_uneven(estimator: Estimator, chain: Chain, layout: Partition, chooser: str) -> str | None:
+def why_uneven(estimator: Estimator, chain: Chain, partition: Partition, chooser: str) -> str | None:
     """A note for the plan, if the slowest stage has far more than its share. `chooser` placed the cuts."""
     groups, total = estimator.groups, sum(work.seconds for work in estimator.work)
     shares = [work.seconds / (total or 1.0) for work in estimator.work]
-    totals = CutMoves(chain, shares).totals(layout)
+    totals = CutMoves(chain, shares).totals(partition)
     slowest, limit = max(totals), _FAR_MORE / len(totals)
     if slowest <= limit:
         return None
@@ -23,12 +23,14 @@ def why_uneven(estimator: Estimator, chain: Chain, layout: Partition, chooser: s
     unpinned = Chain(chain.legal, [None] * len(groups))
     for freer in (chain, unpinned, Chain([True] * len(groups), unpinned.pins)):
         moves = CutMoves(freer, shares)
-        starts = best_starts(freer, layout.piece_stages, [shares] * len(layout.starts)) or layout.starts
-        better = moves.levelled(layout._replace(starts=starts))
+        starts = (
+            best_starts(freer, partition.piece_stages, [shares] * len(partition.starts)) or partition.starts
+        )
+        better = moves.levelled(partition._replace(starts=starts))
         share = max(moves.totals(better))
         if share > _CLEARLY_LESS * slowest and not share <= limit < slowest:
             continue
-        slowest, layout, gain = share, better, f"the slowest would have {share:.0%}."
+        slowest, partition, gain = share, better, f"the slowest would have {share:.0%}."
         if freer is chain:
             paths = ", ".join(groups[start].path for start in better.starts[1:])
             parts.append(f"The cuts follow {chooser}. Cut at {paths}, {gain}")
@@ -40,8 +42,8 @@ def why_uneven(estimator: Estimator, chain: Chain, layout: Partition, chooser: s
             parts += [f"No piece can begin at {group.path}: {group.no_cut}." for group in barred[:2]]
             parts.append(f"Otherwise {gain}")
     if slowest > limit:
-        totals = CutMoves(chain, shares).totals(layout)
-        heaviest = max(estimator.members(layout)[totals.index(max(totals))], key=shares.__getitem__)
+        totals = CutMoves(chain, shares).totals(partition)
+        heaviest = max(estimator.members(partition)[totals.index(max(totals))], key=shares.__getitem__)
         parts.append(_why_whole(estimator.ir, groups[heaviest], shares[heaviest]))
     return " ".join(parts)
 

@@ -91,12 +91,12 @@ class StageAssignment(Pass):
         chain = Chain([group.no_cut is None for group in groups], pins)
         planner = Planner(estimator, chain, self._budget())
         if saved:
-            layout = planner.choose([saved], movable=False, for_speed=False)
+            partition = planner.choose([saved], movable=False, for_speed=False)
         else:
-            layout = self._search(planner, estimator, chain, chunks)
-        if note := why_uneven(estimator, chain, layout, "the saved plan" if saved else self._chooser()):
+            partition = self._search(planner, estimator, chain, chunks)
+        if note := why_uneven(estimator, chain, partition, "the saved plan" if saved else self._chooser()):
             ir.note(note)
-        return layout
+        return partition
 
     def _chooser(self) -> str:
         """What decides the cuts."""
@@ -111,25 +111,31 @@ class StageAssignment(Pass):
         by_time = self.balance in ("compute", "measured")
         is_open = ir.target.schedule == "auto" and ir.target.world_size > 1 and stages > 1 and by_time
         shapes = _useful_shapes(estimator, chunks) if is_open else [_asked_shape(ir, stages, chunks)]
-        layouts = self._first_cuts(estimator, chain, shapes)
-        has_chunks = len(layouts[0].starts) > stages
+        partitions = self._first_cuts(estimator, chain, shapes)
+        has_chunks = len(partitions[0].starts) > stages
         if self.cuts is None and has_chunks and not by_time:
-            layouts = [CutMoves(chain, self._loads(estimator)).levelled(layouts[0])]
-        return planner.choose(layouts, movable=self.cuts is None and by_time, for_speed=is_open or has_chunks)
+            partitions = [CutMoves(chain, self._loads(estimator)).levelled(partitions[0])]
+        return planner.choose(
+            partitions, movable=self.cuts is None and by_time, for_speed=is_open or has_chunks
+        )
 
     def _saved(self, ir: IR, groups: list[Group]) -> Partition | None:
-        """The layout of `plan=`, or None if it is a checkpoint's and does not suit this job."""
+        """The partition of `plan=`, or None if it is a checkpoint's and does not suit this job."""
         saved = ir.target.plan
         try:
             if not saved.fields:
                 raise StagecutError("it records no plan.")
-            layout = saved_partition(ir, groups, saved)
-            stages = max(layout.piece_stages) + 1
-            found = {"stages": stages, "chunks": len(layout.starts) // stages, "cuts": layout.starts}
+            partition = saved_partition(ir, groups, saved)
+            stages = max(partition.piece_stages) + 1
+            found = {"stages": stages, "chunks": len(partition.starts) // stages, "cuts": partition.starts}
             cuts = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
             for option, asked in (("stages", self.stages), ("chunks", self.chunks), ("cuts", cuts)):
                 if asked not in (None, found[option]):
-                    has = [groups[at].path for at in layout.starts[1:]] if option == "cuts" else found[option]
+                    has = (
+                        [groups[at].path for at in partition.starts[1:]]
+                        if option == "cuts"
+                        else found[option]
+                    )
                     raise StagecutError(
                         f"it has {option}={has}, and the pass {option}={getattr(self, option)}."
                     )
@@ -141,7 +147,7 @@ class StageAssignment(Pass):
             ir.notes.append(f"planned afresh, not as in {saved.source}: {error}")
             return None
         ir.notes.append(f"placed as in {saved.source}")
-        return layout
+        return partition
 
     def _counts(self, ir: IR) -> tuple[int, int | None]:
         """The number of stages, and of chunks if the options settle it."""
@@ -183,15 +189,15 @@ class StageAssignment(Pass):
         named = None if self.cuts is None else tuple(named_starts(ir, groups, self.cuts))
         loads = self._loads(estimator)
         repeats = _repeated_weights(ir, groups) if self.balance == "parameters" else []
-        layouts = []
+        partitions = []
         for schedule, piece_stages in shapes:
             if len(piece_stages) <= len(groups):
                 starts = named or best_starts(chain, piece_stages, [loads] * len(piece_stages), repeats)
                 if starts and chain.allows(starts, piece_stages):
-                    layouts.append(Partition(schedule, piece_stages, starts))
-        if not layouts:
+                    partitions.append(Partition(schedule, piece_stages, starts))
+        if not partitions:
             raise StagecutError(why_no_cuts(ir, groups, len(shapes[0][1])))
-        return layouts
+        return partitions
 
     def _loads(self, estimator: Estimator) -> list[float]:
         groups = estimator.groups

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagecut.compiler.collectives.experts import Exchange
+from stagecut.compiler.collectives.experts import Phases
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.call import ExpertCall
@@ -38,7 +38,7 @@ class TokenExchange:
     def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
         self.layer, self.local, self.rounds = layer, local, rounds
 
-    def phases(self, args: Any, kwargs: Any) -> Exchange:
+    def phases(self, args: Any, kwargs: Any) -> Phases:
         call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
         self.rounds.settle()
         routing = self._routing(call)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagecut.compiler.collectives.experts import Exchange
+from stagecut.compiler.collectives.experts import Phases
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
@@ -21,7 +21,7 @@ class GroupExchange:
     def __init__(self, layer: ExpertLayer, local: LocalExperts, rounds: Rounds) -> None:
         self.layer, self.local, self.rounds = layer, local, rounds
 
-    def phases(self, args: Any, kwargs: Any) -> Exchange:
+    def phases(self, args: Any, kwargs: Any) -> Phases:
         names = sorted(kwargs, key=self.local.position_of)
         call = read_call(self.layer, [*args, *(kwargs[name] for name in names)])
         self.rounds.settle()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from stagecut.compiler.collectives.experts import Exchange, end_of_expert_calls
+from stagecut.compiler.collectives.experts import Phases, end_of_expert_calls
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.alternatives import Alternatives
 from stagecut.runtime.experts.collectives import Headers
@@ -83,11 +83,11 @@ class PartitionedExperts:
             return self._end_calls
         return partial(self._dispatch, path) if path in self._exchanges else function
 
-    def _dispatch(self, path: str, axis: object, /, *args: Any, **kwargs: Any) -> Exchange:
+    def _dispatch(self, path: str, axis: object, /, *args: Any, **kwargs: Any) -> Phases:
         next(exchange := self._phases(path, args, kwargs))
         return exchange
 
-    def _phases(self, path: str, args: Any, kwargs: Any) -> Exchange:
+    def _phases(self, path: str, args: Any, kwargs: Any) -> Phases:
         next(exchange := self._exchanges[path].phases(args, kwargs))
         forward = yield
         self._serving.add(path)
