@@ -146,7 +146,7 @@ class Compilation:
         whole = untraceable_modules(self.ir)
         unused = [path for path in self.ir.repeated_blocks() if not called[path]]
         if unused := [path for path in unused if not any(is_under(path, each) for each in whole)]:
-            self.ir.notes.append(
+            self.ir.note(
                 f"The example does not run {len(unused)} block(s), such as {unused[0]}. They are not "
                 "balanced, and a batch that runs them may be refused: pass an example= with every input."
             )
@@ -218,8 +218,11 @@ class Compilation:
                     "They must shard it, and sum its gradient, alike for every shape and mode."
                 )
 
+    def _zero(self) -> Zero:
+        return Zero.of(self.target.zero, self.ir.mesh_shape(self.placement.stages).zero_ranks)
+
     def _refuse_writes_to_copies(self, ir: IR) -> None:
-        zero = Zero.of(self.target.zero, self.ir.mesh_shape(self.placement.stages).zero_ranks)
+        zero = self._zero()
         for name, source in ir.lowered.script.written_weights.items():
             has_master = zero.optimizer or self.placement.layouts[name].cast == torch.bfloat16
             if zero.weights or (has_master and self.skeleton.is_trainable(name)):
@@ -229,7 +232,7 @@ class Compilation:
                 )
 
     def _refuse_new_leaves(self, ir: IR) -> None:
-        zero = Zero.of(self.target.zero, self.ir.mesh_shape(self.placement.stages).zero_ranks)
+        zero = self._zero()
         for path, reason in untraceable_modules(ir).items():
             if has_hooks(self.skeleton.modules[path]) and is_rewritten(self.ir.graph, path):
                 raise StagecutError(

@@ -15,7 +15,7 @@ from torch import fx
 from stagecut.compiler.collectives.functions import per_rank_axes
 from stagecut.compiler.collectives.moves import collective_of, is_collective
 from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, read_inputs, used_items
-from stagecut.compiler.graph.nodes import PYTHON_STATE, info, is_graph_call, specs
+from stagecut.compiler.graph.nodes import info, is_graph_call, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.model.axes import Axis
@@ -117,7 +117,7 @@ class VarianceCheck:
             weights |= {str(each.target): sources.pop(each.name) for each in read if is_weight(each)}
             _require_partial(node, result.partial, sources, "Pass it through replicate first")
             _require_partial(node, result.partial, weights, "Shard it, or call ir.sum_gradient for it")
-        state = [name for name in details.effects.state if not name.endswith(PYTHON_STATE)]
+        state = details.effects.named_state
         if state and result.varies:
             raise Unsound(
                 node,

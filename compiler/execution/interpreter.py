@@ -151,8 +151,9 @@ class _Binder:
         details, model, context = info(node), self.environment.model, self.context
         arguments: Any = (node.args, node.kwargs)
         call, recompute = details.call, details.context.recompute and not context.recompute
+        as_graph = runs_as_graph(node, self.present, self.exported)
         function: Any
-        if call and runs_as_graph(node, self.present, self.exported):
+        if call and as_graph:
             # Single operations cannot be recomputed apart from the call around them.
             recompute |= not context.recompute and any(map(_is_recomputed_operation, call.body.nodes))
             function = overridden(self.body(node, recompute), node, self.environment)
@@ -166,12 +167,7 @@ class _Binder:
         function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
         if details.context.switches and details.context.switches != context.switches:
             function = functools.partial(with_switches, details.context.switches, function)
-        if (
-            call
-            and call.line
-            and call.script.written
-            and not runs_as_graph(node, self.present, self.exported)
-        ):
+        if call and call.line and call.script.written and not as_graph:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)

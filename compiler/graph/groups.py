@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from stagecut.compiler.graph.dataflow import Flow, own_parameters
-from stagecut.compiler.graph.nodes import PYTHON_STATE, Cost, TensorSpec, info
+from stagecut.compiler.graph.nodes import Cost, TensorSpec, info
 from stagecut.compiler.graph.primitives import tensor_inputs, unused_inputs
 
 
@@ -42,8 +42,7 @@ class Group:
         if self.anchor is None or not self.is_block:
             return False
         details = info(self.anchor)
-        state = [name for name in details.effects.state if not name.endswith(PYTHON_STATE)]
-        return details.context.grad and not (state or details.effects.writes)
+        return details.context.grad and not (details.effects.named_state or details.effects.writes)
 
     @property
     def is_recomputed(self) -> bool:
@@ -130,9 +129,8 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
         for position in details.effects.hooks:
             first = min(inputs[position].users, key=order.__getitem__)
             forbid(first, node, f"{node.name} ({details.origin.source}) hooks {inputs[position].name}")
-        for name in details.effects.state:
-            if not name.endswith(PYTHON_STATE):
-                touching[name].append(node)
+        for name in details.effects.named_state:
+            touching[name].append(node)
         weights = own_parameters(node) if flow.changed_state and node.op != "output" else ()
         for name in (*details.effects.reads, *weights):
             if name in flow.changed_state:

@@ -80,6 +80,11 @@ class Effects:
     #: It runs for its effect, whether or not anything uses its value.
     kept: bool = False
 
+    @property
+    def named_state(self) -> list[str]:
+        """`state` without the Python objects that a module changes."""
+        return [name for name in self.state if not name.endswith(PYTHON_STATE)]
+
 
 @dataclass(frozen=True)
 class Context:

@@ -181,10 +181,13 @@ class IR:
             return details.call.opaque or self.inference.why_opaque(node)
         return details.call.opaque
 
-    def open(self, node: fx.Node) -> list[fx.Node]:
-        """Replaces a call by the calls and operations inside it, and returns those."""
+    def _require_openable(self, node: fx.Node) -> None:
         if reason := self.why_closed(node):
             raise StagecutError(f"{info(node).origin.path or 'The model'} cannot be opened: {reason}.")
+
+    def open(self, node: fx.Node) -> list[fx.Node]:
+        """Replaces a call by the calls and operations inside it, and returns those."""
+        self._require_openable(node)
         return open_call(node)
 
     def open_where(self, wanted: Callable[[fx.Node], bool]) -> None:
@@ -253,8 +256,7 @@ class IR:
         It has a placeholder for each of the call's `tensor_inputs`, and returns None for a result that
         nothing reads. Leaves, the callers of experts and the calls that it `keeps` stay closed.
         """
-        if reason := self.why_closed(node):
-            raise StagecutError(f"{info(node).origin.path or 'The model'} cannot be opened: {reason}.")
+        self._require_openable(node)
         callers = {layer.caller for layer in self.experts.values()}
 
         def stays_closed(each: fx.Node) -> bool:
@@ -319,13 +321,16 @@ class IR:
         self._complete()
         return patterns.replace_pattern(self.graph, pattern, replacement)
 
+    def _require_module(self, path: str) -> None:
+        if path not in self.modules:
+            raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
+
     def replace_node(self, node: fx.Node, path: str, function: Callable[..., Any], *args: Any) -> fx.Node:
         """Computes the node's tensor as `function(module, *args)`, with the weights at `path` present.
 
         The function is not traced: it must give the same shape and dtype, and change nothing else.
         """
-        if path not in self.modules:
-            raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
+        self._require_module(path)
         self._complete()
         return replace_node(node, self.setting.skeleton, path, function, args, self.author)
 
@@ -349,8 +354,7 @@ class IR:
 
         That returns the same shapes and dtypes. One that is `optional` only saves time.
         """
-        if path not in self.modules:
-            raise StagecutError(f"{path!r} is no module of the model. {near_matches(path, self.modules)}")
+        self._require_module(path)
         if not callable(apply):
             raise StagecutError(f"{path} cannot be overridden by {apply!r}. Give a function.")
         if not self.pinned:
@@ -414,9 +418,7 @@ class IR:
 
     def divide_random(self, node: fx.Node, axis: Axis) -> None:
         """Has a random node draw other numbers on each rank of the axis, though its inputs are the same."""
-        if axis not in self.axes:
-            raise StagecutError(f"{axis!r} is no axis of this IR. Pass what ir.add_axis returns.")
-        details = self.info(node)
+        axis, details = self._known(axis), self.info(node)
         # A kernel that cannot be opened may draw without lowering seeing it.
         if axis.size > 1 and (details.effects.random or (details.call and details.call.opaque)):
             details.divided += (axis.name,)

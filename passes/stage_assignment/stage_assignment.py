@@ -144,9 +144,9 @@ class StageAssignment(Pass):
         except StagecutError as error:
             if not saved.is_checkpoint:
                 raise StagecutError(f"cannot follow {saved.source}: {error}") from error
-            ir.notes.append(f"planned afresh, not as in {saved.source}: {error}")
+            ir.note(f"planned afresh, not as in {saved.source}: {error}")
             return None
-        ir.notes.append(f"placed as in {saved.source}")
+        ir.note(f"placed as in {saved.source}")
         return partition
 
     def _counts(self, ir: IR) -> tuple[int, int | None]:
