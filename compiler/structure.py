@@ -145,7 +145,7 @@ def parts_of(value: Any) -> tuple[tuple[Any, ...] | None, tuple[Any, ...], list[
 
 
 def _wraps_a_dict(value: Any) -> bool:
-    # A callee may fill it, so each run needs a new one.
+    """As a `UserDict` does. A callee may fill it, so each run needs a new one even if it holds no tensor."""
     return isinstance(getattr(value, "__dict__", {}).get("data"), dict)
 
 

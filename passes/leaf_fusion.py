@@ -9,7 +9,7 @@ from stagecut.compiler import IR, Pass, Selector, ancestors, as_selectors, has_h
 
 @dataclass(frozen=True)
 class LeafFusion(Pass):
-    """Opens the model down to its atoms: calls that run the module's own forward and are never cut.
+    """Opens the model down to its leaves: calls that run the module's own forward and are never cut.
 
     By default those are the parts of each block (norm, attention, MLP), and elsewhere the modules
     that call no others. `leaves` adds classes or path globs that stay whole.

@@ -214,7 +214,7 @@ class Scope:
 
     op: str
     target: Any
-    #: The call's args and kwargs, with an `InputSlot` for each tensor.
+    #: The call's args and kwargs, with the position of each tensor in its place.
     arguments: Any
     info: "NodeInfo"
 

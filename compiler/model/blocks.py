@@ -14,7 +14,7 @@ _CONTAINER_SHARE = 0.6
 
 
 def count_calls(graph: fx.Graph) -> Counter[str]:
-    """How often each module that calls others is called, at any depth."""
+    """How often each module is called, at any depth."""
     counts: Counter[str] = Counter()
 
     def visit(body: fx.Graph, old: str, new: str) -> None:

@@ -106,7 +106,7 @@ class Placement:
     holders: Mapping[str, tuple[int, ...]]
     #: Every rank keeps every buffer; this stage's copy is the one that counts.
     buffer_stages: Mapping[str, int]
-    #: In forward order. Units may share parameters, and a parameter that nothing reads is in none.
+    #: In forward order, and then those that the example does not use. Units may share parameters.
     units: tuple[Unit, ...]
     #: Every MoE layer that was found, partitioned or not.
     experts: tuple[ExpertLayer, ...]

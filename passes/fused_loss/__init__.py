@@ -1,1 +1,1 @@
-"""`FusedLoss` and its kernel."""
+"""`FusedLoss` and its kernels."""
