@@ -17,6 +17,15 @@ def test_the_reference_has_a_row_for_each_exported_name_and_no_other():
     assert documented == set(compiler.__all__)
 
 
+def test_the_docs_have_every_part_of_the_ir_that_a_built_in_pass_uses():
+    def parts(*files):
+        return {name for file in files for name in re.findall(r"(?:\b|_)ir\.(\w+)", file.read_text("utf-8"))}
+
+    used = parts(*(REFERENCE.parents[1] / "passes").rglob("*.py"))
+    assert "find" in used
+    assert used <= parts(REFERENCE, REFERENCE.with_name("passes.md"))
+
+
 def test_every_name_that_can_be_imported_is_exported():
     names = {name for name, value in vars(compiler).items() if not isinstance(value, type(compiler))}
     assert {name for name in names if not name.startswith("_")} == set(compiler.__all__)
