@@ -24,6 +24,7 @@ class LeafFusion(Pass):
 
     def run(self, ir: IR) -> None:
         chosen = ir.select(self.leaves)
+        ir.leaves.update(dict.fromkeys(chosen, "LeafFusion(leaves=) keeps it whole"))
         blocks = set(ir.repeated_blocks())
         around_blocks = ancestors(blocks)
         routing = {layer.caller for layer in ir.experts.values()}
@@ -31,7 +32,7 @@ class LeafFusion(Pass):
         def should_open(node: fx.Node) -> bool:
             details = ir.info(node)
             if node.target in chosen:
-                details.leaf = "LeafFusion(leaves=) keeps it whole"
+                details.leaf = ir.leaves[str(node.target)]
                 return False
             if node.target in blocks or node.target in around_blocks:
                 return True

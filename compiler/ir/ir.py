@@ -84,6 +84,8 @@ class IR:
         #: The stage of each piece, and the schedule that runs them.
         self.piece_stages: tuple[int, ...] = (0,)
         self.schedule = "1f1b"
+        #: The modules that the user keeps whole, also inside a folded call, each with the reason.
+        self.leaves: dict[str, str] = {}
         #: What passes chose, by a name of their own. A rerun finds it in `pinned.decisions`.
         self.decisions: dict[str, Any] = {}
         #: Lines for the plan to print.
@@ -260,6 +262,8 @@ class IR:
         callers = {layer.caller for layer in self.experts.values()}
 
         def stays_closed(each: fx.Node) -> bool:
+            if each.op == "call_module" and each.target in self.leaves:
+                info(each).leaf = self.leaves[str(each.target)]
             return bool(each.target in callers or info(each).leaf or self.why_closed(each) or keeps(each))
 
         return bodies.flattened(node, stays_closed, self.inference)
@@ -267,7 +271,8 @@ class IR:
     def likeness(self, node: fx.Node) -> Hashable:
         """Equal for calls that can share one flattened graph."""
         inside = self.setting.skeleton.subtree(self.info(node).origin.path)
-        return bodies.likeness(node), tuple(bool(self.overrides.needing_forward(path)) for path in inside)
+        closed = (path in self.leaves or bool(self.overrides.needing_forward(path)) for path in inside)
+        return bodies.likeness(node), tuple(closed)
 
     def replace_inside(self, node: fx.Node, graph: fx.Graph, inputs: Sequence[fx.Node] | None = None) -> None:
         """Runs a graph from `flattened`, of this call or an alike one, in its place. Edit the graph first."""

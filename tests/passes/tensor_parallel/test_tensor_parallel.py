@@ -265,10 +265,13 @@ def test_weights_that_the_example_leaves_unused_are_divided_and_train_later(rank
     ranks.run(2, cross_attention_runs_later, sequence)
 
 
-def test_a_closed_module_with_matrices_is_named():
-    listed = [LeafFusion(leaves=["model.layers.*.mlp"]), *passes()[2:]]
-    plan = sc.compile(tiny("llama"), listed, example=batch_for("llama")).plan
-    assert any("LlamaMLP" in note and "computes it whole" in note for note in plan.to_dict()["notes"])
+@pytest.mark.parametrize(("leaf", "kind"), [("mlp", "LlamaMLP"), ("mlp.down_proj", "Linear")])
+def test_a_leaf_inside_one_block_stays_whole_and_is_named(leaf, kind):
+    listed = [LeafFusion(leaves=[f"model.layers.1.{leaf}"]), *passes()[2:]]
+    program = sc.testing.check_pass(tiny("llama", num_hidden_layers=2), listed, batch_for("llama"))
+    layouts = [program.ir.layout(f"model.layers.{at}.mlp.down_proj.weight") for at in range(2)]
+    assert [bool(each.shardings) for each in layouts] == [True, False]
+    assert any(kind in note and "computes it whole" in note for note in program.plan.to_dict()["notes"])
 
 
 def test_a_faster_kernel_is_kept_and_a_needed_override_is_not_lost():
