@@ -69,7 +69,7 @@ GATES = {
     "predicted step time, error": AtMost(floor=35, target=10, unit="%"),
     "predicted peak memory, error": AtMost(floor=15, target=15, unit="%"),
     "vTrain's layouts, first choice over the best": AtMost(floor=5, target=5, unit="%"),
-    "vTrain's times, error": AtMost(floor=12, target=10, unit="%"),
+    "vTrain's times, error": AtMost(floor=10, target=10, unit="%"),
     "other published times, error": AtMost(floor=10, target=10, unit="%"),
     "torchtitan's memory, error": AtMost(floor=15, target=15, unit="%"),
     # Searching.

@@ -132,7 +132,7 @@ def test_the_first_choice_against_timed_layouts(name, cluster, report, gate):
     found = find(weightless(config), cluster, rows_of(1, length), rows, **given).layouts
     predicted = {str(each.choice): each.seconds for each in found}
     choices = list(dict.fromkeys([*(each.choice for each in found), *by_hand(name)]))[: 2 if TOY else None]
-    rounds = sized(toy=1, cpu=3, gpu=10)
+    rounds = sized(toy=1, cpu=7, gpu=10)
     timings = run_in_turns(contenders, name, cluster, choices, ranks=RANKS, rounds=rounds, device=DEVICE)
     seconds = {label: timings.median(label) for label in map(str, choices)}
     for label, real in seconds.items():

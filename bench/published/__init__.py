@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch.nn import functional
 
 import stagecut as sc
 from stagecut import passes
 from stagecut.compiler import Estimator, Partition
 from stagecut.compiler.schedules import piece_stages_for
 
-#: The one source that a constant was fitted to. All others are held out.
+#: The one source that a constant was fitted to.
 FITTED = "Narayanan"
 
 
@@ -40,6 +41,7 @@ class Run:
     rows: int
     global_batch: int
     length: int
+    attention: str
     recompute: str
     compiled: int
     seconds: float
@@ -57,8 +59,17 @@ def published_runs():
         return [Run(**{key: kinds[key](row[key] or 0) for key in kinds}) for row in csv.DictReader(file)]
 
 
+def with_scores(module, query, key, value, mask, dropout=0.0, **_):
+    """The kernels of Megatron-LM before flash attention. Its softmax also scales and masks, at no cost."""
+    weights = functional.dropout((query @ key.mT).softmax(-1), dropout)
+    return (weights @ value).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("scores", with_scores)
+
+
 @functools.lru_cache(1)
-def weightless(name, layers, hidden, heads, kv_heads, ffn, vocab):
+def weightless(name, layers, hidden, heads, kv_heads, ffn, vocab, attention):
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
     if name.startswith("GPT"):
         config = transformers.GPT2Config(**sizes, n_inner=ffn, n_positions=2048)
@@ -66,19 +77,19 @@ def weightless(name, layers, hidden, heads, kv_heads, ffn, vocab):
         config = transformers.LlamaConfig(**sizes, num_key_value_heads=kv_heads, intermediate_size=ffn)
     config.update({"vocab_size": vocab, "use_cache": False})
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
 def graph_of(run):
     """What decides the graph. Runs that differ only in their stages and replicas share one."""
-    shape = run.model, run.layers, run.hidden, run.heads, run.kv_heads, run.ffn, run.vocab
+    shape = run.model, run.layers, run.hidden, run.heads, run.kv_heads, run.ffn, run.vocab, run.attention
     return shape, run.gpu, run.tensor, run.sequence, run.context, run.rows, run.length, run.recompute
 
 
 def compiled(run):
     layout = [passes.LeafFusion(), passes.BlockGrouping(), passes.FuseKernels()]
     layout += [passes.TensorParallel(run.tensor, bool(run.sequence)), passes.ContextParallel(run.context)]
-    # A fused attention kernel makes its scores again by itself.
+    # No pass recomputes the scores alone, so those runs are priced as if they kept them.
     layout += [passes.Recompute(selective=run.recompute == "selective")] * (run.recompute != "attention")
     tokens = torch.zeros(run.rows, run.length, dtype=torch.long)
     target = sc.Target(cluster=run.cluster(run.gpus), precision="bf16")

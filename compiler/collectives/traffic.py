@@ -102,6 +102,13 @@ def messages_in(nodes: Iterable[fx.Node], layers: Mapping[str, ExpertLayer]) -> 
                     yield message._replace(backward=True)
 
 
+def exchanges_in(
+    nodes: Iterable[fx.Node], layers: Mapping[str, ExpertLayer]
+) -> list[tuple[fx.Node, ExpertLayer, bool]]:
+    """The calls of experts whose tokens travel, and whether each is recomputed."""
+    return [(each.node, each.layer, each.recomputed) for each in _sites(nodes, layers, "", "") if each.layer]
+
+
 def order_by_axis(nodes: Iterable[fx.Node], layers: Mapping[str, ExpertLayer]) -> dict[str, list[str]]:
     """What every rank of each axis must do alike, in words. Replicas' tokens may differ in number."""
     orders = defaultdict(list)

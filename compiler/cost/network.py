@@ -60,6 +60,8 @@ class Network:
         """With the copy that puts the tensor in the order for sending."""
         axis, transfer, nbytes = message.axis.name, message.transfer, message.nbytes
         route = self.all_to_all(axis) if transfer == "all-to-all" else self.ring([axis])
+        if transfer == "reduce-scatter" and self._machine.device == "cpu":
+            transfer, nbytes = "all-reduce", 2 * nbytes  # Gloo sums the whole, and keeps a part.
         rounds = 2 if transfer == "all-reduce" else 1
         return rounds * route.seconds(nbytes / rounds) + self._machine.memory_seconds(2 * nbytes / rounds)
 

@@ -1,18 +1,23 @@
 """What a group takes for one microbatch, once its kernels, its host's calls and its transfers overlap."""
 
+import math
 from collections import defaultdict
+from statistics import NormalDist
 from typing import NamedTuple
 
 from stagecut.compiler.cost.memory import Footprint
 from stagecut.compiler.cost.network import Network
 from stagecut.compiler.cost.workload import Load, Seconds
 from stagecut.compiler.hardware.machines import Machine
+from stagecut.compiler.model.axes import EXPERT
 from stagecut.compiler.model.layouts import Zero
 
 COMPUTE, RECOMPUTATION, HOST, REPLICAS = "compute", "recomputation", "host", "data traffic"
 OFFLOAD = "offload"
 #: The share of a block's weight gradients that is computed while its all-reduces run.
 _BESIDE_SUMS = 0.5
+#: No router is even. This is the assumed standard deviation of an expert's tokens, as a share of their mean.
+_ROUTER_SPREAD = 0.3
 
 
 class Work(NamedTuple):
@@ -52,6 +57,10 @@ def work_of(
         device[message.backward] += seconds
         host[message.backward] += count * machine.overhead
         causes[f"{message.axis.name} traffic"] += seconds
+    if degree := next((each.axis.size for each, _ in load.messages if each.axis.name == EXPERT), 0):
+        excess = _busiest_excess(load.experts, degree)
+        device = [own + excess * routed for own, routed in zip(device, load.routed, strict=True)]
+        causes[f"{EXPERT} traffic"] += excess * sum(load.routed)
     gather = (unit.gather_seconds + unit.latency) * (zero.weights and unit.gathered > 0)
     reduce = (unit.reduce_seconds + unit.latency) * (zero.gradients and unit.reduced > 0)
     # A gradient is reduced once it is whole, which is after W. F and I gather the weights.
@@ -73,6 +82,12 @@ def work_of(
     droppable = 0 if away else load.droppable
     transient = load.transient + int(load.largest_gradient) + away
     return Work(*slowed, load.saved - away, load.deferred, transient, droppable, away, causes)
+
+
+def _busiest_excess(experts: int, ranks: int) -> float:
+    """All ranks wait for the one with the most tokens. It has this share more than the mean."""
+    largest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # Blom's estimate, of that many draws.
+    return largest * _ROUTER_SPREAD * math.sqrt(ranks / max(experts, ranks))
 
 
 def _slower(own: Seconds, beside: Seconds, is_split: bool) -> Seconds:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.nn import functional
 
-from stagecut.compiler.collectives.traffic import Message, by_caller, messages_in
+from stagecut.compiler.collectives.traffic import Message, by_caller, exchanges_in, messages_in
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import info, specs
@@ -47,6 +47,9 @@ class Load(NamedTuple):
     largest_gradient: float
     #: Each collective, and how often it runs.
     messages: tuple[tuple[Message, int], ...]
+    #: The part of `seconds` that is in experts whose tokens travel, and how many of them a layer has.
+    routed: Seconds
+    experts: int
     #: Bytes, as in `Work`.
     saved: int
     deferred: int
@@ -67,6 +70,7 @@ class Load(NamedTuple):
             seconds=repeating(self.seconds),
             repeated=self.repeated + self.seconds.forward,
             operations=repeating(self.operations),
+            routed=repeating(self.routed),
             messages=(*self.messages, *again),
             saved=self.saved - self.droppable,
             transient=self.transient + self.droppable,
@@ -135,6 +139,7 @@ class Workload:
             sizes: dict[str, Any] = {name: int(getattr(load, name) * factor) for name in Load._fields[-5:]}
             return load._replace(
                 seconds=Seconds(*(each * factor for each in load.seconds)),
+                routed=Seconds(*(each * factor for each in load.routed)),
                 repeated=load.repeated * factor,
                 messages=tuple(
                     (each._replace(nbytes=int(each.nbytes * factor)), count) for each, count in load.messages
@@ -223,12 +228,22 @@ def _load(ir: IR, group: Group, inside: _Inside, layers: dict[str, ExpertLayer])
         0.0 if measured else by_autograd,
         min(max(trained, default=0), by_autograd),
         _counted(messages_in(group.nodes, layers)),
+        *_routed(ir, group, layers),
         saved=int(cost.saved_bytes - inside.dropped_bytes),
         deferred=inside.deferred_bytes,
         transient=int(transient + inside.dropped_bytes),
         droppable=max(0, int(droppable)),
         offloaded=int(inside.offloaded_bytes) * (machine.device == "cuda"),
     )
+
+
+def _routed(ir: IR, group: Group, layers: dict[str, ExpertLayer]) -> tuple[Seconds, int]:
+    forward, backward, count = 0.0, 0.0, 0
+    for node, layer, is_recomputed in exchanges_in(group.nodes, layers):
+        cost, count = info(node).cost, layer.count
+        forward += cost.forward
+        backward += cost.input_grad + cost.weight_grad + cost.forward * is_recomputed
+    return Seconds(forward / ir.machine.flops, backward / ir.machine.flops, 0.0), count
 
 
 def _counted(messages: Iterable[Message]) -> tuple[tuple[Message, int], ...]:

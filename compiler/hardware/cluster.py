@@ -1,7 +1,6 @@
 """`Cluster`: the machines to plan for."""
 
 import json
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,8 @@ _MAY_BE_ZERO = ("idle_elements", "node_latency", "network_latency", "operation_s
 _FILE_VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
 _MAX_RANKS = 1 << 20
+#: Beyond any machine, and small enough that no time which follows from it overflows.
+_MAX_RATE = 1e30
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -131,7 +132,8 @@ def _with_rates(machine: Machine, rates: dict[str, Any]) -> Machine:
             raise StagecutError(f"A cluster has no rate {name!r}. {near_matches(name, RATES, 3)}")
         is_share, is_number = name.endswith("efficiency"), type(value) in (int, float)
         least = 0 if name in _MAY_BE_ZERO else 1e-3 if is_share else 1
-        if not (is_number and least <= value < math.inf and (value <= 1 or not is_share)):
-            wanted = f"a share from {least} to 1" if is_share else f"a finite number of at least {least}"
-            raise StagecutError(f"{name}={value!r} is not valid. Use {wanted}.")
+        most = 1 if is_share else _MAX_RATE
+        if not (is_number and least <= value <= most):
+            kind = "share" if is_share else "finite number"
+            raise StagecutError(f"{name}={value!r} is not valid. Use a {kind} from {least} to {most}.")
     return machine._replace(**rates)

@@ -5,7 +5,7 @@ from stagecut.compiler.hardware.machines import Machine
 _GIB = 1 << 30
 #: The share of the best product ever measured on a GPU that a training run's products sustain. It is the one
 #: constant that is fitted, to the runs of Narayanan et al. (2021): see bench/test_published.py.
-SUSTAINED = 0.77
+SUSTAINED = 0.8
 
 _H100 = Machine(
     name="H100-80GB",

@@ -31,13 +31,16 @@ def routed_cost(trace: Trace, layer: ExpertLayer, rows: int, frame: Frame) -> Co
     flops, width = 2.0 * rows * per_expert, max(1, tokens.shape[-1])
     dtype, hidden = frame.context.autocast or weights[0].dtype, per_expert / width
     # The layer's matrices count as one, and every expert's rows are in one kernel.
-    forward = trace.observer.machine.matmul(rows / layer.count, width, hidden, dtype, layer.count)
+    products = trace.observer.machine.matmul(rows / layer.count, width, hidden, dtype, layer.count)
+    # Each row keeps its input, its output and about one value for each hidden unit of each matrix. Sorting,
+    # activating and weighting the rows writes as much.
+    saved = rows * (2 * width + 4 / 3 * hidden) * tokens.element_size()
+    traffic = trace.observer.machine.elementwise(saved)
     if not frame.context.grad:
-        return Cost(forward, model_flops=flops)
-    # Each row keeps its input, its output and about one value for each hidden unit of each matrix.
-    saved = rows * (2 * tokens.shape[-1] + 4 / 3 * per_expert / tokens.shape[-1]) * tokens.element_size()
+        return Cost(products + traffic, model_flops=flops)
     trains = any(weight.requires_grad for weight in weights)
-    return Cost(forward, forward, forward * trains, saved, model_flops=flops * (2 + trains))
+    backward = products + 1.5 * traffic, products * trains
+    return Cost(products + traffic, *backward, saved, model_flops=flops * (2 + trains))
 
 
 def with_even_counts(trace: Trace, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -29,6 +29,7 @@ _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
 class Observed:
     cost: Cost = field(default_factory=Cost)
     random: bool = False
+    fused_attention: bool = False
     written: set[int] = field(default_factory=set)
     #: The storages that `cost` counts as saved.
     saved: list[int] = field(default_factory=list)
@@ -60,11 +61,15 @@ class KernelObserver(TorchDispatchMode):
         return storage_id(tensor) in self._saved
 
     def reprice(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """After a torch call: if it is attention, counts the device's kernel in place of those that ran."""
+        """After attention or dropout, counts the device's kernel in place of those that ran."""
         kernel: Kernel
+        if func is torch.nn.functional.dropout and self._device_type == "cuda":
+            return self._reprice_dropout(args, kwargs, result)
         if func is torch.nn.functional.scaled_dot_product_attention and self._device_type == "cuda":
             call = _attention(dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs, result.dtype)
-            kernel = cuda_kernel(call)
+            # A build of torch may lack the fused kernels, which shows when the call is traced on its GPU.
+            has_fused = self.observed.fused_attention or torch.backends.cuda.is_flash_attention_available()
+            kernel = cuda_kernel(call) if has_fused or not result.is_cuda else "math"
         elif getattr(func, "__name__", "") == "flex_attention":
             named = dict(zip(_FLEX_ARGUMENTS, args, strict=False)) | kwargs
             result = tensors_among([result])[0]
@@ -73,15 +78,25 @@ class KernelObserver(TorchDispatchMode):
             kernel = "flash"
         else:
             return
-        while self.observed.saved:
-            del self._saved[self.observed.saved.pop()]
-        self.observed.cost = attention_cost(call, kernel, self.machine, result.requires_grad)
+        self._replace(attention_cost(call, kernel, self.machine, result.requires_grad))
         if kernel != "math" and result.requires_grad:
             for tensor in tensors_among([call.query, call.key, call.value, call.mask, result]):
                 if tensor.dtype == call.dtype:
                     self.count_saved(tensor)
                 elif tensor is not call.mask:  # Autocast made a copy.
                     self.observed.cost += Cost(saved_bytes=tensor.numel() * call.dtype.itemsize)
+
+    def _reprice_dropout(self, args: Any, kwargs: Any, result: torch.Tensor) -> None:
+        """Out of place it is one kernel, which keeps a byte for each element. A CPU runs three."""
+        if self.observed.random and result is not (args[0] if args else kwargs["input"]):
+            elements, trains = result.numel(), result.requires_grad
+            traffic = self.machine.elementwise(elements * (result.element_size() + 0.5))
+            self._replace(Cost(traffic, traffic * trains, saved_bytes=elements * trains))
+
+    def _replace(self, cost: Cost) -> None:
+        while self.observed.saved:
+            del self._saved[self.observed.saved.pop()]
+        self.observed.cost = cost
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = quick_result(func, args, kwargs or {})
@@ -95,6 +110,7 @@ class KernelObserver(TorchDispatchMode):
         if "attention" not in name or named.get("dropout_p"):
             self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if attention := _fused_attention(func, named):
+            self.observed.fused_attention = True
             trains = any(each.requires_grad for each in tensors_among(args))
             kernel: Kernel = "flash" if attention.mask is None or self._device_type == "cpu" else "efficient"
             cost = attention_cost(attention, kernel, self.machine, trains)

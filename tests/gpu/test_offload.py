@@ -1,5 +1,6 @@
 """Activations and the optimizer on the host: the same numbers, and the memory that the plan says."""
 
+import contextlib
 import gc
 from unittest import mock
 
@@ -207,13 +208,30 @@ def test_copies_run_beside_the_next_block_and_the_host_waits_for_none():
     assert record.syncs == []
 
 
+@contextlib.contextmanager
+def fused_attention():
+    """The emulated device has only the math kernel. The CPU's flash kernel keeps what CUDA's does."""
+
+    def attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("scaled_dot_product_attention", attend, "AutogradCUDA")
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+KERNELS = {"flash": fused_attention, "math": contextlib.nullcontext}
+
+
 def peaks(more, offload_optimizer, zero, stages):
     """The device's and the plan's, for this rank."""
     sizes = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 256, "vocab_size": 128}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
     model = tiny("llama", **sizes, **heads, num_hidden_layers=6, use_cache=False)
-    # The plan counts CUDA's fused attention, which the emulated device lacks.
-    model.set_attn_implementation("eager")
     batch = batch_for("llama", rows=8, length=48)
     gc.collect()
     before = torch.cuda.memory_allocated()
@@ -232,17 +250,21 @@ def peaks(more, offload_optimizer, zero, stages):
     ]
 
 
-def peaks_without_and_with_offload(zero, stages, recompute):
+def peaks_without_and_with_offload(kernel, zero, stages, recompute):
     more = [Recompute()] * recompute
     cases = [(more, False), ([*more, Offload()], False), ([*more, Offload()], True)]
-    return [peaks(*case, zero, stages) for case in cases]
+    with KERNELS[kernel]():
+        return [peaks(*case, zero, stages) for case in cases]
 
 
 # A GPU's libraries take workspaces that dwarf so small a model.
 @pytest.mark.emulated
-@pytest.mark.parametrize(("ranks", "zero", "stages", "recompute"), [(2, 0, 2, False), (2, 3, 1, True)])
-def test_the_devices_peak_is_within_15_percent_of_the_plans(gpus, ranks, zero, stages, recompute):
-    for cases in gpus.run(ranks, peaks_without_and_with_offload, zero, stages, recompute):
+@pytest.mark.parametrize(
+    ("kernel", "zero", "stages", "recompute"),
+    [("math", 0, 2, False), ("flash", 3, 1, True)],
+)
+def test_the_devices_peak_is_within_15_percent_of_the_plans(gpus, kernel, zero, stages, recompute):
+    for cases in gpus.run(2, peaks_without_and_with_offload, kernel, zero, stages, recompute):
         print([(real, planned, round(real / planned, 3)) for real, planned in cases])
         assert [real for real, _ in cases] == pytest.approx([planned for _, planned in cases], rel=0.15)
         assert cases[0][0] > cases[1][0] > cases[2][0]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import stagecut as sc
+from stagecut.compiler import Estimator
 from stagecut.compiler.cost.network import Network
 from stagecut.compiler.model.axes import Axis, MeshShape
 from tests.support.layouts import passes_for
@@ -34,6 +35,7 @@ def test_a_cluster_sets_the_job_and_takes_any_rate(tmp_path):
         (lambda: sc.Cluster("H100", network=1e9), "network_"),
         (lambda: sc.Cluster("H100", efficiency=80), "a share"),
         (lambda: sc.Cluster("H100", memory=float("nan")), "finite"),
+        (lambda: sc.Cluster("H100", overhead=1e308), "from 0 to 1e"),
         (lambda: sc.Cluster(__file__), "stagecut calibrate"),
         (lambda: sc.Target(cluster="H100"), "stagecut.Cluster"),
         (lambda: sc.Target(cluster=sc.Cluster("H100"), world_size=4), "Leave world_size= out"),
@@ -69,6 +71,18 @@ def test_each_group_is_priced_on_the_links_that_it_uses():
 def test_a_ring_is_never_faster_than_on_one_node(stages, replicas, tensor, per_node):
     spread, together = (network(stages, replicas, each, tensor=tensor) for each in (per_node, 1000))
     assert spread.ring(["replica"]).seconds(1e6) >= together.ring(["replica"]).seconds(1e6)
+
+
+def test_ranks_wait_longer_for_the_busiest_when_each_has_fewer_experts():
+    free = {"node_bandwidth": 1e30, "node_latency": 0, "memory_bandwidth": 1e30, "overhead": 0}
+    model, waits = tiny("mixtral", num_hidden_layers=1), []
+    target = sc.Target(cluster=sc.Cluster("H100", gpus_per_node=4, **free))
+    for degree in (2, 4):
+        program = sc.compile(model, passes_for(1, degree), example=batch_for("mixtral"), target=target)
+        work = Estimator(program.ir, program.ir.groups(), 1).work
+        (block,) = (each.causes for each in work if "expert traffic" in each.causes)
+        waits.append(block["expert traffic"] / block["compute"])
+    assert 0.001 < 2 * waits[0] < waits[1] < 0.32
 
 
 def test_small_and_thin_products_run_at_a_lower_rate():

@@ -78,6 +78,16 @@ def test_a_product_is_priced_by_the_dtype_that_it_computes_in():
     assert costs(Product(), (x,), "cpu").weight_grad == flops
 
 
+def test_dropout_keeps_a_byte_for_each_element_on_cuda_wherever_it_is_traced():
+    def saved(rate):
+        model = nn.Sequential(nn.Linear(8, 512), nn.Dropout(rate))
+        options = {"example": (torch.ones(4, 8),), "loss": lambda output, _: output.sum()}
+        ir = sc.compile(model, target=sc.Target(cluster=IDEAL), **options).ir
+        return sum(group.cost.saved_bytes for group in ir.groups())
+
+    assert saved(0.1) - saved(0.0) == 4 * 512
+
+
 def test_experts_are_priced_by_their_dtype_too():
     def weight_grad(precision):
         return costs(tiny("mixtral"), batch_for("mixtral"), precision=precision, cluster=IDEAL).weight_grad
