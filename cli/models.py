@@ -35,6 +35,8 @@ TASKS = {
     "text-classification": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
 }
+#: Those of `train`. A multimodal model keeps its head, since a text-only one would be exported alone.
+TRAINED_TASKS = ("causal", "seq2seq", "image-text")
 _IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 _FORMS = "Give a hub name, a folder with a config.json, a config.json, or module:factory."
 

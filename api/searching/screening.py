@@ -16,6 +16,7 @@ from stagecut.compiler.hardware.cluster import Cluster
 from stagecut.compiler.model.axes import EXPERT
 from stagecut.compiler.program import Program
 from stagecut.compiler.rewrite.pass_manager import PassLike
+from stagecut.compiler.schedules import SPLIT_BACKWARD
 from stagecut.compiling import compile
 from stagecut.searching.choices import OFFLOADS, Batches, Choice, Fixed, divisors
 from stagecut.searching.sketches import Sketcher
@@ -168,9 +169,16 @@ class Screening:
         rows = max(each for each in row_counts if each == row_counts[0] or each * tokens <= _SAMPLE_TOKENS)
         degree = fixed.experts or [*divisors(math.gcd(experts, ranks))[1:], 1][0]
         sequence = tensor > 1 and fixed.sequence is not False
-        return question.sample(
-            Choice(1, ranks, tensor, context, degree, sequence, rows=rows, fused_loss=fuses)
-        )
+        choice = Choice(1, ranks, tensor, context, degree, sequence, rows=rows, fused_loss=fuses)
+        # A refusal may be of something that the search added to this division, and can do without.
+        plainer: dict[str, Any] = {"sequence": False, "experts": 1, "fused_loss": False}
+        plainer = {name: value for name, value in plainer.items() if getattr(fixed, name) is None}
+        first = question.sample(choice)
+        for change in ({}, *({name: value} for name, value in plainer.items()), plainer):
+            if isinstance(sample := question.sample(choice._replace(**change)), Sample):
+                self.refusals += [str(first)] * (sample is not first)
+                return sample
+        return first
 
     def _study(self, rows: int, most_rows: int) -> tuple[int, int, bool]:
         """A row's tokens, what an expert degree must divide, and whether to fuse the loss."""
@@ -247,6 +255,8 @@ class Screening:
             handicap, limit = 1 + _LEAST_GAIN * (choice.zero + place), self._limit()
             if place and chunks > 1 and 2 * chunks * choice.stages > len(estimator.groups):
                 continue  # Pieces of one block cannot be balanced.
+            if place and schedule in SPLIT_BACKWARD and not estimator.defers:
+                continue  # With no weight gradients to put off, as under LoRA, nothing fills the bubble.
             if limit < math.inf and floor * handicap >= min(limit, self._by_mesh.get(choice.mesh, limit)):
                 break
             sketch = self._sketcher.sketch(estimator, schedule, chunks)

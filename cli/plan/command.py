@@ -15,13 +15,14 @@ from stagecut.cli.attention import FLASH, FLEX, require_runnable
 from stagecut.cli.main import console
 from stagecut.cli.models import task_of
 from stagecut.cli.options import Layout, add_layout_arguments, count, layout_from
-from stagecut.cli.plan.launching import command_for
+from stagecut.cli.plan.launching import command_for, positions_of
 from stagecut.cli.plan.showing import show
 from stagecut.cli.searching import add_cluster_arguments, comparison, find_layouts, refusal_lines
 from stagecut.cli.subject import Subject, add_subject_arguments
 from stagecut.compiler import printable
 from stagecut.compiler.plan.comparison import render_comparison
-from stagecut.compiler.plan.text import source_of_times
+from stagecut.compiler.plan.text import fits, source_of_times
+from stagecut.compiler.structure import tensors_in
 
 _LENGTH = 512
 _STDOUT = "-"
@@ -84,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
     with console(stderr=True).status("Planning"):
         subject, job = _subject(args, notes), {"optimizer": args.optimizer, "device": device}
         plan = layout.compiled(lambda each: _compile(args, subject, each, each.target(**job)))[1].plan
+    if cluster and not fits(plan.to_dict()):
+        notes.append("This layout does not fit. Add --global-batch to search for one that does.")
     return _report(args, plan, notes, plan._repr_html_, [])
 
 
@@ -102,17 +105,18 @@ def _cluster(args: argparse.Namespace) -> sc.Cluster | None:
 
 
 def _search(args: argparse.Namespace, cluster: sc.Cluster) -> int:
-    if not (args.length or args.example):
-        raise sc.StagecutError("The best layout depends on the tokens in a row. Give --length or --example.")
     require_runnable(args.attention, cluster.device, None if args.precision == "fp32" else "bf16")
     notes: list[str] = []
     with console(stderr=True).status("Searching"):
         subject = _subject(args, notes)
         model, example = _model_and_example(args, subject)
+        has_tokens = any(each.ndim > 1 and not each.is_floating_point() for each in tensors_in(example))
+        if has_tokens and not (args.length or args.example):
+            raise sc.StagecutError("The best layout depends on a row's tokens. Give --length or --example.")
         options = {"optimizer": args.optimizer, **subject.compile_options()}
         found = find_layouts(args, model, cluster, example, args.global_batch, **options)
     choice, program = found.layouts[0]
-    command = command_for(args, cluster, choice, found.budget)
+    command = command_for(args, subject.config, cluster, choice, found.budget)
     labelled = [(str(each.choice), each.program.plan) for each in found.layouts]
     lead = [f"The fastest layouts that fit, {source_of_times(program.plan.to_dict())}:", comparison(found)]
     lead += [*refusal_lines(found), "", "To run the first:", *map(printable, command.split("\n")), ""]
@@ -157,8 +161,7 @@ def _model_and_example(args: argparse.Namespace, subject: Subject) -> tuple[torc
 
         options = TrainOptions(model=args.model, data="none", preview=True, lora_rank=args.lora_rank)
         model = with_lora(model, subject.task or task_of(subject.config), options)
-    text_config = subject.config.get_text_config() if subject.config is not None else None
-    positions = getattr(text_config, "max_position_embeddings", None) or 0
+    positions = positions_of(subject.config)
     if 0 < positions < (subject.length or 0):
         # Not a refusal: rotary and relative positions go on past the config's number.
         console(stderr=True).print(

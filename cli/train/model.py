@@ -11,7 +11,7 @@ from stagecut.adapter.private import attention_of
 from stagecut.cli.data.batches import Collator
 from stagecut.cli.data.format_1 import Format1Encoder
 from stagecut.cli.data.tokens import Encoder
-from stagecut.cli.models import build_model, is_factory, load_config, task_of
+from stagecut.cli.models import TRAINED_TASKS, build_model, is_factory, load_config, task_of
 from stagecut.cli.text_files import read_text
 from stagecut.cli.train.companions import find_companions, processor_template
 from stagecut.cli.train.folder import FORMAT
@@ -107,8 +107,7 @@ def load_trainee(
 
 def _task(config: Any, spec: str) -> str:
     task = task_of(config)
-    # A multimodal model keeps its own head, since a text-only one would be exported without the rest.
-    if task in ("causal", "seq2seq", "image-text"):
+    if task in TRAINED_TASKS:
         return task
     raise StagecutError(
         f"{spec} is a {task} model, and `train` takes causal and sequence-to-sequence ones. "

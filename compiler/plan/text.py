@@ -55,9 +55,15 @@ def verdict(plan: dict[str, Any]) -> str:
     room = f"{short_bytes(peak)} of {short_bytes(cluster['usable_memory'])} usable"
     if host := peak_of(plan, "host"):
         room += f", and {short_bytes(host)} of the host's {short_bytes(cluster['host_memory'])} for each rank"
-    if peak > cluster["usable_memory"] or host > cluster["host_memory"]:
+    if not fits(plan):
         return f"does NOT fit, with {room}; it would give {speed}"
     return f"fits, with {room}; {speed}"
+
+
+def fits(plan: dict[str, Any]) -> bool:
+    """For a plan with a cluster."""
+    room = {"peak": plan["cluster"]["usable_memory"], "host": plan["cluster"]["host_memory"]}
+    return all(peak_of(plan, part) <= most for part, most in room.items())
 
 
 def one_line(plan: dict[str, Any]) -> str:

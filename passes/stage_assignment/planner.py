@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagecut.compiler import Estimator, Partition, Prediction, StagecutError, short_bytes
+from stagecut.compiler import Estimator, Partition, Prediction, StagecutError, short_bytes, specs
 from stagecut.compiler.schedules import SPLIT_BACKWARD
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
 from stagecut.passes.stage_assignment.cut_moves import CutMoves
@@ -188,7 +188,14 @@ class Planner:
         stage, memory = max(
             enumerate(estimator.predict(outcome.layout).memory), key=lambda pair: pair[1].peak
         )
-        fixes = ["more stages", "a smaller microbatch"]
+        fixes = ["more stages"]
+        inputs = [each for node in estimator.ir.graph.find_nodes(op="placeholder") for each in specs(node)]
+        if next((each.shape[0] for each in inputs if each.shape), 1) > 1:
+            fixes.append("fewer rows in a microbatch")
+        # The loss's own transient is of the logits, unless it is computed in chunks.
+        last, others = estimator.work[-1].transient, [each.transient for each in estimator.work[:-1]]
+        if stage == outcome.layout.piece_stages[-1] and last > max([memory.peak // 20, *others]):
+            fixes.append("FusedLoss")
         if estimator.replicas == 1:
             fixes.append("more processes with zero=3")
         elif target.zero < 3:
@@ -198,12 +205,15 @@ class Planner:
         if not movable:
             fixes.append("cuts that the planner may move (balance='compute', no cuts= or plan=)")
         parts = ", ".join(
-            f"{name} {short_bytes(size)}" for name, size in memory._asdict().items() if name != "peak"
+            f"{name} {short_bytes(size)}"
+            for name, size in memory._asdict().items()
+            if name not in ("peak", "host")
         )
         return (
             f"memory={short_bytes(self._budget or 0)} is too little. The smallest budget that fits is "
             f"memory={memory.peak} ({short_bytes(memory.peak)}): recomputing all that it can, stage {stage} "
-            f"holds {parts}. Raise memory=, or use {', '.join(fixes[:-1])} or {fixes[-1]}."
+            f"holds {parts}. Raise memory=, or use {', or '.join(fixes)}. To try every layout, use "
+            "sc.search, or `stagecut plan` with --cluster and --global-batch."
         )
 
 

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import re
 
@@ -11,7 +12,8 @@ from stagecut.compiler.cost.workload import Workload
 from stagecut.passes import BlockGrouping, LeafFusion, TensorParallel
 from stagecut.searching.choices import Batches, Choice, Fixed, first_passes
 from tests.support.layouts import passes_for
-from tests.support.models import tiny
+from tests.support.models import batch_for, tiny
+from tests.support.oracle import assert_same, gradients, reference_step, split
 from tests.support.plain import Stack, rows
 
 #: It has 250M parameters, and so 4.2 GiB of weights and state.
@@ -63,6 +65,45 @@ def test_what_is_fixed_stays_and_a_single_row_is_divided():
     assert all(each["zero"] == 1 and not each["modes"] for each in plans)
 
 
+def train_the_first(fixed):
+    model, batch = tiny("mixtral", num_hidden_layers=2), batch_for("mixtral")
+    reference, cluster = copy.deepcopy(model), sc.Cluster("CPU", gpus_per_node=2)
+    program = sc.search(model, cluster=cluster, example=split(batch, 4)[0], global_batch=4, **fixed)[0]
+    pipe, plan = sc.Pipeline(program), program.plan.to_dict()
+    assert pipe.plan.to_dict() == plan
+    pipe.train_step(split(batch, pipe.data_size)[pipe.data_rank])
+    reference_step(reference, split(batch, pipe.data_size * plan["microbatches"]))
+    assert_same(pipe.full_gradients(), gradients(reference))
+
+
+def test_a_program_that_it_returns_trains_by_its_plan(ranks):
+    ranks.run(2, train_the_first, {"experts": 2, "zero": 3, "rows": 1})
+
+
+def test_a_refusal_of_sequence_parallelism_leaves_the_tensor_degree():
+    def picky(ir):
+        if ir.modes:
+            raise sc.StagecutError("not by tokens.")
+
+    options = {"passes": [*first_passes(None), picky], "tensor": 2}
+    (found,) = searched(weightless(num_hidden_layers=1), sc.Cluster("H100", gpus_per_node=2), 1, **options)
+    assert "tensor 2" in repr(found)
+
+
+def test_no_zero_bubble_schedule_is_proposed_without_weight_gradients_to_put_off():
+    found = searched(tiny("llama"), sc.Cluster("H100", gpus_per_node=2), 1, stages=2)
+    assert {each.plan.to_dict()["schedule"] for each in found} <= {"1f1b", "interleaved"}
+
+
+@pytest.mark.parametrize(("count", "vocabulary"), [(1, 100_000), (2, 64)])
+def test_a_fixed_layout_that_does_not_fit_gets_only_advice_that_helps(count, vocabulary):
+    model = weightless(hidden_size=16, intermediate_size=64, head_dim=8, vocab_size=vocabulary)
+    with pytest.raises(sc.StagecutError, match="--global-batch") as error:
+        sc.compile(model, passes_for(1, memory=1), example=tokens(count))
+    assert ("fewer rows" in str(error.value)) == (count > 1)
+    assert ("FusedLoss" in str(error.value)) == (vocabulary > 64)
+
+
 def test_the_screening_prices_another_expert_degree_as_its_own_compilation_does():
     def workload(degree):
         target = sc.Target(world_size=4)
@@ -73,7 +114,9 @@ def test_the_screening_prices_another_expert_degree_as_its_own_compilation_does(
     derived, four = two.with_experts(ir, groups, 4), workload(4)[0]
     assert derived.own == four.own != two.own
     for ours, real in zip(derived.loads, four.loads, strict=True):
-        assert (ours.seconds, ours.messages, ours.saved) == (real.seconds, real.messages, real.saved)
+        assert ours._replace(gradients=0, largest_gradient=0) == real._replace(
+            gradients=0, largest_gradient=0
+        )
         assert ours.gradients == pytest.approx(real.gradients)
 
 

@@ -13,14 +13,14 @@ from stagecut.cli.main import main
 from tests.cli.data.test_tokens import cache  # noqa: F401
 from tests.support.commands import command, on_rank
 from tests.support.language import save_model, save_pairs
-from tests.support.models import tiny_config
+from tests.support.models import batch_for, tiny, tiny_config
 
 
 def test_the_printed_flags_give_the_plan_that_was_predicted(capsys, tmp_path):
     folder = tmp_path / "a <b>"
     tiny_config("mixtral", hidden_size=64, head_dim=32, vocab_size=4096).save_pretrained(folder)
     job = [str(folder), "--cluster", "H100", "--nodes", "4", "--gpus-per-node", "2", "--length", "256"]
-    fixed = "--global-batch 8 --tensor 2 --context 1 --experts 2 --stages 2 --zero 1 --rows 2 --fused-loss"
+    fixed = "--global-batch 4 --tensor 2 --context 1 --experts 2 --stages 2 --zero 1 --fused-loss"
     outputs = ["--json", str(tmp_path / "best.json"), "--html", str(tmp_path / "best.html")]
     assert main(["plan", *job, *fixed.split(), "--chunks", "1", *outputs]) == 0
     printed, best = capsys.readouterr().out, json.loads((tmp_path / "best.json").read_text())
@@ -28,7 +28,8 @@ def test_the_printed_flags_give_the_plan_that_was_predicted(capsys, tmp_path):
     words = shlex.split(re.search(r"(?s)first:\n(.*?)\n\n", printed)[1].replace("\\\n", ""))
     assert words[:3] == ["torchrun", "--nnodes", "4"]
     assert words[words.index("train") + 1] == str(folder)
-    assert main(["plan", *job, "--rows", "2", *words[words.index("--stages") :], "--json"]) == 0
+    rows = str(best["microbatch"]["rows"])
+    assert main(["plan", *job, "--rows", rows, *words[words.index("--stages") :], "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == best
     page = (tmp_path / "best.html").read_text()
     assert "a &lt;b&gt;" in page
@@ -46,11 +47,36 @@ def test_an_adapter_is_planned_without_optimizer_state_for_its_base(capsys, tmp_
     assert 0 < states[1] < states[0] / 5
 
 
+def test_a_model_that_train_refuses_gets_python_that_gives_the_same_plan(capsys, tmp_path):
+    model, cluster, best = tiny("vit", num_hidden_layers=1), tmp_path / "cluster.json", tmp_path / "best.json"
+    model.config.save_pretrained(tmp_path)
+    cluster.write_text(json.dumps(sc.Cluster("H100", gpus_per_node=1).to_dict() | {"name": "Ours"}))
+    flags = f"--cluster {cluster} --global-batch 1 --precision fp32 --optimizer muon --memory 1GiB"
+    assert (
+        main(["plan", str(tmp_path), "--task", "image-classification", *flags.split(), "--json", str(best)])
+        == 0
+    )
+    script = {"sc": sc, "model": model, "example": batch_for("vit", rows=1)}
+    exec(re.search(r"(?s)first:\n(.*?)\n\n", capsys.readouterr().out)[1], script)
+    assert script["program"].plan.to_dict() == json.loads(best.read_text())
+
+
+def test_what_the_user_must_do_next_is_said(tmp_path):
+    tiny_config("llama", num_hidden_layers=1, max_position_embeddings=8).save_pretrained(tmp_path)
+    for flags, words in {
+        "--global-batch 1": "Give --length",
+        "--global-batch 1 --length 16": "# First raise the config's max_position_embeddings",
+        "--length 200000 --attention eager": "Add --global-batch",
+    }.items():
+        assert (
+            words in command("plan", tmp_path, "--cluster", "H100", "--gpus-per-node", 1, *flags.split())[1]
+        )
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ("plan M --global-batch 8", "needs a cluster"),
-        ("plan M --cluster H100 --global-batch 8", "Give --length"),
         ("plan M --cluster H100 --device cpu", "Drop --device"),
         ("plan M --cluster H100 --stages 3", "The cluster has 8"),
         ("train M --data D --output O --time-layouts 2", "Add --auto"),
