@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
-from stagecut.compiler.execution.leaf_checks import telling_nothing_new
+from stagecut.compiler.execution.leaf_checks import handing_back_the_same, telling_nothing_new
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
@@ -25,8 +25,10 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
     line = call.line if node.op == "call_module" else None
+    if line and line.parent and line.parent.path in call.script.lessons.comparing:
+        callee = handing_back_the_same(line, callee)
     line = line if line and (call.opaque or line.call.depends_on_state) else None
-    if line and line.parent and line.parent.call.names and line.call.all_names:
+    if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
     callee = overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.

@@ -23,12 +23,20 @@ def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module
     assert call is not None
     sites = [site for name in effects.state if (site := _site(model, name))]
     has_generator = any(name.startswith("<generator") for name in effects.state)
-    watches = call.line is not None and (has_generator or call.line.call.depends_on_state)
+    inside = call.script.lines[call.line.index : call.line.end] if call.line else []
+    watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
+    watches = watches or (bool(inside) and call.line.call.depends_on_state)
+    #: What it writes to other than buffers and attributes: weights, and tensors outside the model.
+    weights = [name for name in effects.state if not _site(model, name)]
+    outside = {f"<tensor {id(role.outside)}>": role.outside for line in inside for role in line.inputs}
+    outside = {name: each for name, each in outside.items() if name in effects.state}
     modules = list(model.get_submodule(call.path).modules()) if watches else []
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors, layout = flatten((args, kwargs))
         state, generators = [_copy(table.get(key, _ABSENT)) for table, key in sites], python_rng_state()
+        written = [*map(model.get_parameter, weights), *outside.values()]
+        contents = [(each, each.detach().clone()) for each in written]
         first_call, given = [(args, kwargs)], GIVEN.get()
         journal = call.script.journal(*modules, args, kwargs) if watches else None
         python = journal.snapshot() if journal else {}
@@ -47,6 +55,9 @@ def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module
                 if journal:
                     stack.callback(journal.restore, journal.snapshot())
                     journal.restore(python)
+                for tensor, before in contents:
+                    stack.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = before.clone()
                 stack.enter_context(_as_before(sites, state, generators))
                 return function(*args, **kwargs)
 

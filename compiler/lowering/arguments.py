@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from stagecut.compiler.graph.primitives import add_hook, set_item
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.primitives import add_hook, is_pending, set_item
 from stagecut.compiler.python_state.holders import cell_value, slot_names
 from stagecut.compiler.structure import Branch, Given, Slot, flatten
 
@@ -63,7 +64,21 @@ def removable(hook: Callable[..., Any]) -> tuple[Callable[..., Any], RemovableHa
     hooks: OrderedDict[int, Any] = OrderedDict()
     handle = RemovableHandle(hooks)
     hooks[handle.id] = hook
-    return lambda gradient: hook(gradient) if hooks else None, handle
+
+    def run(gradient: torch.Tensor) -> Any:
+        try:
+            return hook(gradient) if hooks else None
+        except RuntimeError as error:
+            if not any(map(is_pending, captured_by(hook))):
+                raise
+            code = getattr(hook, "__code__", None)
+            where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+            raise StagecutError(
+                f"A tensor's hook{where} reads a value that a later stage computes. If it means the value at "
+                "the time that it is set, bind that: `lambda gradient, value=value: ...`."
+            ) from error
+
+    return run, handle
 
 
 def may_vary(operation: str | None, value: Any) -> bool:

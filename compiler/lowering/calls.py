@@ -83,6 +83,7 @@ class CallRecorder:
             effects,
             unread=() if frame.opaque else _unread_inputs(frame),
             random=any(each.effects.random for each in inner),
+            kept=any(each.effects.kept for each in inner),
             reads=tuple(dict.fromkeys(name for each in inner for name in each.effects.reads)),
             saves_state=any(each.effects.saves_state for each in inner)
             or any(storage_id(each) in trace.written_state for each in inputs),
@@ -121,7 +122,7 @@ class CallRecorder:
         value = tuple(map(trace.spec, outputs)) if call.flat else trace.spec(results[0])
         cost = sum((each.cost for each in inner), Cost())
         self.leave(frame)
-        if find_side_output and frame.guesses and self._returns_values(frame, layout):
+        if find_side_output and frame.guesses and frame.origin.path and self._returns_values(frame, layout):
             trace.frame.give_up(
                 f"{frame.origin.path} returns Python values that tensors may decide ({frame.origin.source})"
             )
@@ -130,10 +131,9 @@ class CallRecorder:
         return Ending(frame, details, result, outputs, result is not given)
 
     def _returns_values(self, frame: Frame, layout: Any) -> bool:
-        """A library's module may make an object for its own use, such as a cache."""
         script = self.trace.scribe.script
         line = next(each for each in reversed(script.lines) if each.target == frame.origin.path)
-        return holds_values(layout, line.arguments) if line.call.names else holds_numbers(layout)
+        return returns_values(line, layout)
 
     def leave(self, frame: Frame) -> None:
         assert frame.parent is not None
@@ -149,12 +149,15 @@ class CallRecorder:
             sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]
             return trace.fresh(tensor, any(source.requires_grad for source in sources))
         places = [place for place, each in enumerate(frame.inputs + frame.side_inputs) if each is tensor]
-        if (places and places[0] not in writes) or id(tensor) in trace.fake_model.names:
+        is_handed_back = places and places[0] not in writes and (frame.opaque or not trace.keeps_identity)
+        if is_handed_back or id(tensor) in trace.fake_model.names:
             # Whether a module hands back its own input may differ at run time.
             alias = tensor.view_as(tensor)
             trace.set_expression(alias, trace.expression(tensor))
             trace.attributes.stands_for(alias, tensor)
             trace.tracked(alias).dynamic = trace.tracked(tensor).dynamic
+            if varies_with := trace.scribe.role(tensor).varies_with:
+                trace.scribe.role(alias).varies_with = varies_with
             return alias
         return tensor
 
@@ -210,7 +213,7 @@ class CallRecorder:
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
             scribe.enter(line, function)
             if cue != LOSS:
-                scribe.script.in_backward.append(function.__self__.backward)
+                scribe.leave_for_backward(function.__self__.backward)
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
@@ -256,6 +259,11 @@ class CallRecorder:
             lessons.whole.setdefault("", Reason.of(reason, "Return it from forward."))
             frame.side_inputs = []
         return LOSS in lessons.rehearsed and not frame.opaque
+
+
+def returns_values(line: Line, layout: Any) -> bool:
+    """A library's module may make an object for its own use, such as a cache."""
+    return holds_values(layout, line.arguments) if line.call.names else holds_numbers(layout)
 
 
 def holds_numbers(layout: Any) -> bool:

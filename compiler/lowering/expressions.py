@@ -93,6 +93,19 @@ def _on_host(layout: Any) -> Any:
     return torch.device("cpu") if names_gpu or isinstance(layout, torch.device) else layout
 
 
+def after_a_write(owner: torch.Tensor, old: Expression, view: torch.Tensor, new: Expression) -> Expression:
+    """The value of `owner` once a view of it has the `new` one."""
+    layout = tuple(owner.shape), owner.stride()
+    place = tuple(view.shape), view.stride(), view.storage_offset() - owner.storage_offset()
+
+    def write(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+        result = whole.new_empty_strided(*layout).copy_(whole)
+        result.as_strided(*place).copy_(part)
+        return result
+
+    return Expression(write, flatten(((owner, view), {}))[1], (old, new), 0, uses_batch=True)
+
+
 def answer(result: Any) -> Any:
     """What the model's code can learn from a result without reading a tensor."""
     if tensors := tensors_in(result):

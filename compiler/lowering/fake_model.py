@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -190,6 +191,7 @@ class FakeModel:
 
 
 def attribute_ids(module: nn.Module) -> tuple[int, ...]:
-    """Changes when an attribute or buffer of the module itself is set."""
+    """Changes when the module itself gets another class, attribute, buffer, parameter or child."""
     state = vars(module)
-    return (*map(id, state.values()), *map(id, state[BUFFERS].values()))
+    members = (state[table].values() for table in _REGISTRIES)
+    return tuple(map(id, itertools.chain([type(module)], state.values(), *members)))

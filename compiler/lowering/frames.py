@@ -54,8 +54,8 @@ class Frame:
 class Tracked:
     tensor: "weakref.ref[torch.Tensor]"
     nodes: dict[Frame, fx.Node] = field(default_factory=dict)
-    #: An expression, and the tensor's version for which it holds.
-    expression: tuple[Expression, int] | None = None
+    #: An expression, and the counts of writes to the tensor for which it holds.
+    expression: tuple[Expression, tuple[int, int]] | None = None
     #: For a shape that depends on values: the guards that would fix it, with None where none can.
     dynamic: tuple[Guard | None, ...] = ()
     #: The calls that returned it: (number in the trace, position in the result).

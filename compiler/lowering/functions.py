@@ -48,11 +48,14 @@ from stagecut.compiler.structure import flatten, tensors_in
 
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 _SETS_ARITHMETIC = re.compile("^_?set_.*(precision|tf32|denormal)")
-#: The functions that write to a file, with the parameter that names it and the ending that they may add.
+#: The functions that write to a file, with the parameters that name it and the ending that they may add.
 _WRITERS = {
-    inspect.unwrap(cast(Any, function)).__code__: (parameter, ending)
-    for function, parameter, ending in [
+    inspect.unwrap(cast(Any, function)).__code__: (parameters, ending)
+    for function, parameters, ending in [
         (Path.open, "self", ""),
+        (Path.unlink, "self", ""),
+        (Path.rename, "self target", ""),
+        (Path.replace, "self target", ""),
         (torch.save, "f", ""),
         (np.savetxt, "fname", ""),
         (np.save, "file", ".npy"),
@@ -103,8 +106,8 @@ class FunctionWatcher:
                 if on_return:
                     self._open.append((frame, on_return))
         elif event == "return":
-            if (journal := self.trace.scribe.journal).entered:
-                journal.returned(frame, result)
+            if self.trace.scribe.journal.hears_returns:
+                self.trace.scribe.returning(frame, result)
             if self._open and self._open[-1][0] is frame:
                 with no_torch_function():
                     self._open.pop()[1](result)
@@ -144,10 +147,11 @@ class FunctionWatcher:
             scribe.sending()
 
     def _writer(self, frame: FrameType) -> None:
-        (parameter, ending), values, scribe = _WRITERS[frame.f_code], frame.f_locals, self.trace.scribe
+        (parameters, ending), values, scribe = _WRITERS[frame.f_code], frame.f_locals, self.trace.scribe
         is_users = scribe.current and scribe.current.call.names
-        if is_users and isinstance(values[parameter], str | Path) and values.get("mode") not in ("r", "rb"):
-            scribe.output.backups.add(str(values[parameter]).removesuffix(ending) + ending)
+        for file in map(values.get, parameters.split()):
+            if is_users and isinstance(file, str | Path) and values.get("mode") not in ("r", "rb"):
+                scribe.output.backups.add(str(file).removesuffix(ending) + ending)
 
     def _queue_get(self, frame: Any) -> None:
         caller = frame.f_back.f_back if frame.f_back.f_code.co_name == "get_nowait" else frame.f_back
@@ -261,9 +265,10 @@ class FunctionWatcher:
 
     def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """Only its results get a gradient, and no value that leaves it by the side."""
-        trace, known = self.trace, len(self.trace.frame.values)
+        trace, known, hid_modes = self.trace, len(self.trace.frame.values), self.trace.hides_modes
 
         def detach_the_rest(result: Any) -> None:
+            trace.hides_modes = hid_modes
             spared = {id(each) for each in (*tensors_in(result), *tensors_in(checkpointed_arguments(frame)))}
             for tracked in trace.frame.values[known:]:
                 tensor, node = tracked.tensor(), tracked.nodes[trace.frame]
@@ -283,6 +288,9 @@ class FunctionWatcher:
             return None
         needed = any(tensor.requires_grad for tensor in tensors_in(checkpointed_arguments(caller)))
         enabled = needed and self.trace.frame.context.grad
+        # Only a rehearsal that watches the user's code can do the same.
+        line = self.trace.scribe.current
+        self.trace.hides_modes |= not (enabled and line and any(each.call.names for each in line.outward()))
         return lambda _: set_grad_enabled(enabled)
 
 

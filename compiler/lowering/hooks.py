@@ -110,9 +110,19 @@ class HookRecorder:
             peers = [] if change.is_log or hook.guessed else [each for each in hooks if each is not hook]
             return any(reach(each).sees(change) for each in (*readers, *peers))
 
+        def may_begin_to_talk(hook: Line) -> bool:
+            """In a branch that it has not taken."""
+            unseen = set() if hook.guessed or hook.call.changes else reach(hook).changes()
+            return any(
+                not reach(hook).places(name).isdisjoint(reach(each).places(name))
+                for each in readers
+                for name in unseen & each.call.names
+            )
+
         written = [change for line in others for change in _lasting(line)]
         for hook in hooks:
-            if any(is_shared(hook, each) for each in _lasting(hook)) or any(map(reach(hook).sees, written)):
+            talks = any(is_shared(hook, each) for each in _lasting(hook)) or may_begin_to_talk(hook)
+            if talks or any(map(reach(hook).sees, written)):
                 self._lessons.traced_hooks.add(_kind(hook.target))
 
 

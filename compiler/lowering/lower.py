@@ -19,7 +19,7 @@ from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.hardware.presets import MACHINES
-from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.calls import CallRecorder, returns_values
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.feedback import learn_from_feedback
@@ -30,7 +30,7 @@ from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scribe import refuse_taking
 from stagecut.compiler.lowering.script import RESULT, Lessons, Script
-from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward
+from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads
 from stagecut.compiler.lowering.trace import Trace
@@ -48,6 +48,7 @@ from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import gradient_hooks
+from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
 
@@ -135,7 +136,7 @@ class Session:
         for module in skeleton.modules.values():
             for hooks in filter(None, (forward_hooks(module), forward_pre_hooks(module))):
                 journal.watch_hooks(hooks)
-        with self.fake_model.worn():
+        with signals_deferred(), self.fake_model.worn():
             try:
                 for cache in skeleton.authors.caches:
                     journal.watch(cache)
@@ -207,11 +208,13 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     known, journal = lessons.size(), trace.scribe.journal
     written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
+    lessons.changing |= written & trace.tables
     forbid_early_reads(lowered.script, written)
     trace.scribe.local_objects.learn(lowered.script)
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)
+    learn_from_hooks(lowered.script, lessons)
     _refuse_taken_items(lowered.script)
     has_changes = any(line.call.changes for line in lowered.script.calls())
     if lessons.size() != known or not (modules.keeps_values or has_changes):
@@ -299,6 +302,7 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
             if twice := sorted(metrics.keys() & measured.keys()):
                 raise LoweringError(f"loss= and metrics= both return {twice[0]!r}. Rename one.")
             metrics |= measured
+    _refuse_stale_output(scribe.script)
     if with_loss and loss is not None:
         metrics = objective.conventions.metrics_in(output) | metrics
     _refuse_changed_batch(fake_batch, layout)
@@ -324,6 +328,19 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     return Lowered(
         top.graph, output_layout, top.context, guards, experts, no_loss, targets, scribe.script, reported
     )
+
+
+def _refuse_stale_output(script: Script) -> None:
+    """The Python values in the output of a model that is one leaf would stay those of this run."""
+    model, lessons = script.calls()[0], script.lessons
+    if not (model.call.opaque and script.reads_output and returns_values(model, model.result)):
+        return
+    # The compilation answers by opening what it has kept whole for its state alone.
+    if model.call.guesses or (lessons.closed_state and not lessons.opens_state):
+        raise LoweringError(
+            f"The model returns Python values that tensors may decide ({model.call.source}), and a pipeline "
+            "hands on only tensors. Return those instead: `value.detach()` for `value.item()`."
+        )
 
 
 def _first_mean(seen: list[Targets]) -> Targets | None:

@@ -193,6 +193,9 @@ class ModuleRecorder:
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
                 trace.frame.give_up(f"it changes the buffer {full} ({source_line()})")
                 return
+            if full in self._assigned and value is old and trace.frame not in trace.tracked(old).nodes:
+                # The graph would read the buffer by its name, and so find what was put there meanwhile.
+                trace.frame.give_up(f"it puts the buffer {full} back ({source_line()})")
             trace.forbid_reuse()
             self._assigned.add(full)
             details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
@@ -333,6 +336,8 @@ class ModuleRecorder:
         aliases = []
         for tensor in results:
             place = storages.index(storage_id(tensor)) if storage_id(tensor) in storages else None
+            if any(tensor is each for each in frame.inputs):
+                return None
             reshaped = place is not None and frame.inputs[place].shape != tensor.shape
             if reshaped or self.trace.expression(tensor) or self.trace.tracked(tensor).dynamic:
                 return None

@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.execution.mirrored import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
-from stagecut.compiler.graph.primitives import add_hook
+from stagecut.compiler.graph.primitives import add_hook, is_pending
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
-from stagecut.compiler.lowering.expressions import Expression, Guard, answer
+from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
+from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
@@ -72,8 +73,8 @@ class OperationRecorder(TorchFunctionMode):
                 raise LoweringError("it hands a tensor's address to code outside torch")
             if name in _CALLS_PYTHON and not trace.running_for_real:
                 raise NotImplementedError(f"{name} calls a Python function on each element")
-            if name == "__repr__" and scribe.lessons.opens_state and not scribe.role(args[0]).pure:
-                trace.frame.give_up(f"it prints a tensor ({source_line()})")
+            if name == "__repr__" or (name == "__format__" and args[0].ndim):
+                scribe.showing(args[0], is_scripted=name not in UNSCRIPTED)
             if name in UNSCRIPTED:
                 return func(*args, **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
@@ -104,7 +105,7 @@ class OperationRecorder(TorchFunctionMode):
     def _captured(self, hook: Any) -> list[torch.Tensor]:
         """The values of this run that a hook will read in the backward pass."""
         trace = self.trace
-        trace.scribe.script.in_backward.append(hook)
+        trace.scribe.leave_for_backward(hook)
         held = [each for each in captured_by(hook) if isinstance(each, FakeTensor)]
         return [each for each in held if not (role := trace.scribe.role(each)).name and role.outside is None]
 
@@ -137,6 +138,10 @@ class OperationRecorder(TorchFunctionMode):
             return result
         if name == "tolist" and (real := line.inputs[0].outside) is not None:
             trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
+        if name == "getitem" and len(inputs) == 2:
+            self._note_table(line, *inputs)
+        if name.removeprefix("linalg_") in FAIL_ON_VALUES:
+            func = caught_by_the_model(trace, func)
         if name in _SIZE_READS and inputs:
             self._fix_shape(inputs[0])
         expressions = [trace.expression(tensor) for tensor in inputs]
@@ -150,6 +155,8 @@ class OperationRecorder(TorchFunctionMode):
                 expressions[position] = expressions[position] or _dummy(inputs[position], 0)
         dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
         trained = [each.requires_grad for each in inputs[:1]]
+        owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
+        of_owner = None if owner is None else trace.expression(owner)
         trace.observer.take()
         try:
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
@@ -174,6 +181,7 @@ class OperationRecorder(TorchFunctionMode):
                 dynamic = tuple(each for each in dynamic if each is not guard)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
+        trace.writes.update(observed.written)
         self._state.after(line, name, inputs, result, observed.written)
         is_as_before = (
             name == "requires_grad_" and line.inputs[0].name and trained == [inputs[0].requires_grad]
@@ -185,7 +193,10 @@ class OperationRecorder(TorchFunctionMode):
         results = tensors_in(result)
         if name not in _SAME_IN_A_DUMMY:
             trace.attributes.note_call(name, inputs, results, bool(observed.written))
-        if not results and not observed.written:
+        # It has no other purpose than an effect, as an assertion or a logging operator has.
+        acts = result is None and bool(inputs) and not observed.written
+        acts = acts and (_is_custom(func) or name.startswith("_assert"))
+        if not (results or observed.written or acts):
             if name not in _SAME_IN_A_DUMMY:
                 trace.note_inspected(inputs)
                 if name != "requires_grad":
@@ -205,12 +216,14 @@ class OperationRecorder(TorchFunctionMode):
             effects,
             random=observed.random,
             unread=unread,
+            kept=acts,
             state=(*effects.state, *generators),
             saves_state=any(each.requires_grad for each in results)
             and not effects.state
             and any(storage_id(each) in trace.written_state for each in inputs),
         )
-        if isinstance(result, torch.Tensor) and not effects.writes and any(result is each for each in inputs):
+        is_handed_back = not effects.writes and any(result is each for each in inputs)
+        if is_handed_back and (id(result) in trace.fake_model.names or not trace.keeps_identity):
             # Whether `x.to(...)` or a dropout returns x itself may differ at run time.
             result = results[0] = result.view_as(result) if result.layout == torch.strided else result
             trace.attributes.stands_for(result, inputs[0])
@@ -243,7 +256,30 @@ class OperationRecorder(TorchFunctionMode):
             role.pure for role in sources
         )
         trace.scribe.keep_results(line, trace.scribe.answer(line, result, is_pure))
+        if owner is not None and of_owner and effects.writes == (0,):
+            self._write_through(line, inputs[0], owner, of_owner)
         return result
+
+    def _write_through(self, line: Line, view: torch.Tensor, owner: torch.Tensor, old: Expression) -> None:
+        """So that targets can still be counted after `labels[row][:length] = -100`."""
+        trace, new = self.trace, self.trace.expression(view)
+        is_labels = old.uses_batch and owner.dtype == view.dtype == torch.long and owner.is_contiguous()
+        is_static = not (trace.tracked(owner).dynamic or trace.tracked(view).dynamic)
+        if new and view is not owner and is_labels and is_static:
+            trace.set_expression(owner, after_a_write(owner, old, view, new))
+            trace.scribe.role(owner).varies_with += line.inputs[0].varies_with
+
+    def _note_table(self, line: Line, table: torch.Tensor, indices: torch.Tensor) -> None:
+        """So that they can be counted after `labels = TABLE[labels]`, with a table outside the model."""
+        trace, role = self.trace, line.inputs[0]
+        name, known = f"<tensor {id(role.outside)}>", trace.expression(indices)
+        if role.outside is None or role.given or name in trace.scribe.lessons.changing:
+            return
+        is_as_it_was = not (is_pending(role.outside) or trace.writes[storage_id(table)])
+        if known and known.uses_batch and table.dtype == torch.long and is_as_it_was:
+            trace.set_expression(table, expression := Expression.of(role.outside.cpu, varies=True))
+            expression.state = frozenset({name})
+            trace.tables.add(name)
 
     def _flex_attention(self, query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
         """Its result and row statistics, without values. The operator itself runs only when compiled."""
@@ -329,6 +365,8 @@ class OperationRecorder(TorchFunctionMode):
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
         if found := targets_of(loss, args, kwargs, trace.expression, len(trace.guards)):
             trace.targets.append(found)
+            for each in line.parent.outward() if line.parent else ():
+                each.call.counts_targets = True
             line.specialised |= bool(real)
             for role in line.inputs[1:]:
                 for each in role.varies_with:

@@ -36,8 +36,9 @@ from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.model.objective import LOSS, Objective, own_loss
 from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
-from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function
+from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CALL, CONVERT, hooked_forward
+from stagecut.compiler.private.watched import ENTER_NO_GRAD, REENTRANT_CHECKPOINT
 from stagecut.compiler.python_state.contents import Cache
 from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
@@ -119,6 +120,8 @@ class Rehearsal(TorchFunctionMode):
         if func in self._script.plain:
             return func(*args, **(kwargs or {}))
         func, name, args, kwargs = as_recorded(func, args, kwargs)
+        if name == "__repr__":
+            self._showing(args[0])
         if name in UNSCRIPTED:
             return self._stand_ins.device_of(args[0]) if name == "device" else func(*args, **kwargs)
         if name == "tolist" and self._peek().target is not func:
@@ -142,6 +145,12 @@ class Rehearsal(TorchFunctionMode):
             args, kwargs = map_tensors(self._stand_ins.dummy, (args, kwargs))
             self._stand_ins.tensors.update(zip(line.results, flatten(func(*args, **kwargs))[0], strict=True))
         return self._answer(line)
+
+    def _showing(self, tensor: torch.Tensor) -> None:
+        call = self._current.call if self._current else None
+        is_new = call and call.names and not call.shows_tensor
+        if is_new and any(tensor is each for each in self._stand_ins.made().values()):
+            self._differ_unless_borrowed(f"the code has begun to print a tensor ({source_line()})")
 
     def _module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         with no_torch_function():
@@ -185,6 +194,8 @@ class Rehearsal(TorchFunctionMode):
                 self._apply(frame)
         elif event == "return" and not (self._applying and self._applying[-1][0] is frame):
             self._journal.returned(frame, result)
+            if frame.f_code is ENTER_NO_GRAD and frame.f_back and frame.f_back.f_code is REENTRANT_CHECKPOINT:
+                set_grad_enabled(self._peek().modes is not None)  # As lowering does.
         elif event == "return":
             with no_torch_function():
                 line = self._applying.pop()[1]

@@ -11,7 +11,7 @@ from torch import fx
 from stagecut.compiler.errors import Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, join_path
 from stagecut.compiler.graph.primitives import keep
-from stagecut.compiler.lowering.arguments import may_vary, with_givens
+from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.local_objects import LocalObjects
@@ -21,7 +21,7 @@ from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.holders import LibraryAttribute
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import first_argument
+from stagecut.compiler.python_state.names import compared_by_identity, first_argument
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.thorough import ThoroughJournal
 from stagecut.compiler.structure import Given, flatten
@@ -36,13 +36,15 @@ class Tracing(Protocol):
     fake_model: FakeModel
     frame: Frame
     whole: dict[str, str]
-    recompute_depth: int
+    hides_modes: bool
 
     def frames(self) -> Iterator[Frame]: ...
     def forbid_reuse(self) -> None: ...
     def tracked(self, tensor: torch.Tensor) -> Tracked: ...
     def is_outside(self, tensor: torch.Tensor) -> bool: ...
     def origin(self) -> Origin: ...
+
+    def own_line(self) -> str: ...
     def context(self) -> Context: ...
     def node_for(self, tensor: torch.Tensor) -> fx.Node: ...
     def emit(self, op: str, target: Any, args: Any, kwargs: Any, details: NodeInfo) -> fx.Node: ...
@@ -64,6 +66,8 @@ class Scribe:
         self.output.held.clear()
         self.local_objects = LocalObjects(self.journal)
         self.script.functions = self.journal.entered
+        #: For a call that has turned a tensor into text: its frame, the line, and the output until then.
+        self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: The module or function call in progress.
         self.current: Line | None = None
 
@@ -77,6 +81,27 @@ class Scribe:
                     self.journal.watch(self.script.modules[each.path])
             line.call.names |= names
             line.call.functions[frame.f_code] = frame.f_globals
+
+    def returning(self, frame: types.FrameType, result: Any) -> None:
+        """A Python function is about to return."""
+        self.journal.returned(frame, result)
+        if self.current and self.journal.is_users(frame.f_code):
+            for names in compared_by_identity(frame.f_code):
+                if all(isinstance(frame.f_locals.get(each), torch.Tensor) for each in names):
+                    self.lessons.comparing.add(self.current.path)
+
+    def showing(self, tensor: torch.Tensor, is_scripted: bool) -> None:
+        """The code turns a tensor into text. If that text goes anywhere, the call must run itself."""
+        role, line = self.role(tensor), self.current
+        is_real_in_rehearsals = (role.name or role.outside is not None) and not is_scripted
+        if line and line.call.names and not is_real_in_rehearsals:
+            line.call.shows_tensor = True
+            self._shown.setdefault(line, (self._trace.frame, self._trace.own_line(), self.output.count))
+
+    def leave_for_backward(self, function: Any) -> None:
+        self.script.in_backward.append(function)
+        if self.current:
+            self.current.call.in_backward.append(function)
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
@@ -123,7 +148,7 @@ class Scribe:
             arguments = with_givens(layout, functools.partial(self._may_vary, kind, target, name, count))
         fresh = [trace.tracked(each).role is None for each in inputs] if count else []
         roles = tuple(self.role(each, bool(count)) for each in inputs)
-        known = None if trace.recompute_depth else modes(trace.fake_model.device)
+        known = None if trace.hides_modes else modes(trace.fake_model.device)
         line = Line(kind, target, site, arguments, roles, known, self.current, len(lines), len(lines) + 1)
         line.varies = arguments is not layout or any(
             is_new and role.given for is_new, role in zip(fresh, roles, strict=False)
@@ -186,6 +211,10 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
+        if line in self._shown:
+            frame, source, count = self._shown.pop(line)
+            if any(map(_stores_text, line.call.changes)) or self.output.count > count:
+                frame.give_up(f"it prints a tensor ({source})")
         for code in line.call.functions:
             line.call.names.update(self.script.authors.computed.get(code, ()))
         line.call.all_names |= line.call.names
@@ -222,6 +251,11 @@ def refuse_taking(source: str) -> None:
         f"The model takes items from {source}, and lowering cannot put them back. "
         "Count with a number, index a list, or take the item in the training loop and pass it in."
     )
+
+
+def _stores_text(change: Change) -> bool:
+    gained = change.holder.gained(change.old, change.new, change.key)
+    return any(isinstance(each, str) and "FakeTensor" in each for each in leaves(flatten(gained)[1]))
 
 
 def holds_fakes(change: Change) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.switches import switches
+from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
@@ -67,12 +68,17 @@ class Lessons:
     skips_loss: bool = False
     #: Whether what a block reads has been edited, so that rehearsals go into the user's blocks.
     follows_blocks: bool = False
-    #: How often such a block then took another way, though it runs itself.
+    #: The libraries' modules that have been edited, so that rehearsals go into them.
+    followed: set[str] = field(default_factory=set)
+    #: The modules whose code asks whether two tensors are one object.
+    comparing: set[str] = field(default_factory=set)
+    #: How often a block that they go into then took another way, though it runs itself.
     block_changes: int = 0
 
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
+        outdating += len(self.comparing)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 
@@ -154,6 +160,12 @@ class CallFacts:
     changes_arguments: bool = False
     #: The buffers and tensor attributes whose values it reads under a guard.
     guarded: set[str] = field(default_factory=set)
+    #: It, or a call inside, takes a cross-entropy whose targets the host counts.
+    counts_targets: bool = False
+    #: It turns a tensor that has no values into text.
+    shows_tensor: bool = False
+    #: The hooks and custom functions that it leaves for the backward pass.
+    in_backward: list[Any] = field(default_factory=list)
     #: If it cannot be opened, those of its arguments that this run has made.
     local_objects: list[Any] = field(default_factory=list)
     #: What changed, also in the calls inside, while it was in torch's `checkpoint`.
@@ -223,6 +235,11 @@ class Script:
 
     def calls(self) -> list[Line]:
         return [line for line in self.lines if line.call]
+
+    @property
+    def reads_output(self) -> bool:
+        """Whether the user's code gets the model's output, and not only its loss."""
+        return not self.with_loss or any(line.target == LOSS for line in self.calls())
 
     def journal(self, *roots: Any, deep: bool = False) -> Journal:
         """Watches what the same functions can reach from these objects."""

@@ -5,6 +5,7 @@ before the step. So if one call reads what another writes, both must be rehearse
 """
 
 import functools
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -19,7 +20,7 @@ from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.python_state.contents import Array, Cache, Draws
+from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS
@@ -82,7 +83,10 @@ class Sharing:
                 _rehearse(line, writer, lessons)
         # Made-up values are the same in both runs, and real ones are not.
         follows_values = any(each.call.guesses for each in writer.outward()) and not holds_fakes(change)
-        if (change.holder, change.key) not in self._again and not follows_values:
+        # Whether something else takes the place of None, the audit of the step sees.
+        follows_values = follows_values and (change.key is None or change.new.get(change.key) is not None)
+        is_cache = (change.holder, change.key) not in self._again and not self._is_handed_on(writer, change)
+        if is_cache and not follows_values:
             return
         if is_state and writer.target != LOSS and self._backward.sees(change):
             cause = f"it changes {name}, which the backward pass reads"
@@ -116,6 +120,13 @@ class Sharing:
         for reader in self._calls:
             if reader is not writer and self._may_read(reader, change):
                 self._pair(writer, reader, change, name)
+
+    def _is_handed_on(self, writer: Line, change: Change) -> bool:
+        """Whether calls go on from each other's change, as blocks do that number themselves."""
+        if not (_replaces_something(change) or ("len" in writer.call.names and not writer.is_in_leaf)):
+            return False
+        others = (each for line in self._calls if line.path != writer.path for each in line.call.changes)
+        return any(each.place == change.place for each in others)
 
     def _may_begin_to_talk(self, line: Line) -> bool:
         """Whether its own state may take it into a branch that changes what other calls name."""
@@ -217,6 +228,26 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
             lessons.whole.setdefault(line.target, Reason.of(reason, UNSHARE))
 
 
+def learn_from_hooks(script: Script, lessons: Lessons) -> None:
+    """Hooks that hand each other something in the backward pass must run on one rank."""
+    kinds = {
+        (line, getattr(function, "__code__", type(function))): function
+        for line in script.calls()
+        for function in line.call.in_backward
+        if line.call.names and not line.call.original
+    }
+    if len({code for _, code in kinds}) < 2:
+        return
+    reaches = {key: Reach(script, (), [function]) for key, function in kinds.items()}
+    for ((writer, code), writing), ((reader, other), reading) in itertools.permutations(reaches.items(), 2):
+        for name in sorted(writing.changes() & reading.names) if code is not other else ():
+            is_read = reading.depends_on({name}) and not reading.only_fills_named({name}, may_clear=True)
+            if is_read and not writing.places(name).isdisjoint(reading.places(name)):
+                around = next((each for each in writer.outward() if each.holds(reader)), writer)
+                cause = f"its hooks share {name} in the backward pass ({writing.where({name})})"
+                lessons.whole.setdefault(around.path, Reason.of(cause, "Give each hook state of its own."))
+
+
 def _is_in_leaf(line: Line) -> bool:
     return line.parent is not None and line.is_in_leaf
 
@@ -228,6 +259,18 @@ def _counts(change: Change) -> bool:
     if change.key is None:
         return not same_value(change.old, change.new)
     return not same_value(change.old.get(change.key), change.new.get(change.key))
+
+
+def _replaces_something(change: Change) -> bool:
+    """Whether a number has given way to another."""
+    old, new = change.old, change.new
+    if isinstance(change.holder.value, dict) and change.key is None and isinstance(old, list):
+        old, new = as_table(old), as_table(new)
+    if isinstance(old, dict):
+        pairs = [(old.get(key), new.get(key)) for key in (old if change.key is None else [change.key])]
+    else:
+        pairs = list(zip(old, new, strict=False)) if isinstance(old, list) else [(old, new)]
+    return any(type(one) is type(other) is int and one != other for one, other in pairs)
 
 
 def _writes(line: Line, change: Change) -> bool:

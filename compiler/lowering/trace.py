@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -66,6 +67,13 @@ class Trace:
         self.running_for_real = False
         self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}
+        #: By storage, how many calls have written to it, and see `owner_of`.
+        self.writes: Counter[int] = Counter()
+        self._owners: dict[int, weakref.ref[torch.Tensor]] = {}
+        #: The tensors outside the model that have an expression.
+        self.tables: set[str] = set()
+        #: Whether gradients are on where they would be off in a rehearsal.
+        self.hides_modes = False
         self._switches = switches()
         self.scribe = Scribe(self, lessons)
         self.restart()
@@ -181,10 +189,27 @@ class Trace:
 
     def expression(self, tensor: torch.Tensor) -> Expression | None:
         held = self.tracked(tensor).expression
-        return held[0] if held and held[1] == version_of(tensor) else None
+        return held[0] if held and held[1] == self._age(tensor) else None
 
     def set_expression(self, tensor: torch.Tensor, expression: Expression | None) -> None:
-        self.tracked(tensor).expression = (expression, version_of(tensor)) if expression else None
+        self.tracked(tensor).expression = (expression, self._age(tensor)) if expression else None
+        if expression and self.owner_of(tensor) is None:
+            self._owners[storage_id(tensor)] = weakref.ref(tensor)
+
+    def owner_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The first tensor with an expression that has its memory."""
+        owner = self._owners.get(storage_id(tensor))
+        return owner and owner()
+
+    def _age(self, tensor: torch.Tensor) -> tuple[int, int]:
+        """A write through `.data` leaves the version as it is."""
+        return version_of(tensor), self.writes[storage_id(tensor)]
+
+    @property
+    def keeps_identity(self) -> bool:
+        """Whether a call that hands back its input must be seen to, since the code may ask with `is`."""
+        comparing = self.scribe.lessons.comparing
+        return bool(comparing) and any(frame.origin.path in comparing for frame in self.frames())
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         dynamic = bool(self.tracked(tensor).dynamic)

@@ -27,6 +27,7 @@ from stagecut.compiler.python_state.names import ASSIGNS, names_used
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.parts import parts
 from stagecut.compiler.python_state.profiling import unwatched
+from stagecut.compiler.python_state.signals import handles_signal
 from stagecut.compiler.python_state.walk import CONTAINERS, IMMUTABLE, SMALL, TORCH_KEEPS, Walk
 
 _SETS_SHARED = ("set", "clear", "setvalue")
@@ -48,6 +49,8 @@ class Journal(Walk):
         self.ran_methods = False
         self._lookaheads: dict[int, Lookahead] = {}
         self._young: set[int] = set()
+        #: The signal's handler that is running, which is no part of the model.
+        self._handler: types.FrameType | None = None
         self._names_in: dict[types.CodeType, frozenset[str]] = {}
         #: The user's functions that have run, with their globals.
         self.entered: list[tuple[types.CodeType, dict[str, Any]]] = []
@@ -56,6 +59,8 @@ class Journal(Walk):
 
     def enter(self, frame: types.FrameType) -> frozenset[str]:
         """Call it before a function runs. Returns the names that it uses, if it is the user's."""
+        if self._handler:
+            return _NO_NAMES
         code = frame.f_code
         if self._shared and code.co_name in _SETS_SHARED:
             self._watch_shared(frame.f_locals.get("self"))
@@ -68,8 +73,9 @@ class Journal(Walk):
             is_own = self._authors.is_own(module)
             if (is_own or self._may_draw(code, module)) and _is_importing(frame):
                 return _NO_NAMES
-            if is_own and any(each is frame.f_back for each in frame.f_locals.values()):
-                return _NO_NAMES  # It handles a signal.
+            if is_own and handles_signal(frame):
+                self._handler = frame
+                return _NO_NAMES
             if is_own and not self.entered:
                 begin_run()
             names = self.expect(code, frame.f_globals)
@@ -79,6 +85,10 @@ class Journal(Walk):
             self._meet(frame.f_locals.get(code.co_varnames[0]), code.co_name)
         return names
 
+    @property
+    def hears_returns(self) -> bool:
+        return bool(self.entered or self._handler)
+
     def is_users(self, code: types.CodeType) -> bool:
         """For a function that has run."""
         return bool(self._names_in.get(code))
@@ -86,6 +96,9 @@ class Journal(Walk):
     def returned(self, frame: types.FrameType, result: Any) -> None:
         """Call it when a function returns. A library's may hand the user's code an object that it keeps."""
         caller = frame.f_back
+        if self._handler:
+            self._handler = None if frame is self._handler else self._handler
+            return
         if not (caller and self.is_users(caller.f_code)) or self.is_users(frame.f_code):
             return
         if package_of(frame.f_globals.get("__name__")) not in ("stagecut", "torch", "numpy"):

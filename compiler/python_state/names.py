@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Collection, Iterable
 from types import CodeType, FrameType
 
@@ -83,6 +84,33 @@ def _computes(step: dis.Instruction, steps: list[dis.Instruction]) -> bool:
         # The compiler copies a function's last statement into the branch before it.
         return sum(each.opname == step.opname and each.positions == step.positions for each in steps) == 1
     return step.opname.startswith("STORE_FAST") or (_is_method(step) and step.argval.endswith("_"))
+
+
+@functools.lru_cache(maxsize=4096)
+def compared_by_identity(code: CodeType) -> tuple[tuple[str, ...], ...]:
+    """The variables in each `a is b` and `f(a) is b`."""
+    steps, found = _steps(code), []
+    for place, step in enumerate(steps):
+        if step.opname == "IS_OP":
+            left, right = (_variables(each) for each in steps[place - 2 : place])
+            if len(right) == 2 or (right and (left or steps[place - 2].opname.startswith("CALL"))):
+                found.append((*left[-1:], *right)[-2:])
+    return tuple(found)
+
+
+def _variables(step: dis.Instruction) -> tuple[str, ...]:
+    """Those that it loads. From Python 3.13 on, one instruction may load two."""
+    if not step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+        return ()
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def is_in_try(frame: FrameType) -> bool:
+    """Whether an `except` of the function may catch what it is calling."""
+    kinds = [each.opname for each in _steps(frame.f_code)]
+    catches = "CHECK_EXC_MATCH" in kinds or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(kinds)
+    covered = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return catches and any(each.start <= frame.f_lasti < each.end for each in covered)
 
 
 def where_used(functions: Iterable[CodeType], names: Collection[str]) -> str | None:

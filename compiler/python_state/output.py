@@ -6,6 +6,8 @@ import copy
 import functools
 import io
 import logging
+import os
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable
@@ -26,6 +28,7 @@ from stagecut.compiler.structure import tensors_in
 
 #: The built-in functions that it shadows in the user's modules.
 SHADOWED = ("print", "open", "next", "getattr", "setattr")
+_MOVES = ("replace", "rename", "remove", "unlink", "move", "copy", "copyfile")
 
 
 class HeldOutput:
@@ -38,9 +41,15 @@ class HeldOutput:
         self.held: list[Callable[[], Any]] = []
         #: Each table and key, with what was there and what is there now.
         self._shadowed: list[tuple[Any, str, Any, Any]] = []
+        self._dropped = 0
         self.backups = Backups()
         self._senders: dict[int, Any] = {}
         self._thread = threading.get_ident()
+
+    @property
+    def count(self) -> int:
+        """Of the outputs so far, held or dropped."""
+        return len(self.held) + self._dropped
 
     def hold_builtins(self, space: dict[str, Any], names: Collection[str], others: dict[str, Any]) -> None:
         """Each of the `others` serves for the built-in function of its name, and is given that first."""
@@ -55,7 +64,10 @@ class HeldOutput:
         if id(value) in self._senders or isinstance(value, type | Deputy):
             return
         self._senders[id(value)] = value
-        if issubclass(type(value), logging.Logger):
+        if value is os or value is shutil:
+            for name in vars(value).keys() & _MOVES if self._only_text else ():
+                self._shadow(vars(value), name, getattr(value, name), functools.partial(self._move, authors))
+        elif issubclass(type(value), logging.Logger):
             self._shadow(vars(value), "callHandlers", value.callHandlers, self._log)
         elif issubclass(type(value), io.TextIOBase):
             self._shadow(vars(value), "write", value.write, self._write)
@@ -107,6 +119,11 @@ class HeldOutput:
             self.backups.add(file)
         return AppendedFile(opening, self._hold_sent) if "a" in mode and "+" not in mode else opening()
 
+    def _move(self, authors: Authors, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for file in args[:2] if authors.is_own(sys._getframe(3).f_globals.get("__name__")) else ():
+            self.backups.add(file)
+        return real(*args, **kwargs)
+
     def _send(self, name: str, authors: Authors, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(3)
         if not is_sent(name, caller, authors):
@@ -118,7 +135,9 @@ class HeldOutput:
         return self._hold_sent(functools.partial(real, *args, **kwargs))
 
     def _hold_sent(self, sending: Callable[[], Any]) -> None:
-        if not self._only_text:
+        if self._only_text:
+            self._dropped += 1
+        else:
             self.held.append(sending)
 
     def _log(self, real: Any, record: logging.LogRecord) -> None:

@@ -5,6 +5,7 @@ the model, and leaves alone what other threads work on.
 """
 
 import argparse
+import builtins
 import gc
 import io
 import logging
@@ -61,6 +62,9 @@ _ANY_CHILD = frozenset(
 NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _PATCHES = frozenset({"setattr", "patch"})
 _RECORDS = (*CONTAINERS, types.SimpleNamespace, argparse.Namespace)
+_BUILTINS = vars(builtins)
+#: Ways to replace a child or a parameter other than by its name.
+_REPLACES = ("setattr", "add_module", "register_module", "register_parameter", "set_submodule", ASSIGNS)
 SMALL = 256
 
 
@@ -95,6 +99,9 @@ class Walk(Ledger):
         self.named |= new
         found = [(each[name], name) for each in self._spaces for name in new if name in each]
         found += [(sys.modules[name], name) for name in new if name in sys.modules]
+        found += [
+            (_BUILTINS[name], name) for name in new & _BUILTINS.keys() if self._is_data(_BUILTINS[name])
+        ]
         for name in new:
             found += [(each, name) for each in self._waiting.pop(name, ())]
         if not new.isdisjoint(_BY_ANY_NAME):
@@ -275,6 +282,9 @@ class Walk(Ledger):
         for weight in filter(lambda each: each is not None, attributes[PARAMETERS].values()):
             found += self._behind_names(vars(weight), False)
         children = attributes[CHILDREN]
+        for table in filter(None, (children, attributes[PARAMETERS])):
+            ways = (*_REPLACES, *(ASSIGNS + name for name in table))
+            found += self._behind_names(dict.fromkeys(ways, holders.Attributes(table)), False)
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         if (is_list and self._spaces) or not self.named.isdisjoint(_ANY_CHILD):
             return found + [(child, "") for child in children.values()]
@@ -329,7 +339,7 @@ class Walk(Ledger):
         for name, value in table.items():
             if type(value) in IMMUTABLE or (name[:2] == "__" and name not in self.named):
                 continue
-            if deep or name in self.named or (small and type(value) in CONTAINERS and len(value) <= SMALL):
+            if deep or name in self.named or (small and _is_small(value)):
                 found.append((value, name))
             else:
                 self._waiting[name].append(value)
@@ -343,3 +353,7 @@ class Walk(Ledger):
 
     def _is_users_hook(self, key: int, hook: Any) -> bool:
         return self._authors.is_own(getattr(getattr(hook, "func", hook), "__module__", None))
+
+
+def _is_small(value: Any) -> bool:
+    return issubclass(type(value), CONTAINERS) and len(value) <= SMALL

@@ -28,6 +28,7 @@ from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
 from stagecut.runtime.programs.block_settings import BlockSettings
+from stagecut.runtime.programs.library_settings import LibrarySettings
 from stagecut.runtime.programs.parties import Parties
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
@@ -66,7 +67,7 @@ class Check:
         #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
         self._fallback: tuple[Journal, Any] | None = None
         self.direct(follow_leaks=False)
-        self._settings = BlockSettings(self.script)
+        self._settings = BlockSettings(self.script), LibrarySettings(self.script, self._skeleton)
 
     def direct(self, follow_leaks: bool) -> None:
         """With `follow_leaks`, also into blocks that leave values for their callers by the side."""
@@ -135,7 +136,8 @@ class Check:
             return True
         is_pure = any(role.pure for role in line.results)
         tells = holds_values(line.result, line.arguments) if call.all_names else holds_numbers(line.result)
-        return not call.opaque and (line.varies or is_pure or tells)
+        is_followed = call.counts_targets or line.target in lessons.followed
+        return not call.opaque and (line.varies or is_pure or tells or is_followed)
 
     def _may_leave_something(self, line: Line) -> bool:
         """Whether it has code, perhaps in a branch not yet taken, that sets what its callers name."""
@@ -155,7 +157,7 @@ class Check:
             return Outcome(
                 Journal(self.script.authors), problem=None if same else "an attribute or argument changed"
             )
-        if problem := self._settings.problem():
+        if problem := next(filter(None, (each.problem() for each in self._settings)), None):
             return Outcome(Journal(self.script.authors), problem=problem)
         modules = self.script.modules
         if unlike := {

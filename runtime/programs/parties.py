@@ -112,10 +112,17 @@ class Parties:
             if line.kind == "hook" and self._by_themselves.isdisjoint(line.outward())
         ]
         self._reaches[_BACKWARD] = Reach(script, (), [*script.in_backward, *hooks])
+        guessing = {
+            piece
+            for piece, lines in self._lines.items()
+            for line in (each.call.original or each for each in lines)
+            if any(each.call and each.call.guesses for each in script.lines[line.index : line.end])
+        }
         found: dict[Any, tuple[Holder, set[int]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():
-                if not isinstance(holder, Cache | Draws):
+                # Lowering has seen every draw but those in a branch on real values.
+                if not isinstance(holder, Cache if party in guessing else Cache | Draws):
                     first, parties = found.setdefault(key, (holder, set()))
                     first.names |= holder.names
                     parties.add(party)

@@ -6,6 +6,7 @@ import hashlib
 import io
 import logging
 import operator
+import os
 import random
 import re
 import signal
@@ -476,8 +477,9 @@ def test_no_made_up_number_stays_in_a_file_or_is_sent(tmp_path):
 
     def loss(output, microbatch):
         value = (result := error(output, microbatch)).item()
-        with open(best, "w") as file:
+        with open(last, "w") as file:
             file.write(str(value))
+        os.replace(last, best)
         np.save(last, value)
         ours.sendall(f"{value} ".encode())
         return result

@@ -1,0 +1,59 @@
+"""Notices edits of the libraries' modules that the user's glue calls, such as a pool's output size."""
+
+from itertools import chain
+from typing import Any
+
+from stagecut.compiler.lowering.script import Script
+from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.python_state.holders import identical
+
+_SHAPING_FLOATS = ("scale_factor", "output_ratio")
+
+
+class LibrarySettings:
+    """A rehearsal skips those modules, and so would answer with the shapes that they used to return."""
+
+    def __init__(self, script: Script, skeleton: Skeleton) -> None:
+        self._lessons = script.lessons
+        skipped = [
+            line
+            for line in script.calls()
+            if line.kind == "module" and not (line.call.entered or line.call.opaque or line.call.all_names)
+        ]
+        self._subtrees = [
+            skeleton.subtree(line.target)
+            for line in skipped
+            if line.parent and line.parent.call.entered and any(each.call.names for each in line.outward())
+        ]
+        self._attributes = {path: vars(script.modules[path]) for path in chain.from_iterable(self._subtrees)}
+        self._before = {path: dict(each) for path, each in self._attributes.items()}
+        self._values = self._read()
+
+    def _read(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._attributes.values())))
+
+    def problem(self) -> str | None:
+        """Why the model must be lowered again. Rehearsals then go into that module."""
+        if identical(self._values, values := self._read()):
+            return None
+        for path, now in self._attributes.items():
+            for name, old in self._before[path].items():
+                new = now.get(name)
+                is_rate = type(old) is type(new) is float and name not in _SHAPING_FLOATS
+                if (
+                    name != "training"
+                    and not is_rate
+                    and _is_setting(old)
+                    and _is_setting(new)
+                    and old != new
+                ):
+                    self._lessons.followed.update(*(each for each in self._subtrees if path in each))
+                    return f"{path}.{name} changed"
+        self._values = values
+        return None
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str | None)
