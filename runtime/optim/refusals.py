@@ -51,8 +51,19 @@ def _watch_optimizers() -> None:
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     _refuse_adafactor(optimizer)
     if getattr(optimizer, _CHECKED, 0) != len(optimizer.param_groups):
+        _refuse_bitsandbytes(optimizer)
         _refuse_whole_matrix_rules(optimizer)
         setattr(optimizer, _CHECKED, len(optimizer.param_groups))
+
+
+def _refuse_bitsandbytes(optimizer: torch.optim.Optimizer) -> None:
+    if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        if parts := [each for each in parameters if each.requires_grad and hasattr(each, _PART_OF)]:
+            raise StagecutError(
+                f"bitsandbytes cannot step a DTensor, such as {getattr(parts[0], _PART_OF)}. "
+                "Use zero=0 and no partitioned experts, or one of torch's."
+            )
 
 
 def _refuse_whole_matrix_rules(optimizer: torch.optim.Optimizer) -> None:

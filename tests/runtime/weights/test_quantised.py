@@ -1,5 +1,6 @@
 """QLoRA: an adapter on a base that bitsandbytes has packed into 4 bits."""
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -48,6 +49,9 @@ def train_and_resume(base, folder, layout):
     pipe = pipeline(quantised(base), **layout)
     pipe.train_step(batch)
     assert_same(pipe.full_gradients(), gradients(plain))
+    if layout.get("zero"):
+        with pytest.raises(sc.StagecutError, match="bitsandbytes cannot step"):
+            bitsandbytes.optim.AdamW8bit(pipe.parameters()).step()
     torch.optim.SGD([each for each in pipe.parameters() if each.requires_grad], lr=0.1).step()
     pipe.save(folder)
     assert all("lora_" in name for name in stored_weights(folder))
