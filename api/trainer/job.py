@@ -126,6 +126,14 @@ class Job:
         state = lambda: (args.seed, self._trainer.state.global_step)  # noqa: E731
         return ModelCalls(model, pipe, program._compilation.objective, self._in_bf16, state)
 
+    def meet(self) -> None:
+        """Goes before a collective of the trainer's own.
+
+        A rank that calls the model or saves it alone then gets an error, where both would wait for good.
+        """
+        if self._calls is not None:
+            self._calls.pipe.gather(None)
+
     def align_generators(self) -> None:
         """The ranks of a pipeline must shuffle and collate alike, though one may have been seeded apart."""
         pipe = self.calls.pipe
@@ -177,6 +185,10 @@ class PipelineAccelerator(ReplicaAccelerator):
         if self.is_collective():
             _ = self.job.calls
         return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self.job.meet()
+        super().wait_for_everyone()
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         self.job.calls.refuse_direct_reads(loss)

@@ -22,9 +22,14 @@ class TrainerHooks(transformers.Trainer):
     _load_draws: Callable[[], None]
     _load_weights: Callable[[str], bool]
     _load_best: Callable[[], None]
+    _meet: Callable[[], None]
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The pipeline moves only what this rank keeps."""
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._meet()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = f"{self._get_output_dir(trial=trial)}/checkpoint-{self.state.global_step}"

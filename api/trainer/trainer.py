@@ -97,6 +97,13 @@ class Trainer(SavingTrainer):
         with self._as_replicas():
             return super().evaluation_loop(*args, **kwargs)
 
+    def _meet(self) -> None:
+        self._job.meet()
+
+    def store_flos(self) -> None:
+        self._job.meet()
+        super().store_flos()
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._job.align_generators()
         return super().get_batch_samples(*args, **kwargs)

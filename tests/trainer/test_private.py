@@ -19,7 +19,7 @@ def test_the_trainer_still_calls_each_overridden_method_with_the_same_arguments(
     ours, theirs = (
         inspect.signature(getattr(each, name)) for each in (private.TrainerHooks, transformers.Trainer)
     )
-    assert list(ours.parameters) == list(theirs.parameters)
+    assert list(ours.parameters) in (list(theirs.parameters), ["self", "args", "kwargs"])
     assert f"self.{name}(" in Path(inspect.getfile(transformers.Trainer)).read_text(encoding="utf-8")
 
 

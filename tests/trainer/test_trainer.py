@@ -136,6 +136,26 @@ def test_a_resumed_run_with_dropout_bf16_and_zero_is_the_unbroken_one(ranks, tmp
     ranks.run(4, resumed_job, tmp_path, {"passes": passes_for(2), "zero": 1})
 
 
+class SamplesOnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.is_world_process_zero:
+            model.generate(torch.tensor([[3, 4]]), max_new_tokens=1)
+
+
+@launched()
+def lonely_job(folder):
+    arguments = {"gradient_accumulation_steps": 1, "ddp_timeout": 60}
+    trainer = build(folder, {"passes": passes_for(2)}, arguments=arguments, callbacks=[SamplesOnOneRank()])
+    with pytest.raises(sc.StagecutError, match="rank 0 is in Pipeline.generate"):
+        trainer.train()
+    with pytest.raises(sc.StagecutError, match="rank 0 is in Pipeline.save_pretrained"):
+        trainer.save_model() if trainer.is_world_process_zero() else trainer.accelerator.wait_for_everyone()
+
+
+def test_a_rank_that_generates_or_saves_alone_is_told_so(ranks, tmp_path):
+    ranks.run(2, lonely_job, tmp_path)
+
+
 def alone(folder, kind=transformers.Trainer, make=causal, **keywords):
     """Compares one process with the plain trainer, and returns the pipeline's runs."""
     with launched():
