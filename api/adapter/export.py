@@ -144,7 +144,10 @@ def _adapter_format(model: Any, adapter: str, metas: Tensors, aliases: Mapping[s
     def describe(folder: Path) -> None:
         saved = copy.deepcopy(model.peft_config[adapter])
         saved.inference_mode = True
-        saved.save_pretrained(folder)
+        # Without a task, `AutoPeftModel` finds the base's class by this.
+        kind = type(model if is_pretrained(model) else model.get_base_model())
+        mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+        saved.save_pretrained(folder, auto_mapping_dict=None if saved.task_type else mapping)
 
     chosen = {id(meta) for meta in saved_metas.values()}
     names = [name for name, meta in metas.items() if id(meta) in chosen]

@@ -146,9 +146,9 @@ class SamplesOnOneRank(transformers.TrainerCallback):
 def lonely_job(folder):
     arguments = {"gradient_accumulation_steps": 1, "ddp_timeout": 60}
     trainer = build(folder, {"passes": passes_for(2)}, arguments=arguments, callbacks=[SamplesOnOneRank()])
-    with pytest.raises(sc.StagecutError, match="rank 0 is in Pipeline.generate"):
+    with pytest.raises(sc.StagecutError, match=r"rank 0 is in Pipeline\.generate"):
         trainer.train()
-    with pytest.raises(sc.StagecutError, match="rank 0 is in Pipeline.save_pretrained"):
+    with pytest.raises(sc.StagecutError, match=r"rank 0 is in Pipeline\.save_pretrained"):
         trainer.save_model() if trainer.is_world_process_zero() else trainer.accelerator.wait_for_everyone()
 
 

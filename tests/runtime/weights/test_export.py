@@ -221,4 +221,5 @@ def test_several_adapters_lie_where_peft_puts_them(tmp_path):
     for adapter, rank in {"": 2, "ref": 1}.items():
         folders = [tmp_path / name / adapter for name in ("ours", "theirs")]
         assert_same(*(load_file(each / "adapter_model.safetensors") for each in folders))
-        assert peft.LoraConfig.from_pretrained(folders[0]).r == rank
+        ours, theirs = map(peft.LoraConfig.from_pretrained, folders)
+        assert (ours.r, ours.auto_mapping) == (rank, theirs.auto_mapping)
