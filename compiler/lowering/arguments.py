@@ -4,7 +4,7 @@ import functools
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,7 @@ _ARITHMETIC = {
     "lt", "le", "gt", "ge", "eq", "ne", "lerp", "roll", "tensor", "as_tensor", "new_tensor", "scalar_tensor",
     "full_like", "getitem", "set_item",
 }  # fmt: skip
+_FROM_ITEMS = frozenset({"tensor", "as_tensor", "new_tensor"})
 _SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample", "fractional")
 _FIXED = (bool, type(None), torch.dtype, torch.device, torch.Size, type, nn.Module, type(...))
 _MAX_DEPTH = 6
@@ -50,7 +51,14 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
     if name in _REWRITTEN:
         func = _REWRITTEN[name]
         name = func.__name__
+    if name in _FROM_ITEMS:
+        args = tuple(list(each) if _hides_items(each) else each for each in args)
     return func, name, args, kwargs or {}
+
+
+def _hides_items(value: Any) -> bool:
+    """As a deque does. A graph would hold the object, and so miss what it has at the time of the call."""
+    return isinstance(value, Sequence) and not isinstance(value, list | tuple | range | str | bytes)
 
 
 def show_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -389,6 +389,9 @@ def _record_users(
             # Only the count of targets needs guards: those on its way, or a branch that may have led past it.
             branches = [each for each in trace.guards[guards:] if isinstance(each.expected, bool)]
             trace.guards[guards:] = trace.guards[guards : targets.guards] if targets else branches
+            for each in trace.scribe.script.lines[line.index :] if line and not frame.opaque else ():
+                # A rehearsal may go on from an answer that is sure.
+                each.guessed &= not any(guard in trace.guards for guard in each.guards)
         inputs = frame.graph.find_nodes(op="placeholder")
         uses_own_loss = any(node.users and specs(node)[0].shape == () for node in inputs)
     return result, targets or (_first_mean(trace.targets[:in_model]) if uses_own_loss else None)

@@ -29,6 +29,8 @@ _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
 class Observed:
     cost: Cost = field(default_factory=Cost)
     random: bool = False
+    #: A kernel read a number from a tensor, which a fake one that was made from a number can answer.
+    reads_number: bool = False
     fused_attention: bool = False
     written: set[int] = field(default_factory=set)
     #: The storages that `cost` counts as saved.
@@ -105,6 +107,7 @@ class KernelObserver(TorchDispatchMode):
         if func.namespace == "prim" or func.is_view:
             return result
         name = func.overloadpacket.__name__
+        self.observed.reads_number |= name == "_local_scalar_dense"
         named = by_name(func, args, kwargs)
         self.observed.written.update(map(storage_id, written_by(func, named)))
         if "attention" not in name or named.get("dropout_p"):

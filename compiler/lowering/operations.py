@@ -33,7 +33,21 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
-_SIZE_READS = {"shape", "size", "numel", "nelement", "stride", "__len__", "unbind", "split", "chunk"}
+_SIZE_READS = {
+    "shape",
+    "size",
+    "numel",
+    "nelement",
+    "stride",
+    "__len__",
+    "unbind",
+    "split",
+    "chunk",
+    "nbytes",
+}
+_RANK_READS = ("dim", "ndim", "ndimension")
+#: Values decide their shapes, though fake tensors do not say so when they fail.
+_SHAPED_BY_VALUES = ("tensor_split", "values", "indices", "col_indices", "row_indices")
 _SHAPED_BY_FIRST = (
     "index_add",
     "index_put",
@@ -64,6 +78,8 @@ class OperationRecorder(TorchFunctionMode):
         #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
         self._uniform: set[Any] = set()
         self._state = TensorState(trace)
+        #: Whether values have decided how many dimensions a tensor has, as in `nonzero().squeeze()`.
+        self._has_squeezed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, scribe = self.trace, self.trace.scribe
@@ -142,7 +158,11 @@ class OperationRecorder(TorchFunctionMode):
             self._note_table(line, *inputs)
         if name.removeprefix("linalg_") in FAIL_ON_VALUES:
             func = caught_by_the_model(trace, func)
-        if name in _SIZE_READS and inputs:
+        if name == "squeeze" and len(args) == 1 and not kwargs and trace.tracked(inputs[0]).dynamic:
+            self._has_squeezed = True
+            if inputs[0].numel() == 1:
+                self._fix_shape(inputs[0])
+        if (name in _SIZE_READS or (self._has_squeezed and name in _RANK_READS)) and inputs:
             self._fix_shape(inputs[0])
         expressions = [trace.expression(tensor) for tensor in inputs]
         if func in CLASS_LOSSES:
@@ -164,6 +184,7 @@ class OperationRecorder(TorchFunctionMode):
             trace.attributes.note_failure(inputs, error)
             if trace.running_for_real:
                 raise
+            guards = len(trace.guards)
             result, unknown = self._run_without_values(on_host, layout, inputs, expressions, error)
             # The guard on a packed sequence's sizes fixes these shapes.
             dynamic += () if name in _PACKED and all(unknown) else unknown
@@ -172,7 +193,7 @@ class OperationRecorder(TorchFunctionMode):
                     result[0],
                     self._known_sizes(Expression(func, layout, (_dummy(inputs[0], 0), expressions[1]), 1)),
                 )
-            line.guessed = not tensors_in(result)
+            line.guessed, line.guards = not tensors_in(result), trace.guards[guards:]
             if line.guessed or any(unknown):
                 trace.scribe.specialise(line)
             # A shape that follows from constants alone, such as an index of windows, is static.
@@ -181,6 +202,9 @@ class OperationRecorder(TorchFunctionMode):
                 dynamic = tuple(each for each in dynamic if each is not guard)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
+        if observed.reads_number and not trace.running_for_real:
+            for each in (each for role in line.inputs for each in role.varies_with):
+                each.specialised = True
         trace.writes.update(observed.written)
         self._state.after(line, name, inputs, result, observed.written)
         is_as_before = (
@@ -345,7 +369,8 @@ class OperationRecorder(TorchFunctionMode):
         on_host = bool(inputs) and all(trace.spec(tensor).on_host for tensor in inputs)
         specs = [replace(trace.spec(tensor), on_host=on_host) for tensor in results]
         result = unflatten(result_layout, [trace.fresh(spec, differentiable) for spec in specs])
-        if not isinstance(error, DynamicOutputShapeException | DataDependentOutputException):
+        is_by_values = isinstance(error, DynamicOutputShapeException | DataDependentOutputException)
+        if not (is_by_values or getattr(func, "__name__", "") in _SHAPED_BY_VALUES):
             return result, ()
         selectors = [
             known for tensor, known in zip(inputs, expressions, strict=True) if not tensor.is_floating_point()

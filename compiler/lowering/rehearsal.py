@@ -139,7 +139,7 @@ class Rehearsal(TorchFunctionMode):
         self._match(line, (args, kwargs))
         if line.error:
             raise line.error
-        if line.guessed and self._current and self._current.target == LOSS:
+        if line.guessed and self._current and self._current.target == LOSS and self._current.call.runs_itself:
             raise _Guessed
         if self._computes and line.results and all(role.pure for role in line.results):
             args, kwargs = map_tensors(self._stand_ins.dummy, (args, kwargs))

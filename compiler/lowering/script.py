@@ -6,7 +6,7 @@ script, which shows whether the graph still does what the Python would.
 
 import types
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.switches import switches
+from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.journal import Journal
@@ -127,6 +128,8 @@ class Line:
     kept: tuple[tuple[Role, Given], ...] = ()
     #: Its result was made up.
     guessed: bool = False
+    #: Those that make sure of that result.
+    guards: Sequence[Guard] = ()
     call: "CallFacts" = None  # type: ignore[assignment]
 
     def outward(self) -> Iterator["Line"]:

@@ -141,6 +141,11 @@ class Sharing:
                 if not self._only_writes(line, change, True):
                     cause = f"loss= needs real values and may read its {name}"
                     self._keep_whole(writer, line, change.names, cause, "Return it from forward.")
+            elif line.target == LOSS and not line.holds(writer) and self._may_read(line, change):
+                # Its rehearsal would end at the first value that it reads, and so miss a later term.
+                is_cut_short = any(each.guessed for each in self._script.lines[line.index : line.end])
+                if is_cut_short and not self._only_writes(line, change, True):
+                    self._lessons.rehearsed.add(LOSS)
             elif change.is_log and line.holds(writer) and line is not writer and self._clears(line, change):
                 if not _is_in_leaf(writer):
                     _rehearse(writer, line, self._lessons)

@@ -1,6 +1,7 @@
 """What the model's Python does that no torch call shows: edits, swaps, identity, text and errors."""
 
 import builtins
+import collections
 import contextlib
 import io
 import logging
@@ -107,6 +108,61 @@ def mask_that_varies_behind_a_module():
     return Case(model, edit=lambda step: setattr(model, "least", (-9.0, -8.0, 0.0)[step]), lowerings=4)
 
 
+def sizes_that_tensors_give():
+    recent = collections.deque([1.0], maxlen=3)
+
+    def forward(self, x, y):
+        recent.append(random.random())
+        left = (x := prediction(self, x, y)).tensor_split(y[:1].argmax(1), 1)[0]
+        first = x[:, : torch.tensor(self.count)]
+        return (left.sum() / (1 + left.shape[1]) + first.sum() / first.shape[1]) * torch.tensor(recent).mean()
+
+    def batch(step):
+        return rows()[0], torch.eye(WIDTH)[[2 + (step > 3)] * 4]
+
+    model = net(forward=forward, count=1)
+    return Case(model, edit=lambda step: setattr(model, "count", min(step + 1, 4)), batch=batch, lowerings=9)
+
+
+def test_sizes_that_tensors_give():
+    matches(sizes_that_tensors_give, 2, steps=5)
+
+
+def loss_that_counts_for_the_glue():
+    seen = {"tokens": 0}
+
+    def loss(output, microbatch):
+        seen["tokens"] += int(microbatch[1].isfinite().sum())
+        return error(output, microbatch)
+
+    model = net(lambda self, x: Stack.run(self, x) / (1 + seen["tokens"] / 50), forward=prediction)
+    return Case(model, loss, state=lambda: seen)
+
+
+def loss_that_reads_the_batch_and_later_aux():
+    def block(self, x, result):
+        self.aux = result.square().mean()
+        return result
+
+    def loss(output, microbatch):
+        result = error(output, microbatch) / int(microbatch[1].isfinite().sum())
+        return result + sum(each.aux for each in model.blocks) if model.is_warm else result
+
+    model = net(block=block, forward=prediction, is_warm=False)
+    return Case(model, loss, edit=lambda step: setattr(model, "is_warm", step > 0), lowerings=4)
+
+
+def rank_that_values_decide():
+    def forward(self, x, y):
+        entries = len(x.relu().to_sparse().values())
+        return Stack.forward(self, x, y) * (1 + (y[0] > 0).nonzero().squeeze().dim()) / entries
+
+    def batch(step):
+        return rows()[0], (torch.arange(WIDTH) < 2 - step % 2).float().repeat(4, 1)
+
+    return Case(net(forward=forward), batch=batch, lowerings=5)
+
+
 def operator_that_only_logs():
     seen = []
 
@@ -158,6 +214,9 @@ def effects_of_recomputed_blocks():
         gradients_switched_inside_checkpoints,
         hook_that_begins_to_feed_the_loss,
         mask_that_varies_behind_a_module,
+        loss_that_counts_for_the_glue,
+        loss_that_reads_the_batch_and_later_aux,
+        rank_that_values_decide,
         operator_that_only_logs,
         spy_and_a_log_that_is_off,
         effects_of_recomputed_blocks,
