@@ -199,7 +199,7 @@ class Trace:
     def owner_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The first tensor with an expression that has its memory."""
         owner = self._owners.get(storage_id(tensor))
-        return owner and owner()
+        return None if owner is None else owner()
 
     def _age(self, tensor: torch.Tensor) -> tuple[int, int]:
         """A write through `.data` leaves the version as it is."""
