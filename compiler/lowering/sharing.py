@@ -85,9 +85,12 @@ class Sharing:
         follows_values = any(each.call.guesses for each in writer.outward()) and not holds_fakes(change)
         # Whether something else takes the place of None, the audit of the step sees.
         follows_values = follows_values and (change.key is None or change.new.get(change.key) is not None)
-        is_cache = (change.holder, change.key) not in self._again and not self._is_handed_on(writer, change)
-        if is_cache and not follows_values:
-            return
+        is_once = (change.holder, change.key) not in self._again
+        if is_once and not follows_values:
+            if not self._is_handed_on(writer, change):
+                return
+            if holds_fakes(change) and not writer.is_in_leaf:
+                _rehearse(writer, self._calls[0], lessons)
         if is_state and writer.target != LOSS and self._backward.sees(change):
             cause = f"it changes {name}, which the backward pass reads"
             self._keep_whole(writer, writer, change.names, cause, _CAPTURE)
