@@ -28,6 +28,8 @@ _HEADS = TASKS | {
 }
 _DEFINES_EXPERTS = re.compile(r"^class \w*(Experts|MoE|Moe)\(", re.MULTILINE)
 _MAX_PARAMETERS, _IMAGE_SIZE, _LONGEST_WITH_IMAGES = 100_000_000, 64, 512
+#: A smaller image leaves its last stage one token, and BatchNorms over two values blow rounding up.
+_LARGER_IMAGES = {"levit": 128}
 _USUAL_VALUES = {
     "n_routed_experts": 8,
     "n_shared_experts": 1,
@@ -198,4 +200,5 @@ def _shrink_inputs(config: Any, task: str) -> None:
         text.axial_pos_embds = False  # They fix the length of every training batch.
     if task == "image" and not any("window" in key or key == "vision_config" for key in vars(config)):
         side = getattr(config, "image_size", _IMAGE_SIZE)
-        config.image_size = min(side if isinstance(side, int) else side[0], _IMAGE_SIZE)
+        largest = _LARGER_IMAGES.get(config.model_type, _IMAGE_SIZE)
+        config.image_size = min(side if isinstance(side, int) else side[0], largest)
