@@ -201,4 +201,4 @@ def _shrink_inputs(config: Any, task: str) -> None:
     if task == "image" and not any("window" in key or key == "vision_config" for key in vars(config)):
         side = getattr(config, "image_size", _IMAGE_SIZE)
         largest = _LARGER_IMAGES.get(config.model_type, _IMAGE_SIZE)
-        config.image_size = min(side if isinstance(side, int) else side[0], largest)
+        config.image_size = min(side, largest) if isinstance(side, int) else [min(side[0], largest)] * 2
