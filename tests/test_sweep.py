@@ -65,6 +65,11 @@ def test_a_slice_agrees_with_the_table(ranks, name, layout):
     assert outcome.status in (MATCHES, expected.status), outcome.detail
 
 
+def test_a_rehearsal_that_stops_leaves_no_module_half_changed(ranks):
+    """On short rows this encoder switches the attention of its layers, one after another."""
+    assert check("seq2seq/bigbird_pegasus", ["tensor"], ranks)["tensor"].status == MATCHES
+
+
 def test_the_sweep_catches_a_miscount(monkeypatch):
     monkeypatch.setattr("stagecut.adapter.conventions.TransformersConventions.study_loss", lambda *_: None)
     assert check("causal/bart", [STAGES])[STAGES].status == WRONG

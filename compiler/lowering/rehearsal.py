@@ -158,6 +158,9 @@ class Rehearsal(TorchFunctionMode):
             if not self._begin(line, (args, kwargs)):
                 return self._answer(line)
             module = self._script.modules[path]
+            # It may be opaque because it sets attributes, its own or those of the modules below it.
+            for each in module.modules() if line.call.opaque and not self._watched else ():
+                self._journal.watch(each, deep=True)
             (self._journal.watch if self._watched else self._journal.watch_library_module)(module)
         if self._script.in_bf16 and path:
             args, kwargs = cast_arguments(module, args, kwargs)
