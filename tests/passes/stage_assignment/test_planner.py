@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 import re
 
@@ -13,6 +14,7 @@ from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment, TensorPa
 from stagecut.passes.stage_assignment.budget import parse_bytes
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
+from tests.support.profiled import calls_of
 
 GPT2_PARAMETERS = 124_439_808
 TWO_RANKS = {"world_size": 2, "microbatches": 8}
@@ -168,13 +170,15 @@ def test_recomputed_blocks_run_twice_for_every_shape_and_give_the_same_gradients
     free = sc.compile(tiny("llama"), passes_for(2, cuts=cuts), example=example).plan.to_dict()
     trial = Trial(tiny("llama"), passes_for(2, cuts=cuts, memory=max(peaks(free)) - 1), example)
     assert [stage["recomputed"] for stage in trial.pipe.plan.to_dict()["stages"]] == [["model.layers.0"], []]
-    calls = []
-    for layer in trial.model.model.layers:
-        layer.input_layernorm.register_forward_hook(lambda module, *_: calls.append(module))
+    layers = trial.model.model.layers
     for length in (8, 5):
-        calls.clear()
-        trial.step(batch_for("llama", length=length))
-        assert [calls.count(layer.input_layernorm) for layer in trial.model.model.layers] == [4, 2, 2, 2]
+        batch = batch_for("llama", length=length)
+        trial.step(batch)
+        step = functools.partial(trial.pipe.train_step, batch)
+        calls = calls_of([type(layers[0].mlp).forward.__code__], step, lambda frame: frame.f_locals["self"])
+        assert [calls.count(layer.mlp) for layer in layers] == [4, 2, 2, 2]
+        trial.pipe.zero_grad()
+        trial.reference.zero_grad()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])
