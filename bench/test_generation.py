@@ -15,7 +15,7 @@ from stagecut.testing import Contender, run_in_turns
 OURS, PLAIN, UNCACHED = "pipe.generate", "plain generate", "pipe(batch)"
 TOY_SIZES = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 64, "bos_token_id": 1, "eos_token_id": 1}
 CONFIG = transformers.GPT2Config(**sized(toy=TOY_SIZES, cpu={"n_layer": 6}, gpu={}))
-PROMPT, NEW, ROUNDS = sized(toy=(4, 4, 1), cpu=(32, 128, 3), gpu=(32, 128, 10))
+PROMPT, NEW, ROUNDS = sized(toy=(4, 4, 1), cpu=(32, 128, 7), gpu=(32, 128, 10))
 #: `pipe(batch)` lowers each new length, so the rows are padded to few, which are lowered beforehand.
 MULTIPLE = 8
 
