@@ -46,9 +46,9 @@ def started(stages=2, timeout=None):
 
 
 def in_the_forward_of(rank, pipe, event):
+    """A layer's own `forward` would be lowered again, and the event would come before the step."""
     if pipe.rank == rank:
-        for layer in pipe._model:
-            layer.forward = event
+        pipe._store.call = lambda unit, function, args, kwargs: event(*args)
 
 
 def raise_in_a_forward():
