@@ -3,6 +3,7 @@ import errno
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -138,7 +139,7 @@ def test_matches_a_plain_loop_and_loads_in_transformers(models, settings, capsys
     assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(losses, rel=1e-4)
     printed = capsys.readouterr().out
     assert "step 3/3" in printed
-    assert "tokens/s" in printed
+    assert re.search(r"gradient norm .* tokens/s", printed)
     assert "\x1b" not in printed
 
 
@@ -197,7 +198,7 @@ def test_the_command_starts_ranks_and_saves_on_ctrl_c(models, tmp_path, cache): 
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            assert any("tokens/s" in line for line in process.stdout)
+            assert any("gradient norm" in line for line in process.stdout)
             os.killpg(process.pid, signal.SIGINT)
             process.stdout.close()  # Ctrl-C also ends a `tee` that reads the output.
             assert "Finishing this step and saving" in process.communicate(timeout=120)[1]
