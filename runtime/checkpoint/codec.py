@@ -11,16 +11,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.runtime.sharding.collectives import flat_bytes
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-
-
-def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in row-major order, on the tensor's device. A contiguous one is not copied."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

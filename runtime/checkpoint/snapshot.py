@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from stagecut.runtime.checkpoint.codec import bytes_of, flat_bytes
+from stagecut.runtime.checkpoint.codec import bytes_of
+from stagecut.runtime.sharding.collectives import flat_bytes
 
 #: A power of two, since torch rounds pinned memory up to one.
 _BLOCK_BYTES = 1 << 26

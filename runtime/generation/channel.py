@@ -18,7 +18,7 @@ from stagecut.runtime.generation.remote import Hollow, fetched
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.collectives import as_bytes, joined
+from stagecut.runtime.sharding.collectives import as_bytes, flat_bytes, joined
 
 DIVERGED = (
     "The ranks of a pipeline took different paths through generate. Give all of them the same arguments and "
@@ -58,7 +58,7 @@ class Channel:
             writer.dump(value)
             specs = [(tuple(each.shape), each.dtype) for each in writer.tensors]
             self._pass_on(owner, topic, (topic_and_count, specs, writer.file.getvalue()))
-            if parts := [_bytes_of(each) for each in writer.tensors if each.numel()]:
+            if parts := [flat_bytes(each) for each in writer.tensors if each.numel()]:
                 dist.broadcast(joined(parts), self.ranks[owner], group=self._group)
             return value
         header = self._pass_on(owner, topic, None)
@@ -92,11 +92,6 @@ class Channel:
             dist.broadcast(flat, self.ranks[owner], group=self._group)
             torch.split_with_sizes_copy(flat, sizes, out=parts)
         return tensors
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return as_bytes(dense.as_strided((dense.numel(),), (1,)))
 
 
 class _Writer(pickle.Pickler):

@@ -22,6 +22,11 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Any tensor's elements in row-major order, on its device. A contiguous one is not copied."""
+    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
 def batched(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     """The indices of tensors that travel together: one large tensor, or small ones of one dtype."""
     waiting: dict[torch.dtype, list[int]] = defaultdict(list)
