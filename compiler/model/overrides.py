@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,19 @@ def set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     with contextlib.suppress(ValueError):  # A builtin may have no signature.
         run.__signature__ = inspect.Signature([first, *inspect.signature(module.forward).parameters.values()])
     vars(module)["forward"] = types.MethodType(run, _Installed(forward, own_forward(module)))
+
+
+@contextlib.contextmanager
+def with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before = module.__dict__.get("forward")
+    set_forward(module, forward)
+    try:
+        yield
+    finally:
+        if before is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = before
 
 
 def install_overrides(environment: Any) -> None:

@@ -2,28 +2,39 @@
 
 The owner sends the call's result, and what the call did to its arguments. Blocks that follow each other on
 one rank form a *run* and share a message: between them all ranks pass on a `Remote` in place of the result.
+An embedding whose shape all ranks can foresee joins the run after it, and so does the glue that adds it up.
 """
 
 import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.overrides import with_forward
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.modules import parameters_of
 from stagecut.compiler.rng import set_torch_rng_state, torch_rng_state
-from stagecut.compiler.structure import flatten, unflatten
+from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 from stagecut.runtime.generation.arguments import Arguments
 from stagecut.runtime.generation.channel import Channel
 from stagecut.runtime.generation.parts import Part
-from stagecut.runtime.generation.remote import Remote, fetched
+from stagecut.runtime.generation.remote import Remote, StandIn, fetched
 from stagecut.runtime.generation.weights import PartWeights, Weights
+
+
+@dataclass(eq=False)
+class _Result:
+    """One tensor of a part's result, which only the owner has until it is fetched."""
+
+    part: Part
+    value: Tensor | None
+    is_shared: bool = False
 
 
 @dataclass
@@ -31,15 +42,8 @@ class _Run:
     owner: int
     arguments: Arguments
     generators: Any
-
-
-@dataclass
-class _Result:
-    """One tensor of a block's result, which only the owner has until it is fetched."""
-
-    part: Part
-    value: Tensor | None
-    is_shared: bool = False
+    #: Embeddings, and what the glue made of them. They go with the run's message.
+    carried: list[_Result] = field(default_factory=list)
 
 
 class Relay:
@@ -74,6 +78,8 @@ class Relay:
         self._fetched: Weights = {}
         #: What the blocks return that need not send it: a layout, with a slot for each tensor.
         self._returns: dict[Part, tuple[int, Any]] = {}
+        #: What each embedding was last given, and the shape and dtype of what it returned.
+        self._lookups: dict[Part, tuple[Any, tuple[torch.Size, torch.dtype]]] = {}
         self._called: set[Part] = set()
         self._run: _Run | None = None
         #: The path of the part that is running, which only this rank knows of.
@@ -92,14 +98,8 @@ class Relay:
                 if len(self._channel.ranks) == 1 and not self._weights.streams:
                     self._install(self._weights.of(part))
                 elif part.module is not None:
-                    attributes, forward = vars(part.module), part.module.forward
-                    if "forward" in attributes:
-                        undo.callback(attributes.update, forward=forward)
-                    else:
-                        undo.callback(attributes.pop, "forward")
-                    attributes["forward"] = functools.wraps(forward)(
-                        functools.partial(self._call, part, forward)
-                    )
+                    forward = functools.partial(self._call, part, part.module.forward)
+                    undo.enter_context(with_forward(part.module, forward))
             yield
 
     def _install(self, weights: Weights) -> None:
@@ -133,7 +133,15 @@ class Relay:
                 self._install({name: self._stand_ins[name] for name in weights})
         if part in self._returns:
             return self._put_off(part, output)
+        given = _described(args, kwargs) if isinstance(part.module, nn.Embedding) else None
+        if given and part in self._lookups and self._lookups[part][0] == given:
+            spec = self._lookups[part][1]
+            if runs_here and (type(output) is not Tensor or (output.shape, output.dtype) != spec):
+                _refuse_change(part, "shape")
+            return self._carried(part, output, *spec)
         output, only_caches = self.end_run(output, part.path)
+        if given and only_caches and type(output) is Tensor and output.device.type == self._device.type:
+            self._lookups[part] = given, (output.shape, output.dtype)
         if part.is_followed and part not in self._called and only_caches and _is_plain(output):
             tensors, layout = flatten(output)
             self._returns[part] = len(tensors), layout
@@ -146,18 +154,23 @@ class Relay:
         if run is None:
             return output, True
         topic, known = f"{path} in generate", run.arguments.known
+        for result in run.carried:
+            result.is_shared = True
         if run.owner != self._channel.place:
-            output, changes, generators = self._channel.share(run.owner, topic, known=known)
+            output, carried, changes, generators = self._channel.share(run.owner, topic, known=known)
+            for result, value in zip(run.carried, carried, strict=True):
+                result.value = value
             changes.apply()
             if generators is not None:
                 set_torch_rng_state(generators, self._device)
             return output, changes.only_caches
-        changes, stays = run.arguments.changes(output)
+        carried = [result.value for result in run.carried]
+        changes, stays = run.arguments.changes((output, carried))
         # Numbers that a block drew must not set the ranks' samples apart.
         generators = now if (now := torch_rng_state(self._device)) != run.generators else None
         self._inside = path
         try:
-            self._channel.share(run.owner, topic, (output, changes, generators), known, stays)
+            self._channel.share(run.owner, topic, (output, carried, changes, generators), known, stays)
         finally:
             self._inside = None
         return output, changes.only_caches
@@ -168,19 +181,46 @@ class Relay:
         if part.owner == self._channel.place:
             values, found = flatten(output)
             if found != layout:
-                raise StagecutError(
-                    f"{part.path} returned another structure than on its first call in generate, which other "
-                    "ranks cannot foresee. Make it return the same each time, or generate on one stage."
-                )
+                _refuse_change(part, "structure")
         remotes = [Remote.shaped((), torch.float32, self._device) for _ in values]
         for remote, value in zip(remotes, values, strict=True):
             result = vars(remote)["result"] = _Result(part, value)
             remote.fetch, remote.is_described = functools.partial(self._fetch_result, result), False
         return unflatten(layout, remotes)
 
+    def _carried(self, part: Part, value: Tensor | None, shape: torch.Size, dtype: torch.dtype) -> Remote:
+        assert self._run
+        remote = Remote.shaped(shape, dtype, self._device)
+        self._run.carried.append(result := _Result(part, value))
+        vars(remote)["result"] = result
+        remote.fetch, remote.on_owner = functools.partial(self._fetch_result, result), self._on_owner
+        return remote
+
+    def _on_owner(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+        """The other ranks compute with zeros, and keep only the shape."""
+        stand_ins = [each for each in tensors_in((args, kwargs)) if isinstance(each, StandIn)]
+        results = [vars(each).get("result") for each in stand_ins]
+        if (
+            self._inside is not None
+            or not self._run
+            or any(each not in self._run.carried for each in results)
+        ):
+            return None
+        runs_here = self._run.owner == self._channel.place
+        values = {id(each): vars(each)["result"].value if runs_here else each.zeros() for each in stand_ins}
+        args, kwargs = map_tensors(lambda each: values.get(id(each), each), (args, kwargs))
+        output = function(*args, **kwargs)
+        if output is args[0]:
+            return stand_ins[0]
+        if output.device != args[0].device:
+            return None
+        part = vars(stand_ins[0])["result"].part
+        return self._carried(part, output if runs_here else None, output.shape, output.dtype)
+
     def _fetch_result(self, result: _Result) -> Tensor:
         if not result.is_shared and self._inside is None:
             self.end_run()
+        if not result.is_shared and self._inside is None:
             result.value = self._channel.share(
                 result.part.owner, f"{result.part.path} in generate", result.value
             )
@@ -202,6 +242,21 @@ class Relay:
             f"In generate, {self._inside} reads {what}, which is on another rank and is not among its "
             "arguments. Pass it as an argument, or cut so that one rank has both."
         )
+
+
+def _refuse_change(part: Part, what: str) -> NoReturn:
+    raise StagecutError(
+        f"{part.path} returned another {what} than on an earlier call in generate, which other ranks cannot "
+        "foresee. Make it return the same each time, or generate on one stage."
+    )
+
+
+def _described(args: Any, kwargs: Any) -> Any:
+    """None unless they are plain tensors and numbers."""
+    values = (*args, *kwargs.values())
+    if not all(type(each) in (Tensor, int, type(None)) for each in values):
+        return None
+    return [*kwargs], [(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in values]
 
 
 def _remotes(values: Sequence[Any]) -> Iterator[Remote]:

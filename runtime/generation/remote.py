@@ -17,6 +17,8 @@ _DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),
 }
+#: What models do to embeddings. Shapes alone decide these results' shapes, and none is a view.
+_POINTWISE = {Tensor.add, Tensor.mul, Tensor.to, torch.add, torch.mul, torch.nn.functional.dropout}
 
 
 @functools.cache
@@ -33,6 +35,9 @@ class StandIn(Tensor):
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         return _one_element(dtype, device).expand(shape).as_subclass(cls)
 
+    def zeros(self) -> Tensor:
+        return _one_element(self.dtype, self.device).expand(self.shape)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _DESCRIBING and args[0].is_described:
@@ -48,9 +53,15 @@ class Remote(StandIn):
     """A weight or a block's result. The ranks run the same glue, so they all use it at the same point."""
 
     fetch: Callable[[], Tensor]
+    #: Runs a function on the owner alone, and returns a `Remote`. None means that it cannot.
+    on_owner: Callable[[Callable[..., Any], Any, Any], Tensor | None] | None = None
 
     @classmethod
     def compute(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        on_owner = getattr(args[0], "on_owner", None) if args and function in _POINTWISE else None
+        is_pure = "out" not in kwargs and not kwargs.get("training")
+        if on_owner and is_pure and (result := on_owner(function, args, kwargs)) is not None:
+            return result
         args, kwargs = map_tensors(fetched, (args, kwargs))
         return function(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """`pipe.generate` on stages and replicas."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -70,15 +71,19 @@ def on_two_ranks():
             pipe.generate(**arguments, max_new_tokens=2)
     trial.step(batch_for("llama"))
 
+    # Each stage's blocks, and the head.
+    assert messages_a_token(lambda n: pipe.generate(**prompts(), max_new_tokens=n, min_new_tokens=n)) == 3
+
+
+def messages_a_token(generate):
     def messages(tokens):
         with pytest.MonkeyPatch.context() as patch:
             sent, share = [], Channel.share
             patch.setattr(Channel, "share", lambda *args, **kwargs: sent.append(0) or share(*args, **kwargs))
-            pipe.generate(**prompts(), max_new_tokens=tokens, min_new_tokens=tokens)
+            generate(tokens)
         return len(sent)
 
-    # The embedding, each stage's blocks, and the head.
-    assert messages(4) - messages(3) == 4
+    return messages(4) - messages(3)
 
 
 def test_stages_give_the_models_tokens_and_train_on(ranks):
@@ -190,6 +195,54 @@ def generate_by_hand():
 
 def test_any_modules_generate_runs_whatever_its_glue_does(ranks):
     ranks.run(2, generate_by_hand)
+
+
+class Embedded(Handmade):
+    """Adds up two embeddings, and reads both again after the blocks."""
+
+    def __init__(self, glue):
+        super().__init__()
+        self.places, self.head, self.glue = nn.Embedding(3, 8), nn.Linear(8, 16), glue
+
+    def forward(self, tokens):
+        words, places = self.embed(tokens[:, -3:]), self.places(torch.arange(3))
+        x = self.glue(words, places.to(words.device))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x + words + places)
+
+
+def overwritten(words, places):
+    x = nn.functional.dropout(words, 0.5, training=False)
+    x *= 2
+    return x + places
+
+
+GLUES = [
+    (lambda words, places: nn.functional.dropout(words * 2 + places, 0.5, training=False), 3),
+    (lambda words, places: nn.functional.dropout(words + places, 0.5) * torch.rand(()), 4),
+    (lambda words, places: (words.to(torch.float64) + places).float(), 4),
+    (overwritten, 4),
+]
+
+
+def generate_after_embeddings():
+    tokens = torch.arange(6).view(2, 3)
+    for glue, messages in GLUES:
+        model = Embedded(glue)
+        reference = copy.deepcopy(model).eval()
+        passes = passes_for(2, cuts=["blocks.3"])
+        pipe = sc.Pipeline(sc.compile(model, passes, example=(tokens,), loss=lambda out, batch: out.mean()))
+        torch.manual_seed(3)
+        with torch.no_grad():
+            expected = reference.generate(tokens, 4)
+        torch.manual_seed(3)
+        torch.testing.assert_close(pipe.generate(tokens, 4), expected)
+        assert messages_a_token(functools.partial(pipe.generate, tokens)) == messages
+
+
+def test_embeddings_need_no_message_until_the_glue_needs_their_values(ranks):
+    ranks.run(2, generate_after_embeddings)
 
 
 def test_a_model_without_generate_is_refused():
