@@ -3,6 +3,8 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,18 +12,19 @@ from torch import nn
 
 from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.execution.environment import Environment
-from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.execution.lockstep import AllRanks
 from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.model.overrides import install_overrides
-from stagecut.compiler.program import Compilation, Program
+from stagecut.compiler.program import Program
 from stagecut.compiler.rewrite.pass_manager import PassLike, check_passes
 from stagecut.compiler.rng import forked_rng
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.compiler.target import Target
 from stagecut.compiling import compile
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
-from stagecut.runtime.batches import Microbatches
+from stagecut.runtime.batches import Microbatch, Microbatches
+from stagecut.runtime.programs.choice import Choice
+from stagecut.runtime.programs.variants import Variants
 from stagecut.testing.compare import ATOL, RTOL
 
 
@@ -59,13 +62,16 @@ def check_pass(
     names = {id(tensor): name for name, tensor in _state(subject).items()}
     renamed = {name: names.get(id(tensor), name) for name, tensor in originals.items()}
     own_run = functools.partial(_own_run, reference, compilation.objective)
-    compiled_run, with_loss = functools.partial(_compiled_run, compilation, environment), program.ir.with_loss
+    alone: Any = _OneProcess(device, range(placement.stages))
+    compiled_run = functools.partial(_compiled_run, Variants(compilation, alone, alone, environment))
+    with_loss = program.ir.with_loss
+    needs_grad = _needs_grad(copy.deepcopy(model).train(), compilation.objective, examples[0])
     for microbatch in examples:
         for training in (True, False):
             reference.train(training)
             subject.train(training)
-            expected = _results(reference, own_run, microbatch, with_loss)
-            actual = _results(subject, compiled_run, microbatch, with_loss)
+            expected = _results(reference, own_run, microbatch, with_loss, needs_grad)
+            actual = _results(subject, compiled_run, microbatch, with_loss, needs_grad)
             where = f"In {'train' if training else 'eval'} mode"
             for (kind, name), value in expected.items():
                 found = actual.get((kind, renamed.get(name, name)))
@@ -88,23 +94,39 @@ def _state(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
+def _needs_grad(model: nn.Module, objective: Objective, microbatch: Any) -> bool:
+    """As a forward does that always registers a hook. Any other error comes again in the real run."""
+    try:
+        with torch.no_grad(), _seeded(model):
+            _own_run(model, objective, map_tensors(torch.clone, microbatch), with_loss=False)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _seeded(model: nn.Module) -> AbstractContextManager[None]:
+    return forked_rng(next((each.device for each in model.parameters() if each.is_cuda), None), seed=0)
+
+
 def _results(
-    model: nn.Module, run: Callable[..., list[torch.Tensor]], microbatch: Any, has_loss: bool
+    model: nn.Module,
+    run: Callable[..., list[torch.Tensor]],
+    microbatch: Any,
+    has_loss: bool,
+    needs_grad: bool,
 ) -> dict[tuple[str, str], torch.Tensor | None]:
     def seeded(with_loss: bool) -> list[torch.Tensor]:
-        with forked_rng(next((each.device for each in model.parameters() if each.is_cuda), None), seed=0):
+        with _seeded(model):
             return run(map_tensors(torch.clone, microbatch), with_loss)
 
-    with torch.no_grad():
+    with torch.set_grad_enabled(needs_grad):
         results: dict[tuple[str, str], torch.Tensor | None] = {
             ("output", f"tensor {index}"): each for index, each in enumerate(seeded(False))
         }
     model.zero_grad()
     if has_loss:
         with torch.enable_grad():
-            results["loss", ""] = loss = seeded(True)[0]
-            if loss.requires_grad:
-                loss.backward()
+            results["loss", ""] = seeded(True)[0]
     results |= {("gradient of", name): each.grad for name, each in model.named_parameters()}
     return results | {("buffer", name): each for name, each in model.named_buffers()}
 
@@ -114,20 +136,43 @@ def _own_run(model: nn.Module, objective: Objective, microbatch: Any, with_loss:
     output = model(*args, **kwargs)
     if not with_loss:
         return tensors_in(output)
-    return tensors_in(own_loss(output) if objective.loss is None else objective.loss(output, microbatch))
+    return _backward(
+        tensors_in(own_loss(output) if objective.loss is None else objective.loss(output, microbatch))
+    )
 
 
-def _compiled_run(
-    compilation: Compilation, environment: Environment, microbatch: Any, with_loss: bool
-) -> list[Any]:
-    ir, pieces = compilation.variant(microbatch, with_loss)
-    values = dict(zip(ir.graph.find_nodes(op="placeholder"), tensors_in(microbatch), strict=True))
-    for piece in pieces:
-        inputs, outputs = piece.inputs, piece.outputs
-        run = Interpreter(piece.nodes, inputs, outputs, environment, ir.lowered.context)
-        given = [values[node].clone() if node in piece.overwrites else values[node] for node in inputs]
-        values.update(zip(outputs, run(*given), strict=True))
-    return [values[node] for node in pieces[-1].results]
+def _compiled_run(variants: Variants, batch: Any, with_loss: bool) -> list[torch.Tensor]:
+    """Rehearsed as a step is, since the graph takes hooks and changing values from the model's Python."""
+    microbatch = Microbatch(batch, 1.0)
+    with Choice(variants, with_loss) as choice:
+        (variant,) = choice.known([microbatch]) or choice.built([microbatch])
+    values = {}
+    for piece in variant.pieces:
+        values |= {node: microbatch.tensors[position] for position, node in piece.batch.items()}
+        given = [values[node].clone() if node in piece.overwrites else values[node] for node in piece.inputs]
+        values.update(zip(piece.outputs, variant.interpreters[piece.index](*given), strict=True))
+    results = [values[node] for node in variant.pieces[-1].results]
+    with variant.in_backward():
+        return _backward(results) if with_loss else results
+
+
+def _backward(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    if results[0].requires_grad:
+        results[0].backward()
+    return results
+
+
+@dataclass
+class _OneProcess:
+    """What programs ask of a mesh and of a store of weights, where one process has everything."""
+
+    device: torch.device
+    local_stages: range
+    world_size = replicas = 1
+    gathers = False
+
+    def call(self, unit: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
 
 def _compare(what: str, actual: Any, expected: Any, rtol: float, atol: float) -> None:

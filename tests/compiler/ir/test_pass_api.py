@@ -7,10 +7,13 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.nn import functional
 
 import stagecut as sc
+from stagecut.compiler.graph.primitives import add_hook
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
 from stagecut.testing import check_pass
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
+from tests.support.plain import Stack, rows
+from tests.support.research import net
 
 
 class Block(nn.Module):
@@ -325,3 +328,21 @@ def test_check_pass_catches_a_wrong_pass(fault, message):
         check_pass(model, wrong, BATCH)
     torch.testing.assert_close(model.state_dict(), before)
     assert all(each.grad is None for each in model.parameters())
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_check_pass_follows_a_hook_that_forward_registers(always):
+    def run(self, x):
+        keep, out = x > 0, Stack.run(self, x)
+        if always or out.requires_grad:
+            out.register_hook(lambda gradient: 3 * gradient * keep)
+        return out
+
+    def drop_hook(ir):
+        for node in ir.graph.find_nodes(op="call_function", target=add_hook):
+            node.replace_all_uses_with(node.args[0])
+            ir.graph.erase_node(node)
+
+    check_pass(net(run), lambda ir: None, rows())
+    with pytest.raises(AssertionError, match="changes the gradient"):
+        check_pass(net(run), drop_hook, rows())
