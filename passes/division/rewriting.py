@@ -52,8 +52,8 @@ def rewrite(
         is_view = (
             torch_name(node) == "view" and specs(node)[0].dtype == specs(node.all_input_nodes[0])[0].dtype
         )
-        if is_view and node not in analysis.fixed:
-            # A slice or an exchange may have changed the strides.
+        # A slice or an exchange may have changed the strides. A shape that depends on data is no constant.
+        if is_view and node not in analysis.fixed and not specs(node)[0].dynamic:
             editor.become("reshape", node.args[0], shape(node))
         written = (
             node.all_input_nodes[0] if info(node).effects.writes and node not in analysis.fixed else None

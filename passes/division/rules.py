@@ -90,6 +90,8 @@ class Rules:
         if labels is None or not isinstance(label, str) or not is_tensor(node):
             return None
         split = split.owned().complete()
+        if 0 in split.sizes and _is_convolution(node):
+            return None  # With no input channels, torch gives no output channels, and not zeros.
         wants: dict[fx.Node, State] = {
             each: split.along(own.index(label))
             if label in own and shape(each)[own.index(label)] == split.size
@@ -136,6 +138,10 @@ def _can_vary(node: fx.Node) -> bool:
     return not any(spec.dynamic for each in (node, *node.all_input_nodes) for spec in specs(each))
 
 
+def _is_convolution(node: fx.Node) -> bool:
+    return (torch_name(node) or "").startswith("conv")
+
+
 def _by_labels(node: fx.Node, labels: Labels, need: Split) -> Step | None:
     wants: dict[fx.Node, State] = {}
     regrouped = {}
@@ -152,7 +158,7 @@ def _by_labels(node: fx.Node, labels: Labels, need: Split) -> Step | None:
         else:
             return None
     given = _arguments(node)
-    depthwise = (torch_name(node) or "").startswith("conv") and need.dim == 1 and is_depthwise(node)
+    depthwise = _is_convolution(node) and need.dim == 1 and is_depthwise(node)
 
     def edit(editor: Editor) -> None:
         if depthwise:

@@ -107,6 +107,33 @@ class WithoutGain(nn.Sequential):
         return super().forward(x)
 
 
+@pytest.mark.parametrize("kind", [TensorParallel, ContextParallel])
+def test_a_view_whose_shape_depends_on_data_keeps_its_own_arguments(kind):
+    trial([lambda x, gain: x * x[x[..., 0] > 0].view(-1, 2).square().mean()] * 2, kind=kind)
+
+
+class Fusing(nn.Module):
+    """As MobileViT, it joins a value to a branch from it, so that one rank needs all of the value."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch = (
+            nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 1), nn.BatchNorm1d(WIDTH)) for _ in range(2)
+        )
+        self.fuse = nn.Conv1d(2 * WIDTH, WIDTH, 1)
+
+    def forward(self, x):
+        x = self.first(x).tanh()
+        return self.fuse(torch.cat([x, self.branch(x)], 1))
+
+
+def test_no_rank_convolves_zero_channels():
+    torch.manual_seed(0)
+    passes = [LeafFusion(), BlockGrouping([Fusing]), TensorParallel(2), StageAssignment()]
+    example = (torch.randn(2, WIDTH, 5),)
+    Trial(Stack(Fusing(), Fusing()), passes, example, microbatches=1).step(example)
+
+
 DIVIDED = [
     lambda x, gain: torch.stack([x[..., 1::2].sin(), x[..., ::2]], -1).flatten(-2),
     lambda x, gain: torch.cat([x[..., 7:], x[..., :7].sin()], -1),
