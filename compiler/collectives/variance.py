@@ -103,7 +103,7 @@ class VarianceCheck:
         details, trains = info(node), _trains(node)
         if is_weight(node):
             return _joined([self._of_weight(str(node.target))], trains)
-        own = self._known(node, per_rank_axes((node.args, node.kwargs))) | {*details.divided}
+        own = _divided(per_rank_axes((node.args, node.kwargs))) | {*details.divided}
         if is_collective(node):
             return _joined([self._collective(node, found), Variance(own)], trains)
         read = set(read_inputs(node))
@@ -128,7 +128,7 @@ class VarianceCheck:
 
     def _collective(self, node: fx.Node, found: dict[fx.Node, Variance]) -> Variance:
         (source,), (axis, forward, sums_gradient) = node.all_input_nodes, collective_of(node, {})
-        (varies, partial), on = found[source], self._known(node, {axis})
+        (varies, partial), on = found[source], _divided({axis})
         joins = forward.sums or forward.concat is not None
         if on and _trains(node) and partial is not None and joins != (on <= partial):
             raise Unsound(
@@ -141,10 +141,9 @@ class VarianceCheck:
         varies = varies | on if forward.split else varies - on if joins else varies
         return Variance(varies, (partial or frozenset()) - on | (on if sums_gradient else frozenset()))
 
-    def _known(self, node: fx.Node, axes: set[Axis]) -> frozenset[str]:
-        if unknown := axes.difference(self._axes):
-            raise Unsound(node, f"uses {unknown.pop()!r}, which is no axis of this IR. Use ir.add_axis.")
-        return frozenset(axis.name for axis in axes if axis.size > 1)
+
+def _divided(axes: set[Axis]) -> frozenset[str]:
+    return frozenset(axis.name for axis in axes if axis.size > 1)
 
 
 def _trains(node: fx.Node) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stagecut.compiler.collectives.traffic import Message
-from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.model.axes import DATA, EXPERT, REPLICA, MeshShape
 
@@ -66,11 +65,6 @@ class Network:
         return rounds * route.seconds(nbytes / rounds) + self._machine.memory_seconds(2 * nbytes / rounds)
 
     def _spread(self, axes: Iterable[str]) -> tuple[int, int, int]:
-        axes = list(axes)
-        if unknown := set(axes).difference(self._names):
-            raise StagecutError(
-                f"a node uses {unknown.pop()!r}, which is no axis of this IR. Use ir.add_axis."
-            )
         places = tuple(sorted(map(self._names.index, axes)))
         return _spread(self._sizes, places, self._machine.ranks_per_node)
 

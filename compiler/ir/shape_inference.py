@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler.collectives.experts import end_of_expert_calls
-from stagecut.compiler.collectives.functions import at_indices
+from stagecut.compiler.collectives.functions import at_indices, per_rank_axes
 from stagecut.compiler.collectives.moves import collective_of, is_collective
 from stagecut.compiler.collectives.traffic import messages_of
 from stagecut.compiler.errors import StagecutError
@@ -47,6 +47,7 @@ from stagecut.compiler.ir.signatures import circumstances, signature
 from stagecut.compiler.ir.well_formed import BrokenNode
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Session, Setting
+from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in, unflatten
 
@@ -90,6 +91,8 @@ class Inference:
         self._setting, self._context, self._layouts = setting, context, layouts
         #: The pass that is running, which new nodes name as their source.
         self.author = "a pass"
+        #: The axes that passes' nodes have named, each with the first such node's name.
+        self.axes_used: dict[Axis, str] = {}
         #: Results that are not single tensors, which only a pass's own nodes can take apart.
         self._structures: dict[fx.Node, Any] = {}
 
@@ -163,6 +166,8 @@ class Inference:
     def _update(self, node: fx.Node) -> None:
         details, cost = info(node), info(node).cost
         details.saves = None
+        for axis in per_rank_axes((node.args, node.kwargs)):
+            self.axes_used.setdefault(axis, node.name)
         if details.stamp and details.stamp[:2] != (node.op, node.target):
             if details.call and details.call.flat:
                 details.call = replace(details.call, as_graph=False, side_outputs=(), optional=False)
@@ -198,6 +203,7 @@ class Inference:
             move = collective.moves(given.shape, 0)[0]
         except StagecutError as error:
             raise BrokenNode(node, f"cannot run: {error}") from error
+        self.axes_used.setdefault(collective.axis, node.name)
         is_view = not any(move)
         details.value = replace(
             given,

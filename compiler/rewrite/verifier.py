@@ -16,6 +16,9 @@ from stagecut.compiler.rewrite.rank_shapes import ShapeCheck
 
 def verify_values(ir: IR) -> None:
     """What must hold once shapes are known."""
+    for axis, name in ir.inference.axes_used.items():
+        if axis not in added(ir.axes):
+            raise PassError(f"node {name} uses {axis!r}, which is no axis of this IR. Use ir.add_axis.")
     output = ir.graph.output_node()
     result: Any = output.args[0]
     loss, tensors = result
