@@ -51,24 +51,30 @@ class TensorParallel(Pass):
         if self.degree == 1:
             return
         axis = ir.add_axis("tensor", self.degree, ["sequence"] * self.sequence)
-        survey = _Survey(self, ir, choose_storage(ir, axis, ()) if ir.pinned else None)
+        if ir.pinned:
+            stored = choose_storage(ir, axis, ())
+            survey = _Survey(self, ir, stored)
+        else:
+            survey, stored = self._choose(ir, axis)
+        for line in survey.notes():
+            ir.note(f"TensorParallel: {line}")
+        apply(ir, survey.calls, stored, axis)
+        for line in divide_vocabulary(ir, Rules(self.rules), axis, survey.calls):
+            ir.note(f"TensorParallel: {line}")
+
+    def _choose(self, ir: IR, axis: Axis) -> tuple["_Survey", dict[str, State]]:
+        survey = _Survey(self, ir, None)
         reads = list(weight_reads(ir, survey.calls))
         idle = survey.idle_matrices({name for name, _ in reads})
         stored = choose_storage(ir, axis, [*reads, *idle.items()])
-        if not ir.pinned and not any(isinstance(stored[name], Split) for name in stored.keys() - idle):
+        if not any(isinstance(stored[name], Split) for name in stored.keys() - idle):
             raise StagecutError(
                 f"degree={self.degree} divides nothing: no block has a matrix product that is at least "
                 f"{self.degree} wide and can be reached. Use a smaller degree, name other blocks with "
                 f"BlockGrouping(blocks=[...]), or put TensorParallel before the passes that wrap "
                 f"blocks. {' '.join(survey.notes())}".strip()
             )
-        if not survey.shares_layouts(stored):
-            survey = _Survey(self, ir, stored)
-        for line in survey.notes():
-            ir.note(f"TensorParallel: {line}")
-        apply(ir, survey.calls, stored, axis)
-        for line in divide_vocabulary(ir, Rules(self.rules), axis, survey.calls):
-            ir.note(f"TensorParallel: {line}")
+        return survey if survey.shares_layouts(stored) else _Survey(self, ir, stored), stored
 
 
 class _Survey:
