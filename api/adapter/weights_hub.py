@@ -9,13 +9,14 @@ from pathlib import Path
 from stagecut.compiler.errors import StagecutError
 from stagecut.runtime.weights.files import INDEX_FILE, PICKLE_FIX, SINGLE_FILE, indexed_files
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+#: Of a model or a data set.
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIG_FILE = "config.json"
 
 
 def is_hub_name(name: object) -> bool:
     """A path that exists wins over a model of the same name."""
-    if not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
+    if not (isinstance(name, str) and HUB_NAME.fullmatch(name)):
         return False
     return not name.endswith((".safetensors", ".json")) and not os.path.exists(name)
 

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from stagecut import StagecutError
 from stagecut.adapter.private import fingerprint_of
+from stagecut.adapter.weights_hub import HUB_NAME
 from stagecut.cli.data.arrow import arrow_rows
 from stagecut.cli.data.columns import OPTIONAL, Columns, find_columns, no_columns, plain_name
 from stagecut.cli.data.json_files import json_rows
@@ -19,7 +19,6 @@ from stagecut.cli.data.reading import Reading
 from stagecut.cli.data.records import Chat, Record, is_blank, to_record
 from stagecut.cli.data.tables import Row, table_rows
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _ROWS_AT_ONCE = 256
 
 
@@ -45,7 +44,7 @@ class Source:
                 )
         elif path.exists():
             raise StagecutError(f"{path} is a pipe or device, which cannot be read twice. Save it to a file.")
-        elif self._format in _READERS or not _HUB_NAME.fullmatch(name):
+        elif self._format in _READERS or not HUB_NAME.fullmatch(name):
             raise StagecutError(f"The data file {path} does not exist. Check the path.")
         else:
             self._dataset = _hub_dataset(name, reading)
