@@ -11,7 +11,14 @@ from stagecut.compiler.collectives.functions import (
 )
 from stagecut.compiler.cost.estimates import Estimator, Prediction
 from stagecut.compiler.cost.measuring import measure_groups
-from stagecut.compiler.errors import StagecutError, near_matches, printable, require_choice, require_count
+from stagecut.compiler.errors import (
+    BudgetError,
+    StagecutError,
+    near_matches,
+    printable,
+    require_choice,
+    require_count,
+)
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.groups import Group
 from stagecut.compiler.graph.nodes import Cost, info, is_under, specs
@@ -31,6 +38,7 @@ from stagecut.compiler.structure import flatten, unflatten
 __all__ = [
     "IR",
     "Axis",
+    "BudgetError",
     "Cost",
     "Estimator",
     "Flow",

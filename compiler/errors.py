@@ -23,6 +23,10 @@ class PassError(StagecutError):
     """A pass is out of order, failed, or left a broken IR."""
 
 
+class BudgetError(PassError):
+    """The job needs more memory than it may have."""
+
+
 class Reason(str):
     """Why a module must stay whole, where a smaller module around the same code would not help."""
 

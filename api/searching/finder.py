@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stagecut.compiler import StagecutError, near_matches, short_bytes
-from stagecut.compiler.errors import PassError
+from stagecut.compiler.errors import BudgetError, PassError
 from stagecut.compiler.hardware.cluster import Cluster
 from stagecut.compiler.model.objective import plain_batch
 from stagecut.compiler.program import Program
@@ -121,7 +121,7 @@ def _finalists(question: Question, screening: Screening, wanted: int) -> list[Fo
                 for each in pending
                 if each._replace(zero=0) != choice._replace(zero=0) or each.zero > choice.zero
             ]
-            if "is too little" not in str(error):
+            if not isinstance(error, BudgetError):
                 screening.refusals.append(str(error))
     return found
 

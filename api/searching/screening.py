@@ -11,7 +11,7 @@ from torch import nn
 from stagecut.compiler import IR, Estimator, Group
 from stagecut.compiler.cost.throughput import tokens_in
 from stagecut.compiler.cost.workload import Workload
-from stagecut.compiler.errors import PassError
+from stagecut.compiler.errors import BudgetError, PassError
 from stagecut.compiler.hardware.cluster import Cluster
 from stagecut.compiler.model.axes import EXPERT
 from stagecut.compiler.program import Program
@@ -63,7 +63,7 @@ class Question:
         passes = choice.passes(self.passes, memory)
         program = compile(self.model, passes, example=example, target=target, **self.options)
         if max(each.host for each in program.plan._prediction.memory) > self.cluster.machine.host_memory:
-            raise PassError("The host's memory is too little.")
+            raise BudgetError("The host's memory is too little.")
         return program
 
     def sample(self, choice: Choice) -> Sample | PassError:

@@ -11,7 +11,12 @@ from stagecut import Pipeline, StagecutError
 from stagecut.cli.train.folder import Run, RunFolder
 from stagecut.cli.train.progress import Reporter
 from stagecut.runtime.checkpoint import read_choices
-from stagecut.runtime.checkpoint.folder import read_index, read_manifest
+from stagecut.runtime.checkpoint.folder import (
+    CHECKPOINT_MANIFEST,
+    DamagedCheckpoint,
+    read_index,
+    read_manifest,
+)
 from stagecut.runtime.checkpoint.storage import Reader
 
 
@@ -45,14 +50,14 @@ def load_newest(pipe: Pipeline, optimizer: Optimizer, folder: RunFolder, run: Ru
 
 def _damage(path: Path, rank: int) -> str | None:
     """What is wrong with this rank's share of the bytes. A checkpoint that is only unreadable is kept."""
-    if not path.exists():
-        return f"{path} is missing"
+    if not (path / CHECKPOINT_MANIFEST).exists():
+        return f"{path / CHECKPOINT_MANIFEST if path.exists() else path} is missing"
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     try:
         manifest = read_manifest(path)
         Reader(manifest.data, read_index(manifest)["tensors"]).verify(rank, ranks)
-    except StagecutError as error:
-        return str(error).rpartition(". ")[0].removeprefix("The checkpoint is damaged: ")
-    except OSError:
+    except DamagedCheckpoint as error:
+        return error.damage
+    except (StagecutError, OSError):
         pass
     return None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from stagecut.compiler.errors import PassError, StagecutError
+from stagecut.compiler.errors import BudgetError, PassError, StagecutError
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.well_formed import verify_structure
 from stagecut.compiler.rewrite.host_reads import mirror_sources
@@ -90,7 +90,8 @@ def run_passes(ir: IR, passes: Sequence[PassLike], observer: Observer | None = N
             if ir.substitutions.pending:  # It went on to use a module that is not in place yet.
                 return
             if isinstance(error, StagecutError):
-                raise PassError(f"{name}: {error}") from error
+                kind = BudgetError if isinstance(error, BudgetError) else PassError
+                raise kind(f"{name}: {error}") from error
             raise PassError(f"The pass {name} raised {type(error).__name__}: {error}") from error
         if ir.substitutions.pending:
             return

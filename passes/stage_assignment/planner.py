@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagecut.compiler import Estimator, Partition, Prediction, StagecutError, short_bytes, specs
+from stagecut.compiler import BudgetError, Estimator, Partition, Prediction, short_bytes, specs
 from stagecut.compiler.schedules import SPLIT_BACKWARD
 from stagecut.passes.stage_assignment.balance import Chain, best_starts
 from stagecut.passes.stage_assignment.cut_moves import CutMoves
@@ -60,7 +60,7 @@ class Planner:
         outcomes, best = [self._first_try(layout, movable, for_speed) for layout in layouts], None
         fastest = min(outcome.seconds for outcome in outcomes)
         if fastest == math.inf:
-            raise StagecutError(self._no_fit(min(outcomes, key=lambda each: each.prediction.peak), movable))
+            raise BudgetError(self._no_fit(min(outcomes, key=lambda each: each.prediction.peak), movable))
         for layout, outcome in zip(layouts, outcomes, strict=True):
             if outcome.seconds <= fastest * (1 + _WITHIN_REACH):
                 if movable and (for_speed or outcome.layout != layout):

@@ -32,8 +32,16 @@ class Manifest:
     choices: dict[str, Any]
 
 
-def damaged(path: Path, fault: str) -> StagecutError:
-    return StagecutError(f"The checkpoint is damaged: {path} {fault}. Restore it or load an earlier one.")
+class DamagedCheckpoint(StagecutError):
+    #: The file, and what is wrong with it.
+    damage: str
+
+
+def damaged(path: Path, fault: str) -> DamagedCheckpoint:
+    damage = f"{path} {fault}"
+    error = DamagedCheckpoint(f"The checkpoint is damaged: {damage}. Restore it or load an earlier one.")
+    error.damage = damage
+    return error
 
 
 def rank_file(data: Path, rank: int) -> Path:

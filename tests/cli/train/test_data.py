@@ -192,6 +192,9 @@ def test_a_run_resumes_from_the_checkpoint_before_damaged_ones(settings, capsys)
     for said in ("step-4 is missing", "is not a valid manifest", "its checksum.\nResuming after step 1"):
         assert said in printed
     assert_identical(broken, whole)
+    (folder.checkpoint(5) / "stagecut-checkpoint.json").write_text('{"version": 1000}')
+    with pytest.raises(StagecutError, match="Upgrade stagecut"):
+        train(settings(steps=6, **more))
     shutil.rmtree(folder.path / "checkpoints")
     with pytest.raises(StagecutError, match="no whole checkpoint left"):
         train(settings(steps=6, **more))
