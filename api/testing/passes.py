@@ -146,7 +146,7 @@ def _compiled_run(variants: Variants, batch: Any, with_loss: bool) -> list[torch
     microbatch = Microbatch(batch, 1.0)
     with Choice(variants, with_loss) as choice:
         (variant,) = choice.known([microbatch]) or choice.built([microbatch])
-    values = {}
+    values: dict[Any, Any] = {}
     for piece in variant.pieces:
         values |= {node: microbatch.tensors[position] for position, node in piece.batch.items()}
         given = [values[node].clone() if node in piece.overwrites else values[node] for node in piece.inputs]
