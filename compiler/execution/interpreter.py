@@ -75,7 +75,7 @@ class Interpreter:
     def given(self, values: Mapping[Any, Any]) -> "Interpreter":
         """The same, for a microbatch that has these values for each `Given`."""
         bound = copy.copy(self)
-        bound._given = values
+        bound._given = {**(self._given or {}), **values}
         return bound
 
     def prepare(self) -> list[Any]:
@@ -171,6 +171,8 @@ class _Binder:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
             function = recomputed(function, details, model)
+        if call and call.line and call.line.call.counts_targets and not as_graph:
+            function = functools.partial(_observed, call.line, function)
         if call and details.offloaded and self.environment.device.type == "cuda":
             # Around the recomputation, so that it gets the inputs which that keeps.
             holders = {model.get_submodule(name.rpartition(".")[0]) for name in call.parameters}
@@ -258,6 +260,11 @@ def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwa
     if moments := GIVEN.get().get(Moments):
         moments.reach(line)
     return function(*args, **kwargs)
+
+
+def _observed(line: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with GIVEN.get().get(line, contextlib.nullcontext()):
+        return function(*args, **kwargs)
 
 
 def _state_copied(tensor: torch.Tensor) -> torch.Tensor:

@@ -166,7 +166,7 @@ class OperationRecorder(TorchFunctionMode):
             self._fix_shape(inputs[0])
         expressions = [trace.expression(tensor) for tensor in inputs]
         if func in CLASS_LOSSES:
-            self._note_targets(line, func, args, kwargs, inputs)
+            self._note_targets(line, args, kwargs, inputs)
         if func in READS and inputs and (read := trace.tracked(inputs[0]).nodes.get(trace.frame)):
             info(read).read_on_host = True
         unread = _unread(func, name, len(inputs))
@@ -377,9 +377,7 @@ class OperationRecorder(TorchFunctionMode):
         ]
         return result, (guard if all(selectors or expressions) else None,)
 
-    def _note_targets(
-        self, line: Line, loss: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]
-    ) -> None:
+    def _note_targets(self, line: Line, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> None:
         """The host counts them from the recorded values, so those must not vary."""
         trace = self.trace
         real = {
@@ -388,7 +386,7 @@ class OperationRecorder(TorchFunctionMode):
             if role.outside is not None
         }
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
-        if found := targets_of(loss, args, kwargs, trace.expression, len(trace.guards)):
+        if found := targets_of(line, args, kwargs, trace.expression, len(trace.guards)):
             trace.targets.append(found)
             for each in line.parent.outward() if line.parent else ():
                 each.call.counts_targets = True

@@ -45,6 +45,7 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
             return fake
         real = values_for(fake, fake.device)
         trace.attributes.stands_for(real, fake)
+        trace.set_expression(real, trace.expression(fake))  # So that its targets can be counted.
         return real
 
     def values_for(fake: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.private.dispatch import FakeTensor
 
 CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
@@ -21,23 +23,45 @@ class Targets:
     is_mean: bool
     #: How many of the trace's guards came before it. `labels` may hold only under those.
     guards: int
+    line: Line
 
     def count(self, batch: Sequence[torch.Tensor]) -> float:
         """What a mean divides by."""
-        labels = self.labels.evaluate(batch, {})
-        counted = labels != self.ignored
-        if self.class_weights is None:
-            return float(counted.sum())
-        return float(self.class_weights.evaluate(batch, {}).double()[labels[counted].long()].sum())
+        weights = self.class_weights and self.class_weights.evaluate(batch, {})
+        return float(divisor(self.labels.evaluate(batch, {}), self.ignored, weights))
+
+    def numbers(self) -> set[float]:
+        """The Python numbers that the count was made from."""
+        found: set[float] = {self.ignored}
+        pending = [self.labels]
+        for each in pending:
+            found.update(item for item in leaves(each.layout) if type(item) in (int, float))
+            pending += (part for part in each.parts if part not in pending)
+        return found
+
+
+def divisor(labels: torch.Tensor, ignored: int, class_weights: torch.Tensor | None) -> torch.Tensor:
+    counted = labels != ignored
+    if class_weights is None:
+        return counted.sum()
+    return (class_weights.detach().double()[labels.long() * counted] * counted).sum()
+
+
+def loss_arguments(loss: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    bound = inspect.signature(loss).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def targets_of(
-    loss: Any, args: Any, kwargs: Any, expression_of: Callable[[torch.Tensor], Expression | None], guards: int
+    line: Line,
+    args: Any,
+    kwargs: Any,
+    expression_of: Callable[[torch.Tensor], Expression | None],
+    guards: int,
 ) -> Targets | None:
     """For a call of one of `CLASS_LOSSES`, if its labels are class indices that follow from the batch."""
-    bound = inspect.signature(loss).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
+    given = loss_arguments(line.target, args, kwargs)
     labels, weights = expression_of(given["target"]), given["weight"]
     if labels is None or not labels.uses_batch or given["target"].is_floating_point():
         return None
@@ -45,4 +69,4 @@ def targets_of(
     if weights is not None and not isinstance(weights, FakeTensor):
         class_weights = Expression.of(weights.cpu)
     is_mean = given["reduction"] == "mean" and False not in (given["size_average"], given["reduce"])
-    return Targets(labels, given["ignore_index"], class_weights, is_mean, guards)
+    return Targets(labels, given["ignore_index"], class_weights, is_mean, guards, line)

@@ -30,6 +30,7 @@ from stagecut.runtime.batches import Microbatch, checksum, digest
 from stagecut.runtime.programs.block_settings import BlockSettings
 from stagecut.runtime.programs.library_settings import LibrarySettings
 from stagecut.runtime.programs.parties import Parties
+from stagecut.runtime.programs.recounts import TargetSettings, leaf_that_hides
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
 _RESTLESS = 3
@@ -67,7 +68,12 @@ class Check:
         #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
         self._fallback: tuple[Journal, Any] | None = None
         self.direct(follow_leaks=False)
-        self._settings = BlockSettings(self.script), LibrarySettings(self.script, self._skeleton)
+        self._settings: list[Any] = [BlockSettings(self.script), LibrarySettings(self.script, self._skeleton)]
+        targets = ir.lowered.targets if self._objective.targets is None else None
+        #: The leaf that makes the counted labels, if no rehearsal sees that.
+        self.hides_targets = targets and leaf_that_hides(targets, self.script)
+        if targets and self.hides_targets:
+            self._settings.append(TargetSettings(targets, self.script))
 
     def direct(self, follow_leaks: bool) -> None:
         """With `follow_leaks`, also into blocks that leave values for their callers by the side."""

@@ -18,6 +18,7 @@ from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.parties import runs_in_turns
+from stagecut.runtime.programs.recounts import Recount, require_right_weights
 from stagecut.runtime.programs.variants import Variant, Variants
 
 #: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
@@ -43,6 +44,7 @@ class Choice:
         self._cause: str | None = None
         self._failed: Outcome | None = None
         self._to_audit: dict[Check, tuple[Outcome, Microbatch]] = {}
+        self._recounts: list[Recount] = []
 
     def __enter__(self) -> Self:
         return self
@@ -65,14 +67,15 @@ class Choice:
             if (checked := self._find(each)) is None:
                 return None
             found.append(checked)
-        return self._bound(found)
+        return self._recounted(microbatches, self._bound(found))
 
     def built(self, microbatches: list[Microbatch]) -> list[Variant]:
         """Starts over, and lowers where it has to."""
         while True:
             self._undo()
             try:
-                return self._bound([self._find(each) or self._lower(each) for each in microbatches])
+                found = [self._find(each) or self._lower(each) for each in microbatches]
+                return self._recounted(microbatches, self._bound(found))
             except _Outdated:
                 self._steady.clear()
 
@@ -89,6 +92,7 @@ class Choice:
             audit.verify()
         for check in checks:
             check.parties.verify(functools.partial(runs_in_turns, steps))
+        require_right_weights(self._recounts, self._variants.has_replicas)
 
     def _undo(self) -> None:
         while self._done:
@@ -233,8 +237,14 @@ class Choice:
                 variant = replace(
                     variant, digest=digest((variant.digest, variant.check.value_digest(outcome)))
                 )
-            if given:
-                interpreters = {index: each.given(given) for index, each in variant.interpreters.items()}
-                variant = replace(variant, interpreters=interpreters)
-            bound[id(outcome)] = variant
+            bound[id(outcome)] = variant.given(given) if given else variant
         return [bound[id(outcome)] for _, outcome in found]
+
+    def _recounted(self, microbatches: list[Microbatch], variants: list[Variant]) -> list[Variant]:
+        """Each program with a watch on the targets, if their count may be stale."""
+        self._recounts = []
+        for place, (microbatch, variant) in enumerate(zip(microbatches, variants, strict=True)):
+            if (leaf := variant.check.hides_targets) and variant.targets and not microbatch.is_weighed:
+                self._recounts.append(recount := Recount(variant.targets, microbatch))
+                variants[place] = variant.given({leaf: recount})
+        return variants

@@ -1,8 +1,8 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
@@ -59,6 +59,12 @@ class Variant:
     def result_specs(self) -> list[TensorSpec]:
         return [spec_of(node) for node in self.pieces[-1].results]
 
+    def given(self, values: Mapping[Any, Any]) -> "Variant":
+        """The same, for a microbatch that has these values too."""
+        return replace(
+            self, interpreters={index: each.given(values) for index, each in self.interpreters.items()}
+        )
+
 
 class Variants:
     def __init__(
@@ -71,6 +77,7 @@ class Variants:
         self.lessons, self.authors = compilation.lessons, compilation.skeleton.authors
         self.recurrence = Recurrence()
         self.has_peers = self._mesh.world_size > self._mesh.replicas
+        self.has_replicas = self._mesh.replicas > 1
 
     def mode(self) -> Hashable:
         """What decides how the blocks were lowered, and so what no rehearsal sees."""
