@@ -63,7 +63,8 @@ class Interpreter:
         invariant: Collection[fx.Node] = (),
         copies: Collection[fx.Node] = (),
     ) -> None:
-        binder = _Binder(environment, context, {*inputs, *nodes}, set(outputs), weights)
+        changing = frozenset(name for node in nodes for name in info(node).effects.state)
+        binder = _Binder(environment, context, {*inputs, *nodes}, set(outputs), weights, changing=changing)
         early = [node for node in nodes if node in invariant]
         late = [node for node in nodes if node not in invariant]
         self._first = binder.generate([], early, early)
@@ -127,6 +128,8 @@ class _Binder:
     exported: Collection[fx.Node | None] = ()
     weights: tuple[Weights, int] | None = None
     nested: bool = False
+    #: The state that the piece writes to.
+    changing: frozenset[str] = frozenset()
 
     def generate(
         self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
@@ -144,7 +147,9 @@ class _Binder:
         inputs = body.find_nodes(op="placeholder")
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         context = replace(info(node).context, recompute=recompute or self.context.recompute)
-        binder = _Binder(self.environment, context, {*inputs, *nodes}, set(outputs), nested=True)
+        binder = _Binder(
+            self.environment, context, {*inputs, *nodes}, set(outputs), nested=True, changing=self.changing
+        )
         return binder.generate(inputs, nodes, outputs if call.flat else outputs[0])
 
     def _statement(self, node: fx.Node) -> Statement:
@@ -170,7 +175,7 @@ class _Binder:
         if call and call.line and call.script.written and not as_graph:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
-            function = recomputed(function, details, model)
+            function = recomputed(function, details, model, self.changing)
         if call and call.line and call.line.call.counts_targets and not as_graph:
             function = functools.partial(_observed, call.line, function)
         if call and details.offloaded and self.environment.device.type == "cuda":

@@ -22,6 +22,7 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         for place, each in enumerate(tensor_inputs(node))
         if len(each.users) > 1 and not specs(each)[0].requires_grad and place not in info(node).effects.writes
     ]
+    by_value = line.call.guesses and "data" in line.call.all_names
     # Anything else that it returns has made its caller a leaf, or is rehearsed.
     compares_values = bool(line.call.opaque)
     expected = _outline(line.result, compares_values)
@@ -31,9 +32,11 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
 
     def state_of(arguments: Any) -> Any:
         tensors, layout = flatten(arguments)
-        versions = [
+        versions: list[float] = [
             version_of(each) for at, each in enumerate(tensors) if at in shared and not each.is_inference()
         ]
+        # A write through `.data` leaves the version as it is.
+        versions += [tensors[at].sum().nan_to_num().item() for at in shared if at < len(tensors) and by_value]
         return layout_key(layout), [list(map(id, attributes_of(each))) for each in objects], versions
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -40,11 +40,13 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         for index, side_output in enumerate(call.side_outputs)
     ]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]
+    counted = [each for each in side_outputs if each and each.count is not None]
     # The IR has the shapes of index 0, and other ranks may have smaller ones.
     has_fixed_shapes = is_unsure and not info(node).varies
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
+        before = [{id(tensor): tensor for tensor in _stored(model, each)} for each in counted]
         result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
         tensors = _tensors_of(result)
         fits = len(tensors) == call.returned and (
@@ -62,6 +64,16 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
                 f"values that change: return the same each time, or make its caller "
                 f"({info(node).origin.source}) a leaf, with LeafFusion(leaves=[...])."
             )
+        for each, old in zip(counted, before, strict=True):
+            new = [tensor for tensor in _stored(model, each) if id(tensor) not in old]
+            count = len(seen[each.path]) if each.kind == "output" else len(new) or each.count
+            if count != each.count:
+                what = f"called {each.path}" if each.kind == "output" else f"stored a tensor in {each.key}"
+                raise StagecutError(
+                    f"{call.path} {what} {count} time(s) in a branch that lowering did not take, and "
+                    f"{each.count} before, so its caller ({info(node).origin.source}) may get the wrong one. "
+                    "Return the tensor, or keep it in an attribute of its own."
+                )
         if not call.flat:
             return result
         return (
@@ -119,6 +131,13 @@ def _watching(model: nn.Module, seen: dict[str, list[Any]], callee: Any, args: A
 
 def _appender(outputs: list[Any]) -> Callable[..., None]:
     return lambda module, args, output: outputs.append(output)
+
+
+def _stored(model: nn.Module, side_output: SideOutput) -> list[torch.Tensor]:
+    is_attribute = side_output.kind == "attribute"
+    return (
+        tensors_in(vars(model.get_submodule(side_output.path)).get(side_output.key)) if is_attribute else []
+    )
 
 
 def _read(side_output: SideOutput, model: nn.Module, seen: dict[str, list[Any]], arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """Runs a call without keeping its activations, so that nobody can tell that it runs twice."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,18 +18,26 @@ _ABSENT = object()
 _Site = tuple[dict[str, Any], str]
 
 
-def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module) -> Callable[..., Any]:
+def recomputed(
+    function: Callable[..., Any], details: NodeInfo, model: nn.Module, changing: Collection[str]
+) -> Callable[..., Any]:
+    """`changing` names the state that any node of the piece writes to."""
     effects, call = details.effects, details.call
     assert call is not None
-    sites = [site for name in effects.state if (site := _site(model, name))]
     has_generator = any(name.startswith("<generator") for name in effects.state)
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
     watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
-    watches = watches or (bool(inside) and call.line.call.depends_on_state)
+    # A branch on values may change what lowering did not see it change.
+    recorded = [each for line in inside if line.call for each in _recorded(line, call.script)]
+    branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
+    watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
+    names = [*effects.state, *(name for name in effects.reads if name in changing and name[0] != "<")]
+    names += [name for name, _ in model.get_submodule(call.path).named_buffers(call.path)] if branches else ()
+    sites = [site for name in dict.fromkeys(names) if (site := _site(model, name))]
     #: What it writes to other than buffers and attributes: weights, and tensors outside the model.
     weights = [name for name in effects.state if not _site(model, name)]
     outside = {f"<tensor {id(role.outside)}>": role.outside for line in inside for role in line.inputs}
-    outside = {name: each for name, each in outside.items() if name in effects.state}
+    outside = {name: each for name, each in outside.items() if name in (*effects.state, *changing)}
     modules = list(model.get_submodule(call.path).modules()) if watches else []
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -64,6 +72,12 @@ def recomputed(function: Callable[..., Any], details: NodeInfo, model: nn.Module
         return checkpoint(attempt, *overwritable(tensors), use_reentrant=False)
 
     return run
+
+
+def _recorded(line: Any, script: Any) -> list[Any]:
+    """The calls whose recordings say what this one does."""
+    original = line.call.original
+    return [each for each in script.lines[original.index : original.end] if each.call] if original else [line]
 
 
 @contextlib.contextmanager

@@ -119,11 +119,15 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
             forbid(node, last_user(node), f"the shape of {node.name} differs between ranks")
         inputs = tensor_inputs(node) if details.effects.writes or details.effects.hooks else []
         for position in details.effects.writes:
-            for view in views[flow.memory_of(inputs[position])]:
-                if order[last_user(view)] > order[node]:
-                    forbid(
-                        view, node, f"{node.name} ({details.origin.source}) writes to {view.name} in place"
-                    )
+            aliases = views[flow.memory_of(inputs[position])]
+            for view in (each for each in aliases if order[last_user(each)] > order[node]):
+                reason = f"{node.name} ({details.origin.source}) writes to {view.name} in place"
+                # One that crosses alone takes the memory along. Two would arrive apart.
+                for other in (each for each in aliases if each is not view):
+                    first, last = max(view, other, key=order.__getitem__), last_user(other)
+                    forbid(first, min(last, node, key=order.__getitem__), reason)
+                if inputs[position] is view or inputs[position] in flow.rematerialised:
+                    forbid(view, node, reason)
         if flow.is_written(node) and node not in flow.rematerialised:
             views[flow.memory_of(node)].append(node)
         for position in details.effects.hooks:

@@ -152,6 +152,8 @@ class SideOutput:
     path: str = ""
     #: The number of the module's call, or the attribute's name.
     key: Any = None
+    #: If a branch on values may move it: how often the module is called, or how many tensors are stored.
+    count: int | None = None
 
 
 @dataclass(frozen=True)

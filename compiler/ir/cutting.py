@@ -74,6 +74,11 @@ def cut_as_pinned(ir: Cuttable) -> None:
                 f"this batch runs {group.path} after {groups[group.index - 1].path}, which the plan has put "
                 "in a later piece. Keep the order of the blocks the same in every call, or use one stage."
             )
+        if pieces[-1] > pieces[-2] and group.no_cut:
+            raise StagecutError(
+                f"the plan cuts before {group.path}, but in this step {group.no_cut}. Use a new tensor for "
+                "each part of the model, or cut elsewhere."
+            )
     _mark(ir, groups, pieces[1:])
 
 

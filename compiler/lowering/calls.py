@@ -20,12 +20,12 @@ from stagecut.compiler.graph.nodes import (
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.script import UNSHARE, Line
+from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import Given, Slot, flatten, unflatten
+from stagecut.compiler.structure import Given, Slot, flatten, tensors_in, unflatten
 
 
 @dataclass
@@ -208,12 +208,14 @@ class CallRecorder:
         """
         inputs, layout = flatten((args, kwargs), closures)
         scribe, line = self.trace.scribe, None
+        backward: BackwardCode = []
         if cue is not None:
             name = LOSS if cue == LOSS else function.__self__.__name__
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
             scribe.enter(line, function)
             if cue != LOSS:
-                scribe.leave_for_backward(function.__self__.backward)
+                backward += function.__self__.backward, *leaves(layout)
+                scribe.leave_for_backward(backward)
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
@@ -221,6 +223,9 @@ class CallRecorder:
             # A custom function saves its tensors after its last torch call.
             saved = Cost(saved_bytes=self.trace.observer.take().cost.saved_bytes)
             needs_graph = False
+            for each in tensors_in(result) if backward else ():
+                # The context may have objects that were no arguments.
+                backward.extend(leaves(flatten(getattr(each.grad_fn, "__dict__", None))[1]))
             if line:
                 scribe.note_changes()
                 scribe.leave(line)

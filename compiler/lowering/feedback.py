@@ -11,7 +11,10 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Lessons, Line, Script
 from stagecut.compiler.python_state.names import ASSIGNS
 
-IN_THE_LOOP = "Have that code write to a place of its own, and copy from there in the training loop."
+IN_THE_LOOP = (
+    "Have that code write to a place of its own, and copy from there in the training loop. pipe.gather gives "
+    "every rank the value of the one that ran it."
+)
 
 
 def learn_from_feedback(script: Script, lessons: Lessons) -> None:
@@ -21,7 +24,7 @@ def learn_from_feedback(script: Script, lessons: Lessons) -> None:
     own = [line for line in script.calls() if line.call.names]
     readers = [line for line in own if not line.is_in_leaf]
     reach = functools.cache(lambda line: Reach.of(line, script))
-    writers: list[tuple[Line | None, Reach]] = [(None, Reach(script, (), script.in_backward))]
+    writers: list[tuple[Line | None, Reach]] = [(None, Reach.of_backward(script.in_backward, script))]
     writers += [(line, reach(line)) for line in own if readers and line.is_in_leaf and not line.call.original]
     for writer, writing in writers:
         seen = script.written if writer else set()

@@ -249,6 +249,7 @@ class FunctionWatcher:
             trace.recompute_depth -= 1
             if not (line and torch.is_grad_enabled()):
                 return
+            line.call.checkpoints = True
             line.call.checkpointed += differences(before)
             for node in itertools.islice(reversed(caller.graph.nodes), len(caller.graph.nodes) - known):
                 for name in filter(self._is_buffer, info(node).effects.state):
@@ -266,6 +267,7 @@ class FunctionWatcher:
     def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """Only its results get a gradient, and no value that leaves it by the side."""
         trace, known, hid_modes = self.trace, len(self.trace.frame.values), self.trace.hides_modes
+        trace.scribe.script.reenters = True
 
         def detach_the_rest(result: Any) -> None:
             trace.hides_modes = hid_modes

@@ -113,9 +113,11 @@ class Session:
                 self.calls, setting.objective.conventions, setting.real
             )
             self.hooks = HookRecorder(self.calls)
-        self.backward_hooks = [hook for each in skeleton.modules.values() for hook in backward_hooks(each)]
+        self.backward_hooks = [
+            [hook, each] for each in skeleton.modules.values() for hook in backward_hooks(each)
+        ]
         for parameter in skeleton.model.parameters():
-            self.backward_hooks += (gradient_hooks(parameter) or {}).values()
+            self.backward_hooks += ([hook] for hook in (gradient_hooks(parameter) or {}).values())
         #: How the host gets the value of each buffer and tensor attribute.
         self.state_expressions: dict[str, Expression] = {}
         for name in self.fake_model.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:

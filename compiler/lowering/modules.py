@@ -203,8 +203,9 @@ class ModuleRecorder:
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace
-        if backward_hooks(module):
+        for hook in backward_hooks(module):
             frame.give_up("it has backward hooks")
+            trace.scribe.leave_for_backward([hook, module])
         if routed:
             frame.give_up(_ROUTES)
             if self._conventions.experts_keep_shape(module) and not trace.running_for_real:

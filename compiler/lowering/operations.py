@@ -12,7 +12,7 @@ from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.execution.mirrored import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook, is_pending
-from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, removable
+from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
@@ -97,12 +97,15 @@ class OperationRecorder(TorchFunctionMode):
             is_inner = count_dispatch_modes() < 2
             if func is torch.ops.aten.lift_fresh.default and is_inner:
                 return args[0]
-            captured = self._captured(args[1]) if func is add_hook else []
+            captured = self._captured(hook := args[1]) if func is add_hook else []
             if func is add_hook:
                 args = (args[0], _no_hook)
             inputs, layout = flatten((args, kwargs))
             seen = flatten(((*args, *captured), kwargs)) if captured else (inputs, layout)
             line = scribe.line("torch", func, name, source_line(), seen[1], seen[0])
+            if func is add_hook:
+                scribe.leave_for_backward([hook])
+                scribe.script.tensor_hooks[leaves(line.arguments)[1]] = [hook]
             if is_inner:
                 scribe.script.lines.pop()
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):
@@ -121,7 +124,6 @@ class OperationRecorder(TorchFunctionMode):
     def _captured(self, hook: Any) -> list[torch.Tensor]:
         """The values of this run that a hook will read in the backward pass."""
         trace = self.trace
-        trace.scribe.leave_for_backward(hook)
         held = [each for each in captured_by(hook) if isinstance(each, FakeTensor)]
         return [each for each in held if not (role := trace.scribe.role(each)).name and role.outside is None]
 
@@ -207,10 +209,10 @@ class OperationRecorder(TorchFunctionMode):
                 each.specialised = True
         trace.writes.update(observed.written)
         self._state.after(line, name, inputs, result, observed.written)
-        is_as_before = (
-            name == "requires_grad_" and line.inputs[0].name and trained == [inputs[0].requires_grad]
-        )
-        if name in _CHANGES_AUTOGRAD and not is_as_before:
+        switched = line.inputs[0].name if name == "requires_grad_" else None
+        if switched and trained != [inputs[0].requires_grad]:
+            trace.scribe.lessons.switched.add(switched)
+        if name in _CHANGES_AUTOGRAD and (not switched or switched in trace.scribe.lessons.switched):
             observed.written.add(storage_id(inputs[0]))
         if func is add_hook:
             observed.written.add(~storage_id(inputs[0]))
@@ -279,6 +281,7 @@ class OperationRecorder(TorchFunctionMode):
         is_pure = not (effects.random or effects.state or effects.hooks) and all(
             role.pure for role in sources
         )
+        self._state.note_filling(inputs, effects.writes, is_pure)
         trace.scribe.keep_results(line, trace.scribe.answer(line, result, is_pure))
         if owner is not None and of_owner and effects.writes == (0,):
             self._write_through(line, inputs[0], owner, of_owner)

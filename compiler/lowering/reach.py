@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
@@ -21,12 +21,16 @@ from stagecut.compiler.structure import Given
 
 
 class Reach:
-    def __init__(self, script: Script, functions: Iterable[Any], roots: Iterable[Any]) -> None:
-        """`functions` are pairs of code and globals."""
+    def __init__(
+        self, script: Script, functions: Iterable[Any], roots: Iterable[Any], without: Iterable[Any] = ()
+    ) -> None:
+        """`functions` are pairs of code and globals. It does not look ahead into the code in `without`."""
         self._script = script
         self._journal = Journal(script.authors, script.lessons.rewritten, looks_ahead=True)
+        for code in without:
+            self._journal.pass_over(code)
         for code, space in functions:
-            self._journal.expect(code, space)
+            self._journal.expect_with_nested(code, space)
         for root in roots:
             self._journal.watch(root, "root")
 
@@ -34,6 +38,13 @@ class Reach:
     def of(cls, line: Line, script: Script) -> "Reach":
         shared = line.call.original
         return cls._of([line], script.lines[shared.index : shared.end] if shared else [line], script)
+
+    @classmethod
+    def of_backward(cls, code: Sequence[BackwardCode], script: Script) -> "Reach":
+        reach = cls(script, (), (function for function, *_ in code))
+        for value in (value for _, *handed in code for value in handed if reach.names):
+            reach._journal.watch(value, "")
+        return reach
 
     @classmethod
     def of_all(cls, calls: Iterable[Line], script: Script) -> "Reach":
@@ -51,7 +62,8 @@ class Reach:
         }
         values = [each for line in calls for each in (line.call.callee, *leaves(line.arguments))]
         roots = [each.example if isinstance(each, Given) else each for each in values]
-        return cls(script, functions.items(), roots if functions else [])
+        hooks = {getattr(each[0], "__code__", None) for each in script.in_backward}
+        return cls(script, functions.items(), roots if functions else [], hooks)
 
     @property
     def names(self) -> set[str]:
@@ -63,11 +75,10 @@ class Reach:
     def watches(self, holder: Holder) -> bool:
         return self._journal.watches(holder)
 
-    def holders(self) -> dict[Any, Holder]:
-        """Leaves out the tables of buffers, which `tensors` has."""
-        return {
-            key: each for key, each in self._journal.holders().items() if not self._journal.is_buffers(each)
-        }
+    def holders(self, with_buffers: bool = False) -> dict[Any, Holder]:
+        """By default without the tables of buffers, which `tensors` has."""
+        found = self._journal.holders().items()
+        return {key: each for key, each in found if with_buffers or not self._journal.is_buffers(each)}
 
     def tensors(self) -> Iterator[tuple[str, str, Callable[[], Any]]]:
         """The lasting tensors that it names: the graph's name for each, the user's, and a getter."""

@@ -2,6 +2,8 @@
 
 import functools
 import types
+import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -9,15 +11,16 @@ import torch
 from torch import fx
 
 from stagecut.compiler.errors import Unsupported
-from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, join_path
+from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.local_objects import LocalObjects
-from stagecut.compiler.lowering.script import CallFacts, Lessons, Line, Role, Script, modes
+from stagecut.compiler.lowering.script import BackwardCode, CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.holders import LibraryAttribute
 from stagecut.compiler.python_state.ledger import Change
@@ -37,6 +40,7 @@ class Tracing(Protocol):
     frame: Frame
     whole: dict[str, str]
     hides_modes: bool
+    writes: Counter[int]
 
     def frames(self) -> Iterator[Frame]: ...
     def forbid_reuse(self) -> None: ...
@@ -68,6 +72,8 @@ class Scribe:
         self.script.functions = self.journal.entered
         #: For a call that has turned a tensor into text: its frame, the line, and the output until then.
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
+        #: Each `keep` node's frame and tensor, and how often that had been written to.
+        self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
         #: The module or function call in progress.
         self.current: Line | None = None
 
@@ -98,10 +104,10 @@ class Scribe:
             line.call.shows_tensor = True
             self._shown.setdefault(line, (self._trace.frame, self._trace.own_line(), self.output.count))
 
-    def leave_for_backward(self, function: Any) -> None:
-        self.script.in_backward.append(function)
+    def leave_for_backward(self, code: BackwardCode) -> None:
+        self.script.in_backward.append(code)
         if self.current:
-            self.current.call.in_backward.append(function)
+            self.current.call.in_backward.append(code)
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
@@ -192,6 +198,13 @@ class Scribe:
             each.specialised = True
 
     def keep_results(self, line: Line, tensors: Sequence[torch.Tensor]) -> None:
+        trace = self._trace
+        for node, (frame, reference, writes) in list(self._keeps.items()):
+            # It must come after the last write, which may be on a later stage.
+            if frame is trace.frame and (tensor := reference()) is not None and self._writes(tensor) > writes:
+                del self._keeps[node]
+                self._emit_keep(node.args[0], tensor, info(node))
+                node.graph.erase_node(node)
         if line.site in self.lessons.kept:
             self.keep(line, tensors)
 
@@ -203,7 +216,15 @@ class Scribe:
             line.kept += ((self.role(tensor), given),)
             name = join_path(trace.frame.origin.path, f"<kept {line.index} {len(line.kept)}>")
             details = NodeInfo(trace.origin(), (), Effects(state=(name,)), trace.context())
-            trace.emit("call_function", keep, (given, trace.node_for(tensor)), {}, details)
+            self._emit_keep(given, tensor, details)
+
+    def _emit_keep(self, given: Any, tensor: torch.Tensor, details: NodeInfo) -> None:
+        trace = self._trace
+        node = trace.emit("call_function", keep, (given, trace.node_for(tensor)), {}, details)
+        self._keeps[node] = trace.frame, weakref.ref(tensor), self._writes(tensor)
+
+    def _writes(self, tensor: torch.Tensor) -> int:
+        return self._trace.writes[storage_id(tensor)]
 
     def enter(self, line: Line, callee: Any) -> None:
         self.note_changes()

@@ -24,6 +24,8 @@ from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
 Site = tuple[str, str, str]
+#: A function that runs in the backward pass, then the objects that it will be handed.
+BackwardCode = list[Any]
 #: The target of the line for the user's loss function, and of the last line, which holds the result.
 RESULT = "the result"
 #: Ways out, for what keeps a module whole.
@@ -47,6 +49,8 @@ class Lessons:
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
     changing: set[str] = field(default_factory=set)
+    #: Weights whose `requires_grad` forward changes, so that another microbatch may find either value.
+    switched: set[str] = field(default_factory=set)
     #: The sites of each run that was repeated, and did not read what it had kept. Other shapes would not.
     studied: set[frozenset[Site]] = field(default_factory=set)
     #: The user's functions that have been shown to do the same in two lowerings.
@@ -79,7 +83,7 @@ class Lessons:
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
-        outdating += len(self.comparing)
+        outdating += len(self.comparing) + len(self.switched)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 
@@ -168,7 +172,9 @@ class CallFacts:
     #: It turns a tensor that has no values into text.
     shows_tensor: bool = False
     #: The hooks and custom functions that it leaves for the backward pass.
-    in_backward: list[Any] = field(default_factory=list)
+    in_backward: list[BackwardCode] = field(default_factory=list)
+    #: It calls torch's `checkpoint`, so some of its code runs again in the backward pass.
+    checkpoints: bool = False
     #: If it cannot be opened, those of its arguments that this run has made.
     local_objects: list[Any] = field(default_factory=list)
     #: What changed, also in the calls inside, while it was in torch's `checkpoint`.
@@ -219,9 +225,15 @@ class Script:
     #: Whether it writes to a numpy array, which each microbatch then needs a copy of.
     writes_arrays: bool = False
     #: The hooks and custom functions that will run in the backward pass.
-    in_backward: list[Any] = field(default_factory=list)
+    in_backward: list[BackwardCode] = field(default_factory=list)
+    #: Those that are hooks on tensors, by the input of the graph that each is.
+    tensor_hooks: dict[Given, BackwardCode] = field(default_factory=dict)
     #: The weights that it writes to or sets a hook on, with the line.
     written_weights: dict[str, str] = field(default_factory=dict)
+    #: The tensors that began as constants, and were then written to.
+    filled: set[Role] = field(default_factory=set)
+    #: Whether it uses a reentrant checkpoint, which has a backward pass of its own.
+    reenters: bool = False
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
     #: Whether it has code that changes state which it was not seen to change.

@@ -42,7 +42,8 @@ class Sharing:
         self._again = {(each.holder, each.key) for each in later}
         first.written |= {name for each in later for name in each.names}
         self._reach = functools.cache(lambda line: Reach.of(line, first))
-        self._backward = Reach(first, (), first.in_backward)
+        self._backward = Reach.of_backward(first.in_backward, first)
+        self._left_by = functools.cache(lambda line: Reach.of_backward(line.call.in_backward, first))
 
     def learn(self) -> None:
         for writer in self._calls:
@@ -91,9 +92,10 @@ class Sharing:
                 return
             if holds_fakes(change) and not writer.is_in_leaf:
                 _rehearse(writer, self._calls[0], lessons)
-        if is_state and writer.target != LOSS and self._backward.sees(change):
+        is_read = self._backward.sees(change) and (is_state or self._backward.depends_on(change.names))
+        for reader in self._backward_readers(writer, change) if is_read and writer.target != LOSS else ():
             cause = f"it changes {name}, which the backward pass reads"
-            self._keep_whole(writer, writer, change.names, cause, _CAPTURE)
+            self._keep_whole(writer, reader, change.names, cause, _CAPTURE)
         if holds_fakes(change):
             self._learn_of_tensors(writer, change, name)
             return
@@ -124,6 +126,21 @@ class Sharing:
             if reader is not writer and self._may_read(reader, change):
                 self._pair(writer, reader, change, name)
 
+    def _backward_readers(self, writer: Line, change: Change) -> list[Line]:
+        """The calls that must run with the writer. A hook that has a nearer one means that one's entry."""
+        others = [
+            line
+            for line in self._calls
+            for each in line.call.changes
+            if each.names & change.names and (each.key is None or each.place != change.place)
+        ]
+        readers = [writer]
+        for line in self._calls:
+            if line.call.in_backward and self._left_by(line).sees(change):
+                around = (each for each in line.outward() if any(map(each.holds, (writer, *others))))
+                readers += [line] * next(around, line).holds(writer)
+        return readers
+
     def _is_handed_on(self, writer: Line, change: Change) -> bool:
         """Whether calls go on from each other's change, as blocks do that number themselves."""
         if not (_replaces_something(change) or ("len" in writer.call.names and not writer.is_in_leaf)):
@@ -149,12 +166,21 @@ class Sharing:
                 is_cut_short = any(each.guessed for each in self._script.lines[line.index : line.end])
                 if is_cut_short and not self._only_writes(line, change, True):
                     self._lessons.rehearsed.add(LOSS)
+            elif line.call.guesses and self._may_read_unseen(line, writer, change):
+                cause = f"code in it may read {name} in a branch on values"
+                self._keep_whole(line, writer, change.names, cause, "Pass the tensor as an argument.")
             elif change.is_log and line.holds(writer) and line is not writer and self._clears(line, change):
                 if not _is_in_leaf(writer):
                     _rehearse(writer, line, self._lessons)
                 elif self._reach(line).only_fills(change, may_clear=True):
                     cause = f"it clears {name}, which a leaf in it fills"
                     self._keep_whole(line, writer, change.names, cause, UNSHARE)
+
+    def _may_read_unseen(self, line: Line, writer: Line, change: Change) -> bool:
+        is_apart = not (line.holds(writer) or writer.holds(line))
+        if not (is_apart and self._may_read(line, change)) or self._only_writes(line, change, True):
+            return False
+        return self._reach(line).depends_on(change.names)
 
     def _clears(self, line: Line, change: Change) -> bool:
         later = (each for other in self._second if other.target == line.target for each in other.call.changes)
@@ -185,13 +211,14 @@ class Sharing:
         )
 
     def _may_read(self, line: Line, change: Change) -> bool:
-        """A call that writes to another place of the same name means its own."""
+        """A call that writes to another module's attribute or container of that name means its own."""
         if not line.call.names:
             return False
         places = {each.holder for each in line.call.changes if each.names & change.names}
         if change.holder in places:
             return True
-        return not places and self._reach(line).sees(change)
+        is_below = id(change.holder.value) in self._journal.owners or change.key is None
+        return not (places and is_below) and self._reach(line).sees(change)
 
     def _pair(self, writer: Line, reader: Line, change: Change, name: str) -> None:
         apart = [
@@ -227,7 +254,7 @@ class Sharing:
 
 def learn_from_backward(script: Script, lessons: Lessons) -> None:
     """What a hook assigns in one microbatch's backward pass, the next one's forward must see."""
-    assigned = Reach(script, (), script.in_backward).assigns() if script.in_backward else set()
+    assigned = Reach.of_backward(script.in_backward, script).assigns()
     for line in script.calls():
         read = {name for name in assigned & line.call.names if ASSIGNS + name not in line.call.names}
         held = vars(script.modules[line.target]).keys() & read if line.kind == "module" else ()
@@ -239,14 +266,14 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
 def learn_from_hooks(script: Script, lessons: Lessons) -> None:
     """Hooks that hand each other something in the backward pass must run on one rank."""
     kinds = {
-        (line, getattr(function, "__code__", type(function))): function
+        (line, getattr(code[0], "__code__", type(code[0]))): code
         for line in script.calls()
-        for function in line.call.in_backward
+        for code in line.call.in_backward
         if line.call.names and not line.call.original
     }
     if len({code for _, code in kinds}) < 2:
         return
-    reaches = {key: Reach(script, (), [function]) for key, function in kinds.items()}
+    reaches = {key: Reach.of_backward([code], script) for key, code in kinds.items()}
     for ((writer, code), writing), ((reader, other), reading) in itertools.permutations(reaches.items(), 2):
         for name in sorted(writing.changes() & reading.names) if code is not other else ():
             is_read = reading.depends_on({name}) and not reading.only_fills_named({name}, may_clear=True)

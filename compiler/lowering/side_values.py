@@ -58,22 +58,28 @@ def side_output_finder(
 ) -> Callable[[torch.Tensor], SideOutput | None]:
     """How to get a tensor when the module runs its own forward. `calls[first]` is that call."""
     # Searched once, since a quantised model has a survivor for each layer.
-    in_attributes = functools.cache(lambda: _held_in_attributes(trace, calls[first]))
+    frame = trace.frame
+    guesses = frame.guesses > 0
+    in_attributes = functools.cache(lambda: _held_in_attributes(trace, calls[first], frame))
 
     def find(tensor: torch.Tensor) -> SideOutput | None:
+        # A loop on values may call a child any number of times, and an attribute has the last result.
+        if guesses and (held := in_attributes().get(id(tensor))):
+            return held
         for number, index in trace.tracked(tensor).returned_by:
             if number > first:
                 earlier = calls[first + 1 : number].count(calls[number])
-                return SideOutput("output", index, calls[number], earlier)
-        for index, held in enumerate(tensors_in(arguments)):
-            if held is tensor:
+                count = calls[first + 1 :].count(calls[number]) if guesses else None
+                return SideOutput("output", index, calls[number], earlier, count)
+        for index, each in enumerate(tensors_in(arguments)):
+            if each is tensor:
                 return SideOutput("argument", index)
         return in_attributes().get(id(tensor))
 
     return find
 
 
-def _held_in_attributes(trace: Trace, module: str) -> dict[int, SideOutput]:
+def _held_in_attributes(trace: Trace, module: str, frame: Frame) -> dict[int, SideOutput]:
     """By the tensor's id, its first place in or below the module."""
     found: dict[int, SideOutput] = {}
     for path in trace.fake_model.skeleton.subtree(module):
@@ -81,9 +87,13 @@ def _held_in_attributes(trace: Trace, module: str) -> dict[int, SideOutput]:
             is_filled = isinstance(value, list | tuple | dict) and value
             if (is_filled or isinstance(value, torch.Tensor)) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
+                is_counted = frame.guesses and not isinstance(value, torch.Tensor)
+                made = sum(frame in trace.tracked(each).nodes for each in held_there) if is_counted else None
                 for index, held in enumerate(held_there):
                     # Counted from the end, since a list may grow with every call.
-                    found.setdefault(id(held), SideOutput("attribute", index - len(held_there), path, name))
+                    found.setdefault(
+                        id(held), SideOutput("attribute", index - len(held_there), path, name, made)
+                    )
     return found
 
 

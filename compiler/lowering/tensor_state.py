@@ -7,7 +7,7 @@ import torch
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.script import Line, Role, Script
+from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import VERSION, storage_id
@@ -62,6 +62,19 @@ class TensorState:
                 line,
             )
 
+    def note_filling(self, inputs: list[torch.Tensor], writes: tuple[int, ...], is_pure: bool) -> None:
+        """A constant is none, in any of its views, once it gets values that a rehearsal would not compute."""
+        trace = self._trace
+        for tensor in (inputs[place] for place in writes):
+            role = trace.scribe.role(tensor)
+            if role.pure and not (role.name or role.outside is not None):
+                views = trace.views_of(tensor)
+                # A rehearsal may skip a call that writes to its argument.
+                if not is_pure or any(set(each.nodes) - {trace.frame} for each in views):
+                    for each in filter(None, (each.role for each in views)):
+                        each.pure = False
+                        trace.scribe.script.filled.add(each)
+
     def _shares_memory(self, lender: Frame, line: Line) -> None:
         for frame in (lender, self._trace.frame):
             frame.give_up(f"it writes to memory that a tensor shares with an array ({line.site[1]})")
@@ -75,8 +88,8 @@ class TensorState:
 
 def forbid_early_reads(script: Script, written: set[str]) -> None:
     """A rehearsal may not compute what follows from a tensor that changes during the step."""
-    tainted: set[Role] = set()
-    for line in script.lines if written else ():
+    tainted = set(script.filled)
+    for line in script.lines if written or tainted else ():
         names = {role: role.name or f"<tensor {id(role.outside)}>" for role in line.inputs}
         tainted.update(role for role, name in names.items() if name in written)
         if line.kind == "torch" and not tainted.isdisjoint(line.inputs):

@@ -146,6 +146,11 @@ class Trace:
             found = self._tracked[id(tensor)] = Tracked(weakref.ref(tensor))
         return found
 
+    def views_of(self, tensor: torch.Tensor) -> list[Tracked]:
+        """All living tensors that share its memory, and itself."""
+        storage, found = storage_id(tensor), ((each, each.tensor()) for each in self._tracked.values())
+        return [each for each, other in found if other is not None and storage_id(other) == storage]
+
     def is_outside(self, tensor: torch.Tensor) -> bool:
         """Whether it is a real tensor from elsewhere than the model's state or the batch."""
         return not (self.running_for_real or isinstance(tensor, FakeTensor) or is_transformed(tensor))
@@ -274,7 +279,7 @@ class Trace:
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure:
                 frame.give_up(f"it uses a tensor that this forward call did not make ({self.own_line()})")
-            elif tensor.requires_grad:
+            elif tensor.requires_grad and torch.is_grad_enabled():
                 frame.give_up(f"it trains a tensor that is not one of its parameters ({self.own_line()})")
             value = role.given or (tensor if role.outside is None else role.outside)
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)

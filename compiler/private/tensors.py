@@ -23,8 +23,8 @@ def mesh_of_one_process(device_type: str, names: tuple[str, ...]) -> DeviceMesh:
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it, or a view of it, was written to."""
-    return tensor._version
+    """How often it, or a view of it, was written to. Inference tensors do not count that."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -139,6 +139,10 @@ class Journal(Walk):
         self._names_in[code] = names
         return names
 
+    def pass_over(self, code: types.CodeType) -> None:
+        """That it can be reached does not make it count as if it had run."""
+        self._names_in[code] = _NO_NAMES
+
     def _may_draw(self, code: types.CodeType, module: Any) -> bool:
         """Whether it may use the global generator of `random` or numpy."""
         if self._authors.is_third_party(module):
@@ -150,20 +154,23 @@ class Journal(Walk):
             "random",
         )
 
-    def _found_function(self, function: types.FunctionType, name: str) -> None:
+    def _found_function(self, function: types.FunctionType, name: str) -> bool:
+        if not self._looks_ahead or function.__code__ in self._names_in:
+            return True
         # A module's forward and hooks belong to its own call.
-        if self._looks_ahead and name not in ("forward", "") and function.__code__ not in self._names_in:
-            self._expect_with_nested(function.__code__, function.__globals__)
+        if name not in ("forward", ""):
+            self.expect_with_nested(function.__code__, function.__globals__)
+        return name != "forward"
 
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if self._looks_ahead:
             self.tensors[id(tensor)] = tensor, name
 
-    def _expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
+    def expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.expect(code, space)
         for each in code.co_consts:
-            if isinstance(each, types.CodeType):
-                self._expect_with_nested(each, space)
+            if isinstance(each, types.CodeType) and each not in self._names_in:
+                self.expect_with_nested(each, space)
 
     def watch_library_module(self, module: nn.Module) -> None:
         """Its attributes, buffers and small containers. That is enough where no code of the user runs."""

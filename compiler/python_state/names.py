@@ -11,6 +11,7 @@ ASSIGNS = "="
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 _CHANGES = (*_ADDS_ITEMS, "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
+_SAYS = ("print", "warn", "warning", "warning_once", "debug", "info", "error", "log", "write", "add_scalar")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -59,7 +60,7 @@ def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
 
 
 def depends_on(code: CodeType, names: Collection[str]) -> bool:
-    """Whether their values may reach its variables or result, and not just a tally or a message."""
+    """Whether their values may reach anything but themselves, as in a tally, or a message."""
     steps = _steps(code)
     for place, step in enumerate(steps):
         if not (_is_load(step) and step.argval in names):
@@ -70,9 +71,21 @@ def depends_on(code: CodeType, names: Collection[str]) -> bool:
             decided = [each for each in steps if end.offset < each.offset < end.argval]
             if not any(each.opname == "POP_TOP" for each in decided):
                 return True
-        if any(_computes(each, steps) or each.opname == "JUMP_FORWARD" for each in decided):
-            return True
+        for each in decided:
+            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, steps, names):
+                return True
     return False
+
+
+def _hands_on(end: dis.Instruction, steps: list[dis.Instruction], names: Collection[str]) -> bool:
+    """Whether it ends a statement that changes something else, and is no message."""
+    if end.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+        return end.argval not in names
+    if end.opname not in ("STORE_SUBSCR", "POP_TOP"):
+        return False
+    # What is called or indexed begins where the statement does.
+    subject = [each.argval for each in steps if _is_load(each) and _start(each) == _start(end)]
+    return not any(each in names or (end.opname == "POP_TOP" and each in _SAYS) for each in subject)
 
 
 def _ends_statement(step: dis.Instruction) -> bool:

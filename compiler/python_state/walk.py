@@ -153,8 +153,9 @@ class Walk(Ledger):
     def _hold(self, value: Any, name: str) -> None:
         """A value has been found."""
 
-    def _found_function(self, function: types.FunctionType, name: str) -> None:
-        """It is the user's."""
+    def _found_function(self, function: types.FunctionType, name: str) -> bool:
+        """It is the user's. Says whether it may run."""
+        return True
 
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         """The graph, not the walk, knows what is written to it."""
@@ -215,7 +216,8 @@ class Walk(Ledger):
             if not self._authors.is_own(value.__globals__.get("__name__")):
                 return [(holders.cell_value(cell), name) for cell in value.__closure__ or ()]
             code = value.__code__
-            self._found_function(value, name)
+            if not self._found_function(value, name):
+                return []
             found += zip(value.__closure__ or (), code.co_freevars, strict=True)
             defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
             found += [(each, code.co_name) for each in defaults]

@@ -5,6 +5,7 @@ from typing import Any
 
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.python_state.names import depends_on
 
 
 class BlockSettings:
@@ -31,7 +32,7 @@ class BlockSettings:
             if isinstance(change.holder, Cache | Draws):
                 continue
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
-            if change.is_log and not any(map(callable, values)):
+            if change.is_log and not any(map(callable, values)) and not self._is_read(names):
                 continue
             if names & self._open and not self._followed:
                 self._lessons.follows_blocks = True
@@ -40,6 +41,9 @@ class BlockSettings:
             if names & self._closed and any(_is_switch(old, each) for each in values):
                 return f"the setting {min(names & self._closed)} changed"
         return None
+
+    def _is_read(self, names: set[str]) -> bool:
+        return any(depends_on(code, names) for code, _ in self._script.functions)
 
 
 def _is_switch(old: Any, new: Any) -> bool:

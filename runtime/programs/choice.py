@@ -17,6 +17,7 @@ from stagecut.compiler.schedules import Action, Exchange
 from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
+from stagecut.runtime.programs.leftovers import Leftovers
 from stagecut.runtime.programs.parties import runs_in_turns
 from stagecut.runtime.programs.recounts import Recount, require_right_weights
 from stagecut.runtime.programs.variants import Variant, Variants
@@ -80,14 +81,16 @@ class Choice:
                 self._steady.clear()
 
     @contextlib.contextmanager
-    def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[None]:
+    def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[Leftovers]:
         """Goes around the step, which this process runs in this order."""
         checks = list(self._to_audit)
         audits = [Audit(check, *found) for check, found in self._to_audit.items() if check.glue]
         self._to_audit, self._steady, self._done = {}, {}, []
         for check in checks:
             check.parties.begin()
-        yield
+        leftovers = Leftovers(steps, [check.parties.kept_for_backward for check in checks])
+        yield leftovers
+        leftovers.verify()
         for audit in audits:
             audit.verify()
         for check in checks:
@@ -121,8 +124,7 @@ class Choice:
             outcome.journal.undo()
             outcome.edits, outcome.times = [], {}
             return variant, outcome
-        if variant.check.script.functions or variant.check.script.in_backward:
-            self._to_audit[variant.check] = outcome, microbatch
+        self._to_audit[variant.check] = outcome, microbatch
         if outcome.has_effects:
             self._done.append(outcome)
             self._steady.clear()
@@ -233,10 +235,9 @@ class Choice:
             drew = self._lessons.unpredictable or any(
                 isinstance(each.holder, Draws) for each in outcome.changes
             )
-            if drew and self._variants.has_peers:
-                variant = replace(
-                    variant, digest=digest((variant.digest, variant.check.value_digest(outcome)))
-                )
+            if (drew or variant.check.glue) and self._variants.has_peers:
+                values = variant.check.value_digest(outcome, with_tensors=drew)
+                variant = replace(variant, digest=digest((variant.digest, values)))
             bound[id(outcome)] = variant.given(given) if given else variant
         return [bound[id(outcome)] for _, outcome in found]
 

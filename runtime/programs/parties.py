@@ -1,15 +1,14 @@
 """Checks that a step's parts have not talked to each other through state in a way that no recording showed.
 
-A *party* is the code of one piece that runs itself, or that of the backward pass. Parties run on other ranks
-or in another order than in the plain model, so what one changes another must not depend on. Lowering has
-made sure of that for the branches that it took. This finds the others, by what a step has really changed.
+A *party* is the code that one piece runs in its forward pass, or in its backward pass. Parties run on other
+ranks or in another order than in the plain model, so what one changes another must not depend on. Lowering
+has made sure of that for the branches that it took. This finds the others, by what a step really changed.
 """
 
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,12 +24,18 @@ from stagecut.compiler.python_state.holders import Attributes, Holder
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.schedules import Action, Exchange, Kind
+from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses, calls_in, finder
+from stagecut.runtime.programs.leftovers import Kept, has_values
 
-#: A party is a piece's number, the backward pass, or what reads a tensor once for the whole step.
-_BACKWARD, _EARLY = -1, -2
-#: A write through these leaves a tensor's version as it is.
-_UNCOUNTED = frozenset({"data", "numpy"})
-_FIX = "Give each block state of its own, or make that change in the training loop."
+
+class _Party(NamedTuple):
+    piece: int
+    is_backward: bool = False
+
+
+#: The hooks that only observe, and what reads a tensor once for the whole step.
+_OBSERVERS, _EARLY = _Party(-1), _Party(-2)
+_FIX = "Give each block state of its own, or make that change in the training loop, alike on every rank."
 
 
 class _Tensor(Holder):
@@ -42,11 +47,11 @@ class _Tensor(Holder):
 
     def read(self) -> Any:
         tensor = self.value()
-        is_plain = type(tensor) is torch.Tensor and not tensor.is_inference() and not tensor.is_meta
+        is_plain = has_values(tensor) and not tensor.is_inference()
         return (
             tensor,
             is_plain and version_of(tensor),
-            tensor.clone() if is_plain and self._by_value else None,
+            tensor.detach().clone() if is_plain and self._by_value else None,
         )
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
@@ -59,19 +64,34 @@ class Parties:
     def __init__(self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]]) -> None:
         """`lines` has each piece's calls that run themselves."""
         self._script, self._pieces, self._lines = ir.lowered.script, pieces, lines
+        subtree, is_own = ir.setting.skeleton.subtree, self._script.authors.is_own
         self._by_themselves = {line for each in lines.values() for line in each}
-        self._foreseen = {name for node in ir.graph.nodes for name in info(node).effects.state}
+        self._foreseen = {
+            name: piece.index for piece in pieces for node in piece.nodes for name in info(node).effects.state
+        }
+        self.backward = BackwardPasses(self._script, pieces, lines)
         #: What more than one party can reach, with those parties.
-        self._shared: dict[Holder, set[int]] = {}
-        self._reaches: dict[int, Reach] | None = None
+        self._shared: dict[Holder, set[_Party]] = {}
+        self._reaches: dict[_Party, Reach] = {}
+        #: For each piece's forward pass, the calls in it that branch on values.
+        self._guessing: dict[_Party, Reach] = {}
+        #: The pieces that run each module, by the id of its attributes.
+        self._callers: dict[int, set[_Party]] = defaultdict(set)
+        for piece, calls in lines.items():
+            for path in (each for line in calls if line.kind == "module" for each in subtree(line.target)):
+                self._callers[id(vars(self._script.modules[path]))].add(_Party(piece))
+        self._by_libraries = {
+            id(vars(each)) for each in self._script.modules.values() if not is_own(type(each).__module__)
+        }
         self._before: dict[Holder, Any] = {}
+        self.kept_for_backward: dict[int, Kept] = {}
 
     def can_reach(self, change: Change) -> bool:
-        return any(each.watches(change.holder) for each in (self._reaches or {}).values())
+        return any(each.watches(change.holder) for each in self._reaches.values())
 
     def begin(self) -> None:
         """Before a step."""
-        if self._reaches is None or any(map(_leads_elsewhere, differences(self._before))):
+        if self.backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
             self._survey()
         self._before = {holder: holder.read() for holder in self._shared}
 
@@ -80,21 +100,35 @@ class Parties:
         for change in differences(self._before):
             parties = self._shared[change.holder]
             if not isinstance(change.holder, _Tensor):
-                if change.names <= self._script.written or _only_caches(change):
-                    continue
-                parties = {each for each in parties if change.names & self._reach(each).names}
-                if not any(self._reach(each).depends_on(change.names) for each in parties - {_BACKWARD}):
-                    continue
-            if len(parties - {_BACKWARD} if any(map(in_turns, parties)) else parties) > 1:
+                parties = self._involved(change, parties)
+            apart = {each._replace(is_backward=False) if in_turns(each.piece) else each for each in parties}
+            if len(apart) > 1:
                 self._refuse(change, parties)
 
-    def _reach(self, party: int) -> Reach:
-        assert self._reaches is not None
-        return self._reaches[party]
+    def _involved(self, change: Change, parties: set[_Party]) -> set[_Party]:
+        """Those that may have made the change or depend on it. None if nothing depends on it."""
+        names, reaches = _names_of(change), self._reaches
+        parties = {each for each in parties if names & reaches[each].names}
+        writers = {each for each in parties if names & reaches[each].changes()}
+        readers = {each for each in parties if reaches[each].depends_on(names)}
+        table = id(change.holder.value)
+        if change.key == "training" or (table in self._by_libraries and change.key in change.old):
+            # No bytecode of the user's shows that a module reads its own settings.
+            parties |= (callers := self._callers.get(table, set()))
+            readers |= callers
+        if names <= self._script.written:
+            # Lowering has dealt with what the forward pass changes.
+            parties = parties if any(each.is_backward for each in writers) else set()
+            parties = {each for each in parties if each.is_backward}
+        if readers <= writers and _fills_own_entries(change, [reaches[each] for each in writers], readers):
+            return set()
+        if all(each.is_backward for each in readers):
+            parties = {each for each in parties if each.is_backward or each in writers}
+        return parties if readers & parties else set()
 
-    def _refuse(self, change: Change, parties: set[int]) -> None:
-        names = {name.rpartition(".")[2] for name in change.names}
-        lines = [self._reach(each).where(names) for each in parties - {_EARLY}]
+    def _refuse(self, change: Change, parties: set[_Party]) -> None:
+        names = {name.rpartition(".")[2] for name in _names_of(change)}
+        lines = [self._reaches[each].where(names) for each in sorted(parties - {_EARLY})]
         where = next(filter(None, lines), "") or where_used(dict(self._script.functions), names)
         other = "the code between blocks" if _EARLY in parties else "code of another stage or pass"
         raise StagecutError(
@@ -104,53 +138,66 @@ class Parties:
 
     def _survey(self) -> None:
         script = self._script
-        self._reaches = {piece: Reach.of_all(lines, script) for piece, lines in self._lines.items()}
-        # A hook that only observes is a node of the graph, and counts with the backward pass.
+        self._reaches, self._guessing, self.kept_for_backward = {}, {}, {}
+        for piece in self._pieces:
+            lines = self._lines[piece.index]
+            forward = self._reaches[_Party(piece.index)] = Reach.of_all(lines, script)
+            backward = self._reaches[_Party(piece.index, True)] = self.backward.reach(piece)
+            if kept := self.backward.kept(piece, forward, backward):
+                self.kept_for_backward[piece.index] = kept
+            if guessing := [
+                line for line in lines if any(each.call.guesses for each in calls_in([line], script))
+            ]:
+                self._guessing[_Party(piece.index)] = Reach.of_all(guessing, script)
+        # A hook that only observes is a node of the graph.
         hooks = [
             line.call.callee
             for line in script.calls()
             if line.kind == "hook" and self._by_themselves.isdisjoint(line.outward())
         ]
-        self._reaches[_BACKWARD] = Reach(script, (), [*script.in_backward, *hooks])
-        guessing = {
-            piece
-            for piece, lines in self._lines.items()
-            for line in (each.call.original or each for each in lines)
-            if any(each.call and each.call.guesses for each in script.lines[line.index : line.end])
-        }
-        found: dict[Any, tuple[Holder, set[int]]] = {}
+        self._reaches[_OBSERVERS] = Reach(script, (), hooks)
+        found: dict[Any, tuple[Holder, set[_Party]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():
                 # Lowering has seen every draw but those in a branch on real values.
-                if not isinstance(holder, Cache if party in guessing else Cache | Draws):
+                if not isinstance(holder, Cache if party in self._guessing else Cache | Draws):
                     first, parties = found.setdefault(key, (holder, set()))
                     first.names |= holder.names
-                    parties.add(party)
+                    parties |= {party, *self._callers.get(id(holder.value), ())}
         self._shared = {holder: parties for holder, parties in found.values() if len(parties) > 1}
         self._shared |= {holder: parties for holder, parties in self._tensors() if len(parties) > 1}
 
-    def _tensors(self) -> Iterator[tuple[Holder, set[int]]]:
+    def _tensors(self) -> Iterator[tuple[Holder, set[_Party]]]:
         """Those that the graph does not write to, and that the user's code could."""
-        assert self._reaches is not None
         reached: dict[str, tuple[Callable[[], Any], str]] = {}
-        writers: dict[str, set[int]] = defaultdict(set)
+        writers: dict[str, set[_Party]] = defaultdict(set)
         for party, reach in self._reaches.items():
             for name, shown, find in reach.tensors():
                 reached[name] = find, shown
                 writers[name].add(party)
         readers = self._readers()
-        for name in readers.keys() - reached.keys() if self._script.in_backward else ():
-            # The backward pass may have been handed any of them.
-            path, _, attribute = name.rpartition(".")
-            if path in self._script.modules:
-                reached[name] = functools.partial(getattr, self._script.modules[path], attribute, None), name
-                writers[name].add(_BACKWARD)
-        for name in reached.keys() - self._foreseen:
-            by_value = any(not _UNCOUNTED.isdisjoint(self._reach(each).names) for each in writers[name])
+        for name in readers.keys() - reached.keys():
+            # A backward pass may have been handed any that its piece reads.
+            parties = {each._replace(is_backward=True) for each in readers[name]} & self._reaches.keys()
+            if (find := finder(self._script, name)) and any(self._reaches[each].names for each in parties):
+                reached[name] = find, name
+                writers[name] |= {each for each in parties if self._reaches[each].names}
+        for piece in self._pieces:
+            for name in self.backward.writable_weights(piece):
+                if len(users := self.backward.users[name]) > 1 and (find := finder(self._script, name)):
+                    reached[name], readers[name] = (find, name), set(map(_Party, users))
+                    writers[name].add(_Party(piece.index))
+        for party, reach in self._guessing.items():
+            # The graph has the writes to these, but not every read.
+            for name, shown, find in reach.tensors():
+                if name in self._foreseen and self._foreseen[name] != party.piece:
+                    yield _Tensor(find, shown, True), {party, _Party(self._foreseen[name])}
+        for name in reached.keys() - self._foreseen.keys():
+            by_value = any(not UNCOUNTED.isdisjoint(self._reaches[each].names) for each in writers[name])
             yield _Tensor(*reached[name], by_value), writers[name] | readers.get(name, set())
 
-    def _readers(self) -> dict[str, set[int]]:
-        readers: dict[str, set[int]] = defaultdict(set)
+    def _readers(self) -> dict[str, set[_Party]]:
+        readers: dict[str, set[_Party]] = defaultdict(set)
         for line in self._script.calls():
             for name in line.call.guarded if self._by_themselves.isdisjoint(line.outward()) else ():
                 readers[name].add(_EARLY)
@@ -158,7 +205,7 @@ class Parties:
             for node in piece.nodes:
                 users = node.users if node.op == "get_attr" else (node,)
                 for name in info(node).effects.reads:
-                    readers[name].add(piece.index if piece.invariant.isdisjoint(users) else _EARLY)
+                    readers[name].add(_Party(piece.index) if piece.invariant.isdisjoint(users) else _EARLY)
         return readers
 
 
@@ -169,6 +216,10 @@ def runs_in_turns(steps: Iterable[Action | Exchange], piece: int) -> bool:
     return bool(forward) and not any(map(operator.and_, forward, forward[1:]))
 
 
+def _names_of(change: Change) -> set[str]:
+    return change.names | {"train", "eval"} if change.key == "training" else change.names
+
+
 def _leads_elsewhere(change: Change) -> bool:
     """Whether an edit between steps has put an object in reach that the survey has not met."""
     gained = change.holder.gained(change.old, change.new, change.key)
@@ -176,9 +227,12 @@ def _leads_elsewhere(change: Change) -> bool:
     return is_named and not all(isinstance(each, int | float | str | torch.Tensor | None) for each in gained)
 
 
-def _only_caches(change: Change) -> bool:
-    """Whether a dict has only gained entries for sizes or the like. Any rank can fill those."""
+def _fills_own_entries(change: Change, writers: list[Reach], readers: set[_Party]) -> bool:
+    """Whether a dict has only gained entries for sizes or the like, or has an entry for each hook."""
     if not isinstance(change.holder.value, dict) or not isinstance(change.old, list):
         return False
     old, new = as_table(change.old), as_table(change.new)
-    return all(old[key] is each if key in old else not isinstance(key, str) for key, each in new.items())
+    changed = [key for key, each in new.items() if key not in old or old[key] is not each]
+    if all(each.is_backward for each in readers):
+        return not any(key in reach.names for key in changed for reach in writers)
+    return not any(key in old or isinstance(key, str) for key in changed)

@@ -1,6 +1,6 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +9,13 @@ from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
-from stagecut.compiler.graph.nodes import Context, TensorSpec, info
+from stagecut.compiler.graph.nodes import Context, TensorSpec, info, is_under
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
 from stagecut.compiler.partition.placing import unit_calls
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
 from stagecut.runtime.batches import Microbatch, digest
@@ -50,6 +51,8 @@ class Variant:
     #: By axis, the collectives of a forward pass, and a digest of those.
     collectives: dict[str, list[str]]
     collective_digests: dict[str, int]
+    #: The stage that writes to each buffer whose shape is sure to stay.
+    buffer_writers: dict[str, int]
     #: Whether it has any metric.
     reports: bool
     #: Within it, Python state is as this microbatch's forward pass left it.
@@ -146,5 +149,19 @@ class Variants:
             digest(route),
             collectives,
             {axis: digest(made) for axis, made in collectives.items()},
+            {name: ir.piece_stages[piece] for name, piece in _buffer_writers(pieces, check)},
             bool(ir.reported),
         )
+
+
+def _buffer_writers(pieces: list[Piece], check: Check) -> Iterator[tuple[str, int]]:
+    """A leaf that cannot be opened may give its own buffers another shape."""
+    script = check.script
+    leaves = [line.target for line in script.calls() if line.kind == "module" and line.call.opaque]
+    for piece in pieces:
+        names = [name for node in piece.nodes for name in info(node).effects.state]
+        for name in (*names, *check.parties.backward.written_by(piece)):
+            path, _, key = name.rpartition(".")
+            is_buffer = path in script.modules and buffers_of(script.modules[path]).get(key) is not None
+            if is_buffer and not any(is_under(path, each) for each in leaves):
+                yield name, piece.index

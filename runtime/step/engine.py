@@ -39,6 +39,7 @@ from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.collectives import as_bytes
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.buffers import share_buffers, writers_of
 from stagecut.runtime.step.call import Call
 from stagecut.runtime.step.environment import environment_of
 from stagecut.runtime.step.executor import Execution
@@ -47,6 +48,11 @@ from stagecut.runtime.step.profile import Profile
 from stagecut.runtime.step.steps import Goal, MicrobatchRun, StepPlanner
 from stagecut.runtime.step.stopwatch import Mark, Phase, Stopwatch
 from stagecut.runtime.step.transport import Transport
+
+_ELSEWHERE = (
+    "A meta tensor stands for a weight or a kept value that another stage has. Compute a term that reads "
+    "weights from the start, with a factor of zero, and send a kept value to all ranks with pipe.gather."
+)
 
 
 class Engine:
@@ -164,15 +170,19 @@ class Engine:
                 StepMetrics(mesh, self._loss_dtype),
             )
             try:
+                writers = writers_of(run.variant.buffer_writers for run in runs)
                 store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
                 steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
-                with self.weight_gradients.enabled(), self.planner.audited(steps):
-                    execution.run(steps)
+                with self.weight_gradients.enabled(), self.planner.audited(steps) as leftovers:
+                    execution.run(steps, leftovers)
                 self._watch.note("the end of the step")
                 mark(Phase.REDUCE, None)
                 store.end_step(train)
+                share_buffers(self._model, writers, mesh)
                 mark(Phase.IDLE, None)
-            except BaseException:
+            except BaseException as error:
+                if not mesh.alone and isinstance(error, RuntimeError) and "meta" in str(error).split():
+                    error.add_note(_ELSEWHERE)
                 store.abort_step()
                 raise
         if goal is not Goal.FORWARD:

@@ -1,0 +1,144 @@
+"""Shows each backward pass the state that its own forward pass left, as in the plain model.
+
+A stage may run later microbatches' forward passes first. What those change is taken back for the length of
+the backward pass, if a hook, a custom function or a recomputation can read it.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.lowering.arguments import same_value
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.python_state.holders import ABSENT, Attributes
+from stagecut.compiler.python_state.ledger import Change, differences
+from stagecut.compiler.python_state.timeline import edits_in
+from stagecut.compiler.schedules import Action, Exchange, Kind
+from stagecut.compiler.structure import tensors_in
+
+
+@dataclass
+class Kept:
+    """What one piece's forward pass may change, and its backward pass may read."""
+
+    #: Of the user's code that runs in the backward pass.
+    readers: list[Reach] = field(default_factory=list)
+    #: Finds each lasting tensor that it writes to, by name.
+    tensors: dict[str, Callable[[], Any]] = field(default_factory=dict)
+
+
+@dataclass
+class _Left:
+    """For one forward pass, the states that later ones have replaced. Each change comes with a name."""
+
+    changes: dict[Any, tuple[Change, str]] = field(default_factory=dict)
+    #: Each tensor with its values and its `requires_grad`.
+    tensors: dict[str, tuple[torch.Tensor, torch.Tensor, bool]] = field(default_factory=dict)
+
+
+class Leftovers:
+    """Of one step."""
+
+    def __init__(self, steps: Sequence[Action | Exchange], programs: Iterable[Mapping[int, Kept]]) -> None:
+        self._kept: dict[int, Kept] = defaultdict(Kept)
+        trains = any(isinstance(each, Action) and each.kind is not Kind.FORWARD for each in steps)
+        for piece, kept in (each for program in programs if trains for each in program.items()):
+            self._kept[piece].readers += kept.readers
+            self._kept[piece].tensors |= kept.tensors
+        #: By piece and microbatch, those whose backward pass is still to come.
+        self._waiting: dict[int, dict[int, _Left]] = defaultdict(dict)
+        #: What a backward pass may have changed while it saw an earlier state, and whether it did.
+        self._conflicts: list[tuple[str, Any]] = []
+
+    @contextlib.contextmanager
+    def forward(self, action: Action) -> Iterator[None]:
+        if action.piece not in self._kept:
+            yield
+            return
+        kept, waiting = self._kept[action.piece], self._waiting[action.piece]
+        readers = kept.readers if waiting else []
+        before = [{each: each.read() for each in reach.holders(True).values()} for reach in readers]
+        if fresh := [each for each in waiting.values() if not each.tensors]:
+            found = {name: find() for name, find in kept.tensors.items()}
+            tensors = {name: _state_of(each) for name, each in found.items() if has_values(each)}
+            for left in fresh:
+                left.tensors = tensors
+        yield
+        for reach, states in zip(readers, before, strict=True):
+            for change in differences(states):
+                for edit in edits_in([change]) if reach.depends_on(change.names) else ():
+                    for left in waiting.values():
+                        left.changes.setdefault(edit.place, (edit, min(change.names)))
+        waiting[action.microbatch] = _Left()
+
+    @contextlib.contextmanager
+    def backward(self, action: Action) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if left := self._waiting[action.piece].pop(action.microbatch, None):
+                for change, name in left.changes.values():
+                    stack.enter_context(self._taken_back(change, name))
+                for name, state in left.tensors.items():
+                    stack.enter_context(self._holding(name, *state))
+            yield
+
+    @contextlib.contextmanager
+    def _taken_back(self, change: Change, name: str) -> Iterator[None]:
+        holder, keys = change.holder, (change.key,)
+        latest = holder.read()
+        change.undo()
+        try:
+            yield
+            if not holder.has(change.old, change.key):
+                self._conflicts.append((name, not _is_replaced(change)))
+        finally:
+            holder.write(latest, keys)
+
+    @contextlib.contextmanager
+    def _holding(self, name: str, tensor: torch.Tensor, values: torch.Tensor, trains: bool) -> Iterator[None]:
+        _, latest, trains_now = _state_of(tensor)
+        fits = latest.shape == values.shape
+        _set(tensor, values if fits else latest, trains)
+        try:
+            yield
+            self._conflicts.append((name, fits and ((tensor != values) & (values == values)).any()))
+        finally:
+            _set(tensor, latest, trains_now)
+
+    def verify(self) -> None:
+        """After the step."""
+        for name in (name for name, has_changed in self._conflicts if has_changed):
+            raise StagecutError(
+                f"Both the forward and the backward pass change {name}, and this stage runs several forward "
+                "passes before a backward pass, so the step's gradients are dropped. Keep such a value in "
+                "the hook's closure or on the function's `ctx`. In place of torch's checkpoint, use the "
+                "Recompute pass."
+            )
+
+
+def _is_replaced(change: Change) -> bool:
+    """Whether the backward pass only dropped the value or made it anew, which no forward pass sees."""
+    if not isinstance(change.holder, Attributes):
+        return False
+    now = change.holder.read().get(change.key, ABSENT)
+    return now is ABSENT or now is None or bool(tensors_in(now)) or same_value(now, change.old[change.key])
+
+
+def has_values(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not tensor.is_meta and tensor.untyped_storage().size() > 0
+
+
+def _state_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    return tensor, tensor.detach().clone(), tensor.requires_grad
+
+
+def _set(tensor: torch.Tensor, values: torch.Tensor, trains: bool) -> None:
+    # Through `data`, since autograd would refuse a saved tensor whose version has moved on.
+    tensor.data.copy_(values)
+    if tensor.requires_grad != trains:
+        tensor.requires_grad_(trains)

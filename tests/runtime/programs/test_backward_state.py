@@ -1,0 +1,339 @@
+"""State that a forward pass leaves for the backward pass, for a recomputation or for another stage."""
+
+import collections
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stagecut as sc
+from stagecut.passes import Recompute
+from tests.support.plain import WIDTH, Block, Stack, rows
+from tests.support.research import Case, compiled, error, matches, net, prediction
+
+HERE = r"test_backward_state\.py:\d+"
+
+
+def is_large(x):
+    """Lowering takes the other branch."""
+    return x.detach().abs().max().item() > 0.5
+
+
+def with_buffers(modules, **buffers):
+    for module in modules:
+        for name, value in buffers.items():
+            module.register_buffer(name, value.clone())
+
+
+def activations_for_backward_hooks():
+    model, inputs, sums = net(), {}, collections.defaultdict(float)
+
+    def note(module, arguments):
+        inputs[module] = arguments[0].detach()
+
+    def add(module, _, gradients):
+        sums[module.number] += (gradients[0].T @ inputs[module]).square().sum()
+
+    for number, block in enumerate(model.blocks):
+        block.linear.number = number
+        block.linear.register_forward_pre_hook(note)
+        block.linear.register_full_backward_hook(add)
+    return Case(model, state=lambda: dict(sums))
+
+
+def mask_on_the_layer_of_a_function():
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer, layer.inside = layer, x.abs() < 1
+            return x.clamp(-1, 1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.layer.inside, None
+
+    return Case(net(block=lambda self, x, result: Clip.apply(result, self)))
+
+
+def running_scale_in_a_hook():
+    def block(self, x, result):
+        self.scale.lerp_(result.detach().std(), 0.5)
+        result.register_hook(lambda gradient: gradient / self.scale)
+        return result
+
+    with_buffers((model := net(block=block)).blocks, scale=torch.ones(()))
+    return Case(model)
+
+
+def context_for_a_checkpoint():
+    def block(self, x, result):
+        self.context = x.detach().mean(0).sigmoid()
+        return checkpoint(lambda each: (each * self.context).tanh(), result, use_reentrant=False)
+
+    return Case(net(block=block))
+
+
+def weights_that_shrink_in_forward():
+    def block(self, x, result):
+        self.linear.weight.data.mul_(0.9)
+        return result
+
+    return Case(net(block=block))
+
+
+def weights_frozen_on_every_other_call():
+    def forward(self, x, y):
+        self.calls += 1
+        self.embed.requires_grad_(self.calls % 2 == 1)
+        return Stack.forward(self, x, y)
+
+    return Case(net(forward=forward, calls=0), lowerings=8)
+
+
+def scores_of_a_bound_hook():
+    class Scored(Block):
+        def rank(self, gradient):
+            self.score += (gradient * self.last).sum(0).abs()
+
+        def forward(self, x):
+            self.last = (result := super().forward(x)).detach()
+            result.register_hook(self.rank)
+            return result
+
+    with_buffers((model := Stack(block=Scored)).blocks, score=torch.zeros(WIDTH))
+    return Case(model)
+
+
+def recomputed_branches_that_count():
+    def block(self, x, result):
+        if is_large(x):
+            self.rate *= 0.9
+            self.scale.mul_(0.9)
+        return result * self.rate * self.scale.clone()
+
+    with_buffers((model := net(block=block)).blocks, scale=torch.ones(()))
+    for each in model.blocks:
+        each.rate = 1.0
+    return Case(model, passes=[Recompute()])
+
+
+def recomputed_reader_of_the_glues_buffer():
+    def run(self, x):
+        for block in self.blocks:
+            block.scale.mul_(0.9)
+            x = block(x)
+        return x
+
+    model = net(run, lambda self, x, result: result * self.scale.clone())
+    with_buffers(model.blocks, scale=torch.ones(()))
+    return Case(model, passes=[Recompute()])
+
+
+def last_result_of_a_loop_on_values():
+    def block(self, x, result):
+        for _ in range(3):
+            self.inner = self.linear(result)
+            result = result + self.inner.tanh()
+            if not is_large(self.inner):
+                break
+        return result
+
+    def forward(self, x, y):
+        return Stack.forward(self, x, y) + sum(each.inner.square().mean() for each in self.blocks)
+
+    return Case(net(block=block, forward=forward))
+
+
+def table_filled_through_a_view():
+    def run(self, x):
+        self.load = torch.zeros(2, WIDTH)
+        x = Stack.run(self, x)
+        self.load[0].copy_(x.detach().mean(0))
+        return x
+
+    model = net(run, load=None)
+    return Case(model, state=lambda: model.load)
+
+
+def teacher_in_inference_mode():
+    def forward(self, x, y):
+        with torch.inference_mode():
+            target = prediction(self, x + 1, y)
+        return error(prediction(self, x, y), (x, target.clone()))
+
+    return Case(net(forward=forward))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        activations_for_backward_hooks,
+        mask_on_the_layer_of_a_function,
+        running_scale_in_a_hook,
+        context_for_a_checkpoint,
+        weights_that_shrink_in_forward,
+        weights_frozen_on_every_other_call,
+        scores_of_a_bound_hook,
+        recomputed_branches_that_count,
+        recomputed_reader_of_the_glues_buffer,
+        last_result_of_a_loop_on_values,
+        table_filled_through_a_view,
+    ],
+)
+def test_two_stages(case):
+    matches(case, 2, steps=2)
+
+
+def test_a_teacher_in_inference_mode():
+    matches(teacher_in_inference_mode, 1, steps=2)
+
+
+def buffer_that_moves_to_another_stage():
+    def run(self, x):
+        for place, block in enumerate(self.blocks):
+            x = block(x)
+            if place == self.tap:
+                x = x - self.mean.lerp_(x.detach().mean(0), 0.5)
+        x.register_hook(self.measure)
+        return x
+
+    def measure(self, gradient):
+        self.total.add_(gradient.norm())
+
+    model = type("Net", (Stack,), {"run": run, "measure": measure, "tap": 0})()
+    with_buffers([model], mean=torch.zeros(WIDTH), total=torch.zeros(()))
+    return Case(model, edit=lambda step: setattr(model, "tap", 3 * (step > 0)))
+
+
+def test_two_ranks(ranks):
+    for case in (buffer_that_moves_to_another_stage, running_scale_in_a_hook):
+        ranks.run(2, matches, case, 2, 2)
+
+
+def hook_on_a_tied_weight():
+    model = net()
+    model.head.weight = model.embed.weight
+    model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+    return Case(model)
+
+
+def stack_that_the_backward_pass_pops():
+    model, outputs = net(), []
+    model.blocks[0].register_forward_hook(lambda module, _, output: outputs.append(output.detach()))
+    model.blocks[0].register_full_backward_pre_hook(lambda module, given: (given[0] * outputs.pop(),))
+    return Case(model)
+
+
+def history_that_all_hooks_share():
+    model, norms = net(), []
+
+    def clip(gradient):
+        norms.append(gradient.norm().item())
+        return gradient * min(norms) / norms[-1]
+
+    for each in model.parameters():
+        each.register_hook(clip)
+    return Case(model)
+
+
+def changed_by_the_loss(model, change):
+    def loss(output, microbatch):
+        if is_large(output):
+            change()
+        return error(output, microbatch)
+
+    return Case(model, loss)
+
+
+def setting_that_blocks_hand_on():
+    shared = types.SimpleNamespace(scale=0.5)
+
+    def block(self, x, result):
+        parts = [x]
+        parts.append(result * shared.scale)
+        return sum(parts)
+
+    def change():
+        shared.scale *= 0.9
+
+    return changed_by_the_loss(net(block=block, forward=prediction), change)
+
+
+def mode_of_a_librarys_layer():
+    model = net(forward=prediction)
+    model.blocks[0].norm = nn.BatchNorm1d(WIDTH)
+    return changed_by_the_loss(model, lambda: model.blocks[0].norm.eval())
+
+
+def buffer_read_in_an_unseen_branch():
+    def run(self, x):
+        self.scale.lerp_(x.detach().std(), 0.5)
+        return Stack.run(self, x)
+
+    def loss(output, microbatch):
+        return error(output, microbatch) * (model.scale.clone() if is_large(output) else 1)
+
+    with_buffers([model := net(run, forward=prediction)], scale=torch.ones(()))
+    return Case(model, loss)
+
+
+def another_entry_in_an_unseen_branch():
+    def block(self, x, result):
+        self.terms = {"mean": result.abs().mean()}
+        if is_large(result):
+            self.terms["excess"] = result.square().mean()
+        return result
+
+    def forward(self, x, y):
+        return Stack.forward(self, x, y) + self.blocks[3].terms["mean"]
+
+    return Case(net(block=block, forward=forward))
+
+
+def tensor_read_in_an_unseen_branch():
+    shared = types.SimpleNamespace(gate=torch.ones(2, WIDTH))
+
+    class First(Block):
+        def forward(self, x):
+            shared.gate = (result := super().forward(x)).detach().sigmoid()
+            return result
+
+    class Last(Block):
+        def forward(self, x):
+            return super().forward(x * shared.gate if is_large(x) else x)
+
+    model = net()
+    model.blocks[0], model.blocks[3] = First(), Last()
+    return Case(model)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (hook_on_a_tied_weight, "weight has a hook and is used in several stages"),
+        (stack_that_the_backward_pass_pops, "forward and the backward pass change outputs"),
+        (history_that_all_hooks_share, f"changed norms .*{HERE}"),
+        (setting_that_blocks_hand_on, f"changed scale .*{HERE}"),
+        (mode_of_a_librarys_layer, f"changed training .*{HERE}"),
+        (buffer_read_in_an_unseen_branch, f"changed scale .*{HERE}"),
+        (another_entry_in_an_unseen_branch, "stored a tensor in terms 2 time"),
+        (tensor_read_in_an_unseen_branch, f"may read gate .*{HERE}"),
+    ],
+)
+def test_refusals_on_two_stages(case, message):
+    with pytest.raises(sc.StagecutError, match=message):
+        sc.Pipeline(compiled(case(), 2), microbatches=2).train_step(rows())
+
+
+def step_with_the_ranks_own_number():
+    model = net(lambda self, x: Stack.run(self, x * self.scale), scale=1.0)
+    pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
+    model.scale = 1.0 + pipe.rank
+    with pytest.raises(sc.StagecutError, match="alike on every rank"):
+        pipe.train_step(rows())
+
+
+def test_ranks_with_different_numbers_are_refused(ranks):
+    ranks.run(2, step_with_the_ranks_own_number)
