@@ -42,7 +42,7 @@ class Reach:
     @classmethod
     def of_backward(cls, code: Sequence[BackwardCode], script: Script) -> "Reach":
         reach = cls(script, (), (function for function, *_ in code))
-        for value in (value for _, *handed in code for value in handed if reach.names):
+        for value in (value for _, *handed in code for value in handed if reach.has_code):
             reach._journal.watch(value, "")
         return reach
 
@@ -68,6 +68,11 @@ class Reach:
     @property
     def names(self) -> set[str]:
         return self._journal.named
+
+    @property
+    def has_code(self) -> bool:
+        """Whether any of it is the user's."""
+        return bool(self._journal.entered)
 
     def sees(self, change: Change) -> bool:
         return bool(change.names & self._journal.named) and self._journal.watches(change.holder)

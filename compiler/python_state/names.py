@@ -84,8 +84,10 @@ def _hands_on(end: dis.Instruction, steps: list[dis.Instruction], names: Collect
     if end.opname not in ("STORE_SUBSCR", "POP_TOP"):
         return False
     # What is called or indexed begins where the statement does.
-    subject = [each.argval for each in steps if _is_load(each) and _start(each) == _start(end)]
-    return not any(each in names or (end.opname == "POP_TOP" and each in _SAYS) for each in subject)
+    subject = [each for each in steps if _is_load(each) and _start(each) == _start(end)]
+    is_local = len(subject) == 2 and "FAST" in subject[0].opname
+    says = () if end.opname != "POP_TOP" else _SAYS if is_local else (*_SAYS, "append")
+    return not any(each.argval in names or each.argval in says for each in subject)
 
 
 def _ends_statement(step: dis.Instruction) -> bool:

@@ -84,7 +84,7 @@ class BackwardPasses:
             each.call.checkpoints or (each.call.guesses and not _LEAVE_CODE.isdisjoint(each.call.names))
             for each in calls_in(self._lines[piece.index], script)
         )
-        readers = [each for each in (backward, *[forward] * recomputes) if each.names]
+        readers = [each for each in (backward, *[forward] * recomputes) if each.has_code]
         written = {name for node in piece.nodes for name in info(node).effects.named_state}
         # Autograd keeps a copy of a buffer that it saves, if the version shows that it is written to.
         if not readers and UNCOUNTED.isdisjoint(script.calls()[0].call.all_names):

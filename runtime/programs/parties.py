@@ -176,12 +176,12 @@ class Parties:
                 reached[name] = find, shown
                 writers[name].add(party)
         readers = self._readers()
-        for name in readers.keys() - reached.keys():
-            # A backward pass may have been handed any that its piece reads.
-            parties = {each._replace(is_backward=True) for each in readers[name]} & self._reaches.keys()
-            if (find := finder(self._script, name)) and any(self._reaches[each].names for each in parties):
+        backward = {party for party, reach in self._reaches.items() if party.is_backward and reach.has_code}
+        for name in readers.keys() - reached.keys() if backward else ():
+            # A backward pass may have been handed any of them.
+            if name[0] != "<" and (find := finder(self._script, name)):
                 reached[name] = find, name
-                writers[name] |= {each for each in parties if self._reaches[each].names}
+                writers[name] |= backward
         for piece in self._pieces:
             for name in self.backward.writable_weights(piece):
                 if len(users := self.backward.users[name]) > 1 and (find := finder(self._script, name)):
