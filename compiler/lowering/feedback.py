@@ -28,7 +28,7 @@ def learn_from_feedback(script: Script, lessons: Lessons) -> None:
     writers += [(line, reach(line)) for line in own if readers and line.is_in_leaf and not line.call.original]
     for writer, writing in writers:
         seen = script.written if writer else set()
-        evident = writing.changes() - seen
+        evident = (writing.may_change() if writer else writing.changes()) - seen
         for reader in readers:
             for name in sorted(evident & reader.call.names):
                 if ASSIGNS + name in reader.call.names and name in writing.assigns():

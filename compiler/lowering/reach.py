@@ -16,7 +16,14 @@ from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import ASSIGNS, depends_on, names_changed, only_fills, where_used
+from stagecut.compiler.python_state.names import (
+    ASSIGNS,
+    depends_on,
+    fills_an_argument,
+    names_changed,
+    only_fills,
+    where_used,
+)
 from stagecut.compiler.structure import Given
 
 
@@ -123,6 +130,11 @@ class Reach:
     def changes(self) -> set[str]:
         """The names that its code evidently assigns or writes into."""
         return {name for code, _ in self._journal.entered for name in names_changed(code)}
+
+    def may_change(self) -> set[str]:
+        """Also the containers that it names, if it fills one that it is handed."""
+        fills = any(fills_an_argument(code) for code, _ in self._journal.entered)
+        return self.changes() | (self.names & self._script.containers if fills else set())
 
     def assigns(self) -> set[str]:
         named = self._journal.named

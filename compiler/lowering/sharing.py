@@ -150,7 +150,7 @@ class Sharing:
 
     def _may_begin_to_talk(self, line: Line) -> bool:
         """Whether its own state may take it into a branch that changes what other calls name."""
-        unseen = self._reach(line).changes() - self._script.written
+        unseen = self._reach(line).may_change() - self._script.written
         return any(each.call.names & unseen for each in self._calls if each.holds(line) and each is not line)
 
     def _learn_of_tensors(self, writer: Line, change: Change, name: str) -> None:

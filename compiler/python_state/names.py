@@ -41,6 +41,18 @@ def names_changed(code: CodeType) -> frozenset[str]:
     return frozenset(found - {""})
 
 
+def fills_an_argument(code: CodeType) -> bool:
+    """Whether it adds to a container that it was handed, as in `terms.append(term)`."""
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(
+        "FAST" in before.opname
+        and before.argval in arguments
+        and _is_method(step)
+        and step.argval in _ADDS_ITEMS
+        for before, step in itertools.pairwise(_steps(code))
+    )
+
+
 def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
     """Whether it never looks into the containers of these names, as in `log[key].append(value)`."""
     methods = (*_FILLS, *["clear"] * may_clear)
