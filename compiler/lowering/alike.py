@@ -58,7 +58,15 @@ class Likeness:
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
             tied_outside = not self._fake_model.names[id(value)].startswith(path + ".")
-            return value.shape, value.dtype, value.device, value.requires_grad, tied_outside and id(value)
+            tags = tuple(each for each in vars(value).items() if isinstance(each[1], int | float | str))
+            return (
+                value.shape,
+                value.dtype,
+                value.device,
+                value.requires_grad,
+                tied_outside and id(value),
+                tags,
+            )
         if isinstance(value, list | tuple):
             return tuple(self._value(item, path) for item in value)
         if isinstance(value, dict):

@@ -143,7 +143,8 @@ class CallRecorder:
 
     def _own_result(self, frame: Frame, tensor: torch.Tensor, writes: tuple[int, ...]) -> torch.Tensor:
         trace = self.trace
-        if frame.guesses and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
+        may_branch = frame.guesses or (frame.origin.path and frame.origin.path in trace.scribe.lessons.whole)
+        if may_branch and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
             # The branch that was guessed may have skipped the part that trains.
             names = trace.fake_model.skeleton.parameters_under(frame.origin.path)
             sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]

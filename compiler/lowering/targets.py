@@ -27,7 +27,7 @@ class Targets:
 
     def count(self, batch: Sequence[torch.Tensor]) -> float:
         """What a mean divides by."""
-        weights = self.class_weights and self.class_weights.evaluate(batch, {})
+        weights = self.class_weights.evaluate(batch, {}) if self.class_weights else None
         return float(divisor(self.labels.evaluate(batch, {}), self.ignored, weights))
 
     def numbers(self) -> set[float]:

@@ -66,6 +66,12 @@ def global_forward_hooks() -> tuple[Hooks, Hooks]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
+def global_backward_hooks() -> list[Callable[..., Any]]:
+    """A new list, with the pre-hooks too."""
+    tables = nn.modules.module._global_backward_pre_hooks, nn.modules.module._global_backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def base_call(module: nn.Module) -> Callable[..., Any]:
     """`nn.Module.__call__`, without what a subclass adds to it."""
     return module._wrapped_call_impl

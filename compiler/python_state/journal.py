@@ -165,6 +165,12 @@ class Journal(Walk):
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if self._looks_ahead:
             self.tensors[id(tensor)] = tensor, name
+            if isinstance(tensor, nn.Parameter):
+                self._found_weight(tensor)
+
+    def _found_weight(self, weight: torch.Tensor) -> None:
+        if self._looks_ahead:
+            self._add(holders.SomeAttributes(vars(weight), lambda name, _: name in self.named), dict)
 
     def expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.expect(code, space)

@@ -12,6 +12,7 @@ _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 _CHANGES = (*_ADDS_ITEMS, "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
 _SAYS = ("print", "warn", "warning", "warning_once", "debug", "info", "error", "log", "write", "add_scalar")
+_RETURN_NOTHING = ("append", "extend", "update", "__setitem__", "print", "debug", "info", "add_scalar")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -162,7 +163,13 @@ def first_argument(frame: FrameType) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    steps = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    if code.co_name == "<lambda>" and steps[-1].opname == "RETURN_VALUE" and "CALL" in steps[-2].opname:
+        # What `lambda x: log.append(x)` returns says nothing, so it counts as a statement.
+        called = [each.argval for each in steps if _is_load(each) and _start(each) == _start(steps[-2])]
+        if called and called[-1] in _RETURN_NOTHING:
+            steps[-1] = steps[-1]._replace(opname="POP_TOP", positions=steps[-2].positions)
+    return steps
 
 
 def _is_load(step: dis.Instruction) -> bool:

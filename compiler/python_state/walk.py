@@ -160,6 +160,9 @@ class Walk(Ledger):
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         """The graph, not the walk, knows what is written to it."""
 
+    def _found_weight(self, weight: torch.Tensor) -> None:
+        """It belongs to a module that has been found."""
+
     def _named_overlooked(self, value: Any, name: str) -> None:
         """Code names a value that is not watched in full."""
 
@@ -282,6 +285,7 @@ class Walk(Ledger):
         self._unnamed += zip(own.values(), own, strict=True)
         # What hangs on a weight is followed. Its own attributes are exchanged with it while lowering.
         for weight in filter(lambda each: each is not None, attributes[PARAMETERS].values()):
+            self._found_weight(weight)
             found += self._behind_names(vars(weight), False)
         children = attributes[CHILDREN]
         for table in filter(None, (children, attributes[PARAMETERS])):

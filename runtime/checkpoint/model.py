@@ -45,7 +45,7 @@ def buffers_to_write(state: TrainingState) -> dict[str, Part]:
     return {
         name: Part.shared(f"buffer/{name}", buffer if buffer.layout == torch.strided else pack_sparse(buffer))
         for name, buffer in _persistent_buffers(state).items()
-        if state.placement.buffer_stages[name] in mesh.local_stages and mesh.rank % mesh.width == 0
+        if state.placement.buffer_stages.get(name, 0) in mesh.local_stages and mesh.rank % mesh.width == 0
     }
 
 
@@ -77,7 +77,9 @@ def parts_to_load(
 
 def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
     buffers = {}
-    for name in state.placement.buffer_stages:
+    # A forward pass may have added one, or filled one that was None.
+    present = (name for name, _ in state.model.named_buffers(remove_duplicate=False))
+    for name in dict.fromkeys([*state.placement.buffer_stages, *present]):
         path, _, attribute = name.rpartition(".")
         module = state.model.get_submodule(path)
         buffer = getattr(module, attribute)

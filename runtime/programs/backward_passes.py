@@ -15,14 +15,17 @@ from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.modules import parameters_of
-from stagecut.compiler.private.tensors import gradient_hooks
+from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
+from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks
+from stagecut.compiler.python_state.authors import package_of
 from stagecut.runtime.programs.leftovers import Kept
 
 #: A write through these leaves a tensor's version as it is.
 UNCOUNTED = frozenset({"data", "numpy"})
-#: With these, a branch that lowering did not take may leave code for the backward pass.
-_LEAVE_CODE = frozenset({"register_hook", "checkpoint", "apply"})
+#: With these, forward code may leave any part of itself for the backward pass, also in an unseen branch.
+_LEAVE_CODE = frozenset(
+    {"apply", "register_hook", "register_prehook", "register_multi_grad_hook", "saved_tensors_hooks"}
+)
 
 
 class BackwardPasses:
@@ -46,11 +49,13 @@ class BackwardPasses:
 
     def has_changed(self) -> bool:
         """Whether the hooks on weights are other than at the last call."""
-        found = (
-            gradient_hooks(weight) if (weight := table.get(key)) is not None else None
-            for table, key in self._places
-        )
-        hooks = {name: list(each.values()) for name, each in zip(self.users, found, strict=True) if each}
+        weights = zip(self.users, (table.get(key) for table, key in self._places), strict=True)
+        hooks = {
+            name: [*(gradient_hooks(each) or {}).values(), *(post_accumulate_hooks(each) or {}).values()]
+            for name, each in weights
+            if each is not None and (gradient_hooks(each) or post_accumulate_hooks(each))
+        }
+        hooks = {name: own for name, each in hooks.items() if (own := list(filter(_is_not_ours, each)))}
         for name in hooks.keys() & self._parted:
             raise StagecutError(
                 f"{name} has a hook and is used in several {self._parted[name]}, so the hook would get other "
@@ -69,29 +74,33 @@ class BackwardPasses:
             if piece.index in self.users[name]
             for hook in hooks
         ]
+        modules = [script.modules[each.target] for each in self._lines[piece.index] if each.kind == "module"]
+        code += [
+            [hook, *(each for module in modules for each in module.modules())]
+            for hook in global_backward_hooks()
+        ]
         return Reach.of_backward(code, script)
 
-    def written_by(self, piece: Piece) -> list[str]:
-        """The lasting tensors that its backward pass evidently writes to."""
-        if not self._script.in_backward:
-            return []
-        reach = self.reach(piece)
-        return [name for name, shown, _ in reach.tensors() if shown.rpartition(".")[2] in reach.changes()]
+    def handed_to(self, piece: Piece) -> set[str]:
+        """The last part of the name of each lasting tensor that a custom function is given."""
+        functions = (
+            each for each in calls_in(self._lines[piece.index], self._script) if each.kind == "function"
+        )
+        return {role.name.rpartition(".")[2] for each in functions for role in each.inputs if role.name}
 
     def kept(self, piece: Piece, forward: Reach, backward: Reach) -> Kept | None:
         script = self._script
-        recomputes = any(
-            each.call.checkpoints or (each.call.guesses and not _LEAVE_CODE.isdisjoint(each.call.names))
-            for each in calls_in(self._lines[piece.index], script)
-        )
-        readers = [each for each in (backward, *[forward] * recomputes) if each.has_code]
+        calls = [each.call for each in calls_in(self._lines[piece.index], script)]
+        checkpoints = any(each.checkpoints or "checkpoint" in each.names for each in calls)
+        may_rerun = checkpoints or any(not _LEAVE_CODE.isdisjoint(each.names) for each in calls)
+        readers = [each for each in (backward, *[forward] * may_rerun) if each.has_code]
         written = {name for node in piece.nodes for name in info(node).effects.named_state}
         # Autograd keeps a copy of a buffer that it saves, if the version shows that it is written to.
         if not readers and UNCOUNTED.isdisjoint(script.calls()[0].call.all_names):
             written &= self.users.keys()
         found = {name: finder(script, name) for name in (*written, *self.writable_weights(piece, UNCOUNTED))}
         tensors = {name: find for name, find in found.items() if find}
-        return Kept(readers, tensors) if readers or tensors else None
+        return Kept(readers, tensors, checkpoints) if readers or tensors else None
 
     def writable_weights(self, piece: Piece, ways: frozenset[str] | None = None) -> Iterator[str]:
         """Those of the user's leaves with branches that lowering did not take, which name any of `ways`."""
@@ -122,6 +131,10 @@ def finder(script: Script, name: str) -> Callable[[], Any] | None:
     return (
         functools.partial(getattr, script.modules[path], attribute, None) if path in script.modules else None
     )
+
+
+def _is_not_ours(hook: Any) -> bool:
+    return package_of(getattr(getattr(hook, "func", hook), "__module__", None)) != "stagecut"
 
 
 def _hooks_in(nodes: Iterable[fx.Node]) -> Iterator[Any]:

@@ -30,6 +30,8 @@ class Kept:
     readers: list[Reach] = field(default_factory=list)
     #: Finds each lasting tensor that it writes to, by name.
     tensors: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    #: Whether the backward pass runs forward code again, which sets its tensors anew.
+    recomputes: bool = False
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Leftovers:
         for piece, kept in (each for program in programs if trains for each in program.items()):
             self._kept[piece].readers += kept.readers
             self._kept[piece].tensors |= kept.tensors
+            self._kept[piece].recomputes |= kept.recomputes
         #: By piece and microbatch, those whose backward pass is still to come.
         self._waiting: dict[int, dict[int, _Left]] = defaultdict(dict)
         #: What a backward pass may have changed while it saw an earlier state, and whether it did.
@@ -71,9 +74,15 @@ class Leftovers:
         yield
         for reach, states in zip(readers, before, strict=True):
             for change in differences(states):
-                for edit in edits_in([change]) if reach.depends_on(change.names) else ():
+                # A list that it only adds to may be a log of both passes.
+                edits = (
+                    each
+                    for each in edits_in([change])
+                    if isinstance(each.holder, Attributes) or reach.depends_on(change.names)
+                )
+                for edit in edits:
                     for left in waiting.values():
-                        left.changes.setdefault(edit.place, (edit, min(change.names)))
+                        left.changes.setdefault(edit.place, (edit, min(change.names, default="an object")))
         waiting[action.microbatch] = _Left()
 
     @contextlib.contextmanager
@@ -81,20 +90,20 @@ class Leftovers:
         with contextlib.ExitStack() as stack:
             if left := self._waiting[action.piece].pop(action.microbatch, None):
                 for change, name in left.changes.values():
-                    stack.enter_context(self._taken_back(change, name))
+                    stack.enter_context(self._taken_back(change, name, self._kept[action.piece].recomputes))
                 for name, state in left.tensors.items():
                     stack.enter_context(self._holding(name, *state))
             yield
 
     @contextlib.contextmanager
-    def _taken_back(self, change: Change, name: str) -> Iterator[None]:
+    def _taken_back(self, change: Change, name: str, recomputes: bool) -> Iterator[None]:
         holder, keys = change.holder, (change.key,)
         latest = holder.read()
         change.undo()
         try:
             yield
             if not holder.has(change.old, change.key):
-                self._conflicts.append((name, not _is_replaced(change)))
+                self._conflicts.append((name, not _is_replaced(change, recomputes)))
         finally:
             holder.write(latest, keys)
 
@@ -120,12 +129,13 @@ class Leftovers:
             )
 
 
-def _is_replaced(change: Change) -> bool:
+def _is_replaced(change: Change, recomputes: bool) -> bool:
     """Whether the backward pass only dropped the value or made it anew, which no forward pass sees."""
     if not isinstance(change.holder, Attributes):
         return False
     now = change.holder.read().get(change.key, ABSENT)
-    return now is ABSENT or now is None or bool(tensors_in(now)) or same_value(now, change.old[change.key])
+    is_dropped = now is ABSENT or now is None
+    return is_dropped or (recomputes and bool(tensors_in(now))) or same_value(now, change.old[change.key])
 
 
 def has_values(tensor: Any) -> bool:

@@ -69,7 +69,7 @@ class Parties:
         self._foreseen = {
             name: piece.index for piece in pieces for node in piece.nodes for name in info(node).effects.state
         }
-        self.backward = BackwardPasses(self._script, pieces, lines)
+        self._backward = BackwardPasses(self._script, pieces, lines)
         #: What more than one party can reach, with those parties.
         self._shared: dict[Holder, set[_Party]] = {}
         self._reaches: dict[_Party, Reach] = {}
@@ -91,7 +91,7 @@ class Parties:
 
     def begin(self) -> None:
         """Before a step."""
-        if self.backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
+        if self._backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
             self._survey()
         self._before = {holder: holder.read() for holder in self._shared}
 
@@ -142,8 +142,8 @@ class Parties:
         for piece in self._pieces:
             lines = self._lines[piece.index]
             forward = self._reaches[_Party(piece.index)] = Reach.of_all(lines, script)
-            backward = self._reaches[_Party(piece.index, True)] = self.backward.reach(piece)
-            if kept := self.backward.kept(piece, forward, backward):
+            backward = self._reaches[_Party(piece.index, True)] = self._backward.reach(piece)
+            if kept := self._backward.kept(piece, forward, backward):
                 self.kept_for_backward[piece.index] = kept
             if guessing := [
                 line for line in lines if any(each.call.guesses for each in calls_in([line], script))
@@ -179,13 +179,17 @@ class Parties:
         backward = {party for party, reach in self._reaches.items() if party.is_backward and reach.has_code}
         for name in readers.keys() - reached.keys() if backward else ():
             # A backward pass may have been handed any of them.
-            if name[0] != "<" and (find := finder(self._script, name)):
-                reached[name] = find, name
+            if name[0] != "<" and (found := finder(self._script, name)):
+                reached[name] = found, name
                 writers[name] |= backward
         for piece in self._pieces:
-            for name in self.backward.writable_weights(piece):
-                if len(users := self.backward.users[name]) > 1 and (find := finder(self._script, name)):
-                    reached[name], readers[name] = (find, name), set(map(_Party, users))
+            handed, party = self._backward.handed_to(piece), _Party(piece.index, True)
+            for name in reached.keys() if handed and party in backward else ():
+                if name.rpartition(".")[2] in handed and _Party(piece.index) in readers.get(name, ()):
+                    writers[name].add(party)
+            for name in self._backward.writable_weights(piece):
+                if len(users := self._backward.users[name]) > 1 and (found := finder(self._script, name)):
+                    reached[name], readers[name] = (found, name), set(map(_Party, users))
                     writers[name].add(_Party(piece.index))
         for party, reach in self._guessing.items():
             # The graph has the writes to these, but not every read.

@@ -1,16 +1,20 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
+from torch import nn
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
-from stagecut.compiler.graph.nodes import Context, TensorSpec, info, is_under
+from stagecut.compiler.graph.nodes import Context, TensorSpec, info
 from stagecut.compiler.lowering.expressions import Guard
+from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
@@ -51,8 +55,9 @@ class Variant:
     #: By axis, the collectives of a forward pass, and a digest of those.
     collectives: dict[str, list[str]]
     collective_digests: dict[str, int]
-    #: The stage that writes to each buffer whose shape is sure to stay.
-    buffer_writers: dict[str, int]
+    #: The part of `state` that this rank changes, and whether any rank may write to a lasting tensor.
+    state_here: frozenset[str]
+    may_write_tensors: bool
     #: Whether it has any metric.
     reports: bool
     #: Within it, Python state is as this microbatch's forward pass left it.
@@ -142,26 +147,35 @@ class Variants:
             lowered.guards,
             lowered.targets,
             lowered.output_layout,
-            Flow(ir.graph).changed_state,
+            state := Flow(ir.graph).changed_state,
             digest((crossing, origins, modes, check.shape_digest())),
             check,
             route := tuple(unit_calls(pieces)),
             digest(route),
             collectives,
             {axis: digest(made) for axis, made in collectives.items()},
-            {name: ir.piece_stages[piece] for name, piece in _buffer_writers(pieces, check)},
+            frozenset(
+                name for at in interpreters for node in pieces[at].nodes for name in info(node).effects.state
+            ),
+            _may_write_tensors(ir.lowered.script, state),
             bool(ir.reported),
         )
 
 
-def _buffer_writers(pieces: list[Piece], check: Check) -> Iterator[tuple[str, int]]:
-    """A leaf that cannot be opened may give its own buffers another shape."""
-    script = check.script
-    leaves = [line.target for line in script.calls() if line.kind == "module" and line.call.opaque]
-    for piece in pieces:
-        names = [name for node in piece.nodes for name in info(node).effects.state]
-        for name in (*names, *check.parties.backward.written_by(piece)):
-            path, _, key = name.rpartition(".")
-            is_buffer = path in script.modules and buffers_of(script.modules[path]).get(key) is not None
-            if is_buffer and not any(is_under(path, each) for each in leaves):
-                yield name, piece.index
+def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
+    """As the graph does, or as code might that lowering has not seen run."""
+    for path, _, key in (name.rpartition(".") for name in state):
+        if path in script.modules and (
+            key in buffers_of(script.modules[path]) or _has_tensor(script.modules[path], key)
+        ):
+            return True
+    leaves = [line for line in script.calls() if line.call.opaque]
+    if any(line.kind == "module" and [*script.modules[line.target].buffers()] for line in leaves):
+        return True
+    has_unseen_code = script.in_backward or any(line.call.all_names for line in leaves)
+    modules = script.modules.values() if has_unseen_code else ()
+    return any(buffers_of(each) or any(_has_tensor(each, key) for key in vars(each)) for each in modules)
+
+
+def _has_tensor(module: nn.Module, key: str) -> bool:
+    return type(vars(module).get(key)) is torch.Tensor

@@ -39,7 +39,6 @@ from stagecut.runtime.model.taken_model import DirectCalls
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.collectives import as_bytes
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.step.buffers import share_buffers, writers_of
 from stagecut.runtime.step.call import Call
 from stagecut.runtime.step.environment import environment_of
 from stagecut.runtime.step.executor import Execution
@@ -170,15 +169,16 @@ class Engine:
                 StepMetrics(mesh, self._loss_dtype),
             )
             try:
-                writers = writers_of(run.variant.buffer_writers for run in runs)
+                written = self.planner.written_tensors(runs)
                 store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
                 steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
                 with self.weight_gradients.enabled(), self.planner.audited(steps) as leftovers:
                     execution.run(steps, leftovers)
                 self._watch.note("the end of the step")
+                if written:
+                    written.share()
                 mark(Phase.REDUCE, None)
                 store.end_step(train)
-                share_buffers(self._model, writers, mesh)
                 mark(Phase.IDLE, None)
             except BaseException as error:
                 if not mesh.alone and isinstance(error, RuntimeError) and "meta" in str(error).split():

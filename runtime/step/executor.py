@@ -154,6 +154,9 @@ class Execution:
             for root, gradient in zip(sent, gradients, strict=True):
                 seeds += zip(each_rank(root), each_rank(gradient), strict=True)
         seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
+        if run.variant.check.script.in_backward:
+            # torch tells a hook on several tensors that a lone root will get no gradient.
+            seeds = [(root.view_as(root), gradient) for root, gradient in seeds]
         self._begin(action)
         split = action.kind is Kind.INPUT_GRAD
         with contextlib.ExitStack() as stack:

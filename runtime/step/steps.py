@@ -21,6 +21,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
+from stagecut.runtime.step.buffers import WrittenTensors
 from stagecut.runtime.step.call import Call, Gradient
 from stagecut.runtime.step.collective_order import Orders, require_same_order
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
@@ -66,6 +67,7 @@ class _Tally(NamedTuple):
     routes: frozenset[int]
     collectives: Orders
     reports: bool
+    writes_tensors: bool
 
 
 class StepPlanner:
@@ -83,6 +85,7 @@ class StepPlanner:
         self._frozen_here: frozenset[str] | None = None
         #: Whether any replica reports a metric in the step that was prepared last.
         self.reports = False
+        self._writes_tensors = False
         self._connected: set[tuple[Link, ...]] = set()
 
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
@@ -96,6 +99,13 @@ class StepPlanner:
                 runs[index].gradients = gradients
                 runs[index].seed = digest((batch.seed, self._mesh.data_rank, index))
         return runs
+
+    def written_tensors(self, runs: list[MicrobatchRun]) -> WrittenTensors | None:
+        """For the step that was prepared last, if another stage may have to learn of any."""
+        if not (self._writes_tensors and self._mesh.pipeline_group):
+            return None
+        foreseen = {name for run in runs for name in run.variant.state_here}
+        return WrittenTensors(self._compilation.skeleton.modules, self._mesh, foreseen)
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
         mesh = self._mesh
@@ -117,7 +127,9 @@ class StepPlanner:
             weight, routes = sum(each.weight for each in work), frozenset(self._routes_of(work.values()))
             orders = [each.collective_digests for each in work.values()]
             reports = any(each.reports for each in work.values())
-            return work, _Tally(len(work), weight, _digest_of(work.values()), stated, routes, orders, reports)
+            writes = any(each.may_write_tensors for each in work.values())
+            program = _digest_of(work.values())
+            return work, _Tally(len(work), weight, program, stated, routes, orders, reports, writes)
 
         def lower() -> tuple[_Work, _Tally]:
             try:
@@ -142,8 +154,8 @@ class StepPlanner:
         if work is None or None in tallies or any(changes):
             work, counted = together(lower, mesh.host_group)
             tallies = tuple(counted)
-        sizes, weights, programs, item_counts, routes, orders, reports = zip(*tallies, strict=True)
-        self.reports = any(reports)
+        sizes, weights, programs, item_counts, routes, orders, reports, writes = zip(*tallies, strict=True)
+        self.reports, self._writes_tensors = any(reports), any(writes)
         self._require_same(list(zip(programs, weights, strict=True)), _DIFFERENT_PROGRAMS)
         require_same_order(mesh, orders, list(work.values()))
         total = sum(weight for rank, weight in enumerate(weights) if mesh.lead_of(rank) == rank)

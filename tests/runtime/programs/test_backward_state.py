@@ -166,6 +166,41 @@ def teacher_in_inference_mode():
     return Case(net(forward=forward))
 
 
+def hook_that_begins_after_a_warm_up():
+    def block(self, x, result):
+        self.calls, self.peak = getattr(self, "calls", 0) + 1, result.detach().abs().max()
+        if self.calls > 2:
+            result.register_hook(lambda gradient: gradient / self.peak)
+        return result
+
+    return Case(net(block=block), lowerings=3)
+
+
+def log_of_pairs_of_gradients():
+    log = []
+
+    def block(self, x, result):
+        torch.autograd.graph.register_multi_grad_hook(
+            (x, result), lambda pair: log.append(torch.dist(*pair).item())
+        )
+        return result
+
+    return Case(net(block=block), state=lambda: sorted(log))
+
+
+def tags_on_the_weights_of_alike_blocks():
+    def run(self, x):
+        for block in self.blocks:
+            x, factor = block(x)
+            x = x * factor
+        return x
+
+    model = net(run, lambda self, x, result: (result, self.linear.weight.factor))
+    for place, block in enumerate(model.blocks):
+        block.linear.weight.factor = 1 / (1 + place)
+    return Case(model)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -180,6 +215,9 @@ def teacher_in_inference_mode():
         recomputed_reader_of_the_glues_buffer,
         last_result_of_a_loop_on_values,
         table_filled_through_a_view,
+        hook_that_begins_after_a_warm_up,
+        log_of_pairs_of_gradients,
+        tags_on_the_weights_of_alike_blocks,
     ],
 )
 def test_two_stages(case):
@@ -207,9 +245,36 @@ def buffer_that_moves_to_another_stage():
     return Case(model, edit=lambda step: setattr(model, "tap", 3 * (step > 0)))
 
 
-def test_two_ranks(ranks):
-    for case in (buffer_that_moves_to_another_stage, running_scale_in_a_hook):
-        ranks.run(2, matches, case, 2, 2)
+def buffers_that_grow():
+    def block(self, x, result):
+        self.memory = torch.cat([self.memory, result.detach()])
+        return result - self.memory.mean(0)
+
+    with_buffers((model := net(block=block)).blocks, memory=torch.zeros(0, WIDTH))
+    return Case(model)
+
+
+def attribute_calibrated_for_a_later_stage():
+    def run(self, x):
+        if self.calibrates:
+            self.peak.copy_(x.detach().abs().max())
+        return Stack.run(self, x) / (1 if self.calibrates else self.peak)
+
+    model = net(run, peak=torch.ones(()), calibrates=True)
+    return Case(model, edit=lambda step: setattr(model, "calibrates", step == 0))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        buffer_that_moves_to_another_stage,
+        running_scale_in_a_hook,
+        buffers_that_grow,
+        attribute_calibrated_for_a_later_stage,
+    ],
+)
+def test_two_ranks(ranks, case):
+    ranks.run(2, matches, case, 2, 2)
 
 
 def hook_on_a_tied_weight():
@@ -235,6 +300,22 @@ def history_that_all_hooks_share():
 
     for each in model.parameters():
         each.register_hook(clip)
+    return Case(model)
+
+
+def table_that_the_backward_pass_writes():
+    class Match(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, table):
+            ctx.memory = table
+            return x @ table.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.memory.mul_(0.9), None
+
+    model = net(block=lambda self, x, result: Match.apply(result, self.table))
+    with_buffers(model.blocks, table=torch.eye(WIDTH))
     return Case(model)
 
 
@@ -315,6 +396,7 @@ def tensor_read_in_an_unseen_branch():
         (hook_on_a_tied_weight, "weight has a hook and is used in several stages"),
         (stack_that_the_backward_pass_pops, "forward and the backward pass change outputs"),
         (history_that_all_hooks_share, f"changed norms .*{HERE}"),
+        (table_that_the_backward_pass_writes, f"changed blocks.*table .*{HERE}"),
         (setting_that_blocks_hand_on, f"changed scale .*{HERE}"),
         (mode_of_a_librarys_layer, f"changed training .*{HERE}"),
         (buffer_read_in_an_unseen_branch, f"changed scale .*{HERE}"),
