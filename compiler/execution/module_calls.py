@@ -1,7 +1,7 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -65,14 +65,13 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
                 f"({info(node).origin.source}) a leaf, with LeafFusion(leaves=[...])."
             )
         for each, old in zip(counted, before, strict=True):
-            new = [tensor for tensor in _stored(model, each) if id(tensor) not in old]
-            count = len(seen[each.path]) if each.kind == "output" else len(new) or each.count
-            if count != each.count:
-                what = f"called {each.path}" if each.kind == "output" else f"stored a tensor in {each.key}"
+            if (count := _count(each, model, old, seen, (args, kwargs))) != each.count:
+                place = each.key if each.kind == "attribute" else "its arguments"
+                what = f"call(s) of {each.path}" if each.kind == "output" else f"tensor(s) in {place}"
                 raise StagecutError(
-                    f"{call.path} {what} {count} time(s) in a branch that lowering did not take, and "
-                    f"{each.count} before, so its caller ({info(node).origin.source}) may get the wrong one. "
-                    "Return the tensor, or keep it in an attribute of its own."
+                    f"{call.path} took a branch that lowering did not, with {count} {what} in place of "
+                    f"{each.count}, so its caller ({info(node).origin.source}) would get the wrong ones. "
+                    "Return a tensor in every branch, or make its caller a leaf with LeafFusion(leaves=...)."
                 )
         if not call.flat:
             return result
@@ -131,6 +130,21 @@ def _watching(model: nn.Module, seen: dict[str, list[Any]], callee: Any, args: A
 
 def _appender(outputs: list[Any]) -> Callable[..., None]:
     return lambda module, args, output: outputs.append(output)
+
+
+def _count(
+    side_output: SideOutput,
+    model: nn.Module,
+    old: Collection[int],
+    seen: dict[str, list[Any]],
+    arguments: Any,
+) -> int | None:
+    """After a call. `old` has the ids of the tensors that the attribute had before it."""
+    if side_output.kind != "attribute":
+        return len(seen[side_output.path] if side_output.kind == "output" else tensors_in(arguments))
+    stored = _stored(model, side_output)
+    # The caller reads an attribute that the call left alone as the plain model does.
+    return sum(id(each) not in old for each in stored) or (side_output.count if stored else 0)
 
 
 def _stored(model: nn.Module, side_output: SideOutput) -> list[torch.Tensor]:

@@ -152,7 +152,7 @@ class SideOutput:
     path: str = ""
     #: The number of the module's call, or the attribute's name.
     key: Any = None
-    #: If a branch on values may move it: how often the module is called, or how many tensors are stored.
+    #: If a branch on values may move it: how often the module is called, or how many tensors there are.
     count: int | None = None
 
 

@@ -27,6 +27,8 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Given, Slot, flatten, tensors_in, unflatten
 
+_SHARES = "it shares state with a call that cannot be opened: "
+
 
 @dataclass
 class Ending:
@@ -61,6 +63,10 @@ class CallRecorder:
         """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays."""
         trace = self.trace
         results, layout = flatten(result)
+        # A tensor from outside that the model only hands on is first compared where `loss=` gets it.
+        for tensor in results if any(name == LOSS for *_, name in trace.scribe.lessons.varying) else ():
+            if trace.is_outside(tensor):
+                trace.scribe.role(tensor, varies=True)
         # A custom backward makes its results itself, so they may be new to the trace.
         nodes = [trace.node_for(tensor) for tensor in results] if find_side_output or not frame.opaque else []
         extras = survivors(frame, results, trace.fake_model.names) if find_side_output else []
@@ -143,12 +149,13 @@ class CallRecorder:
 
     def _own_result(self, frame: Frame, tensor: torch.Tensor, writes: tuple[int, ...]) -> torch.Tensor:
         trace = self.trace
-        may_branch = frame.guesses or (frame.origin.path and frame.origin.path in trace.scribe.lessons.whole)
-        if may_branch and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
+        if frame.guesses and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
             # The branch that was guessed may have skipped the part that trains.
             names = trace.fake_model.skeleton.parameters_under(frame.origin.path)
             sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]
-            return trace.fresh(tensor, any(source.requires_grad for source in sources))
+            result = trace.fresh(tensor, any(source.requires_grad for source in sources))
+            trace.tracked(result).may_not_train = result.requires_grad
+            return result
         places = [place for place, each in enumerate(frame.inputs + frame.side_inputs) if each is tensor]
         is_handed_back = places and places[0] not in writes and (frame.opaque or not trace.keeps_identity)
         if is_handed_back or id(tensor) in trace.fake_model.names:
@@ -174,7 +181,7 @@ class CallRecorder:
             details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)))
         if needs_graph or frame.side_inputs or holds_traced_objects(layout):
             if frame.opaque:
-                cause = f"it shares state with a call that cannot be opened: {frame.opaque}"
+                cause = f"{_SHARES}{frame.opaque.removeprefix(_SHARES)}"
                 trace.frame.give_up(Reason.of(cause, UNSHARE))
             details.call = replace(details.call, as_graph=True)
             args, kwargs = tuple(map(trace.node_for, frame.inputs)), {}

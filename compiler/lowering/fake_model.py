@@ -172,6 +172,8 @@ class FakeModel:
                 return value
             copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
             self._name(copied, name)
+            tags = {key: each for key, each in vars(value).items() if isinstance(each, _SCALARS)}
+            vars(copied).update(tags | vars(copied))
             self._by_memory.setdefault(storage_id(value), []).append(name)
         elif isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))

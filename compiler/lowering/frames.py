@@ -62,4 +62,6 @@ class Tracked:
     returned_by: list[tuple[int, int]] = field(default_factory=list)
     #: Why it cannot be had outside the call that made it.
     unreachable: str | None = None
+    #: It requires a gradient only because a branch on values might give it one.
+    may_not_train: bool = False
     role: Role | None = None

@@ -22,6 +22,7 @@ from stagecut.compiler.python_state.names import (
     fills_an_argument,
     names_changed,
     only_fills,
+    only_looks_up,
     where_used,
 )
 from stagecut.compiler.structure import Given
@@ -111,8 +112,11 @@ class Reach:
             isinstance(each, marks) for each in self._journal.held()
         )
 
-    def depends_on(self, names: set[str]) -> bool:
-        return any(depends_on(code, names) for code, _ in self._journal.entered)
+    def depends_on(self, names: set[str], in_messages: bool = False) -> bool:
+        return any(depends_on(code, names, in_messages) for code, _ in self._journal.entered)
+
+    def only_looks_up(self, names: set[str]) -> bool:
+        return all(only_looks_up(code, names) for code, _ in self._journal.entered)
 
     def where(self, names: set[str]) -> str | None:
         return where_used((code for code, _ in self._journal.entered), names)

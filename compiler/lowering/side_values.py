@@ -71,9 +71,9 @@ def side_output_finder(
                 earlier = calls[first + 1 : number].count(calls[number])
                 count = calls[first + 1 :].count(calls[number]) if guesses else None
                 return SideOutput("output", index, calls[number], earlier, count)
-        for index, each in enumerate(tensors_in(arguments)):
+        for index, each in enumerate(given := tensors_in(arguments)):
             if each is tensor:
-                return SideOutput("argument", index)
+                return SideOutput("argument", index, count=len(given) if guesses else None)
         return in_attributes().get(id(tensor))
 
     return find
@@ -87,7 +87,7 @@ def _held_in_attributes(trace: Trace, module: str, frame: Frame) -> dict[int, Si
             is_filled = isinstance(value, list | tuple | dict) and value
             if (is_filled or isinstance(value, torch.Tensor)) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
-                is_counted = frame.guesses and not isinstance(value, torch.Tensor)
+                is_counted = frame.guesses > 0
                 made = sum(frame in trace.tracked(each).nodes for each in held_there) if is_counted else None
                 for index, held in enumerate(held_there):
                     # Counted from the end, since a list may grow with every call.

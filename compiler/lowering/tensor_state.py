@@ -11,6 +11,7 @@ from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import VERSION, storage_id
+from stagecut.compiler.structure import tensors_in
 
 _LATE_HOOK = "register_post_accumulate_grad_hook"
 #: No node stands for what they do, and a fake tensor does not answer as the real one would.
@@ -32,6 +33,9 @@ class TensorState:
                 self._shares_memory(*lent[3:])
         if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
+        is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
+        if is_asked and trace.tracked(inputs[0]).may_not_train:
+            trace.frame.give_up(f"it reads {name}, which a branch on values decides ({line.site[1]})")
         if name in ("setattr", "add_hook", _LATE_HOOK):
             self._writes(line, {storage_id(inputs[0])})
             trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
@@ -51,6 +55,9 @@ class TensorState:
         self, line: Line, name: str, inputs: list[torch.Tensor], result: Any, written: set[int]
     ) -> None:
         self._writes(line, written)
+        trained = [self._trace.tracked(each).may_not_train for each in inputs if each.requires_grad]
+        for each in tensors_in(result) if trained and all(trained) else ():
+            self._trace.tracked(each).may_not_train = True
         for key in written & self._lent.keys():
             self._shares_memory(*self._lent[key][3:])
         if name in ("numpy", "__array__") and type(result) is np.ndarray:

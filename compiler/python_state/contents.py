@@ -40,7 +40,7 @@ class _Items(Holder):
 
     def read(self) -> Any:
         value = self.value
-        return [*value, *value.values()] if isinstance(value, dict) else list(value)
+        return entries_of(value) if isinstance(value, dict) else list(value)
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         return () if identical(old, new) else WHOLE
@@ -172,6 +172,13 @@ class Cache(Holder):
 
 def bits_of(generator: np.random.Generator | np.random.BitGenerator) -> np.random.BitGenerator:
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+
+
+def entries_of(table: dict[Any, Any]) -> list[Any]:
+    """The keys and then the values that it stores. A subclass's own methods may compute or import others."""
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    keys = list(base.__iter__(table))
+    return [*keys, *(table.values() if type(table) is dict else (dict.get(table, each) for each in keys))]
 
 
 def as_table(state: list[Any]) -> dict[Any, Any]:

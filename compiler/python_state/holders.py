@@ -80,6 +80,12 @@ class SomeAttributes(Attributes):
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         return [key for key in super().changed(old, new) if self._counts(key, new.get(key, old.get(key)))]
 
+    def joined(self, other: "SomeAttributes") -> "SomeAttributes":
+        """Of the same table, with the entries that either counts."""
+        both = SomeAttributes(self.value, lambda *entry: self._counts(*entry) or other._counts(*entry))
+        both.names = self.names | other.names
+        return both
+
 
 class ClassAttributes(Attributes):
     def read(self) -> Any:

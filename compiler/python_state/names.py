@@ -72,8 +72,22 @@ def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
     return True
 
 
-def depends_on(code: CodeType, names: Collection[str]) -> bool:
-    """Whether their values may reach anything but themselves, as in a tally, or a message."""
+def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
+    """Whether it uses the dicts of these names only by a key that it computes, as in `table[name]`."""
+    steps = _steps(code)
+    for place, step in enumerate(steps):
+        if _is_load(step) and step.argval in names:
+            after = steps[place + 1]
+            by_method = _is_method(after) and after.argval in ("get", "setdefault", "pop")
+            by_index = any("SUBSCR" in each.opname and _start(each) == _start(step) for each in steps[place:])
+            is_constant = "CONST" in steps[place + 1 + by_method].opname
+            if after.opname != "CONTAINS_OP" and (is_constant or not (by_method or by_index)):
+                return False
+    return True
+
+
+def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False) -> bool:
+    """Whether their values may reach anything but themselves, as in a tally. By default a message is none."""
     steps = _steps(code)
     for place, step in enumerate(steps):
         if not (_is_load(step) and step.argval in names):
@@ -85,6 +99,8 @@ def depends_on(code: CodeType, names: Collection[str]) -> bool:
             if not any(each.opname == "POP_TOP" for each in decided):
                 return True
         for each in decided:
+            if in_messages and each.opname == "POP_TOP":
+                return True
             if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, steps, names):
                 return True
     return False

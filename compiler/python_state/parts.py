@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stagecut.compiler.python_state.contents import CACHE, LONG, bits_of
+from stagecut.compiler.python_state.contents import CACHE, LONG, bits_of, entries_of
 from stagecut.compiler.python_state.holders import cell_value
 
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -24,7 +24,7 @@ def parts(value: Any, in_full: bool) -> Collection[Any]:
             return ()
         if not isinstance(value, dict):
             return value
-        return [*value, *value.values(), *([value.default_factory] if isinstance(value, defaultdict) else ())]
+        return [*entries_of(value), *([value.default_factory] if isinstance(value, defaultdict) else ())]
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
         return [bits_of(value).seed_seq]
     if isinstance(value, weakref.ref):

@@ -48,4 +48,5 @@ class BlockSettings:
 
 def _is_switch(old: Any, new: Any) -> bool:
     """Whether it is likely to pick a branch, and unlikely to change on every step."""
-    return isinstance(new, bool | enum.Enum) or (callable(new) and old is None)
+    is_turned = isinstance(old, int | float) and isinstance(new, float) and (old == 0) != (new == 0)
+    return isinstance(new, bool | str | enum.Enum) or is_turned or (callable(new) and old is None)

@@ -74,13 +74,7 @@ class Leftovers:
         yield
         for reach, states in zip(readers, before, strict=True):
             for change in differences(states):
-                # A list that it only adds to may be a log of both passes.
-                edits = (
-                    each
-                    for each in edits_in([change])
-                    if isinstance(each.holder, Attributes) or reach.depends_on(change.names)
-                )
-                for edit in edits:
+                for edit in (each for each in edits_in([change]) if _may_read(reach, each, change.names)):
                     for left in waiting.values():
                         left.changes.setdefault(edit.place, (edit, min(change.names, default="an object")))
         waiting[action.microbatch] = _Left()
@@ -127,6 +121,14 @@ class Leftovers:
                 "the hook's closure or on the function's `ctx`. In place of torch's checkpoint, use the "
                 "Recompute pass."
             )
+
+
+def _may_read(reach: Reach, edit: Change, names: set[str]) -> bool:
+    """A list that it only adds to, or a number that it only counts in, may be a log of both passes."""
+    if not isinstance(edit.holder, Attributes):
+        return reach.depends_on(names)
+    is_named_number = edit.key in reach.names and isinstance(edit.new[edit.key], int | float)
+    return not is_named_number or reach.depends_on({edit.key}, in_messages=True)
 
 
 def _is_replaced(change: Change, recomputes: bool) -> bool:

@@ -20,7 +20,7 @@ from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.python_state.contents import Cache, Draws, as_table
-from stagecut.compiler.python_state.holders import Attributes, Holder
+from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.schedules import Action, Exchange, Kind
@@ -88,6 +88,11 @@ class Parties:
 
     def can_reach(self, change: Change) -> bool:
         return any(each.watches(change.holder) for each in self._reaches.values())
+
+    def written_unseen(self) -> set[str]:
+        """The names in code that may write to a tensor and leave its version as it is."""
+        unseen = [*self._guessing.values(), *(each for at, each in self._reaches.items() if at.is_backward)]
+        return {name for each in unseen if not UNCOUNTED.isdisjoint(each.names) for name in each.names}
 
     def begin(self) -> None:
         """Before a step."""
@@ -163,6 +168,8 @@ class Parties:
                 if not isinstance(holder, Cache if party in self._guessing else Cache | Draws):
                     first, parties = found.setdefault(key, (holder, set()))
                     first.names |= holder.names
+                    if isinstance(first, SomeAttributes) and isinstance(holder, SomeAttributes):
+                        found[key] = first.joined(holder), parties
                     parties |= {party, *self._callers.get(id(holder.value), ())}
         self._shared = {holder: parties for holder, parties in found.values() if len(parties) > 1}
         self._shared |= {holder: parties for holder, parties in self._tensors() if len(parties) > 1}
@@ -237,6 +244,9 @@ def _fills_own_entries(change: Change, writers: list[Reach], readers: set[_Party
         return False
     old, new = as_table(change.old), as_table(change.new)
     changed = [key for key, each in new.items() if key not in old or old[key] is not each]
+    if not all(reach.only_looks_up(change.names) for reach in writers):
+        return False
     if all(each.is_backward for each in readers):
-        return not any(key in reach.names for key in changed for reach in writers)
-    return not any(key in old or isinstance(key, str) for key in changed)
+        return True
+    # A size gives no float.
+    return not any(key in old or isinstance(key, str) or isinstance(new[key], float) for key in changed)

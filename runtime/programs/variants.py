@@ -5,14 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import nn
-
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
-from stagecut.compiler.graph.nodes import Context, TensorSpec, info
+from stagecut.compiler.graph.nodes import Context, TensorSpec, info, join_path
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
@@ -26,6 +23,7 @@ from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.edits import Edits
+from stagecut.runtime.programs.lasting_tensors import tensors_of
 from stagecut.runtime.programs.recurrence import Recurrence
 
 _MAX_SIGNATURES = 256
@@ -164,18 +162,12 @@ class Variants:
 
 def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
     """As the graph does, or as code might that lowering has not seen run."""
-    for path, _, key in (name.rpartition(".") for name in state):
-        if path in script.modules and (
-            key in buffers_of(script.modules[path]) or _has_tensor(script.modules[path], key)
-        ):
-            return True
     leaves = [line for line in script.calls() if line.call.opaque]
     if any(line.kind == "module" and [*script.modules[line.target].buffers()] for line in leaves):
         return True
     has_unseen_code = script.in_backward or any(line.call.all_names for line in leaves)
-    modules = script.modules.values() if has_unseen_code else ()
-    return any(buffers_of(each) or any(_has_tensor(each, key) for key in vars(each)) for each in modules)
-
-
-def _has_tensor(module: nn.Module, key: str) -> bool:
-    return type(vars(module).get(key)) is torch.Tensor
+    if not (has_unseen_code or state):
+        return False
+    names = {join_path(path, key) for path, key, _ in tensors_of(script.modules)}
+    is_written = any(name in names or name.startswith("<tensor") for name in state)
+    return is_written or bool(has_unseen_code and (names or any(map(buffers_of, script.modules.values()))))

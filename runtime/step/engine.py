@@ -169,10 +169,10 @@ class Engine:
                 StepMetrics(mesh, self._loss_dtype),
             )
             try:
-                written = self.planner.written_tensors(runs)
                 store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
                 steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
                 with self.weight_gradients.enabled(), self.planner.audited(steps) as leftovers:
+                    written = self.planner.written_tensors(runs)
                     execution.run(steps, leftovers)
                 self._watch.note("the end of the step")
                 if written:

@@ -19,9 +19,9 @@ from stagecut.runtime.batches import Microbatch, Microbatches, batch_digest, dig
 from stagecut.runtime.job.agreement import AgreedError, combine, together
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.choice import Choice
+from stagecut.runtime.programs.lasting_tensors import WrittenTensors, tensors_of
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.step.buffers import WrittenTensors
 from stagecut.runtime.step.call import Call, Gradient
 from stagecut.runtime.step.collective_order import Orders, require_same_order
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
@@ -86,6 +86,7 @@ class StepPlanner:
         #: Whether any replica reports a metric in the step that was prepared last.
         self.reports = False
         self._writes_tensors = False
+        self._lasting = {at: each.shape for at, each in tensors_of(compilation.skeleton.modules).items()}
         self._connected: set[tuple[Link, ...]] = set()
 
     def prepare(self, batch: Any, goal: Goal, scale: float) -> list[MicrobatchRun]:
@@ -105,7 +106,10 @@ class StepPlanner:
         if not (self._writes_tensors and self._mesh.pipeline_group):
             return None
         foreseen = {name for run in runs for name in run.variant.state_here}
-        return WrittenTensors(self._compilation.skeleton.modules, self._mesh, foreseen)
+        by_value = {name for run in runs for name in run.variant.check.parties.written_unseen()}
+        return WrittenTensors(
+            self._compilation.skeleton.modules, self._mesh, self._lasting, foreseen, by_value
+        )
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
         mesh = self._mesh

@@ -3,6 +3,7 @@
 import collections
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -201,6 +202,39 @@ def tags_on_the_weights_of_alike_blocks():
     return Case(model)
 
 
+def counter_of_both_passes():
+    def block(self, x, result):
+        def count(gradient):
+            self.events += 1
+
+        self.events = getattr(self, "events", 0) + 1
+        result.register_hook(count)
+        return result
+
+    model = net(block=block)
+    return Case(model, state=lambda: [each.events for each in model.blocks])
+
+
+def drawn_tensor_for_a_loss_that_logs():
+    log = []
+
+    def forward(self, x, y):
+        return prediction(self, x, y), torch.from_numpy(np.random.rand(len(x), 1).astype("float32"))
+
+    def loss(output, microbatch):
+        log.append((value := error(output[0] * output[1], microbatch)).item())
+        return value
+
+    return Case(net(forward=forward), loss, state=lambda: log, lowerings=3)
+
+
+def tag_on_a_buffer():
+    model = net(lambda self, x: Stack.run(self, x) + self.offset * self.offset.gain)
+    with_buffers([model], offset=torch.ones(WIDTH))
+    model.offset.gain = 0.5
+    return Case(model)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -218,14 +252,41 @@ def tags_on_the_weights_of_alike_blocks():
         hook_that_begins_after_a_warm_up,
         log_of_pairs_of_gradients,
         tags_on_the_weights_of_alike_blocks,
+        counter_of_both_passes,
+        drawn_tensor_for_a_loss_that_logs,
+        tag_on_a_buffer,
     ],
 )
 def test_two_stages(case):
     matches(case, 2, steps=2)
 
 
-def test_a_teacher_in_inference_mode():
-    matches(teacher_in_inference_mode, 1, steps=2)
+def terms_chosen_by_requires_grad():
+    class Share(nn.Module):
+        def forward(self, x):
+            return x.new_tensor(0.5 + is_large(x))
+
+    def forward(self, x, y):
+        terms = error(output := prediction(self, x, y), (x, y)), self.share(output)
+        return sum(each for each in terms if each.requires_grad)
+
+    return Case(net(forward=forward, share=Share()))
+
+
+def table_that_computes_its_values():
+    class Lazy(dict):
+        def values(self):
+            raise ImportError("an optional package")
+
+    factors = Lazy(first=2.0)
+    return Case(net(lambda self, x: Stack.run(self, x) * factors["first"]))
+
+
+@pytest.mark.parametrize(
+    "case", [teacher_in_inference_mode, terms_chosen_by_requires_grad, table_that_computes_its_values]
+)
+def test_one_stage(case):
+    matches(case, 1, steps=2)
 
 
 def buffer_that_moves_to_another_stage():
@@ -254,6 +315,15 @@ def buffers_that_grow():
     return Case(model)
 
 
+def scores_added_through_data():
+    def add(module, _, gradients):
+        module.score.data.add_(gradients[0].abs().sum(0))
+
+    with_buffers((model := net()).blocks, score=torch.zeros(WIDTH))
+    model.blocks[0].register_full_backward_hook(add)
+    return Case(model, state=lambda: model.blocks[0].score)
+
+
 def attribute_calibrated_for_a_later_stage():
     def run(self, x):
         if self.calibrates:
@@ -270,6 +340,7 @@ def attribute_calibrated_for_a_later_stage():
         buffer_that_moves_to_another_stage,
         running_scale_in_a_hook,
         buffers_that_grow,
+        scores_added_through_data,
         attribute_calibrated_for_a_later_stage,
     ],
 )
@@ -317,6 +388,36 @@ def table_that_the_backward_pass_writes():
     model = net(block=lambda self, x, result: Match.apply(result, self.table))
     with_buffers(model.blocks, table=torch.eye(WIDTH))
     return Case(model)
+
+
+def norms_that_hooks_compare():
+    norms = {}
+
+    def block(self, x, result):
+        def balance(gradient):
+            norms[self] = gradient.norm().item()
+            return gradient * max(norms.values()) / norms[self]
+
+        result.register_hook(balance)
+        return result
+
+    return Case(net(block=block))
+
+
+def normaliser_that_hooks_share():
+    class Normaliser:
+        mean = 1.0
+
+        def step(self, gradient):
+            self.mean = (self.mean + gradient.norm().item()) / 2
+            return gradient / self.mean
+
+    def block(self, x, result):
+        result.register_hook(lambda gradient: normaliser.step(gradient))
+        return result
+
+    normaliser = Normaliser()
+    return Case(net(block=block))
 
 
 def changed_by_the_loss(model, change):
@@ -397,10 +498,12 @@ def tensor_read_in_an_unseen_branch():
         (stack_that_the_backward_pass_pops, "forward and the backward pass change outputs"),
         (history_that_all_hooks_share, f"changed norms .*{HERE}"),
         (table_that_the_backward_pass_writes, f"changed blocks.*table .*{HERE}"),
+        (norms_that_hooks_compare, f"changed norms .*{HERE}"),
+        (normaliser_that_hooks_share, f"changed mean .*{HERE}"),
         (setting_that_blocks_hand_on, f"changed scale .*{HERE}"),
         (mode_of_a_librarys_layer, f"changed training .*{HERE}"),
         (buffer_read_in_an_unseen_branch, f"changed scale .*{HERE}"),
-        (another_entry_in_an_unseen_branch, "stored a tensor in terms 2 time"),
+        (another_entry_in_an_unseen_branch, r"2 tensor\(s\) in terms in place of 1"),
         (tensor_read_in_an_unseen_branch, f"may read gate .*{HERE}"),
     ],
 )
