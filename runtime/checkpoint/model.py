@@ -1,5 +1,6 @@
 """A model's weights and persistent buffers, under their original names."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,13 +46,22 @@ def buffers_to_write(state: TrainingState) -> dict[str, Part]:
     return {
         name: Part.shared(f"buffer/{name}", buffer if buffer.layout == torch.strided else pack_sparse(buffer))
         for name, buffer in _persistent_buffers(state).items()
-        if state.placement.buffer_stages.get(name, 0) in mesh.local_stages and mesh.rank % mesh.width == 0
+        if state.placement.buffer_stages[name] in mesh.local_stages and mesh.rank % mesh.width == 0
     }
 
 
 def describe_model(state: TrainingState, buffer_keys: Sequence[Mapping[str, str]]) -> dict[str, Any]:
     """`buffer_keys` has, for each rank, the keys of its `buffers_to_write`."""
     buffers = {}
+    for name in dict(state.model.named_buffers()):
+        path, _, key = name.rpartition(".")
+        is_persistent = key not in non_persistent_of(state.model.get_submodule(path))
+        if is_persistent and name not in state.placement.buffer_stages:
+            warnings.warn(
+                f"The checkpoint leaves out the buffer {name}, which forward made and a new model lacks. "
+                "Make it in __init__, or register it with persistent=False if it is a cache.",
+                stacklevel=2,
+            )
     for name in _persistent_buffers(state):
         by_replica = [keys[name] for keys in buffer_keys if name in keys]
         buffers[name] = {"by_replica": by_replica, "default": by_replica[first_user(name, state)]}
@@ -77,9 +87,7 @@ def parts_to_load(
 
 def _persistent_buffers(state: TrainingState) -> dict[str, torch.Tensor]:
     buffers = {}
-    # A forward pass may have added one, or filled one that was None.
-    present = (name for name, _ in state.model.named_buffers(remove_duplicate=False))
-    for name in dict.fromkeys([*state.placement.buffer_stages, *present]):
+    for name in state.placement.buffer_stages:
         path, _, attribute = name.rpartition(".")
         module = state.model.get_submodule(path)
         buffer = getattr(module, attribute)

@@ -18,6 +18,7 @@ from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
 from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks
 from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.python_state.names import names_changed
 from stagecut.runtime.programs.leftovers import Kept
 
 #: A write through these leaves a tensor's version as it is.
@@ -29,9 +30,11 @@ _LEAVE_CODE = frozenset(
 
 
 class BackwardPasses:
-    def __init__(self, script: Script, pieces: list[Piece], lines: Mapping[int, list[Line]]) -> None:
+    def __init__(
+        self, script: Script, pieces: list[Piece], lines: Mapping[int, list[Line]], zero: int
+    ) -> None:
         """`lines` has each piece's calls that run themselves."""
-        self._script, self._lines = script, lines
+        self._script, self._lines, self._zero = script, lines, zero
         #: The pieces that use each parameter.
         self.users: dict[str, set[int]] = defaultdict(set)
         reentered: Counter[str] = Counter()
@@ -42,7 +45,7 @@ class BackwardPasses:
                     reentered[name] += script.reenters and info(node).context.recompute
         #: Why a hook on a parameter would get other gradients than in the plain model.
         self._parted = {name: "reentrant checkpoints" for name, count in reentered.items() if count > 1}
-        self._parted |= {name: "stages" for name, users in self.users.items() if len(users) > 1}
+        self._parted |= {name: "pieces" for name, users in self.users.items() if len(users) > 1}
         places = (name.rpartition(".") for name in self.users)
         self._places = [(parameters_of(script.modules[path]), key) for path, _, key in places]
         self._hooks: dict[str, list[Any]] | None = None
@@ -56,13 +59,15 @@ class BackwardPasses:
             if each is not None and (gradient_hooks(each) or post_accumulate_hooks(each))
         }
         hooks = {name: own for name, each in hooks.items() if (own := list(filter(_is_not_ours, each)))}
-        for name in hooks.keys() & self._parted:
+        before, self._hooks = self._hooks, hooks
+        return hooks != before
+
+    def refuse_parted_hooks(self) -> None:
+        for name in (self._hooks or {}).keys() & self._parted:
             raise StagecutError(
                 f"{name} has a hook and is used in several {self._parted[name]}, so the hook would get other "
                 "parts of its gradient than in the plain model. Do the same to `.grad` after train_step."
             )
-        before, self._hooks = self._hooks, hooks
-        return hooks != before
 
     def reach(self, piece: Piece) -> Reach:
         script = self._script
@@ -98,16 +103,21 @@ class BackwardPasses:
         # Autograd keeps a copy of a buffer that it saves, if the version shows that it is written to.
         if not readers and UNCOUNTED.isdisjoint(script.calls()[0].call.all_names):
             written &= self.users.keys()
-        found = {name: finder(script, name) for name in (*written, *self.writable_weights(piece, UNCOUNTED))}
+        written.update(self.writable_weights(piece, through_data=True))
+        # ZeRO-3 has a weight only during its calls, and refuses a model that is seen to write to one.
+        found = {name: finder(script, name) for name in written if self._zero < 3 or name not in self.users}
         tensors = {name: find for name, find in found.items() if find}
         return Kept(readers, tensors, checkpoints) if readers or tensors else None
 
-    def writable_weights(self, piece: Piece, ways: frozenset[str] | None = None) -> Iterator[str]:
-        """Those of the user's leaves with branches that lowering did not take, which name any of `ways`."""
+    def writable_weights(self, piece: Piece, through_data: bool = False) -> Iterator[str]:
+        """Those of the user's leaves with branches that lowering did not take."""
         for node in piece.nodes:
             line = (call := info(node).call) and call.line
             for each in calls_in([line], self._script) if call and line else ():
-                if each.call.guesses and each.call.names & (ways or each.call.names):
+                writes = not through_data or any(
+                    "data" in names_changed(code) for code in each.call.functions
+                )
+                if each.call.guesses and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))
 

@@ -1,6 +1,7 @@
 """Notices edits of what the user's blocks read. A rehearsal skips blocks, and so would not."""
 
 import enum
+import functools
 from typing import Any
 
 from stagecut.compiler.lowering.script import Script
@@ -23,6 +24,9 @@ class BlockSettings:
         self._open = {name for line in skipped if not line.is_in_leaf for name in line.call.names}
         self._closed = {name for line in skipped if line.is_in_leaf for name in line.call.names}
         modules = [script.modules[line.path] for line in skipped]
+        self._is_read = functools.cache(
+            lambda names: any(depends_on(code, names) for code, _ in script.functions)
+        )
         self._journal = script.journal(*modules) if skipped else None
 
     def problem(self) -> str | None:
@@ -32,7 +36,7 @@ class BlockSettings:
             if isinstance(change.holder, Cache | Draws):
                 continue
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
-            if change.is_log and not any(map(callable, values)) and not self._is_read(names):
+            if change.is_log and not any(map(callable, values)) and not self._is_read(frozenset(names)):
                 continue
             if names & self._open and not self._followed:
                 self._lessons.follows_blocks = True
@@ -41,9 +45,6 @@ class BlockSettings:
             if names & self._closed and any(_is_switch(old, each) for each in values):
                 return f"the setting {min(names & self._closed)} changed"
         return None
-
-    def _is_read(self, names: set[str]) -> bool:
-        return any(depends_on(code, names) for code, _ in self._script.functions)
 
 
 def _is_switch(old: Any, new: Any) -> bool:

@@ -194,13 +194,13 @@ class Check:
         ]
         return digest([line.site[2] for line in own if any(not role.pure for role in line.results)])
 
-    def value_digest(self, outcome: Outcome, with_tensors: bool) -> int:
-        """Equal on ranks whose Python has the same numbers."""
+    def value_digest(self, outcome: Outcome, in_full: bool) -> int:
+        """Equal on ranks whose Python has the same numbers. An integer may be a device, which differs."""
         values: list[Any] = []
         for line in self._lines:
             is_own = not (line.parent and any(each.call.runs_itself for each in line.parent.outward()))
             # A cache may be full on one rank and not on another.
-            if is_own and (with_tensors or not all(role.pure for role in line.results)):
+            if is_own and (in_full or not all(role.pure for role in line.results)):
                 found = leaves(line.arguments)
                 values += [
                     outcome.given.get(each, each.example) if isinstance(each, Given) else each
@@ -208,7 +208,7 @@ class Check:
                 ]
                 outside = [role for role in line.inputs if role.outside is not None]
                 values += [outcome.given.get(role.given, role.outside) for role in outside]
-        return digest([_plain(each) for each in values if with_tensors or isinstance(each, int | float)])
+        return digest([_plain(each) for each in values if in_full or isinstance(each, float)])
 
 
 def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:

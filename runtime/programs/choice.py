@@ -13,7 +13,7 @@ from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.contents import Draws
 from stagecut.compiler.python_state.timeline import Moments, Timeline
-from stagecut.compiler.schedules import Action, Exchange
+from stagecut.compiler.schedules import Action, Exchange, Kind
 from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
@@ -86,9 +86,10 @@ class Choice:
         checks = list(self._to_audit)
         audits = [Audit(check, *found) for check, found in self._to_audit.items() if check.glue]
         self._to_audit, self._steady, self._done = {}, {}, []
+        trains = any(isinstance(each, Action) and each.kind is not Kind.FORWARD for each in steps)
         for check in checks:
-            check.parties.begin()
-        leftovers = Leftovers(steps, [check.parties.kept_for_backward for check in checks])
+            check.parties.begin(trains)
+        leftovers = Leftovers(check.parties.kept_for_backward for check in checks if trains)
         yield leftovers
         leftovers.verify()
         for audit in audits:
@@ -236,7 +237,7 @@ class Choice:
                 isinstance(each.holder, Draws) for each in outcome.changes
             )
             if (drew or variant.check.glue) and self._variants.has_peers:
-                values = variant.check.value_digest(outcome, with_tensors=drew)
+                values = variant.check.value_digest(outcome, in_full=drew)
                 variant = replace(variant, digest=digest((variant.digest, values)))
             bound[id(outcome)] = variant.given(given) if given else variant
         return [bound[id(outcome)] for _, outcome in found]

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.private.modules import BUFFERS, buffers_of, non_persistent_of
 from stagecut.compiler.private.tensors import version_of
+from stagecut.runtime.job.agreement import combine
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import broadcast
 
@@ -54,7 +54,7 @@ def tensors_of(modules: Mapping[str, nn.Module]) -> dict[Place, torch.Tensor]:
 
 
 class WrittenTensors:
-    """Make it before a step, on all ranks of a pipeline or on none."""
+    """Make it before a step, on all ranks or on none."""
 
     def __init__(
         self,
@@ -100,8 +100,10 @@ class WrittenTensors:
     def share(self) -> None:
         """Collective. After the lists of names, it sends one message for each stage and dtype."""
         mesh, own = self._mesh, dict(self._writes())
-        by_stage: list[Any] = [None] * mesh.stages
-        dist.all_gather_object(by_stage, list(own), group=mesh.pipeline_group)
+        # Between hosts, so that nobody waits for a GPU. Replicas mostly have the same list.
+        lists = combine({tuple(own): frozenset({mesh.rank})} if own else {}, _merged, mesh.host_group)
+        by_rank = {rank: writes for writes, ranks in lists.items() for rank in ranks}
+        by_stage = [by_rank.get(mesh.rank_of(stage), ()) for stage in range(mesh.stages)]
         groups: dict[tuple[int, torch.dtype], list[_Write]] = defaultdict(list)
         writers: dict[Place, int] = {}
         for stage, write in ((stage, each) for stage, writes in enumerate(by_stage) for each in writes):
@@ -137,3 +139,7 @@ class WrittenTensors:
             old.data.copy_(values)
         elif old is not None:
             old.data = values.to(old.device, copy=True)
+
+
+def _merged(ours: dict[Any, frozenset[int]], theirs: dict[Any, frozenset[int]]) -> dict[Any, frozenset[int]]:
+    return ours | {key: ranks | ours.get(key, frozenset()) for key, ranks in theirs.items()}

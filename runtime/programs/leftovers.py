@@ -6,7 +6,7 @@ the backward pass, if a hook, a custom function or a recomputation can read it.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.python_state.holders import ABSENT, Attributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.timeline import edits_in
-from stagecut.compiler.schedules import Action, Exchange, Kind
+from stagecut.compiler.schedules import Action
 from stagecut.compiler.structure import tensors_in
 
 
@@ -46,10 +46,9 @@ class _Left:
 class Leftovers:
     """Of one step."""
 
-    def __init__(self, steps: Sequence[Action | Exchange], programs: Iterable[Mapping[int, Kept]]) -> None:
+    def __init__(self, programs: Iterable[Mapping[int, Kept]]) -> None:
         self._kept: dict[int, Kept] = defaultdict(Kept)
-        trains = any(isinstance(each, Action) and each.kind is not Kind.FORWARD for each in steps)
-        for piece, kept in (each for program in programs if trains for each in program.items()):
+        for piece, kept in (each for program in programs for each in program.items()):
             self._kept[piece].readers += kept.readers
             self._kept[piece].tensors |= kept.tensors
             self._kept[piece].recomputes |= kept.recomputes
@@ -114,7 +113,11 @@ class Leftovers:
 
     def verify(self) -> None:
         """After the step."""
-        for name in (name for name, has_changed in self._conflicts if has_changed):
+        on_gpu = [each for _, each in self._conflicts if isinstance(each, torch.Tensor) and not each.is_cpu]
+        is_calm = bool(on_gpu) and not torch.stack(on_gpu).any()  # One wait for all.
+        for name, has_changed in self._conflicts:
+            if (is_calm and not getattr(has_changed, "is_cpu", True)) or not has_changed:
+                continue
             raise StagecutError(
                 f"Both the forward and the backward pass change {name}, and this stage runs several forward "
                 "passes before a backward pass, so the step's gradients are dropped. Keep such a value in "

@@ -69,7 +69,9 @@ class Parties:
         self._foreseen = {
             name: piece.index for piece in pieces for node in piece.nodes for name in info(node).effects.state
         }
-        self._backward = BackwardPasses(self._script, pieces, lines)
+        self._backward = BackwardPasses(self._script, pieces, lines, ir.target.zero)
+        #: With ZeRO, gathering changes the weights during a step.
+        self._watches_weights = not ir.target.zero
         #: What more than one party can reach, with those parties.
         self._shared: dict[Holder, set[_Party]] = {}
         self._reaches: dict[_Party, Reach] = {}
@@ -94,10 +96,12 @@ class Parties:
         unseen = [*self._guessing.values(), *(each for at, each in self._reaches.items() if at.is_backward)]
         return {name for each in unseen if not UNCOUNTED.isdisjoint(each.names) for name in each.names}
 
-    def begin(self) -> None:
+    def begin(self, trains: bool) -> None:
         """Before a step."""
         if self._backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
             self._survey()
+        if trains:
+            self._backward.refuse_parted_hooks()
         self._before = {holder: holder.read() for holder in self._shared}
 
     def verify(self, in_turns: Callable[[int], bool]) -> None:
@@ -194,7 +198,7 @@ class Parties:
             for name in reached.keys() if handed and party in backward else ():
                 if name.rpartition(".")[2] in handed and _Party(piece.index) in readers.get(name, ()):
                     writers[name].add(party)
-            for name in self._backward.writable_weights(piece):
+            for name in self._backward.writable_weights(piece) if self._watches_weights else ():
                 if len(users := self._backward.users[name]) > 1 and (found := finder(self._script, name)):
                     reached[name], readers[name] = (found, name), set(map(_Party, users))
                     writers[name].add(_Party(piece.index))

@@ -11,6 +11,7 @@ from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import Context, TensorSpec, info, join_path
 from stagecut.compiler.lowering.expressions import Guard
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.model.placement import Unit
@@ -165,7 +166,8 @@ def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
     leaves = [line for line in script.calls() if line.call.opaque]
     if any(line.kind == "module" and [*script.modules[line.target].buffers()] for line in leaves):
         return True
-    has_unseen_code = script.in_backward or any(line.call.all_names for line in leaves)
+    has_unseen_code = any(line.call.all_names for line in leaves)
+    has_unseen_code = has_unseen_code or Reach.of_backward(script.in_backward, script).has_code
     if not (has_unseen_code or state):
         return False
     names = {join_path(path, key) for path, key, _ in tensors_of(script.modules)}

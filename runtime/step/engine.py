@@ -175,10 +175,10 @@ class Engine:
                     written = self.planner.written_tensors(runs)
                     execution.run(steps, leftovers)
                 self._watch.note("the end of the step")
-                if written:
-                    written.share()
                 mark(Phase.REDUCE, None)
                 store.end_step(train)
+                if written:
+                    written.share()
                 mark(Phase.IDLE, None)
             except BaseException as error:
                 if not mesh.alone and isinstance(error, RuntimeError) and "meta" in str(error).split():

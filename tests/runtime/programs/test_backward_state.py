@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
-from stagecut.passes import Recompute
+from stagecut.passes import BlockGrouping, LeafFusion, Recompute, StageAssignment
+from tests.support.oracle import assert_same, gradients, reference_step, split
 from tests.support.plain import WIDTH, Block, Stack, rows
 from tests.support.research import Case, compiled, error, matches, net, prediction
 
@@ -34,8 +35,8 @@ def activations_for_backward_hooks():
     def note(module, arguments):
         inputs[module] = arguments[0].detach()
 
-    def add(module, _, gradients):
-        sums[module.number] += (gradients[0].T @ inputs[module]).square().sum()
+    def add(module, _, given):
+        sums[module.number] += (given[0].T @ inputs[module]).square().sum()
 
     for number, block in enumerate(model.blocks):
         block.linear.number = number
@@ -316,8 +317,8 @@ def buffers_that_grow():
 
 
 def scores_added_through_data():
-    def add(module, _, gradients):
-        module.score.data.add_(gradients[0].abs().sum(0))
+    def add(module, _, given):
+        module.score.data.add_(given[0].abs().sum(0))
 
     with_buffers((model := net()).blocks, score=torch.zeros(WIDTH))
     model.blocks[0].register_full_backward_hook(add)
@@ -346,6 +347,42 @@ def attribute_calibrated_for_a_later_stage():
 )
 def test_two_ranks(ranks, case):
     ranks.run(2, matches, case, 2, 2)
+
+
+def leaf_that_reads_through_data():
+    def block(self, x, result):
+        self.peak.copy_(result.data.abs().max())
+        result.register_hook(lambda gradient: gradient / self.peak)
+        return result * (1 + is_large(result))
+
+    with_buffers((model := net(block=block)).blocks, peak=torch.ones(()))
+    return Case(model)
+
+
+def gradients_under_zero_3():
+    ours, reference = leaf_that_reads_through_data(), leaf_that_reads_through_data()
+    program = sc.compile(ours.model, [LeafFusion(), BlockGrouping(), StageAssignment(2)], example=rows(2))
+    pipe = sc.Pipeline(program, microbatches=2, zero=3, schedule="1f1b")
+    pipe.train_step(rows())
+    reference_step(reference.model, split(rows(), 2))
+    assert_same(pipe.full_gradients(), gradients(reference.model))
+    assert_same(pipe.full_state_dict(), reference.model.state_dict())
+
+
+def test_two_stages_of_two_replicas_under_zero_3(ranks):
+    ranks.run(4, gradients_under_zero_3)
+
+
+def test_a_checkpoint_says_that_it_lacks_a_buffer_that_forward_made(tmp_path):
+    def block(self, x, result):
+        self.register_buffer("last", result.detach())
+        return result
+
+    pipe = sc.Pipeline(compiled(Case(net(block=block)), 1), microbatches=2)
+    pipe.train_step(rows())
+    with pytest.warns(UserWarning, match=r"leaves out the buffer blocks\.\d\.last"):
+        pipe.save(tmp_path / "step")
+    sc.Pipeline(compiled(Case(net(block=block)), 1), microbatches=2).load(tmp_path / "step")
 
 
 def hook_on_a_tied_weight():
@@ -494,7 +531,7 @@ def tensor_read_in_an_unseen_branch():
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (hook_on_a_tied_weight, "weight has a hook and is used in several stages"),
+        (hook_on_a_tied_weight, "weight has a hook and is used in several pieces"),
         (stack_that_the_backward_pass_pops, "forward and the backward pass change outputs"),
         (history_that_all_hooks_share, f"changed norms .*{HERE}"),
         (table_that_the_backward_pass_writes, f"changed blocks.*table .*{HERE}"),
