@@ -13,6 +13,8 @@ from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
+#: Tags on weights that are not the user's, and differ with the rank that holds or loaded them.
+_BOOKKEEPING = ("_stagecut", "_is_")
 
 
 class Likeness:
@@ -58,7 +60,11 @@ class Likeness:
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
             tied_outside = not self._fake_model.names[id(value)].startswith(path + ".")
-            tags = tuple(each for each in vars(value).items() if isinstance(each[1], int | float | str))
+            tags = tuple(
+                (name, each)
+                for name, each in vars(value).items()
+                if isinstance(each, int | float | str) and not name.startswith(_BOOKKEEPING)
+            )
             return (
                 value.shape,
                 value.dtype,
