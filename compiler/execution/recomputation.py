@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stagecut.compiler.graph.nodes import NodeInfo
+from stagecut.compiler.graph.nodes import NodeInfo, outside_name
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
@@ -28,7 +28,7 @@ def recomputed(
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
     watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
     # A branch on values may change what lowering did not see it change.
-    recorded = [each for line in inside if line.call for each in _recorded(line, call.script)]
+    recorded = call.script.calls_in([call.line]) if call.line else ()
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
     names = [*effects.state, *(name for name in effects.reads if name in changing and name[0] != "<")]
@@ -36,7 +36,7 @@ def recomputed(
     sites = [site for name in dict.fromkeys(names) if (site := _site(model, name))]
     #: What it writes to other than buffers and attributes: weights, and tensors outside the model.
     weights = [name for name in effects.state if not _site(model, name)]
-    outside = {f"<tensor {id(role.outside)}>": role.outside for line in inside for role in line.inputs}
+    outside = {outside_name(role.outside): role.outside for line in inside for role in line.inputs}
     outside = {name: each for name, each in outside.items() if name in (*effects.state, *changing)}
     modules = list(model.get_submodule(call.path).modules()) if watches else []
 
@@ -72,12 +72,6 @@ def recomputed(
         return checkpoint(attempt, *overwritable(tensors), use_reentrant=False)
 
     return run
-
-
-def _recorded(line: Any, script: Any) -> list[Any]:
-    """The calls whose recordings say what this one does."""
-    original = line.call.original
-    return [each for each in script.lines[original.index : original.end] if each.call] if original else [line]
 
 
 @contextlib.contextmanager

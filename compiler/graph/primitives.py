@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import has_info, info
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.structure import unflatten
@@ -50,6 +51,12 @@ def set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
 def add_hook(tensor: torch.Tensor, hook: Any) -> torch.Tensor:
     tensor.register_hook(hook)
     return tensor
+
+
+def expect(condition: torch.Tensor, truth: bool, source: str) -> None:
+    """An `assert` of the model's, or an `if` that only raises an error."""
+    if bool(condition) != truth:
+        raise StagecutError(f"The model's own check of its values has failed ({source}).")
 
 
 def set_buffer(name: str, tensor: torch.Tensor, *, model: Any = None) -> None:

@@ -31,6 +31,7 @@ from stagecut.compiler.graph.nodes import (
 )
 from stagecut.compiler.graph.primitives import (
     RuntimeDevice,
+    expect,
     keep,
     rebuild,
     set_buffer,
@@ -51,7 +52,7 @@ from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in, unflatten
 
-_UNTRACED = (rebuild, unused_inputs, keep, set_buffer, end_of_expert_calls)
+_UNTRACED = (rebuild, unused_inputs, keep, expect, set_buffer, end_of_expert_calls)
 _MAX_TRACED = 20_000
 
 

@@ -216,14 +216,14 @@ class CallRecorder:
         """
         inputs, layout = flatten((args, kwargs), closures)
         scribe, line = self.trace.scribe, None
-        backward: BackwardCode = []
+        handed: list[Any] | None = None
         if cue is not None:
             name = LOSS if cue == LOSS else function.__self__.__name__
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
             scribe.enter(line, function)
             if cue != LOSS:
-                backward += function.__self__.backward, *leaves(layout)
-                scribe.leave_for_backward(backward)
+                handed = leaves(layout)
+                scribe.leave_for_backward(BackwardCode(function.__self__.backward, handed))
         frame = self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
@@ -231,9 +231,10 @@ class CallRecorder:
             # A custom function saves its tensors after its last torch call.
             saved = Cost(saved_bytes=self.trace.observer.take().cost.saved_bytes)
             needs_graph = False
-            for each in tensors_in(result) if backward else ():
+            if handed is not None:
                 # The context may have objects that were no arguments.
-                backward.extend(leaves(flatten(getattr(each.grad_fn, "__dict__", None))[1]))
+                contexts = [getattr(each.grad_fn, "__dict__", None) for each in tensors_in(result)]
+                handed.extend(leaves(flatten(contexts)[1]))
             if line:
                 scribe.note_changes()
                 scribe.leave(line)

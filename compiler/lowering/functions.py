@@ -39,6 +39,7 @@ from stagecut.compiler.private.watched import (
     REENTRANT_CHECKPOINT,
     applied,
     checkpointed_arguments,
+    checkpointed_function,
     converted_module,
 )
 from stagecut.compiler.python_state.ledger import differences
@@ -250,6 +251,7 @@ class FunctionWatcher:
             if not (line and torch.is_grad_enabled()):
                 return
             line.call.checkpoints = True
+            trace.scribe.will_run_again(checkpointed_function(frame), source)
             line.call.checkpointed += differences(before)
             for node in itertools.islice(reversed(caller.graph.nodes), len(caller.graph.nodes) - known):
                 for name in filter(self._is_buffer, info(node).effects.state):

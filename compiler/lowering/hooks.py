@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from stagecut.compiler.graph.hook_calls import HookCall
@@ -22,6 +23,8 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.side_values import holds_traced_objects
 from stagecut.compiler.private.modules import forward_hooks, forward_pre_hooks
+from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks
+from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import flatten, layout_key
@@ -140,6 +143,14 @@ def hooks_cued(script: Script, path: str, cue: Callable[..., None]) -> Iterator[
         for hooks, key, hook in before:
             if key in hooks:
                 hooks[key] = hook
+
+
+def hooks_on(weight: torch.Tensor) -> list[Any]:
+    """Those that see its gradient, other than the runtime's own."""
+    before, after = gradient_hooks(weight), post_accumulate_hooks(weight)
+    hooks = [*(before or {}).values(), *(after or {}).values()] if before or after else ()
+    homes = (getattr(getattr(each, "func", each), "__module__", None) for each in hooks)
+    return [each for each, home in zip(hooks, homes, strict=True) if package_of(home) != "stagecut"]
 
 
 def _lasting(line: Line) -> list[Change]:

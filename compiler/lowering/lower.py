@@ -24,12 +24,12 @@ from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.feedback import learn_from_feedback
 from stagecut.compiler.lowering.functions import FunctionWatcher
-from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged
+from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged, hooks_on
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scribe import refuse_taking
-from stagecut.compiler.lowering.script import RESULT, Lessons, Script
+from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads
@@ -47,7 +47,6 @@ from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
-from stagecut.compiler.private.tensors import gradient_hooks
 from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
@@ -114,10 +113,10 @@ class Session:
             )
             self.hooks = HookRecorder(self.calls)
         self.backward_hooks = [
-            [hook, each] for each in skeleton.modules.values() for hook in backward_hooks(each)
+            BackwardCode(hook, [each]) for each in skeleton.modules.values() for hook in backward_hooks(each)
         ]
         for parameter in skeleton.model.parameters():
-            self.backward_hooks += ([hook] for hook in (gradient_hooks(parameter) or {}).values())
+            self.backward_hooks += map(BackwardCode, hooks_on(parameter))
         #: How the host gets the value of each buffer and tensor attribute.
         self.state_expressions: dict[str, Expression] = {}
         for name in self.fake_model.state.keys() - skeleton.parameters.keys() - setting.lessons.changing:

@@ -28,7 +28,7 @@ from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
-from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
@@ -205,7 +205,7 @@ class ModuleRecorder:
         trace = self.trace
         for hook in backward_hooks(module):
             frame.give_up("it has backward hooks")
-            trace.scribe.leave_for_backward([hook, module])
+            trace.scribe.leave_for_backward(BackwardCode(hook, [module]))
         if routed:
             frame.give_up(_ROUTES)
             if self._conventions.experts_keep_shape(module) and not trace.running_for_real:

@@ -10,13 +10,14 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.execution.mirrored import READS
-from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
+from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info, outside_name
 from stagecut.compiler.graph.primitives import add_hook, is_pending
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
+from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
-from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import TensorState
 from stagecut.compiler.lowering.trace import Trace, source_line
@@ -104,8 +105,8 @@ class OperationRecorder(TorchFunctionMode):
             seen = flatten(((*args, *captured), kwargs)) if captured else (inputs, layout)
             line = scribe.line("torch", func, name, source_line(), seen[1], seen[0])
             if func is add_hook:
-                scribe.leave_for_backward([hook])
-                scribe.script.tensor_hooks[leaves(line.arguments)[1]] = [hook]
+                scribe.leave_for_backward(code := BackwardCode(hook))
+                scribe.script.tensor_hooks[leaves(line.arguments)[1]] = code
             if is_inner:
                 scribe.script.lines.pop()
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):
@@ -167,6 +168,10 @@ class OperationRecorder(TorchFunctionMode):
         if (name in _SIZE_READS or (self._has_squeezed and name in _RANK_READS)) and inputs:
             self._fix_shape(inputs[0])
         expressions = [trace.expression(tensor) for tensor in inputs]
+        is_unknown = name == "__bool__" and not (expressions[0] or trace.running_for_real)
+        if is_unknown and (truth := record_assertion(trace, inputs[0])) is not None:
+            trace.scribe.answer(line, truth)
+            return truth
         if func in CLASS_LOSSES:
             self._note_targets(line, args, kwargs, inputs)
         if func in READS and inputs and (read := trace.tracked(inputs[0]).nodes.get(trace.frame)):
@@ -299,7 +304,7 @@ class OperationRecorder(TorchFunctionMode):
     def _note_table(self, line: Line, table: torch.Tensor, indices: torch.Tensor) -> None:
         """So that they can be counted after `labels = TABLE[labels]`, with a table outside the model."""
         trace, role = self.trace, line.inputs[0]
-        name, known = f"<tensor {id(role.outside)}>", trace.expression(indices)
+        name, known = outside_name(role.outside), trace.expression(indices)
         if role.outside is None or role.given or name in trace.scribe.lessons.changing:
             return
         is_as_it_was = not (is_pending(role.outside) or trace.writes[storage_id(table)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.graph.nodes import join_path, outside_name
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.private.modules import buffers_of
@@ -49,8 +49,8 @@ class Reach:
 
     @classmethod
     def of_backward(cls, code: Sequence[BackwardCode], script: Script) -> "Reach":
-        reach = cls(script, (), (function for function, *_ in code))
-        for value in (value for _, *handed in code for value in handed if reach.has_code):
+        reach = cls(script, (), (each.function for each in code))
+        for value in (value for each in code for value in each.handed if reach.has_code):
             reach._journal.watch(value, "")
         return reach
 
@@ -70,7 +70,7 @@ class Reach:
         }
         values = [each for line in calls for each in (line.call.callee, *leaves(line.arguments))]
         roots = [each.example if isinstance(each, Given) else each for each in values]
-        hooks = {getattr(each[0], "__code__", None) for each in script.in_backward}
+        hooks = {getattr(each.function, "__code__", None) for each in script.in_backward}
         return cls(script, functions.items(), roots if functions else [], hooks)
 
     @property
@@ -102,8 +102,8 @@ class Reach:
                     if type(table[name]) is torch.Tensor:
                         others.pop(id(table[name]), None)
                         yield (full := join_path(path, name)), full, functools.partial(table.get, name)
-        for key, (tensor, name) in others.items():
-            yield f"<tensor {key}>", name, functools.partial(operator.getitem, (tensor,), 0)
+        for tensor, name in others.values():
+            yield outside_name(tensor), name, functools.partial(operator.getitem, (tensor,), 0)
 
     def can_tell_modules_apart(self) -> bool:
         """Whether it may act on which module or weight it has, as in `self in TAPS`, not on attributes."""

@@ -3,14 +3,14 @@
 import functools
 import types
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from stagecut.compiler.errors import Unsupported
+from stagecut.compiler.errors import Reason, Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
@@ -22,7 +22,7 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.contents import Cache, Draws
-from stagecut.compiler.python_state.holders import LibraryAttribute
+from stagecut.compiler.python_state.holders import ABSENT, LibraryAttribute, cell_value
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import compared_by_identity, first_argument
 from stagecut.compiler.python_state.output import HeldOutput
@@ -74,6 +74,8 @@ class Scribe:
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: Each `keep` node's frame and tensor, and how often that had been written to.
         self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
+        #: By call, the variables that its checkpoints read again: frame, line, name, cell and value.
+        self._read_again: dict[Line | None, list[tuple[Frame, str, str, Any, Any]]] = defaultdict(list)
         #: The module or function call in progress.
         self.current: Line | None = None
 
@@ -108,6 +110,25 @@ class Scribe:
         self.script.in_backward.append(code)
         if self.current:
             self.current.call.in_backward.append(code)
+
+    def will_run_again(self, function: Any, source: str) -> None:
+        """In the backward pass, when its variables have the last values that the call gave them."""
+        pending, seen = [function], set()
+        for each in pending:
+            if isinstance(each, functools.partial):
+                pending.append(each.func)
+            elif isinstance(each, types.FunctionType) and each not in seen:
+                seen.add(each)
+                for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
+                    pending.append(cell_value(cell))
+                    self._read_again[self.current].append(
+                        (self._trace.frame, source, name, cell, self._mark(cell))
+                    )
+
+    def _mark(self, cell: types.CellType) -> Any:
+        """It keeps no tensor alive."""
+        value = cell_value(cell)
+        return self._trace.tracked(value) if isinstance(value, torch.Tensor) else value
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
@@ -232,6 +253,10 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
+        for frame, source, name, cell, old in self._read_again.pop(line, ()):
+            if old is not ABSENT and old is not self._mark(cell):
+                cause = f"checkpoint's function has another {name} in the backward pass ({source})"
+                frame.give_up(Reason.of(cause, "Pass it to checkpoint as an argument."))
         if line in self._shown:
             frame, source, count = self._shown.pop(line)
             if any(map(_stores_text, line.call.changes)) or self.output.count > count:

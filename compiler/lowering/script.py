@@ -4,15 +4,18 @@ The Python between blocks does not run as part of the graph. Before a step it is
 script, which shows whether the graph still does what the Python would.
 """
 
+import functools
+import operator
 import types
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
+from stagecut.compiler.graph.nodes import outside_name
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.model.objective import LOSS
@@ -24,13 +27,18 @@ from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
 Site = tuple[str, str, str]
-#: A function that runs in the backward pass, then the objects that it will be handed.
-BackwardCode = list[Any]
 #: The target of the line for the user's loss function, and of the last line, which holds the result.
 RESULT = "the result"
 #: Ways out, for what keeps a module whole.
 UNSHARE = "Change that state in the training loop, or read no tensor's value in the code that shares it."
 USE_RECOMPUTE = "Use the Recompute pass in place of checkpoint."
+
+
+class BackwardCode(NamedTuple):
+    """A function that runs in the backward pass, and the objects that it will be handed."""
+
+    function: Any
+    handed: Sequence[Any] = ()
 
 
 @dataclass
@@ -250,6 +258,25 @@ class Script:
 
     def calls(self) -> list[Line]:
         return [line for line in self.lines if line.call]
+
+    def calls_in(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """These calls and those inside them, also where they share an alike call's recording."""
+        for line in lines:
+            for each in self.lines[line.index : line.end]:
+                if each.call:
+                    yield each
+                    yield from self.calls_in([each.call.original] if each.call.original else [])
+
+    def finder(self, name: str) -> Callable[[], Any] | None:
+        """For a lasting tensor that the graph has by this name."""
+        if name.startswith("<"):
+            outside = (role.outside for line in self.lines for role in line.inputs)
+            found = [each for each in outside if name == outside_name(each)]
+            return functools.partial(operator.getitem, found, 0) if found else None
+        path, _, attribute = name.rpartition(".")
+        return (
+            functools.partial(getattr, self.modules[path], attribute, None) if path in self.modules else None
+        )
 
     @property
     def reads_output(self) -> bool:

@@ -266,7 +266,7 @@ def learn_from_backward(script: Script, lessons: Lessons) -> None:
 def learn_from_hooks(script: Script, lessons: Lessons) -> None:
     """Hooks that hand each other something in the backward pass must run on one rank."""
     kinds = {
-        (line, getattr(code[0], "__code__", type(code[0]))): code
+        (line, getattr(code.function, "__code__", type(code.function))): code
         for line in script.calls()
         for code in line.call.in_backward
         if line.call.names and not line.call.original

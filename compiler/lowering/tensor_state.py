@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason
+from stagecut.compiler.graph.nodes import outside_name
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
@@ -97,7 +98,7 @@ def forbid_early_reads(script: Script, written: set[str]) -> None:
     """A rehearsal may not compute what follows from a tensor that changes during the step."""
     tainted = set(script.filled)
     for line in script.lines if written or tainted else ():
-        names = {role: role.name or f"<tensor {id(role.outside)}>" for role in line.inputs}
+        names = {role: role.name or outside_name(role.outside) for role in line.inputs}
         tainted.update(role for role, name in names.items() if name in written)
         if line.kind == "torch" and not tainted.isdisjoint(line.inputs):
             tainted.update(role for role in line.results if role.pure)

@@ -14,7 +14,16 @@ import torch
 from torch import fx
 
 from stagecut.compiler.errors import LoweringError
-from stagecut.compiler.graph.nodes import Context, Effects, NodeInfo, Origin, TensorSpec, info, set_info
+from stagecut.compiler.graph.nodes import (
+    Context,
+    Effects,
+    NodeInfo,
+    Origin,
+    TensorSpec,
+    info,
+    outside_name,
+    set_info,
+)
 from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.hardware.machines import Machine
@@ -171,7 +180,7 @@ class Trace:
                 else:
                     fake = fake_model.fake_mode.from_tensor(tensor, static_shapes=True)
             self.tracked(fake).role = self.scribe.role(tensor)
-            self.state_storages.setdefault(storage_id(fake), f"<tensor {id(tensor)}>")
+            self.state_storages.setdefault(storage_id(fake), outside_name(tensor))
             fake_model.counterparts[id(tensor)] = fake
         return fake_model.counterparts[id(tensor)]  # type: ignore[no-any-return]
 
@@ -275,7 +284,7 @@ class Trace:
         else:
             role = self.scribe.role(tensor)
             if role.outside is not None:
-                details.effects = Effects(reads=(f"<tensor {id(role.outside)}>",))
+                details.effects = Effects(reads=(outside_name(role.outside),))
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure:
                 frame.give_up(f"it uses a tensor that this forward call did not make ({self.own_line()})")

@@ -25,6 +25,11 @@ def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     return values["cls"], values["args"], values["kwargs"]
 
 
+def checkpointed_function(frame: FrameType) -> Any:
+    """In a frame of `CHECKPOINT`."""
+    return frame.f_locals["function"]
+
+
 def checkpointed_arguments(frame: FrameType) -> tuple[Any, ...]:
     """In a frame of `REENTRANT_CHECKPOINT`."""
     return frame.f_locals["args"]

@@ -157,6 +157,23 @@ def is_in_try(frame: FrameType) -> bool:
     return catches and any(each.start <= frame.f_lasti < each.end for each in covered)
 
 
+def truth_that_passes(frame: FrameType) -> bool | None:
+    """If the frame is testing a condition as `assert` does, the value with which it raises no error."""
+    steps = _steps(frame.f_code)
+    ahead = [each for each in steps if each.offset >= frame.f_lasti]
+    jump, *rest = ahead[1:] if ahead[0].opname in ("TO_BOOL", "COMPARE_OP") else ahead
+    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
+        return None
+    jumps_if = jump.opname.endswith("TRUE")
+    for truth, branch in ((jumps_if, rest), (not jumps_if, [at for at in steps if at.offset >= jump.argval])):
+        ends = (
+            at for at in branch if _ends_statement(at) or at.opname.startswith(("RAISE", "RETURN", "JUMP"))
+        )
+        if next(ends, jump).opname == "RAISE_VARARGS":
+            return truth
+    return None
+
+
 def where_used(functions: Iterable[CodeType], names: Collection[str]) -> str | None:
     """The line that assigns one of these names, or else uses one."""
     uses = [

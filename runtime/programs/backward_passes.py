@@ -1,9 +1,7 @@
 """Finds the user's code that runs in each piece's backward pass, and the state that it may read."""
 
-import functools
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import fx
@@ -12,12 +10,11 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.dataflow import own_parameters
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.graph.primitives import add_hook
+from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
-from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks
-from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.python_state.names import names_changed
 from stagecut.runtime.programs.leftovers import Kept
 
@@ -53,12 +50,7 @@ class BackwardPasses:
     def has_changed(self) -> bool:
         """Whether the hooks on weights are other than at the last call."""
         weights = zip(self.users, (table.get(key) for table, key in self._places), strict=True)
-        hooks = {
-            name: [*(gradient_hooks(each) or {}).values(), *(post_accumulate_hooks(each) or {}).values()]
-            for name, each in weights
-            if each is not None and (gradient_hooks(each) or post_accumulate_hooks(each))
-        }
-        hooks = {name: own for name, each in hooks.items() if (own := list(filter(_is_not_ours, each)))}
+        hooks = {name: own for name, each in weights if each is not None and (own := hooks_on(each))}
         before, self._hooks = self._hooks, hooks
         return hooks != before
 
@@ -71,17 +63,17 @@ class BackwardPasses:
 
     def reach(self, piece: Piece) -> Reach:
         script = self._script
-        code = [each for line in calls_in(self._lines[piece.index], script) for each in line.call.in_backward]
+        code = [each for line in script.calls_in(self._lines[piece.index]) for each in line.call.in_backward]
         code += [script.tensor_hooks[each] for each in _hooks_in(piece.nodes) if each in script.tensor_hooks]
         code += [
-            [hook]
+            BackwardCode(hook)
             for name, hooks in (self._hooks or {}).items()
             if piece.index in self.users[name]
             for hook in hooks
         ]
         modules = [script.modules[each.target] for each in self._lines[piece.index] if each.kind == "module"]
         code += [
-            [hook, *(each for module in modules for each in module.modules())]
+            BackwardCode(hook, [each for module in modules for each in module.modules()])
             for hook in global_backward_hooks()
         ]
         return Reach.of_backward(code, script)
@@ -89,13 +81,13 @@ class BackwardPasses:
     def handed_to(self, piece: Piece) -> set[str]:
         """The last part of the name of each lasting tensor that a custom function is given."""
         functions = (
-            each for each in calls_in(self._lines[piece.index], self._script) if each.kind == "function"
+            each for each in self._script.calls_in(self._lines[piece.index]) if each.kind == "function"
         )
         return {role.name.rpartition(".")[2] for each in functions for role in each.inputs if role.name}
 
     def kept(self, piece: Piece, forward: Reach, backward: Reach) -> Kept | None:
         script = self._script
-        calls = [each.call for each in calls_in(self._lines[piece.index], script)]
+        calls = [each.call for each in script.calls_in(self._lines[piece.index])]
         checkpoints = any(each.checkpoints or "checkpoint" in each.names for each in calls)
         may_rerun = checkpoints or any(not _LEAVE_CODE.isdisjoint(each.names) for each in calls)
         readers = [each for each in (backward, *[forward] * may_rerun) if each.has_code]
@@ -105,7 +97,7 @@ class BackwardPasses:
             written &= self.users.keys()
         written.update(self.writable_weights(piece, through_data=True))
         # ZeRO-3 has a weight only during its calls, and refuses a model that is seen to write to one.
-        found = {name: finder(script, name) for name in written if self._zero < 3 or name not in self.users}
+        found = {name: script.finder(name) for name in written if self._zero < 3 or name not in self.users}
         tensors = {name: find for name, find in found.items() if find}
         return Kept(readers, tensors, checkpoints) if readers or tensors else None
 
@@ -113,38 +105,13 @@ class BackwardPasses:
         """Those of the user's leaves with branches that lowering did not take."""
         for node in piece.nodes:
             line = (call := info(node).call) and call.line
-            for each in calls_in([line], self._script) if call and line else ():
+            for each in self._script.calls_in([line]) if call and line else ():
                 writes = not through_data or any(
                     "data" in names_changed(code) for code in each.call.functions
                 )
                 if each.call.guesses and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))
-
-
-def calls_in(lines: Iterable[Line], script: Script) -> Iterator[Line]:
-    """These calls and those inside them, also where they share an alike call's recording."""
-    for line in lines:
-        for each in script.lines[line.index : line.end]:
-            if each.call:
-                yield each
-                yield from calls_in([each.call.original] if each.call.original else [], script)
-
-
-def finder(script: Script, name: str) -> Callable[[], Any] | None:
-    """For a tensor that the graph has by this name."""
-    if name.startswith("<"):
-        outside = (role.outside for line in script.lines for role in line.inputs)
-        found = [each for each in outside if name == f"<tensor {id(each)}>"]
-        return functools.partial(operator.getitem, found, 0) if found else None
-    path, _, attribute = name.rpartition(".")
-    return (
-        functools.partial(getattr, script.modules[path], attribute, None) if path in script.modules else None
-    )
-
-
-def _is_not_ours(hook: Any) -> bool:
-    return package_of(getattr(getattr(hook, "func", hook), "__module__", None)) != "stagecut"
 
 
 def _hooks_in(nodes: Iterable[fx.Node]) -> Iterator[Any]:

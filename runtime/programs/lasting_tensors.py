@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.graph.nodes import join_path, outside_name
 from stagecut.compiler.private.modules import BUFFERS, buffers_of, non_persistent_of
 from stagecut.compiler.private.tensors import version_of
 from stagecut.runtime.job.agreement import combine
@@ -91,7 +91,7 @@ class WrittenTensors:
                 yield _Write(place, empty.shape, empty.dtype, is_gone=True), empty
 
     def _is_written(self, place: Place, tensor: torch.Tensor) -> bool:
-        names = join_path(*place[:2]), f"<tensor {id(tensor)}>"
+        names = join_path(*place[:2]), outside_name(tensor)
         if version_of(tensor) != self._versions[place] or any(each in self._foreseen for each in names):
             return True
         old = self._copies.get(place)

@@ -113,11 +113,11 @@ class Leftovers:
 
     def verify(self) -> None:
         """After the step."""
-        on_gpu = [each for _, each in self._conflicts if isinstance(each, torch.Tensor) and not each.is_cpu]
-        is_calm = bool(on_gpu) and not torch.stack(on_gpu).any()  # One wait for all.
-        for name, has_changed in self._conflicts:
-            if (is_calm and not getattr(has_changed, "is_cpu", True)) or not has_changed:
-                continue
+        on_host = [each for each in self._conflicts if getattr(each[1], "is_cpu", True)]
+        on_gpu = [each for each in self._conflicts if not getattr(each[1], "is_cpu", True)]
+        # One wait for all.
+        suspects = on_gpu if on_gpu and torch.stack([flag for _, flag in on_gpu]).any() else []
+        if name := next((name for name, has_changed in (*on_host, *suspects) if has_changed), None):
             raise StagecutError(
                 f"Both the forward and the backward pass change {name}, and this stage runs several forward "
                 "passes before a backward pass, so the step's gradients are dropped. Keep such a value in "

@@ -24,7 +24,7 @@ from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttri
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.schedules import Action, Exchange, Kind
-from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses, calls_in, finder
+from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
 from stagecut.runtime.programs.leftovers import Kept, has_values
 
 
@@ -87,14 +87,11 @@ class Parties:
         }
         self._before: dict[Holder, Any] = {}
         self.kept_for_backward: dict[int, Kept] = {}
+        #: The names in code that may write to a tensor and leave its version as it is.
+        self.written_unseen: set[str] = set()
 
     def can_reach(self, change: Change) -> bool:
         return any(each.watches(change.holder) for each in self._reaches.values())
-
-    def written_unseen(self) -> set[str]:
-        """The names in code that may write to a tensor and leave its version as it is."""
-        unseen = [*self._guessing.values(), *(each for at, each in self._reaches.items() if at.is_backward)]
-        return {name for each in unseen if not UNCOUNTED.isdisjoint(each.names) for name in each.names}
 
     def begin(self, trains: bool) -> None:
         """Before a step."""
@@ -155,7 +152,7 @@ class Parties:
             if kept := self._backward.kept(piece, forward, backward):
                 self.kept_for_backward[piece.index] = kept
             if guessing := [
-                line for line in lines if any(each.call.guesses for each in calls_in([line], script))
+                line for line in lines if any(each.call.guesses for each in script.calls_in([line]))
             ]:
                 self._guessing[_Party(piece.index)] = Reach.of_all(guessing, script)
         # A hook that only observes is a node of the graph.
@@ -165,6 +162,8 @@ class Parties:
             if line.kind == "hook" and self._by_themselves.isdisjoint(line.outward())
         ]
         self._reaches[_OBSERVERS] = Reach(script, (), hooks)
+        unseen = [*self._guessing.values(), *(each for at, each in self._reaches.items() if at.is_backward)]
+        self.written_unseen = {name for each in unseen if UNCOUNTED & each.names for name in each.names}
         found: dict[Any, tuple[Holder, set[_Party]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():
@@ -190,7 +189,7 @@ class Parties:
         backward = {party for party, reach in self._reaches.items() if party.is_backward and reach.has_code}
         for name in readers.keys() - reached.keys() if backward else ():
             # A backward pass may have been handed any of them.
-            if name[0] != "<" and (found := finder(self._script, name)):
+            if name[0] != "<" and (found := self._script.finder(name)):
                 reached[name] = found, name
                 writers[name] |= backward
         for piece in self._pieces:
@@ -199,7 +198,7 @@ class Parties:
                 if name.rpartition(".")[2] in handed and _Party(piece.index) in readers.get(name, ()):
                     writers[name].add(party)
             for name in self._backward.writable_weights(piece) if self._watches_weights else ():
-                if len(users := self._backward.users[name]) > 1 and (found := finder(self._script, name)):
+                if len(users := self._backward.users[name]) > 1 and (found := self._script.finder(name)):
                     reached[name], readers[name] = (found, name), set(map(_Party, users))
                     writers[name].add(_Party(piece.index))
         for party, reach in self._guessing.items():

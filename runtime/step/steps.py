@@ -106,7 +106,7 @@ class StepPlanner:
         if not (self._writes_tensors and self._mesh.pipeline_group):
             return None
         foreseen = {name for run in runs for name in run.variant.state_here}
-        by_value = {name for run in runs for name in run.variant.check.parties.written_unseen()}
+        by_value = {name for run in runs for name in run.variant.check.parties.written_unseen}
         return WrittenTensors(
             self._compilation.skeleton.modules, self._mesh, self._lasting, foreseen, by_value
         )

@@ -549,6 +549,21 @@ def test_refusals_on_two_stages(case, message):
         sc.Pipeline(compiled(case(), 2), microbatches=2).train_step(rows())
 
 
+def checkpoint_of_a_loop_variable():
+    def run(self, x):
+        for block in self.blocks:
+            x = checkpoint(lambda x: block(x), x, use_reentrant=False)  # noqa: B023
+        return x
+
+    return Case(net(run))
+
+
+def test_a_checkpoint_that_binds_late_is_not_mended_silently():
+    matches(checkpoint_of_a_loop_variable, 1, steps=1)
+    with pytest.raises(sc.StagecutError, match=f"has another block in the backward pass .*{HERE}"):
+        compiled(checkpoint_of_a_loop_variable(), 2)
+
+
 def step_with_the_ranks_own_number():
     model = net(lambda self, x: Stack.run(self, x * self.scale), scale=1.0)
     pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
