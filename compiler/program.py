@@ -26,6 +26,7 @@ from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, links_between
 from stagecut.compiler.partition.placing import place, units_of
+from stagecut.compiler.partition.unregistered import refuse_parted_gradients, refuse_parted_views
 from stagecut.compiler.plan.plan import Plan, untraceable_modules
 from stagecut.compiler.plan.text import one_line
 from stagecut.compiler.private.modules import has_hooks
@@ -198,6 +199,9 @@ class Compilation:
                 )
         self._require_same_layouts(ir, pieces)
         self._refuse_writes_to_copies(ir)
+        refuse_parted_views(ir)
+        if (ranks := self.target.world_size or 1) > 1:
+            refuse_parted_gradients(ir, pieces, ranks > self.placement.stages)
         if ir.piece_stages != self._pinned.piece_stages:
             raise StagecutError(
                 "The passes chose other stages for this batch. They must treat every shape alike."

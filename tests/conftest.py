@@ -37,6 +37,7 @@ SLOW = {
     "runtime/programs/test_indirect_state.py",
     "runtime/programs/test_research_code.py",
     "runtime/programs/test_research_properties.py",
+    "runtime/programs/test_shared_tensors.py",
     "runtime/programs/test_unforeseen.py",
     "runtime/sharding/test_all_axes.py",
     "runtime/sharding/test_axes.py",

@@ -12,10 +12,11 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import printable
+from stagecut.compiler.execution.absent_weights import without_weights
 from stagecut.compiler.execution.codegen import Statement, call_method, failed_nodes, generate, read_attribute
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.mirrored import mirroring
-from stagecut.compiler.execution.module_calls import call_leaf, overridden, without_weights
+from stagecut.compiler.execution.module_calls import call_leaf, overridden
 from stagecut.compiler.execution.recomputation import recomputed
 from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, used_items
 from stagecut.compiler.graph.nodes import Context, info

@@ -1,17 +1,19 @@
 """Runs a call node as the module or function that it names, and collects what leaves by the side."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.absent_weights import reaches_other_weights, with_present_weights
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import handing_back_the_same, telling_nothing_new
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
+from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
 
@@ -30,6 +32,10 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     line = line if line and (call.opaque or line.call.depends_on_state) else None
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
+    if line and line.call.all_names and reaches_other_weights(line, call.script):
+        callee = functools.partial(with_present_weights, model, line, callee)
+    if line and line.call.uncaught:
+        callee = refusing_errors(callee, line.call.uncaught)
     callee = overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
     is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
@@ -84,29 +90,6 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         )
 
     return run
-
-
-class _NoWeights(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._model = model
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") != "__get__":
-            for tensor in tensors_in((args, kwargs)):
-                held = self._model.named_parameters() if isinstance(tensor, nn.Parameter) else ()
-                if name := next((name for name, each in held if each is tensor), None):
-                    raise StagecutError(
-                        f"loss= has begun to read {name}, which ZeRO-3 does not gather for it. Compute that "
-                        "term from the start, with a factor of zero, and read no tensor's value in loss=."
-                    )
-        return func(*args, **(kwargs or {}))
-
-
-def without_weights(model: nn.Module, loss: Callable[..., Any], /, *args: Any) -> Any:
-    """A rehearsal cannot see what a loss function does after it has read a value."""
-    with _NoWeights(model):
-        return loss(*args)
 
 
 def overridden(function: Callable[..., Any], node: fx.Node, environment: Environment) -> Callable[..., Any]:

@@ -65,7 +65,7 @@ class Flow:
         for node in self._graph.nodes:
             if node.op == "get_attr" or node.target in (rebuild, unused_inputs):
                 rematerialised.add(node)
-                if not is_weight(node) and node.target not in self.changed_state:
+                if not is_weight(node) and not self.reads_changed_state(node):
                     cheap.add(node)
             elif not (self.is_written(node) or self.reads_changed_state(node)) and _is_cheap(
                 node, cheap, budget

@@ -148,7 +148,7 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
     if isinstance(old, torch.Tensor | np.ndarray | nn.Module | type):
         return False
     if isinstance(old, float | np.floating):
-        return bool(old == new or (old != old and new != new))
+        return bool((old == new and np.signbit(old) == np.signbit(new)) or (old != old and new != new))
     if isinstance(old, types.FunctionType | functools.partial):
         return same_value(_function_parts(old), _function_parts(new), depth)
     if isinstance(old, dict):

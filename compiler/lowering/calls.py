@@ -1,5 +1,6 @@
 """Records a call as one node whose body is a graph of its own."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,6 +75,9 @@ class CallRecorder:
         side_outputs = tuple(map(find_side_output, extras)) if find_side_output else ()
         for tensor, side_output in zip(extras, side_outputs, strict=True):
             tracked = trace.tracked(tensor)
+            if tensor.requires_grad and tensor.is_leaf and not _is_a_result(tracked.nodes[frame]):
+                where = info(tracked.nodes[frame]).origin.source
+                frame.give_up(f"it keeps a new tensor that gets a gradient of its own ({where})")
             if side_output is None and frame.opaque:
                 tracked.unreachable = (
                     f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
@@ -149,8 +153,9 @@ class CallRecorder:
 
     def _own_result(self, frame: Frame, tensor: torch.Tensor, writes: tuple[int, ...]) -> torch.Tensor:
         trace = self.trace
-        if frame.guesses and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
-            # The branch that was guessed may have skipped the part that trains.
+        may_branch = frame.guesses or frame.has_state
+        if may_branch and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
+            # The branch that it took may have skipped the part that trains.
             names = trace.fake_model.skeleton.parameters_under(frame.origin.path)
             sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]
             result = trace.fresh(tensor, any(source.requires_grad for source in sources))
@@ -273,6 +278,12 @@ class CallRecorder:
             lessons.whole.setdefault("", Reason.of(reason, "Return it from forward."))
             frame.side_inputs = []
         return LOSS in lessons.rehearsed and not frame.opaque
+
+
+def _is_a_result(node: fx.Node) -> bool:
+    """Whether a call inside has made it, or it was there before."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return source.op == "placeholder" or bool(info(source).call or info(source).effects.reads)  # type: ignore[union-attr, arg-type]
 
 
 def returns_values(line: Line, layout: Any) -> bool:

@@ -99,6 +99,13 @@ class FakeModel:
         #: For a buffer or tensor attribute, all that share its memory.
         self.aliases = {name: names for names in self._by_memory.values() for name in names}
 
+    def names_of_memory(self, name: str, outside: torch.Tensor | None = None) -> tuple[str, ...]:
+        """Of a lasting tensor and its views. One from `outside` the model joins them when it is first met."""
+        if outside is not None and name not in self.aliases:
+            self.aliases[name] = self._by_memory.setdefault(storage_id(outside), [])
+            self.aliases[name].append(name)
+        return tuple(self.aliases.get(name, [name]))
+
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
         if self._is_worn:

@@ -15,8 +15,8 @@ FAIL_ON_VALUES = frozenset(
 )
 
 
-def caught_by_the_model(trace: Trace, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps the code with that `try` whole unless a cut needs it. Returns what the graph calls."""
+def keep_catcher_whole(trace: Trace) -> str | None:
+    """The code with a `try` around the call in progress, unless a cut needs it. Says what a graph lacks."""
     scribe = trace.scribe
     place: FrameType | None = sys._getframe()
     while place and not (scribe.journal.is_users(place.f_code) and is_in_try(place)):
@@ -24,19 +24,26 @@ def caught_by_the_model(trace: Trace, function: Callable[..., Any]) -> Callable[
     calls = scribe.current.outward() if scribe.current and place else ()
     catcher = next((line for line in calls if place and place.f_code in line.call.functions), None)
     if place is None or catcher is None:
-        return function
+        return None
     reason = f"it may catch an error that tensors decide ({place.f_code.co_filename}:{place.f_lineno})"
     if not scribe.lessons.opens_state and catcher.kind == "module":
         scribe.lessons.closed_state = True
         scribe.lessons.whole.setdefault(catcher.path, reason)
+    return f"No `except` got this, as {catcher.site[2]} runs as a graph, though {reason}. {fix_for(reason)}"
 
+
+def caught_by_the_model(trace: Trace, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what the graph calls."""
+    complaint = keep_catcher_whole(trace)
+    return refusing_errors(function, complaint) if complaint else function
+
+
+def refusing_errors(function: Callable[..., Any], complaint: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def refusing(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except RuntimeError as error:
-            raise StagecutError(
-                f"{error}\n{catcher.site[2]} runs as a graph, though {reason}. {fix_for(reason)}"
-            ) from error
+        except (RuntimeError, ArithmeticError, AssertionError, ValueError) as error:
+            raise StagecutError(f"{error}\n{complaint}") from error
 
     return refusing

@@ -27,6 +27,8 @@ class Frame:
     opaque: str | None = None
     #: How often a tensor's value was made up so that the code could go on.
     guesses: int = 0
+    #: Its own Python changes a number or the like, and so may take another branch on a later call.
+    has_state: bool = False
     #: Nodes of which Python code learned more than the shape, which leaves no node of its own.
     inspected: set[fx.Node] = field(default_factory=set)
     #: Whether an alike call may share this recording.

@@ -7,7 +7,6 @@ belongs to this thread, and is set only while the fake model runs.
 import contextlib
 import functools
 import inspect
-import itertools
 import queue
 import re
 from collections.abc import Callable
@@ -19,18 +18,19 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from stagecut.compiler.errors import LoweringError, Reason
+from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
+from stagecut.compiler.lowering.checkpoints import Checkpoints
 from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import scope_of
-from stagecut.compiler.lowering.script import USE_RECOMPUTE, Line
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
-from stagecut.compiler.private.modules import CONVERT, buffers_of
+from stagecut.compiler.private.modules import CONVERT
 from stagecut.compiler.private.watched import (
     CHECKPOINT,
     CONVERSIONS,
@@ -42,12 +42,12 @@ from stagecut.compiler.private.watched import (
     checkpointed_function,
     converted_module,
 )
-from stagecut.compiler.python_state.ledger import differences
 from stagecut.compiler.python_state.profiling import profiled
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
 _SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_READS_STATE = ("get_state", "clone_state", "get_offset")
 _SETS_ARITHMETIC = re.compile("^_?set_.*(precision|tf32|denormal)")
 #: The functions that write to a file, with the parameters that name it and the ending that they may add.
 _WRITERS = {
@@ -74,7 +74,8 @@ class FunctionWatcher:
         self._positions = _by_code(conventions.position_builders(self.trace.fake_model.skeleton.model))
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             FUNCTION_APPLY: self._autograd_function,
-            CHECKPOINT: self._checkpoint,
+            CHECKPOINT: lambda frame: self.checkpoints.begin(checkpointed_function(frame)),
+            torch.Tensor.__hash__.__code__: lambda frame: self.trace.scribe.identifying(frame.f_back),
             REENTRANT_CHECKPOINT: self._reentrant_checkpoint,
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
@@ -87,6 +88,7 @@ class FunctionWatcher:
             **dict.fromkeys(self._kernels, self._attention_kernel),
             **dict.fromkeys(self._positions, self._position_builder),
         }
+        self.checkpoints = Checkpoints(self.trace)
         self._settings: set[tuple[Line, str]] = set()
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
 
@@ -130,8 +132,10 @@ class FunctionWatcher:
             self.repetition.called_builtin(frame, function)
         if function is next:
             scribe.taking(frame)
+        elif function is id:
+            scribe.identifying(frame)
         elif type(owner) is torch.Generator:
-            self._generator_method(function)
+            self._generator_method(frame, function)
         elif type(owner) is queue.SimpleQueue and function.__name__.startswith("get"):
             scribe.taking(frame, owner)
         elif function.__name__ in _NODE_HOOKS and isinstance(owner, torch.autograd.graph.Node):
@@ -158,7 +162,7 @@ class FunctionWatcher:
         caller = frame.f_back.f_back if frame.f_back.f_code.co_name == "get_nowait" else frame.f_back
         self.trace.scribe.taking(caller, frame.f_locals["self"])
 
-    def _generator_method(self, method: Any) -> None:
+    def _generator_method(self, frame: Any, method: Any) -> None:
         """The graph draws later than the Python runs, so only a new generator can be seeded apart from it."""
         generator = method.__self__
         is_default = generator is torch.default_generator or generator in torch.cuda.default_generators
@@ -166,6 +170,13 @@ class FunctionWatcher:
         is_in_use = is_default or scribe.journal.knows(generator) or scribe.local_objects.has(generator)
         if method.__name__ in _SEEDING and is_in_use:
             self.trace.frame.give_up(f"it sets the state of a generator that is in use ({source_line()})")
+        elif method.__name__ in _READS_STATE and is_in_use:
+            while frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
+                frame = frame.f_back
+            if scribe.script.authors.is_own(frame.f_globals.get("__name__")):
+                self.trace.frame.give_up(
+                    f"it reads the state of a generator that is in use ({source_line()})"
+                )
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
         function, args, kwargs = applied(frame)
@@ -240,31 +251,6 @@ class FunctionWatcher:
 
         vars(module)[CONVERT] = require_no_change
         return lambda _: vars(module).pop(CONVERT)
-
-    def _checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
-        """What changes inside it changes again in the backward pass, which only the real one repeats."""
-        trace, caller, source = self.trace, self.trace.frame, source_line()
-        line, before, known = trace.scribe.current, trace.scribe.journal.snapshot(), len(caller.graph.nodes)
-
-        def leave(result: Any) -> None:
-            trace.recompute_depth -= 1
-            if not (line and torch.is_grad_enabled()):
-                return
-            line.call.checkpoints = True
-            trace.scribe.will_run_again(checkpointed_function(frame), source)
-            line.call.checkpointed += differences(before)
-            for node in itertools.islice(reversed(caller.graph.nodes), len(caller.graph.nodes) - known):
-                for name in filter(self._is_buffer, info(node).effects.state):
-                    cause = f"checkpoint changes {name} a second time ({source})"
-                    caller.give_up(Reason.of(cause, USE_RECOMPUTE))
-
-        self.trace.recompute_depth += 1
-        return leave
-
-    def _is_buffer(self, name: str) -> bool:
-        path, _, attribute = name.rpartition(".")
-        modules = self.trace.fake_model.modules
-        return path in modules and attribute in buffers_of(modules[path])
 
     def _reentrant_checkpoint(self, frame: FrameType) -> Callable[[Any], None]:
         """Only its results get a gradient, and no value that leaves it by the side."""

@@ -208,6 +208,9 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     trace, modules, lessons = session.trace, session.modules, session.setting.lessons
     known, journal = lessons.size(), trace.scribe.journal
     written = {name for node in lowered.graph.nodes for name in info(node).effects.state}
+    aliases = session.fake_model.aliases
+    written = {each for name in written for each in aliases.get(name, [name])} | lessons.contested
+    session.watcher.checkpoints.learn()
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_early_reads(lowered.script, written)

@@ -25,9 +25,11 @@ from stagecut.compiler.lowering.expert_calls import (
 )
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
+from stagecut.compiler.lowering.fallbacks import keep_catcher_whole
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
+from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
 from stagecut.compiler.lowering.trace import source_line
@@ -163,6 +165,9 @@ class ModuleRecorder:
                 self._attributes[each] = attribute_ids(self.fake_model.modules[each])
                 self._likeness.forget(each)
             del before
+            frame.has_state = bool(line.parent and line.call.names) and any(map(is_state, line.call.changes))
+            if (frame.has_state or frame.guesses) and line.call.names:
+                line.call.uncaught = keep_catcher_whole(trace)
             ending = self.calls.end(
                 frame,
                 result,

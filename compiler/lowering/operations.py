@@ -241,7 +241,7 @@ class OperationRecorder(TorchFunctionMode):
         trace.written_state |= observed.written & trace.state_storages.keys()
         # Each rank has its own copy of a generator, so all that draw from one must be on one rank.
         generators = [
-            f"<generator {id(each)}>" for each in kwargs.values() if isinstance(each, torch.Generator)
+            trace.scribe.generator_name(each) for each in leaves(layout) if type(each) is torch.Generator
         ]
         effects = replace(
             effects,

@@ -105,6 +105,11 @@ class Reach:
         for tensor, name in others.values():
             yield outside_name(tensor), name, functools.partial(operator.getitem, (tensor,), 0)
 
+    def weights(self) -> Iterator[torch.Tensor]:
+        yield from (each for each, _ in self._journal.tensors.values() if isinstance(each, nn.Parameter))
+        for module in set(self._journal.owners.values()):
+            yield from module.parameters(recurse=False)
+
     def can_tell_modules_apart(self) -> bool:
         """Whether it may act on which module or weight it has, as in `self in TAPS`, not on attributes."""
         marks = (nn.Module, nn.Parameter, weakref.ref)

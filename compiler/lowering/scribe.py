@@ -4,13 +4,13 @@ import functools
 import types
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from stagecut.compiler.errors import Reason, Unsupported
+from stagecut.compiler.errors import Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
@@ -22,7 +22,7 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.contents import Cache, Draws
-from stagecut.compiler.python_state.holders import ABSENT, LibraryAttribute, cell_value
+from stagecut.compiler.python_state.holders import LibraryAttribute
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import compared_by_identity, first_argument
 from stagecut.compiler.python_state.output import HeldOutput
@@ -67,6 +67,7 @@ class Scribe:
         self.script = Script(
             skeleton.modules, skeleton.authors, fake_model.device, fake_model.in_bf16, self.lessons
         )
+        self.script.weights = frozenset(skeleton.parameters)
         self.output.held.clear()
         self.local_objects = LocalObjects(self.journal)
         self.script.functions = self.journal.entered
@@ -74,8 +75,9 @@ class Scribe:
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: Each `keep` node's frame and tensor, and how often that had been written to.
         self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
-        #: By call, the variables that its checkpoints read again: frame, line, name, cell and value.
-        self._read_again: dict[Line | None, list[tuple[Frame, str, str, Any, Any]]] = defaultdict(list)
+        #: What to run as each call ends, and the sets that collect the user's functions as they run.
+        self.on_leaving: dict[Line, list[Callable[[], None]]] = defaultdict(list)
+        self.listeners: list[set[types.CodeType]] = []
         #: The module or function call in progress.
         self.current: Line | None = None
 
@@ -89,6 +91,12 @@ class Scribe:
                     self.journal.watch(self.script.modules[each.path])
             line.call.names |= names
             line.call.functions[frame.f_code] = frame.f_globals
+            for functions in (
+                self.listeners if self.script.authors.is_own(frame.f_globals.get("__name__")) else ()
+            ):
+                functions.add(frame.f_code)
+            if "detach_" in names:
+                self.lessons.comparing.add(line.path)  # A view would refuse it.
 
     def returning(self, frame: types.FrameType, result: Any) -> None:
         """A Python function is about to return."""
@@ -97,6 +105,11 @@ class Scribe:
             for names in compared_by_identity(frame.f_code):
                 if all(isinstance(frame.f_locals.get(each), torch.Tensor) for each in names):
                     self.lessons.comparing.add(self.current.path)
+
+    def identifying(self, frame: types.FrameType | None) -> None:
+        """The frame takes an object's id or a tensor's hash."""
+        if self.current and frame and self.script.authors.is_own(frame.f_globals.get("__name__")):
+            self.lessons.comparing.add(self.current.path)
 
     def showing(self, tensor: torch.Tensor, is_scripted: bool) -> None:
         """The code turns a tensor into text. If that text goes anywhere, the call must run itself."""
@@ -110,25 +123,6 @@ class Scribe:
         self.script.in_backward.append(code)
         if self.current:
             self.current.call.in_backward.append(code)
-
-    def will_run_again(self, function: Any, source: str) -> None:
-        """In the backward pass, when its variables have the last values that the call gave them."""
-        pending, seen = [function], set()
-        for each in pending:
-            if isinstance(each, functools.partial):
-                pending.append(each.func)
-            elif isinstance(each, types.FunctionType) and each not in seen:
-                seen.add(each)
-                for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
-                    pending.append(cell_value(cell))
-                    self._read_again[self.current].append(
-                        (self._trace.frame, source, name, cell, self._mark(cell))
-                    )
-
-    def _mark(self, cell: types.CellType) -> Any:
-        """It keeps no tensor alive."""
-        value = cell_value(cell)
-        return self._trace.tracked(value) if isinstance(value, torch.Tensor) else value
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
@@ -253,10 +247,8 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
-        for frame, source, name, cell, old in self._read_again.pop(line, ()):
-            if old is not ABSENT and old is not self._mark(cell):
-                cause = f"checkpoint's function has another {name} in the backward pass ({source})"
-                frame.give_up(Reason.of(cause, "Pass it to checkpoint as an argument."))
+        for check in self.on_leaving.pop(line, ()):
+            check()
         if line in self._shown:
             frame, source, count = self._shown.pop(line)
             if any(map(_stores_text, line.call.changes)) or self.output.count > count:
@@ -288,8 +280,14 @@ class Scribe:
         changes_state = any(not isinstance(each.holder, Cache) for each in line.call.changes)
         inside = self.script.lines[line.index :] if runs_itself else ()
         changed = [change.holder for each in inside if each.call for change in each.call.changes]
-        generators = [f"<generator {id(each.value)}>" for each in changed if isinstance(each, Draws)]
+        generators = [self.generator_name(each.value) for each in changed if isinstance(each, Draws)]
         return [join_path(line.path, PYTHON_STATE)] * changes_state + generators
+
+    def generator_name(self, generator: Any) -> str:
+        name = f"<generator {id(generator)}>"
+        if self.journal.knows(generator):
+            self.script.generators[name] = generator
+        return name
 
 
 def refuse_taking(source: str) -> None:
@@ -306,3 +304,8 @@ def _stores_text(change: Change) -> bool:
 
 def holds_fakes(change: Change) -> bool:
     return change.holds(lambda tensor: isinstance(tensor, FakeTensor))
+
+
+def is_state(change: Change) -> bool:
+    """Whether later calls may depend on it, as they do not on a log, a cache or a kept tensor."""
+    return not (change.is_log or isinstance(change.holder, Cache) or holds_fakes(change))

@@ -57,6 +57,8 @@ class Lessons:
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
     changing: set[str] = field(default_factory=set)
+    #: Lasting tensors that one program of a step changed and another only read. A read counts as a write.
+    contested: set[str] = field(default_factory=set)
     #: Weights whose `requires_grad` forward changes, so that another microbatch may find either value.
     switched: set[str] = field(default_factory=set)
     #: The sites of each run that was repeated, and did not read what it had kept. Other shapes would not.
@@ -87,6 +89,11 @@ class Lessons:
     comparing: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
     block_changes: int = 0
+
+    def contest(self, names: set[str]) -> None:
+        self.contested |= names
+        self.changing |= names
+        self.unlike |= {name.rpartition(".")[0] for name in names}
 
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
@@ -196,6 +203,8 @@ class CallFacts:
     opaque: bool = False
     #: It went on with a made-up value, so it may change other things on real ones.
     guesses: bool = False
+    #: Why no error of its own reaches the `try` around it.
+    uncaught: str | None = None
     #: It may leave something for its caller other than its result.
     leaks: bool = False
     #: Its caller got other tensors than it returned.
@@ -238,6 +247,12 @@ class Script:
     tensor_hooks: dict[Given, BackwardCode] = field(default_factory=dict)
     #: The weights that it writes to or sets a hook on, with the line.
     written_weights: dict[str, str] = field(default_factory=dict)
+    #: The names of the model's parameters.
+    weights: frozenset[str] = frozenset()
+    #: The other lasting tensors that get a gradient, with a line that uses each.
+    trained_tensors: dict[str, str] = field(default_factory=dict)
+    #: The lasting generators that the graph or a leaf draws from, by their names in `Effects`.
+    generators: dict[str, Any] = field(default_factory=dict)
     #: The tensors that began as constants, and were then written to.
     filled: set[Role] = field(default_factory=set)
     #: Whether it uses a reentrant checkpoint, which has a backward pass of its own.

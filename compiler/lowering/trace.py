@@ -78,6 +78,8 @@ class Trace:
         self._tracked: dict[int, Tracked] = {}
         #: By storage, how many calls have written to it, and see `owner_of`.
         self.writes: Counter[int] = Counter()
+        #: The lasting tensors that it has written to, and not only read while they are contested.
+        self.really_written: set[str] = set()
         self._owners: dict[int, weakref.ref[torch.Tensor]] = {}
         #: The tensors outside the model that have an expression.
         self.tables: set[str] = set()
@@ -90,13 +92,16 @@ class Trace:
     def restart(self) -> None:
         self.scribe.restart()
         #: The storages of the buffers and other lasting tensors that this run has written to.
-        self.written_state: set[int] = set()
+        self.written_state = {key for key, name in self.state_storages.items() if self._is_contested(name)}
         self.frame = Frame(
             Origin("", type(self.fake_model.skeleton.model), "the batch"), None, self.context()
         )
         self.guards: list[Guard] = []
         #: Of each cross-entropy that takes them from the batch.
         self.targets: list[Targets] = []
+
+    def _is_contested(self, name: str) -> bool:
+        return not self.scribe.lessons.contested.isdisjoint(self.fake_model.names_of_memory(name))
 
     def context(self) -> Context:
         context = Context.current(self.fake_model.device.type, self.recompute_depth > 0)
@@ -180,7 +185,10 @@ class Trace:
                 else:
                     fake = fake_model.fake_mode.from_tensor(tensor, static_shapes=True)
             self.tracked(fake).role = self.scribe.role(tensor)
-            self.state_storages.setdefault(storage_id(fake), outside_name(tensor))
+            self.state_storages.setdefault(storage_id(fake), name := outside_name(tensor))
+            fake_model.names_of_memory(name, tensor)
+            if self._is_contested(name):
+                self.written_state.add(storage_id(fake))
             fake_model.counterparts[id(tensor)] = fake
         return fake_model.counterparts[id(tensor)]  # type: ignore[no-any-return]
 
@@ -279,14 +287,14 @@ class Trace:
         details = NodeInfo(self.origin(), self.spec(tensor), context=frame.context)
         if name := self.fake_model.names.get(id(tensor)):
             details.weight = name in self.fake_model.skeleton.parameters
-            details.effects = Effects(reads=() if details.weight else (name,))
+            details.effects = Effects() if details.weight else self._reading(name, tensor)
             node = self.emit("get_attr", name, (), {}, details)
         else:
             role = self.scribe.role(tensor)
             if role.outside is not None:
-                details.effects = Effects(reads=(outside_name(role.outside),))
+                details.effects = self._reading(outside_name(role.outside), role.outside)
             # A pure one is from a cache, which the first of two runs has filled.
-            if isinstance(tensor, FakeTensor) and not role.pure:
+            if isinstance(tensor, FakeTensor) and not role.pure and role.outside is None:
                 frame.give_up(f"it uses a tensor that this forward call did not make ({self.own_line()})")
             elif tensor.requires_grad and torch.is_grad_enabled():
                 frame.give_up(f"it trains a tensor that is not one of its parameters ({self.own_line()})")
@@ -294,6 +302,12 @@ class Trace:
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
+
+    def _reading(self, name: str, tensor: torch.Tensor) -> Effects:
+        if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
+            self.scribe.script.trained_tensors.setdefault(name, self.own_line())
+        names = self.fake_model.names_of_memory(name, tensor if name.startswith("<") else None)
+        return Effects(reads=names, state=names if self._is_contested(name) else ())
 
     def own_line(self) -> str:
         """The user's innermost line in this call, if there is one."""
@@ -335,6 +349,7 @@ class Trace:
         storages = [storage_id(tensor) for tensor in inputs]
         shared = set(map(storage_id, results))
         names = [self.state_storages[key] for key in written if key in self.state_storages]
+        self.really_written.update(names)
         return Effects(
             writes=tuple(position for position, key in enumerate(storages) if key in written),
             aliases=tuple(position for position, key in enumerate(storages) if key in shared),

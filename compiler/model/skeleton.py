@@ -1,8 +1,10 @@
 """The model's structure as it was compiled, which stays valid after the runtime shards its weights."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,8 +43,11 @@ class Skeleton:
         names: dict[int, str] = {}
         self.parameters: dict[str, TensorSpec] = {}
         self.aliases: dict[str, list[str]] = defaultdict(list)
+        self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
         for alias, parameter in model.named_parameters(remove_duplicate=False):
             name = names.setdefault(id(parameter), alias)
+            if (memory := _memory_of(parameter)) is not None:
+                self._memories[memory] = name
             self.parameters[name] = TensorSpec(tuple(parameter.shape), parameter.dtype)
             self.aliases[name].append(alias)
         self.entries = {
@@ -109,6 +114,14 @@ class Skeleton:
         path, _, attribute = name.rpartition(".")
         return bool(getattr(parameters_of(self.modules[path])[attribute], "requires_grad", False))
 
+    def weight_parted_from(self, tensor: torch.Tensor) -> str | None:
+        """The parameter whose memory it shared when the model was compiled, and shares no longer."""
+        memory = _memory_of(tensor)
+        if memory is None or (name := self._memories.get(memory)) is None:
+            return None
+        path, _, attribute = name.rpartition(".")
+        return None if _memory_of(parameters_of(self.modules[path]).get(attribute)) is memory else name
+
     def host_attributes(self) -> dict[str, Attribute]:
         """The plain tensor attributes that are on the host and stay there, by path."""
         held = [
@@ -167,3 +180,8 @@ def _check_supported(path: str, module: nn.Module) -> None:
             raise StagecutError(
                 f"{join_path(path, name)} is lazy and has no shape. Run one forward call first."
             )
+
+
+def _memory_of(tensor: Any) -> torch.UntypedStorage | None:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage() if is_plain and not tensor.is_meta else None

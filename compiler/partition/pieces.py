@@ -110,7 +110,7 @@ def _may_run_once(ir: IR, node: fx.Node, flow: Flow) -> bool:
     if node.op == "call_module":
         module = ir.modules[str(node.target)]
         return not has_forward_hooks(module)
-    return not is_weight(node) and node.target is not rebuild and str(node.target) not in flow.changed_state
+    return not is_weight(node) and node.target is not rebuild and not flow.reads_changed_state(node)
 
 
 def links_between(pieces: list[Piece]) -> tuple[Link, ...]:

@@ -31,6 +31,7 @@ from stagecut.runtime.programs.block_settings import BlockSettings
 from stagecut.runtime.programs.library_settings import LibrarySettings
 from stagecut.runtime.programs.parties import Parties
 from stagecut.runtime.programs.recounts import TargetSettings, leaf_that_hides
+from stagecut.runtime.programs.state_uses import StateUses
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
 _RESTLESS = 3
@@ -51,6 +52,7 @@ class Check:
         by_piece = {piece.index: list(_run_by_themselves(piece.nodes)) for piece in pieces}
         self._by_itself = {line for lines in by_piece.values() for line in lines}
         self.parties = Parties(ir, pieces, by_piece)
+        self.uses = StateUses(self.script, pieces, by_piece)
         #: The containers that those calls were seen to change, as places.
         self.spared = {
             change.place

@@ -20,6 +20,7 @@ from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.leftovers import Leftovers
 from stagecut.runtime.programs.parties import runs_in_turns
 from stagecut.runtime.programs.recounts import Recount, require_right_weights
+from stagecut.runtime.programs.state_uses import contested, require_one_place
 from stagecut.runtime.programs.variants import Variant, Variants
 
 #: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
@@ -68,7 +69,7 @@ class Choice:
             if (checked := self._find(each)) is None:
                 return None
             found.append(checked)
-        return self._recounted(microbatches, self._bound(found))
+        return self._recounted(microbatches, self._bound(found)) if self._fit_together(found) else None
 
     def built(self, microbatches: list[Microbatch]) -> list[Variant]:
         """Starts over, and lowers where it has to."""
@@ -76,9 +77,11 @@ class Choice:
             self._undo()
             try:
                 found = [self._find(each) or self._lower(each) for each in microbatches]
-                return self._recounted(microbatches, self._bound(found))
             except _Outdated:
                 self._steady.clear()
+                continue
+            if self._fit_together(found):
+                return self._recounted(microbatches, self._bound(found))
 
     @contextlib.contextmanager
     def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[Leftovers]:
@@ -97,6 +100,21 @@ class Choice:
         for check in checks:
             check.parties.verify(functools.partial(runs_in_turns, steps))
         require_right_weights(self._recounts, self._variants.has_replicas)
+
+    def _fit_together(self, found: list[_Checked]) -> bool:
+        """Otherwise they are forgotten, since one of them took for constant what another changes."""
+        programs = {variant.check.uses for variant, _ in found}
+        if len(programs) < 2:
+            return True
+        if new := contested(programs) - self._lessons.contested:
+            self._lessons.contest(new)
+            self._variants.forget()
+            self._steady, self._to_audit = {}, {}
+            return False
+        require_one_place(programs)
+        for each in programs:
+            each.mark_as_written(self._lessons.contested)
+        return True
 
     def _undo(self) -> None:
         while self._done:

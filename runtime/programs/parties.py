@@ -201,7 +201,7 @@ class Parties:
                 if len(users := self._backward.users[name]) > 1 and (found := self._script.finder(name)):
                     reached[name], readers[name] = (found, name), set(map(_Party, users))
                     writers[name].add(_Party(piece.index))
-        for party, reach in self._guessing.items():
+        for party, reach in (*self._guessing.items(), *((each, self._reaches[each]) for each in backward)):
             # The graph has the writes to these, but not every read.
             for name, shown, find in reach.tensors():
                 if name in self._foreseen and self._foreseen[name] != party.piece:

@@ -26,6 +26,7 @@ from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.edits import Edits
 from stagecut.runtime.programs.lasting_tensors import tensors_of
 from stagecut.runtime.programs.recurrence import Recurrence
+from stagecut.runtime.programs.state_uses import Homes
 
 _MAX_SIGNATURES = 256
 _MAX_BRANCHES = 32
@@ -82,6 +83,7 @@ class Variants:
         self._cache: dict[Any, list[Variant]] = {}
         self._edits = Edits(compilation.skeleton)
         self.lessons, self.authors = compilation.lessons, compilation.skeleton.authors
+        self._homes = Homes(compilation.placement.piece_stages)
         self.recurrence = Recurrence()
         self.has_peers = self._mesh.world_size > self._mesh.replicas
         self.has_replicas = self._mesh.replicas > 1
@@ -136,6 +138,8 @@ class Variants:
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
         lowered, check = ir.lowered, Check(ir, pieces)
+        if self._mesh.pipeline_group:
+            self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)
         collectives = order_by_axis(nodes, by_caller(self._compilation.placement.experts))
         return Variant(

@@ -228,9 +228,9 @@ def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
         if info(node).varies:
             fix = "cut elsewhere, or give what crosses a cut the same shape on all ranks of an axis"
         raise StagecutError(
-            f"{node.name} of {info(node).origin.path or 'the model'} was compiled as {spec} with "
-            f"requires_grad={spec.requires_grad}, but is {each.dtype} {list(each.shape)} with "
-            f"requires_grad={each.requires_grad}. It depends on something that lowering cannot see: "
-            f"{fix}."
+            f"{node.name} of {info(node).origin.path or 'the model'} ({info(node).origin.source}) was "
+            f"compiled as {spec} with requires_grad={spec.requires_grad}, but is {each.dtype} "
+            f"{list(each.shape)} with requires_grad={each.requires_grad}. It depends on something that "
+            f"lowering cannot see: {fix}."
         )
     return value

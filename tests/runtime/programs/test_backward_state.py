@@ -560,7 +560,7 @@ def checkpoint_of_a_loop_variable():
 
 def test_a_checkpoint_that_binds_late_is_not_mended_silently():
     matches(checkpoint_of_a_loop_variable, 1, steps=1)
-    with pytest.raises(sc.StagecutError, match=f"has another block in the backward pass .*{HERE}"):
+    with pytest.raises(sc.StagecutError, match=f"reads another block in the backward pass .*{HERE}"):
         compiled(checkpoint_of_a_loop_variable(), 2)
 
 

@@ -1,0 +1,93 @@
+"""Where each program uses lasting state, since one program may change what another reads."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import PYTHON_STATE, info, join_path, outside_name
+from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.partition.pieces import Piece
+from stagecut.compiler.private.tensors import version_of
+
+
+class StateUses:
+    """Of one program."""
+
+    def __init__(self, script: Script, pieces: list[Piece], lines: Mapping[int, list[Line]]) -> None:
+        """`lines` has each piece's calls that run themselves."""
+        #: For each name, the pieces that use it, with a line of source.
+        self.places: dict[str, dict[int, str]] = defaultdict(dict)
+        self.written: set[str] = set()
+        #: What only the rank that changes it has, with an object that keeps its name from being reused.
+        self.residents: dict[str, Any] = dict(script.generators)
+        for piece in pieces:
+            for details in map(info, piece.nodes):
+                self.written.update(details.effects.named_state)
+                for name in (*details.effects.reads, *details.effects.named_state):
+                    self.places[name].setdefault(piece.index, details.origin.source)
+            for line in lines[piece.index]:
+                names = _tensors_in(script.lines[line.index : line.end] if line.call.guesses else (), script)
+                if line.kind == "module" and line.call.depends_on_state:
+                    names.add(name := join_path(line.path, PYTHON_STATE))
+                    self.residents[name] = script.modules[line.path]
+                for name in names:
+                    self.places[name].setdefault(piece.index, line.site[1])
+        self.written |= self.residents.keys()
+        # Guards and rehearsals read before the step.
+        self.read = _tensors_in(script.lines, script) | self.places.keys()
+        self._finder = functools.cache(script.finder)
+
+    def mark_as_written(self, names: set[str]) -> None:
+        """Autograd saves a copy of a tensor only if its version shows a write."""
+        for find in filter(None, map(self._finder, names & self.read)):
+            if isinstance(tensor := find(), torch.Tensor) and not version_of(tensor):
+                torch.autograd.graph.increment_version(tensor)
+
+
+def contested(programs: Collection[StateUses]) -> set[str]:
+    """What one of a step's programs changes and another only reads."""
+    written = {name for each in programs for name in each.written}
+    return {name for each in programs for name in (each.read & written) - each.written}
+
+
+def require_one_place(programs: Collection[StateUses]) -> None:
+    """A piece runs its forward passes in order, but two pieces do not."""
+    for name in sorted({name for each in programs for name in each.written}):
+        users = [each.places[name] for each in programs if name in each.places]
+        places = {piece: source for each in users for piece, source in each.items()}
+        if len(places) > max(map(len, users), default=0):
+            raise _moved(name, "The step's microbatches use", places.values())
+
+
+class Homes:
+    """The stage that has each generator, and the Python state of each leaf."""
+
+    def __init__(self, piece_stages: tuple[int, ...]) -> None:
+        self._stages = piece_stages
+        self._homes: dict[tuple[str, int], tuple[Any, set[int], str]] = {}
+
+    def require_same(self, program: StateUses) -> None:
+        for name, value in program.residents.items():
+            if places := program.places.get(name):
+                stages, source = {self._stages[each] for each in places}, min(places.values())
+                _, home, first = self._homes.setdefault((name, id(value)), (value, stages, source))
+                if home.isdisjoint(stages):
+                    raise _moved(name, "This step and an earlier one use", (first, source))
+
+
+def _moved(name: str, who: str, sources: Iterable[str]) -> StagecutError:
+    what = f"one {name[1:].split()[0]}" if name.startswith("<") else name.removesuffix(f".{PYTHON_STATE}")
+    return StagecutError(
+        f"{who} {what} on different sides of a cut ({', '.join(sorted(set(sources)))}), and it changes. "
+        "Give each place in the model one of its own, or use one stage."
+    )
+
+
+def _tensors_in(lines: Iterable[Line], script: Script) -> set[str]:
+    """The names of the lasting ones that they are given, other than weights."""
+    roles = {role for line in lines for role in line.inputs if role.name or role.outside is not None}
+    return {role.name or outside_name(role.outside) for role in roles} - script.weights

@@ -1,0 +1,282 @@
+"""Lasting tensors and generators that several programs, views or stages use."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stagecut as sc
+from stagecut.testing import run_on_ranks
+from tests.support.plain import WIDTH, Block, Stack, rows
+from tests.support.research import Case, compiled, matches, net
+
+HERE = r"test_shared_tensors\.py:\d+"
+
+
+def counting(run, **buffers):
+    """`run(self, x, odd)` takes another branch in every other microbatch."""
+
+    def counted(self, x):
+        self.calls += 1
+        return run(self, x, self.calls % 2)
+
+    model = net(counted, calls=0, noise=torch.Generator().manual_seed(0), kept=[])
+    for name, value in buffers.items():
+        model.register_buffer(name, value)
+    return Case(model, state=lambda: model.kept, lowerings=9)
+
+
+def centre_that_one_program_assigns():
+    def run(self, x, odd):
+        x = Stack.run(self, x) - self.centre
+        if odd:
+            self.centre = x.detach().mean(0)
+        return x
+
+    return counting(run, centre=torch.zeros(WIDTH))
+
+
+def gain_that_another_program_overwrites():
+    def run(self, x, odd):
+        if not odd:
+            self.gain.mul_(0.8)
+        return Stack.run(self, x * self.gain)
+
+    return counting(run, gain=torch.ones(WIDTH))
+
+
+def copy_of_what_another_program_writes():
+    def run(self, x, odd):
+        x = Stack.run(self, x)
+        self.total.add_(x.detach().mean(0)) if odd else self.kept.append(self.total.clone())
+        return x
+
+    return counting(run, total=torch.zeros(WIDTH))
+
+
+def views_of_a_buffer():
+    def run(self, x, odd):
+        x = Stack.run(self, x)
+        self.table.add_(0.1 * x.detach())
+        return x + 2 * first
+
+    case = counting(run, table=torch.zeros(2, WIDTH))
+    first = case.model.table[0]
+    return case
+
+
+def negative_zero():
+    return counting(lambda self, x, odd: Stack.run(self, x).copysign(torch.tensor(0.0 if odd else -0.0)))
+
+
+def features_without_repeats():
+    def run(self, x):
+        features = []
+        for block in self.blocks:
+            features += [x := block(x), self.same(x)]
+        return sum(dict.fromkeys(features)) / 4
+
+    return Case(net(run, same=nn.Identity()))
+
+
+def block_that_trains_after_a_warm_up():
+    def block(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        return result if self.calls > 2 else result.detach()
+
+    return Case(net(block=block), lowerings=4)
+
+
+def generator_given_by_position():
+    def run(self, x, odd):
+        x = Stack.run(self, x + torch.poisson(torch.ones(WIDTH), self.noise))
+        return x + torch.poisson(torch.ones(WIDTH), self.noise)
+
+    return counting(run)
+
+
+RIGHT = [
+    generator_given_by_position,
+    centre_that_one_program_assigns,
+    gain_that_another_program_overwrites,
+    copy_of_what_another_program_writes,
+    views_of_a_buffer,
+    negative_zero,
+    features_without_repeats,
+    block_that_trains_after_a_warm_up,
+]
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_on_one_process(case):
+    matches(case, 2, steps=2)
+
+
+def all_match():
+    for case in RIGHT:
+        matches(case, 2, steps=2)
+
+
+def test_on_two_ranks(ranks):
+    ranks.run(2, all_match)
+
+
+def memory_on_both_sides():
+    def run(self, x, odd):
+        x = Stack.run(self, x if odd else x + self.memory)
+        if odd:
+            self.memory.copy_(x.detach().mean(0))
+        return x
+
+    return counting(run, memory=torch.zeros(WIDTH))
+
+
+def branch_on_what_another_program_counts():
+    def run(self, x, odd):
+        if odd:
+            self.seen += 1
+        return Stack.run(self, x if odd else x / (1 + int(self.seen)))
+
+    return counting(run, seen=torch.zeros(()))
+
+
+def replayed_noise():
+    def run(self, x, odd):
+        twin = self.noise.clone_state()
+        x = Stack.run(self, x * torch.rand(x.shape, generator=self.noise))
+        return x + torch.rand(x.shape, generator=twin)
+
+    return counting(run)
+
+
+def checkpoint_that_draws():
+    def run(self, x, odd):
+        def noisy(x):
+            return x * torch.rand(x.shape, generator=self.noise)
+
+        return checkpoint(noisy, Stack.run(self, x), use_reentrant=False)
+
+    return counting(run)
+
+
+def checkpoint_of_a_passing_setting():
+    def run(self, x):
+        self.factor = 0.5
+        x = checkpoint(lambda x: (Stack.run(self, x) * self.factor).tanh(), x, use_reentrant=True)
+        self.factor = 1.0
+        return x
+
+    return Case(net(run, factor=1.0))
+
+
+def probe_for_a_gradient():
+    def run(self, x):
+        self.probe = torch.zeros_like(x, requires_grad=True)
+        return Stack.run(self, x + self.probe)
+
+    model = net(run)
+    return Case(model, state=lambda: model.probe.grad)
+
+
+def block_that_begins_to_raise():
+    def block(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls == 3:
+            raise FloatingPointError
+        return result
+
+    def run(self, x):
+        try:
+            return Stack.run(self, x)
+        except FloatingPointError:
+            return x
+
+    return Case(net(run, block), lowerings=4)
+
+
+def hook_that_reads_a_later_stages_buffer():
+    def run(self, x, odd):
+        x.register_hook(lambda gradient: gradient * self.level)
+        x = Stack.run(self, x)
+        self.level.copy_(x.detach().abs().mean(0))
+        return x
+
+    return counting(run, level=torch.ones(WIDTH))
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (memory_on_both_sides, f"use memory on different sides of a cut .*{HERE}"),
+        (branch_on_what_another_program_counts, f"reads a tensor's value .*{HERE}"),
+        (replayed_noise, f"reads the state of a generator .*{HERE}"),
+        (checkpoint_that_draws, f"changes a generator a second time .*{HERE}"),
+        (checkpoint_of_a_passing_setting, f"reads another factor .*{HERE}"),
+        (probe_for_a_gradient, f"gradient of its own .*{HERE}"),
+        (block_that_begins_to_raise, f"may catch an error .*{HERE}"),
+        (hook_that_reads_a_later_stages_buffer, "changed level"),
+    ],
+)
+def test_right_on_one_stage_and_refused_on_two(case, message):
+    matches(case, 1, steps=2)
+    with pytest.raises(sc.StagecutError, match=message):
+        matches(case, 2, steps=2)
+
+
+def generator_that_changes_sides():
+    def run(self, x):
+        x = x if self.is_late else x + torch.randn(x.shape, generator=self.noise)
+        x = Stack.run(self, x)
+        return x + torch.randn(x.shape, generator=self.noise) if self.is_late else x
+
+    model = net(run, noise=torch.Generator().manual_seed(0), is_late=False)
+    return Case(model, edit=lambda step: setattr(model, "is_late", step > 0))
+
+
+def view_of_another_stages_weight():
+    model = net(lambda self, x: Stack.run(self, x) @ view)
+    view = model.embed.weight.detach()
+    return Case(model)
+
+
+def gates_that_are_no_parameters():
+    gate = torch.ones((), requires_grad=True)
+    return Case(net(lambda self, x: Stack.run(self, x * self.gate) * self.gate, gate=gate))
+
+
+def refused(case, message):
+    with pytest.raises(sc.StagecutError, match=message):
+        matches(case, 2, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (generator_that_changes_sides, f"an earlier one use one generator .*{HERE}"),
+        (view_of_another_stages_weight, f"a view of embed.weight .*{HERE}"),
+        (gates_that_are_no_parameters, f"no parameter requires a gradient .*{HERE}"),
+    ],
+)
+def test_refusals_on_two_ranks(ranks, case, message):
+    ranks.run(2, refused, case, message)
+
+
+def step_with_an_absent_weight():
+    class Last(Block):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return F.linear(x, model.embed.weight.detach()) if self.calls > 2 else super().forward(x)
+
+    model = net()
+    model.blocks[3] = Last()
+    pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
+    pipe.train_step(rows())
+    with pytest.raises(sc.StagecutError, match=r"begun to read embed\.weight"):
+        pipe.train_step(rows())
+
+
+def test_a_late_branch_does_not_compute_with_an_absent_weight():
+    run_on_ranks(2, step_with_an_absent_weight)
