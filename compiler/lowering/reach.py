@@ -140,6 +140,10 @@ class Reach:
         """The names that its code evidently assigns or writes into."""
         return {name for code, _ in self._journal.entered for name in names_changed(code)}
 
+    def changers(self, names: set[str]) -> set[Any]:
+        """The functions in it that evidently change one of these."""
+        return {code for code, _ in self._journal.entered if names & names_changed(code)}
+
     def may_change(self) -> set[str]:
         """Also the containers that it names, if it fills one that it is handed."""
         fills = any(fills_an_argument(code) for code, _ in self._journal.entered)

@@ -16,7 +16,7 @@ from stagecut.compiler.lowering.arguments import leaves, same_value
 from stagecut.compiler.lowering.calls import holds_values
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.lowering.scribe import holds_fakes
+from stagecut.compiler.lowering.scribe import holds_fakes, is_state
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
@@ -76,8 +76,8 @@ class Sharing:
                 self._keep_whole(
                     writer, self._calls[0], change.names, f"it writes to a tensor through {name}"
                 )
-        is_state = not change.is_log or writer in self.differing
-        for line in writer.outward() if is_state else ():
+        matters = not change.is_log or writer in self.differing
+        for line in writer.outward() if matters else ():
             line.call.depends_on_state = True
         for line in self._calls:
             if line is not writer and writer.holds(line) and self._is_steered(line, change):
@@ -86,24 +86,30 @@ class Sharing:
         follows_values = any(each.call.guesses for each in writer.outward()) and not holds_fakes(change)
         # Whether something else takes the place of None, the audit of the step sees.
         follows_values = follows_values and (change.key is None or change.new.get(change.key) is not None)
-        is_once = (change.holder, change.key) not in self._again
+        # A call that counts may come back to a change that its second run did not make.
+        counts = any(
+            (each.holder, each.key) in self._again and is_state(each) for each in writer.call.changes
+        )
+        is_once = (change.holder, change.key) not in self._again and not (
+            counts and _replaces_something(change)
+        )
         if is_once and not follows_values:
             if not self._is_handed_on(writer, change):
                 return
             if holds_fakes(change) and not writer.is_in_leaf:
                 _rehearse(writer, self._calls[0], lessons)
-        is_read = self._backward.sees(change) and (is_state or self._backward.depends_on(change.names))
+        is_read = self._backward.sees(change) and (matters or self._backward.depends_on(change.names))
         for reader in self._backward_readers(writer, change) if is_read and writer.target != LOSS else ():
             cause = f"it changes {name}, which the backward pass reads"
             self._keep_whole(writer, reader, change.names, cause, _CAPTURE)
         if holds_fakes(change):
             self._learn_of_tensors(writer, change, name)
             return
-        if is_state and writer.kind == "module" and not lessons.opens_state:
+        if matters and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
             self._keep_whole(writer, writer, change.names, f"it changes {name}")
         elif (
-            is_state and writer.kind == "module" and not writer.is_in_leaf and self._may_begin_to_talk(writer)
+            matters and writer.kind == "module" and not writer.is_in_leaf and self._may_begin_to_talk(writer)
         ):
             _rehearse(writer, self._calls[0], lessons)
         owner = self._journal.owners.get(id(change.holder.value))
@@ -111,12 +117,12 @@ class Sharing:
             self._keep_whole(
                 writer, writer, {"train", "eval"}, "it switches the mode of a module with running statistics"
             )
-        if writer.target == LOSS and is_state:
+        if writer.target == LOSS and matters:
             lessons.rehearsed.add(LOSS)
         elif writer.call.changes_arguments and not writer.call.opaque:
             _rehearse(writer, self._calls[0], lessons)
         if (
-            is_state
+            matters
             and writer.kind == "module"
             and holds_values(writer.result, writer.arguments)
             and writer.parent
@@ -305,7 +311,7 @@ def _replaces_something(change: Change) -> bool:
         pairs = [(old.get(key), new.get(key)) for key in (old if change.key is None else [change.key])]
     else:
         pairs = list(zip(old, new, strict=False)) if isinstance(old, list) else [(old, new)]
-    return any(type(one) is type(other) is int and one != other for one, other in pairs)
+    return any(type(one) is type(other) in (int, float) and one != other for one, other in pairs)
 
 
 def _writes(line: Line, change: Change) -> bool:

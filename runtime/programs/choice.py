@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Self
@@ -18,13 +18,16 @@ from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.leftovers import Leftovers
-from stagecut.runtime.programs.parties import runs_in_turns
+from stagecut.runtime.programs.party import runs_in_turns
 from stagecut.runtime.programs.recounts import Recount, require_right_weights
 from stagecut.runtime.programs.state_uses import contested, require_one_place
+from stagecut.runtime.programs.unseen_draws import DrawWatch
 from stagecut.runtime.programs.variants import Variant, Variants
 
 #: Each lowering makes some more values inputs of the graph, at least those of one more level of calls.
 _MAX_ATTEMPTS = 16
+#: What goes around each forward and backward pass.
+AroundActions = Callable[[Action], contextlib.AbstractContextManager[None]]
 _Checked = tuple[Variant, Outcome]
 
 
@@ -84,7 +87,7 @@ class Choice:
                 return self._recounted(microbatches, self._bound(found))
 
     @contextlib.contextmanager
-    def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[Leftovers]:
+    def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[AroundActions]:
         """Goes around the step, which this process runs in this order."""
         checks = list(self._to_audit)
         audits = [Audit(check, *found) for check, found in self._to_audit.items() if check.glue]
@@ -93,12 +96,23 @@ class Choice:
         for check in checks:
             check.parties.begin(trains)
         leftovers = Leftovers(check.parties.kept_for_backward for check in checks if trains)
-        yield leftovers
+        draws, in_turns = (
+            DrawWatch(check.parties.draws for check in checks),
+            functools.partial(runs_in_turns, steps),
+        )
+
+        @contextlib.contextmanager
+        def with_draws(action: Action) -> Iterator[None]:
+            with leftovers.around(action), draws.around(action):
+                yield
+
+        yield leftovers.around if draws.is_idle else with_draws
         leftovers.verify()
+        draws.verify(in_turns)
         for audit in audits:
             audit.verify()
         for check in checks:
-            check.parties.verify(functools.partial(runs_in_turns, steps))
+            check.parties.verify(in_turns)
         require_right_weights(self._recounts, self._variants.has_replicas)
 
     def _fit_together(self, found: list[_Checked]) -> bool:

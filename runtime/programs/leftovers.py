@@ -18,7 +18,7 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.python_state.holders import ABSENT, Attributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.timeline import edits_in
-from stagecut.compiler.schedules import Action
+from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import tensors_in
 
 
@@ -57,11 +57,13 @@ class Leftovers:
         #: What a backward pass may have changed while it saw an earlier state, and whether it did.
         self._conflicts: list[tuple[str, Any]] = []
 
-    @contextlib.contextmanager
-    def forward(self, action: Action) -> Iterator[None]:
+    def around(self, action: Action) -> contextlib.AbstractContextManager[None]:
         if action.piece not in self._kept:
-            yield
-            return
+            return contextlib.nullcontext()
+        return self._forward(action) if action.kind is Kind.FORWARD else self._backward(action)
+
+    @contextlib.contextmanager
+    def _forward(self, action: Action) -> Iterator[None]:
         kept, waiting = self._kept[action.piece], self._waiting[action.piece]
         readers = kept.readers if waiting else []
         before = [{each: each.read() for each in reach.holders(True).values()} for reach in readers]
@@ -79,7 +81,7 @@ class Leftovers:
         waiting[action.microbatch] = _Left()
 
     @contextlib.contextmanager
-    def backward(self, action: Action) -> Iterator[None]:
+    def _backward(self, action: Action) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if left := self._waiting[action.piece].pop(action.microbatch, None):
                 for change, name in left.changes.values():

@@ -1,14 +1,12 @@
 """Checks that a step's parts have not talked to each other through state in a way that no recording showed.
 
-A *party* is the code that one piece runs in its forward pass, or in its backward pass. Parties run on other
-ranks or in another order than in the plain model, so what one changes another must not depend on. Lowering
-has made sure of that for the branches that it took. This finds the others, by what a step really changed.
+What one party changes, another must not depend on. Lowering has made sure of that for the branches that it
+took. This finds the others, by what a step really changed.
 """
 
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -23,18 +21,11 @@ from stagecut.compiler.python_state.contents import Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
-from stagecut.compiler.schedules import Action, Exchange, Kind
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
 from stagecut.runtime.programs.leftovers import Kept, has_values
+from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
+from stagecut.runtime.programs.unseen_draws import UnseenDraws
 
-
-class _Party(NamedTuple):
-    piece: int
-    is_backward: bool = False
-
-
-#: The hooks that only observe, and what reads a tensor once for the whole step.
-_OBSERVERS, _EARLY = _Party(-1), _Party(-2)
 _FIX = "Give each block state of its own, or make that change in the training loop, alike on every rank."
 
 
@@ -73,15 +64,15 @@ class Parties:
         #: With ZeRO, gathering changes the weights during a step.
         self._watches_weights = not ir.target.zero
         #: What more than one party can reach, with those parties.
-        self._shared: dict[Holder, set[_Party]] = {}
-        self._reaches: dict[_Party, Reach] = {}
-        #: For each piece's forward pass, the calls in it that branch on values.
-        self._guessing: dict[_Party, Reach] = {}
+        self._shared: dict[Holder, set[Party]] = {}
+        self._reaches: dict[Party, Reach] = {}
+        #: For each piece's forward pass, the calls in it that branch on values or on their own state.
+        self._guessing: dict[Party, Reach] = {}
         #: The pieces that run each module, by the id of its attributes.
-        self._callers: dict[int, set[_Party]] = defaultdict(set)
+        self._callers: dict[int, set[Party]] = defaultdict(set)
         for piece, calls in lines.items():
             for path in (each for line in calls if line.kind == "module" for each in subtree(line.target)):
-                self._callers[id(vars(self._script.modules[path]))].add(_Party(piece))
+                self._callers[id(vars(self._script.modules[path]))].add(Party(piece))
         self._by_libraries = {
             id(vars(each)) for each in self._script.modules.values() if not is_own(type(each).__module__)
         }
@@ -107,11 +98,10 @@ class Parties:
             parties = self._shared[change.holder]
             if not isinstance(change.holder, _Tensor):
                 parties = self._involved(change, parties)
-            apart = {each._replace(is_backward=False) if in_turns(each.piece) else each for each in parties}
-            if len(apart) > 1:
+            if are_apart(parties, in_turns):
                 self._refuse(change, parties)
 
-    def _involved(self, change: Change, parties: set[_Party]) -> set[_Party]:
+    def _involved(self, change: Change, parties: set[Party]) -> set[Party]:
         """Those that may have made the change or depend on it. None if nothing depends on it."""
         names, reaches = _names_of(change), self._reaches
         parties = {each for each in parties if names & reaches[each].names}
@@ -122,7 +112,7 @@ class Parties:
             # No bytecode of the user's shows that a module reads its own settings.
             parties |= (callers := self._callers.get(table, set()))
             readers |= callers
-        if names <= self._script.written:
+        if names <= self._script.written and not self._is_one_sided(names, writers, readers):
             # Lowering has dealt with what the forward pass changes.
             parties = parties if any(each.is_backward for each in writers) else set()
             parties = {each for each in parties if each.is_backward}
@@ -132,11 +122,19 @@ class Parties:
             parties = {each for each in parties if each.is_backward or each in writers}
         return parties if readers & parties else set()
 
-    def _refuse(self, change: Change, parties: set[_Party]) -> None:
+    def _is_one_sided(self, names: set[str], writers: set[Party], readers: set[Party]) -> bool:
+        """Whether a piece reads it and lacks code that changes it. A cache is filled wherever it is read."""
+        code: dict[int, set[Any]] = defaultdict(set)
+        for party in writers - {OBSERVERS}:
+            code[party.piece] |= self._reaches[party].changers(names)
+        every = set().union(*code.values())
+        return any(code[each.piece] != every for each in readers - {OBSERVERS})
+
+    def _refuse(self, change: Change, parties: set[Party]) -> None:
         names = {name.rpartition(".")[2] for name in _names_of(change)}
-        lines = [self._reaches[each].where(names) for each in sorted(parties - {_EARLY})]
+        lines = [self._reaches[each].where(names) for each in sorted(parties - {EARLY})]
         where = next(filter(None, lines), "") or where_used(dict(self._script.functions), names)
-        other = "the code between blocks" if _EARLY in parties else "code of another stage or pass"
+        other = "the code between blocks" if EARLY in parties else "code of another stage or pass"
         raise StagecutError(
             f"The step changed {min(change.names)} in code that lowering did not see run ({where}), and "
             f"{other} depends on it, so the step's gradients are dropped. {_FIX}"
@@ -147,28 +145,29 @@ class Parties:
         self._reaches, self._guessing, self.kept_for_backward = {}, {}, {}
         for piece in self._pieces:
             lines = self._lines[piece.index]
-            forward = self._reaches[_Party(piece.index)] = Reach.of_all(lines, script)
-            backward = self._reaches[_Party(piece.index, True)] = self._backward.reach(piece)
+            forward = self._reaches[Party(piece.index)] = Reach.of_all(lines, script)
+            backward = self._reaches[Party(piece.index, True)] = self._backward.reach(piece)
             if kept := self._backward.kept(piece, forward, backward):
                 self.kept_for_backward[piece.index] = kept
-            if guessing := [
-                line for line in lines if any(each.call.guesses for each in script.calls_in([line]))
-            ]:
-                self._guessing[_Party(piece.index)] = Reach.of_all(guessing, script)
+            if guessing := [line for line in lines if any(map(_may_branch, script.calls_in([line])))]:
+                self._guessing[Party(piece.index)] = Reach.of_all(guessing, script)
         # A hook that only observes is a node of the graph.
         hooks = [
             line.call.callee
             for line in script.calls()
             if line.kind == "hook" and self._by_themselves.isdisjoint(line.outward())
         ]
-        self._reaches[_OBSERVERS] = Reach(script, (), hooks)
-        unseen = [*self._guessing.values(), *(each for at, each in self._reaches.items() if at.is_backward)]
-        self.written_unseen = {name for each in unseen if UNCOUNTED & each.names for name in each.names}
-        found: dict[Any, tuple[Holder, set[_Party]]] = {}
+        self._reaches[OBSERVERS] = Reach(script, (), hooks)
+        unseen = self._guessing | {at: each for at, each in self._reaches.items() if at.is_backward}
+        self.written_unseen = {
+            name for each in unseen.values() if UNCOUNTED & each.names for name in each.names
+        }
+        glue = [line for line in script.calls() if self._by_themselves.isdisjoint(line.outward())]
+        self.draws = UnseenDraws(script, unseen, self._foreseen, glue)
+        found: dict[Any, tuple[Holder, set[Party]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():
-                # Lowering has seen every draw but those in a branch on real values.
-                if not isinstance(holder, Cache if party in self._guessing else Cache | Draws):
+                if not isinstance(holder, Cache | Draws):
                     first, parties = found.setdefault(key, (holder, set()))
                     first.names |= holder.names
                     if isinstance(first, SomeAttributes) and isinstance(holder, SomeAttributes):
@@ -177,10 +176,10 @@ class Parties:
         self._shared = {holder: parties for holder, parties in found.values() if len(parties) > 1}
         self._shared |= {holder: parties for holder, parties in self._tensors() if len(parties) > 1}
 
-    def _tensors(self) -> Iterator[tuple[Holder, set[_Party]]]:
+    def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""
         reached: dict[str, tuple[Callable[[], Any], str]] = {}
-        writers: dict[str, set[_Party]] = defaultdict(set)
+        writers: dict[str, set[Party]] = defaultdict(set)
         for party, reach in self._reaches.items():
             for name, shown, find in reach.tensors():
                 reached[name] = find, shown
@@ -193,41 +192,38 @@ class Parties:
                 reached[name] = found, name
                 writers[name] |= backward
         for piece in self._pieces:
-            handed, party = self._backward.handed_to(piece), _Party(piece.index, True)
+            handed, party = self._backward.handed_to(piece), Party(piece.index, True)
             for name in reached.keys() if handed and party in backward else ():
-                if name.rpartition(".")[2] in handed and _Party(piece.index) in readers.get(name, ()):
+                if name.rpartition(".")[2] in handed and Party(piece.index) in readers.get(name, ()):
                     writers[name].add(party)
             for name in self._backward.writable_weights(piece) if self._watches_weights else ():
                 if len(users := self._backward.users[name]) > 1 and (found := self._script.finder(name)):
-                    reached[name], readers[name] = (found, name), set(map(_Party, users))
-                    writers[name].add(_Party(piece.index))
+                    reached[name], readers[name] = (found, name), set(map(Party, users))
+                    writers[name].add(Party(piece.index))
         for party, reach in (*self._guessing.items(), *((each, self._reaches[each]) for each in backward)):
             # The graph has the writes to these, but not every read.
             for name, shown, find in reach.tensors():
                 if name in self._foreseen and self._foreseen[name] != party.piece:
-                    yield _Tensor(find, shown, True), {party, _Party(self._foreseen[name])}
+                    yield _Tensor(find, shown, True), {party, Party(self._foreseen[name])}
         for name in reached.keys() - self._foreseen.keys():
             by_value = any(not UNCOUNTED.isdisjoint(self._reaches[each].names) for each in writers[name])
             yield _Tensor(*reached[name], by_value), writers[name] | readers.get(name, set())
 
-    def _readers(self) -> dict[str, set[_Party]]:
-        readers: dict[str, set[_Party]] = defaultdict(set)
+    def _readers(self) -> dict[str, set[Party]]:
+        readers: dict[str, set[Party]] = defaultdict(set)
         for line in self._script.calls():
             for name in line.call.guarded if self._by_themselves.isdisjoint(line.outward()) else ():
-                readers[name].add(_EARLY)
+                readers[name].add(EARLY)
         for piece in self._pieces:
             for node in piece.nodes:
                 users = node.users if node.op == "get_attr" else (node,)
                 for name in info(node).effects.reads:
-                    readers[name].add(_Party(piece.index) if piece.invariant.isdisjoint(users) else _EARLY)
+                    readers[name].add(Party(piece.index) if piece.invariant.isdisjoint(users) else EARLY)
         return readers
 
 
-def runs_in_turns(steps: Iterable[Action | Exchange], piece: int) -> bool:
-    """Whether the piece ran here, and each of its backward passes before its next forward pass."""
-    kinds = [each.kind for each in steps if isinstance(each, Action) and each.piece == piece]
-    forward = [each is Kind.FORWARD for each in kinds if each is not Kind.WEIGHT_GRAD]
-    return bool(forward) and not any(map(operator.and_, forward, forward[1:]))
+def _may_branch(line: Line) -> bool:
+    return line.call.guesses or line.call.depends_on_state
 
 
 def _names_of(change: Change) -> set[str]:
@@ -241,7 +237,7 @@ def _leads_elsewhere(change: Change) -> bool:
     return is_named and not all(isinstance(each, int | float | str | torch.Tensor | None) for each in gained)
 
 
-def _fills_own_entries(change: Change, writers: list[Reach], readers: set[_Party]) -> bool:
+def _fills_own_entries(change: Change, writers: list[Reach], readers: set[Party]) -> bool:
     """Whether a dict has only gained entries for sizes or the like, or has an entry for each hook."""
     if not isinstance(change.holder.value, dict) or not isinstance(change.old, list):
         return False

@@ -171,9 +171,9 @@ class Engine:
             try:
                 store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
                 steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
-                with self.weight_gradients.enabled(), self.planner.audited(steps) as leftovers:
+                with self.weight_gradients.enabled(), self.planner.audited(steps) as around:
                     written = self.planner.written_tensors(runs)
-                    execution.run(steps, leftovers)
+                    execution.run(steps, around)
                 self._watch.note("the end of the step")
                 mark(Phase.REDUCE, None)
                 store.end_step(train)

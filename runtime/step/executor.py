@@ -25,7 +25,7 @@ from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
 from stagecut.runtime.job.failures import FailureWatch
-from stagecut.runtime.programs.leftovers import Leftovers
+from stagecut.runtime.programs.choice import AroundActions
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.call import as_tensor
 from stagecut.runtime.step.metrics import StepMetrics
@@ -66,7 +66,7 @@ class Execution:
         self._prepared: dict[int, tuple[Interpreter, list[Any]]] = {}
         self._finished: Counter[int] = Counter()
 
-    def run(self, steps: Sequence[Action | Exchange], leftovers: Leftovers) -> None:
+    def run(self, steps: Sequence[Action | Exchange], around: AroundActions) -> None:
         using_weights = (each for each in steps if isinstance(each, Action) and each.kind != Kind.WEIGHT_GRAD)
         following = itertools.islice(using_weights, 1, None)
         backwards = (each for each in steps if isinstance(each, Action) and each.kind is Kind.BACKWARD)
@@ -84,10 +84,10 @@ class Execution:
             self.store.expect(next(following, None))
             if step.kind is Kind.FORWARD:
                 self.store.begin_forward(last_backward.get(step.piece) == step.microbatch)
-                with leftovers.forward(step):
+                with around(step):
                     self._forward(step)
             else:
-                with leftovers.backward(step):
+                with around(step):
                     self._backward(step)
         self.mark(Phase.IDLE, None)
         self.transport.settle(keep=0)
