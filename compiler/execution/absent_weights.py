@@ -40,8 +40,8 @@ def without_weights(model: nn.Module, loss: Callable[..., Any], /, *args: Any) -
 
 
 def reaches_other_weights(line: Any, script: Any) -> bool:
-    """Whether a module's code can get at a parameter that is not its own."""
-    own = set(map(id, script.modules[line.target].parameters()))
+    """Whether a call's code can get at a parameter that is not its own."""
+    own = set(map(id, script.modules[line.target].parameters())) if line.kind == "module" else ()
     return any(id(each) not in own for each in Reach.of_all([line], script).weights())
 
 

@@ -32,8 +32,9 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     line = line if line and (call.opaque or line.call.depends_on_state) else None
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
-    if line and line.call.all_names and reaches_other_weights(line, call.script):
-        callee = functools.partial(with_present_weights, model, line, callee)
+    unseen = line or (call.line if call.opaque else None)
+    if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
+        callee = functools.partial(with_present_weights, model, unseen, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
     callee = overridden(callee, node, environment)

@@ -35,7 +35,7 @@ class _Region:
     line: Line
     source: str
     functions: set[types.CodeType]
-    modules: set[str]
+    called: set[Any]
     #: The Python state when it returned.
     after: dict[Holder, Any]
 
@@ -69,10 +69,10 @@ class Checkpoints:
             if scribe.script.reenters and any("is_grad_enabled" in each.co_names for each in functions):
                 cause = f"a reentrant checkpoint asks whether gradients are on ({source})"
                 caller.give_up(Reason.of(cause, USE_RECOMPUTE))
-            if functions:
-                inside = [each for each in scribe.script.lines[lines:] if each.kind == "module"]
-                modules = {each.path for each in (*line.outward(), *inside)}
-                self._regions.append(_Region(line, source, functions, modules, scribe.journal.snapshot()))
+            if functions or line.call.names:
+                inside = [each.target for each in scribe.script.lines[lines:] if each.kind == "module"]
+                called = {each for path in inside for each in trace.fake_model.skeleton.subtree(path)}
+                self._regions.append(_Region(line, source, functions, called, scribe.journal.snapshot()))
             if variables := self._variables(function):
                 scribe.on_leaving[line].append(functools.partial(self._compare, variables, caller, source))
 
@@ -81,16 +81,22 @@ class Checkpoints:
     def learn(self) -> None:
         """After the forward pass, when the state is what the backward pass will find."""
         scribe = self._trace.scribe
-        paths = {id(module): path for path, module in scribe.script.modules.items()} if self._regions else {}
+        modules, authors = scribe.script.modules, scribe.script.authors
+        paths = {id(module): path for path, module in modules.items()} if self._regions else {}
         for region in self._regions:
             for change in differences(region.after):
                 owner = paths.get(id(scribe.journal.owners.get(id(change.holder.value))))
                 names = {change.key} if isinstance(change.key, str) else change.names
                 if isinstance(change.holder, Draws) or not is_state(change):
                     continue
-                if owner not in (None, *region.modules) or same_value(change.old, change.new):
+                if owner not in (
+                    None,
+                    *region.called,
+                    *(each.path for each in region.line.outward()),
+                ) or same_value(change.old, change.new):
                     continue
-                if any(depends_on(code, names) for code in region.functions):
+                is_librarys = owner in region.called and not authors.is_own(type(modules[owner]).__module__)
+                if is_librarys or any(depends_on(code, names) for code in region.functions):
                     cause = f"checkpoint reads another {min(names)} in the backward pass ({region.source})"
                     scribe.lessons.whole.setdefault("", Reason.of(cause, _AS_ARGUMENT))
         self._regions.clear()

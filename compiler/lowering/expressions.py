@@ -32,8 +32,11 @@ class Expression:
     may_change: bool = False
     #: The buffers and tensor attributes that it reads.
     state: frozenset[str] = frozenset()
+    #: It reads a tensor from outside the model, which only a rehearsal confirms. No guard may use it.
+    is_late: bool = False
 
     def __post_init__(self) -> None:
+        self.is_late |= any(each.is_late for each in self.parts)
         self.state = self.state.union(*(each.state for each in self.parts))
         self.may_change |= (
             self.uses_batch or _has_array(self.layout) or any(each.may_change for each in self.parts)

@@ -94,6 +94,8 @@ class FakeModel:
                     vars(self.state[held]).update(tags | vars(self.state[held]))
         self.counterparts.pop(id(None), None)
         self._by_memory: dict[int, list[str]] = {}
+        #: The addresses of each lasting tensor on the host, other than a weight.
+        self.extents: dict[str, range] = {}
         for path in skeleton.entries:
             self._fill(path, on_index_read)
         #: For a buffer or tensor attribute, all that share its memory.
@@ -102,8 +104,7 @@ class FakeModel:
     def names_of_memory(self, name: str, outside: torch.Tensor | None = None) -> tuple[str, ...]:
         """Of a lasting tensor and its views. One from `outside` the model joins them when it is first met."""
         if outside is not None and name not in self.aliases:
-            self.aliases[name] = self._by_memory.setdefault(storage_id(outside), [])
-            self.aliases[name].append(name)
+            self.aliases[name] = self._note_memory(outside, name)
         return tuple(self.aliases.get(name, [name]))
 
     @contextlib.contextmanager
@@ -130,6 +131,13 @@ class FakeModel:
         meta = torch.empty(shape, dtype=dtype, device="meta")
         device = torch.device("cpu") if on_host else self.device
         return FakeTensor(self.fake_mode, meta.requires_grad_(requires_grad), device)
+
+    def _note_memory(self, tensor: torch.Tensor, name: str) -> list[str]:
+        if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided:
+            start = (storage := tensor.untyped_storage()).data_ptr()
+            self.extents[name] = range(start, start + storage.nbytes())
+        (names := self._by_memory.setdefault(storage_id(tensor), [])).append(name)
+        return names
 
     def _name(self, tensor: torch.Tensor, name: str) -> None:
         self.state[name] = tensor
@@ -181,7 +189,7 @@ class FakeModel:
             self._name(copied, name)
             tags = {key: each for key, each in vars(value).items() if isinstance(each, _SCALARS)}
             vars(copied).update(tags | vars(copied))
-            self._by_memory.setdefault(storage_id(value), []).append(name)
+            self._note_memory(value, name)
         elif isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.counterparts.get(id(value.__self__), value.__self__))
         elif isinstance(value, functools.partial):

@@ -27,6 +27,7 @@ from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_ho
 from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import acts, branches
 from stagecut.compiler.structure import flatten, layout_key
 
 
@@ -40,13 +41,17 @@ class HookRecorder:
     def __init__(self, calls: CallRecorder) -> None:
         """The fake model must be worn."""
         self._calls, self._trace, self._lessons = calls, calls.trace, calls.trace.scribe.lessons
+        self._acting: dict[Any, bool] = {}
         authors = self._trace.fake_model.skeleton.authors
         for path, module in self._trace.fake_model.modules.items():
             for table in (forward_pre_hooks, forward_hooks):
                 for key, hook in table(module).items():
                     function, call = _function_of(hook), HookCall(path, module, hook)
-                    is_users = function is not None and authors.is_own(function.__globals__.get("__name__"))
-                    if is_users and _kind(call) not in self._lessons.traced_hooks and not _may_return(call):
+                    if function is None or not authors.is_own(function.__globals__.get("__name__")):
+                        continue
+                    if not (
+                        _kind(call) in self._lessons.traced_hooks or self._may_act(call, function.__globals__)
+                    ):
                         table(module)[key] = functools.partial(self._record, call, (table, key))
 
     @contextlib.contextmanager
@@ -61,6 +66,14 @@ class HookRecorder:
                 self._lessons.whole.clear()
                 self._lessons.whole.update(whole)
                 raise HooksMisjudged
+
+    def _may_act(self, call: HookCall, space: dict[str, Any]) -> bool:
+        """Whether a branch of it may do more than one call shows."""
+        kind = _kind(call)
+        if kind not in self._acting:
+            code = Reach(self._trace.scribe.script, [(kind[0], space)], [call.hook]).functions
+            self._acting[kind] = _may_return(call) or (any(map(branches, code)) and any(map(acts, code)))
+        return self._acting[kind]
 
     def _record(self, call: HookCall, place: Any, module: nn.Module, /, *arguments: Any) -> Any:
         trace, scribe, code = self._trace, self._trace.scribe, _kind(call)[0]
@@ -186,4 +199,4 @@ def _may_return(call: HookCall) -> bool:
         if step.opname in ("RETURN_VALUE", "RETURN_CONST")
     ]
     is_none = all("CONST" in each.opname and each.argval is None for each in results)
-    return not is_none and any("JUMP" in each.opname for each in steps)
+    return not is_none and branches(_kind(call)[0])

@@ -32,7 +32,7 @@ from stagecut.compiler.lowering.scribe import refuse_taking
 from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
-from stagecut.compiler.lowering.tensor_state import forbid_early_reads
+from stagecut.compiler.lowering.tensor_state import forbid_early_reads, forbid_shared_arrays
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import (
     LOSS,
@@ -213,6 +213,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     session.watcher.checkpoints.learn()
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
+    forbid_shared_arrays(trace, written)
     forbid_early_reads(lowered.script, written)
     trace.scribe.local_objects.learn(lowered.script)
     lowered.script.containers = journal.containers()

@@ -15,7 +15,7 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, 
 from stagecut.compiler.graph.primitives import set_buffer
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers
+from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -80,6 +80,7 @@ class ModuleRecorder:
         self._untagged = self.fake_model.fake((), torch.float32)
         #: The buffers that the graph assigns.
         self._assigned: set[str] = set()
+        self._adopted: dict[int, torch.UntypedStorage] = {}
         #: The kind of each confirmed MoE layer, by the class of its caller.
         self.expert_kinds: dict[type, str] = {}
         #: The innermost call that raised.
@@ -92,6 +93,8 @@ class ModuleRecorder:
 
     def restart(self) -> None:
         self._recordings.clear()
+        while self._adopted:
+            del self.trace.state_storages[self._adopted.popitem()[0]]
         for full in self._assigned:
             path, _, name = full.rpartition(".")
             dict.__setitem__(buffers_of(self.fake_model.modules[path]), name, self.fake_model.state[full])
@@ -203,6 +206,9 @@ class ModuleRecorder:
                 trace.frame.give_up(f"it puts the buffer {full} back ({source_line()})")
             trace.forbid_reuse()
             self._assigned.add(full)
+            # Later writes to the value are writes to the buffer.
+            if (key := storage_id(value)) not in trace.state_storages and value.layout == torch.strided:
+                trace.state_storages[key], self._adopted[key] = full, value.untyped_storage()
             details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
             trace.emit("call_function", set_buffer, (full, trace.node_for(value)), {}, details)
 
@@ -338,6 +344,8 @@ class ModuleRecorder:
         if not all(guard.expression.follows_from(values) for guard in frame.guards):
             return None
         results, layout = flatten(ending.result)
+        if line.call.all_names and holds_values(layout, line.arguments):
+            return None  # A rehearsal must go into each such call, to get the value that it has now.
         storages = list(map(storage_id, frame.inputs))
         aliases = []
         for tensor in results:

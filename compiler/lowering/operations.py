@@ -1,6 +1,7 @@
 """Records each torch call as a node."""
 
 import copy
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.execution.mirrored import READS
-from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info, outside_name
-from stagecut.compiler.graph.primitives import add_hook, is_pending
+from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
+from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
@@ -31,7 +32,7 @@ from stagecut.compiler.private.dispatch import (
     count_dispatch_modes,
 )
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
+from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
 _SIZE_READS = {
@@ -77,7 +78,7 @@ class OperationRecorder(TorchFunctionMode):
         super().__init__()
         self.trace = trace
         #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
-        self._uniform: set[Any] = set()
+        self._uniform: dict[Any, tuple[int, int]] = {}
         self._state = TensorState(trace)
         #: Whether values have decided how many dimensions a tensor has, as in `nonzero().squeeze()`.
         self._has_squeezed = False
@@ -157,8 +158,6 @@ class OperationRecorder(TorchFunctionMode):
             return result
         if name == "tolist" and (real := line.inputs[0].outside) is not None:
             trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
-        if name == "getitem" and len(inputs) == 2:
-            self._note_table(line, *inputs)
         if name.removeprefix("linalg_") in FAIL_ON_VALUES:
             func = caught_by_the_model(trace, func)
         if name == "squeeze" and len(args) == 1 and not kwargs and trace.tracked(inputs[0]).dynamic:
@@ -167,6 +166,8 @@ class OperationRecorder(TorchFunctionMode):
                 self._fix_shape(inputs[0])
         if (name in _SIZE_READS or (self._has_squeezed and name in _RANK_READS)) and inputs:
             self._fix_shape(inputs[0])
+        for tensor in inputs if name == "is_same_size" else ():
+            self._fix_shape(tensor)
         expressions = [trace.expression(tensor) for tensor in inputs]
         is_unknown = name == "__bool__" and not (expressions[0] or trace.running_for_real)
         if is_unknown and (truth := record_assertion(trace, inputs[0])) is not None:
@@ -180,6 +181,10 @@ class OperationRecorder(TorchFunctionMode):
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
                 expressions[position] = expressions[position] or _dummy(inputs[position], 0)
+        late = [
+            each or trace.expression(tensor, late=True)
+            for each, tensor in zip(expressions, inputs, strict=True)
+        ]
         dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
         trained = [each.requires_grad for each in inputs[:1]]
         owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
@@ -235,6 +240,11 @@ class OperationRecorder(TorchFunctionMode):
             trace.scribe.answer(line, result)
             return result
 
+        is_itself = any(result is each for each in inputs) and not observed.written
+        if is_itself and trace.keeps_identity and id(result) in trace.fake_model.names:
+            trace.scribe.answer(line, result)
+            return result
+
         lifted = _without_extras(line.arguments, 2) if func is add_hook else line.arguments
         node_args, node_kwargs = trace.argument(lifted, inputs)
         effects = trace.effects(inputs, results, observed.written)
@@ -265,7 +275,7 @@ class OperationRecorder(TorchFunctionMode):
                 continue
             known = not observed.random and not effects.state and name != "add_hook"
             trace.set_expression(
-                tensor, _expression(on_host, layout, expressions, index, effects.writes) if known else None
+                tensor, _expression(on_host, layout, late, index, effects.writes) if known else None
             )
         self._note_layer_drop(name, args, result)
 
@@ -300,18 +310,6 @@ class OperationRecorder(TorchFunctionMode):
         if new and view is not owner and is_labels and is_static:
             trace.set_expression(owner, after_a_write(owner, old, view, new))
             trace.scribe.role(owner).varies_with += line.inputs[0].varies_with
-
-    def _note_table(self, line: Line, table: torch.Tensor, indices: torch.Tensor) -> None:
-        """So that they can be counted after `labels = TABLE[labels]`, with a table outside the model."""
-        trace, role = self.trace, line.inputs[0]
-        name, known = outside_name(role.outside), trace.expression(indices)
-        if role.outside is None or role.given or name in trace.scribe.lessons.changing:
-            return
-        is_as_it_was = not (is_pending(role.outside) or trace.writes[storage_id(table)])
-        if known and known.uses_batch and table.dtype == torch.long and is_as_it_was:
-            trace.set_expression(table, expression := Expression.of(role.outside.cpu, varies=True))
-            expression.state = frozenset({name})
-            trace.tables.add(name)
 
     def _flex_attention(self, query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
         """Its result and row statistics, without values. The operator itself runs only when compiled."""
@@ -394,14 +392,17 @@ class OperationRecorder(TorchFunctionMode):
             if role.outside is not None
         }
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
-        if found := targets_of(line, args, kwargs, trace.expression, len(trace.guards)):
+        if found := targets_of(
+            line, args, kwargs, functools.partial(trace.expression, late=True), len(trace.guards)
+        ):
             trace.targets.append(found)
+            trace.tables |= {name for name in found.labels.state if name.startswith("<")}
             for each in line.parent.outward() if line.parent else ():
                 each.call.counts_targets = True
             line.specialised |= bool(real)
             for role in line.inputs[1:]:
                 for each in role.varies_with:
-                    each.specialised = True
+                    each.specialised |= any(type(item) is Given for item in leaves(each.arguments))
 
     def _known_sizes(self, expression: Expression) -> torch.Tensor:
         """A packed sequence's sizes follow from its lengths alone, and torch keeps them on the host."""
@@ -417,8 +418,10 @@ class OperationRecorder(TorchFunctionMode):
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""
         if name == "rand":
-            self._uniform.add(self.trace.tracked(result))
-        elif name in ("lt", "__lt__") and self.trace.tracked(args[0]) in self._uniform:
+            self._uniform[self.trace.tracked(result)] = self.trace.age(result)
+        elif name in ("lt", "__lt__") and self._uniform.get(self.trace.tracked(args[0])) == self.trace.age(
+            args[0]
+        ):
             never = isinstance(args[-1], int | float) and args[-1] <= 0
             self.trace.set_expression(result, _dummy(result, False) if never else None)
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -76,6 +77,10 @@ class Reach:
     @property
     def names(self) -> set[str]:
         return self._journal.named
+
+    @property
+    def functions(self) -> list[types.CodeType]:
+        return [code for code, _ in self._journal.entered]
 
     @property
     def has_code(self) -> bool:

@@ -24,7 +24,12 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.holders import LibraryAttribute
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import compared_by_identity, first_argument
+from stagecut.compiler.python_state.names import (
+    asks_for_class,
+    compared_by_identity,
+    first_argument,
+    may_compare_results,
+)
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.thorough import ThoroughJournal
 from stagecut.compiler.structure import Given, flatten
@@ -91,12 +96,19 @@ class Scribe:
                     self.journal.watch(self.script.modules[each.path])
             line.call.names |= names
             line.call.functions[frame.f_code] = frame.f_globals
-            for functions in (
-                self.listeners if self.script.authors.is_own(frame.f_globals.get("__name__")) else ()
-            ):
-                functions.add(frame.f_code)
-            if "detach_" in names:
-                self.lessons.comparing.add(line.path)  # A view would refuse it.
+            if self.script.authors.is_own(frame.f_globals.get("__name__")):
+                self._entering_own(frame.f_code, line)
+
+    def _entering_own(self, code: types.CodeType, line: Line) -> None:
+        for functions in self.listeners:
+            functions.add(code)
+        if may_compare_results(code):
+            self.lessons.comparing.add(line.path)
+        if asks_for_class(code):
+            self._trace.frame.give_up(
+                f"it asks for a tensor's exact class ({code.co_filename}:{code.co_firstlineno})"
+            )
+            self._trace.frame.guesses += 1
 
     def returning(self, frame: types.FrameType, result: Any) -> None:
         """A Python function is about to return."""

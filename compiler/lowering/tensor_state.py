@@ -6,17 +6,20 @@ import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason
-from stagecut.compiler.graph.nodes import outside_name
-from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.graph.nodes import info, outside_name
+from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import VERSION, storage_id
+from stagecut.compiler.python_state.contents import Array
+from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.structure import tensors_in
 
 _LATE_HOOK = "register_post_accumulate_grad_hook"
 #: No node stands for what they do, and a fake tensor does not answer as the real one would.
 _OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
+_MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
 class TensorState:
@@ -26,6 +29,8 @@ class TensorState:
         self._trace = trace
         #: Each storage that the code has as an array, with that array, its first bytes, and the call.
         self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
+        #: Each storage of a slice or of a copy that only its gaps caused, with such slices.
+        self._copied: dict[int, tuple[Any, list[Tracked]]] = {}
 
     def before(self, line: Line, name: str, inputs: list[torch.Tensor]) -> None:
         trace = self._trace
@@ -56,6 +61,11 @@ class TensorState:
         self, line: Line, name: str, inputs: list[torch.Tensor], result: Any, written: set[int]
     ) -> None:
         self._writes(line, written)
+        if name in _MAY_COPY and inputs and isinstance(result, torch.Tensor):
+            self._note_copy(inputs[0], result)
+        for tracked in (each for key in written & self._copied.keys() for each in self._copied[key][1]):
+            for node in tracked.nodes.values():
+                info(node).has_gaps = True
         trained = [self._trace.tracked(each).may_not_train for each in inputs if each.requires_grad]
         for each in tensors_in(result) if trained and all(trained) else ():
             self._trace.tracked(each).may_not_train = True
@@ -69,6 +79,13 @@ class TensorState:
                 self._trace.frame,
                 line,
             )
+
+    def _note_copy(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        if _has_gaps(source) and storage_id(result) != storage_id(source):
+            views = self._trace.views_of(source)
+            slices = [each for each in views if (view := each.tensor()) is not None and _has_gaps(view)]
+            for each in (source, result):
+                self._copied.setdefault(storage_id(each), (each.untyped_storage(), []))[1].extend(slices)
 
     def note_filling(self, inputs: list[torch.Tensor], writes: tuple[int, ...], is_pure: bool) -> None:
         """A constant is none, in any of its views, once it gets values that a rehearsal would not compute."""
@@ -92,6 +109,27 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """As a slice has, or an expanded tensor. One that is only permuted has none."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return False
+    steps = sorted((step, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return [step for step, _ in steps] != [1, *(step * size for step, size in steps[:-1])]
+
+
+def forbid_shared_arrays(trace: Trace, written: set[str]) -> None:
+    """Python would read a numpy view of a lasting tensor before the step writes to it."""
+    extents = [trace.fake_model.extents[name] for name in written & trace.fake_model.extents.keys()]
+    for holder in trace.scribe.journal.holders().values() if extents else ():
+        if isinstance(holder, Array) and any(holder.value.ctypes.data in each for each in extents):
+            where = where_used(dict(trace.scribe.journal.entered), holder.names)
+            cause = (
+                f"it reads a tensor that it writes to through {min(holder.names, default='numpy')} ({where})"
+            )
+            if where:
+                trace.scribe.lessons.whole.setdefault("", Reason.of(cause, "Read the tensor itself."))
 
 
 def forbid_early_reads(script: Script, written: set[str]) -> None:

@@ -1,6 +1,7 @@
 """The state of one run of the fake model: a graph for each call in progress, and the node of each tensor."""
 
 import contextlib
+import functools
 import operator
 import os
 import sys
@@ -33,7 +34,7 @@ from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.observer import KernelObserver
 from stagecut.compiler.lowering.scribe import Scribe
-from stagecut.compiler.lowering.script import Lessons
+from stagecut.compiler.lowering.script import Lessons, Role
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.private.dispatch import (
     FakeTensor,
@@ -81,7 +82,7 @@ class Trace:
         #: The lasting tensors that it has written to, and not only read while they are contested.
         self.really_written: set[str] = set()
         self._owners: dict[int, weakref.ref[torch.Tensor]] = {}
-        #: The tensors outside the model that have an expression.
+        #: The tensors outside the model that decide the targets.
         self.tables: set[str] = set()
         #: Whether gradients are on where they would be off in a rehearsal.
         self.hides_modes = False
@@ -190,6 +191,10 @@ class Trace:
             if self._is_contested(name):
                 self.written_state.add(storage_id(fake))
             fake_model.counterparts[id(tensor)] = fake
+            if name not in self.scribe.lessons.changing and not is_pending(tensor):
+                value = functools.partial(_host_value, self.scribe.role(tensor))
+                self.set_expression(fake, late := Expression.of(value, varies=True))
+                late.is_late, late.state = True, frozenset({name})
         return fake_model.counterparts[id(tensor)]  # type: ignore[no-any-return]
 
     def expire(self) -> None:
@@ -209,12 +214,13 @@ class Trace:
 
         vars(self.fake_model.fake_mode)["dispatch"] = refuse
 
-    def expression(self, tensor: torch.Tensor) -> Expression | None:
+    def expression(self, tensor: torch.Tensor, late: bool = False) -> Expression | None:
+        """With `late`, also one that can be evaluated only after the rehearsal."""
         held = self.tracked(tensor).expression
-        return held[0] if held and held[1] == self._age(tensor) else None
+        return held[0] if held and held[1] == self.age(tensor) and (late or not held[0].is_late) else None
 
     def set_expression(self, tensor: torch.Tensor, expression: Expression | None) -> None:
-        self.tracked(tensor).expression = (expression, self._age(tensor)) if expression else None
+        self.tracked(tensor).expression = (expression, self.age(tensor)) if expression else None
         if expression and self.owner_of(tensor) is None:
             self._owners[storage_id(tensor)] = weakref.ref(tensor)
 
@@ -223,7 +229,7 @@ class Trace:
         owner = self._owners.get(storage_id(tensor))
         return None if owner is None else owner()
 
-    def _age(self, tensor: torch.Tensor) -> tuple[int, int]:
+    def age(self, tensor: torch.Tensor) -> tuple[int, int]:
         """A write through `.data` leaves the version as it is."""
         return version_of(tensor), self.writes[storage_id(tensor)]
 
@@ -356,6 +362,10 @@ class Trace:
             hooks=tuple(position for position, key in enumerate(storages) if ~key in written),
             state=tuple(sorted(each for name in names for each in self.fake_model.aliases.get(name, [name]))),
         )
+
+
+def _host_value(role: Role) -> Any:
+    return (role.given.value if role.given else role.outside).cpu()  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager

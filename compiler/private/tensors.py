@@ -1,5 +1,6 @@
 """What torch keeps about a tensor and its autograd nodes, and kernels over lists of tensors."""
 
+import operator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 #: The attribute that `version_of` reads.
 VERSION = "_version"
+#: Gives `gradient_hooks` and `post_accumulate_hooks` without a call of Python.
+HOOKS_OF = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def mesh_of_one_process(device_type: str, names: tuple[str, ...]) -> DeviceMesh:

@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterable
 from types import CodeType, FrameType
 
@@ -13,6 +14,8 @@ _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 _CHANGES = (*_ADDS_ITEMS, "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
 _SAYS = ("print", "warn", "warning", "warning_once", "debug", "info", "error", "log", "write", "add_scalar")
 _RETURN_NOTHING = ("append", "extend", "update", "__setitem__", "print", "debug", "info", "add_scalar")
+_ACTS = frozenset({"register_hook", "retain_grad", "random"})
+_LEGACY_CLASS = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -52,6 +55,28 @@ def fills_an_argument(code: CodeType) -> bool:
         and step.argval in _ADDS_ITEMS
         for before, step in itertools.pairwise(_steps(code))
     )
+
+
+def branches(code: CodeType) -> bool:
+    return any("JUMP" in each.opname for each in _steps(code))
+
+
+def acts(code: CodeType) -> bool:
+    """Whether it may write to a tensor or to an argument, set a hook or draw."""
+    steps, arguments = _steps(code), code.co_varnames[: code.co_argcount]
+    first_loads = {_start(each): each for each in reversed(steps) if _is_load(each)}
+    for step in steps:
+        subject = first_loads.get(_start(step))
+        is_local = subject is not None and "FAST" in subject.opname and subject.argval != "self"
+        if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and is_local:
+            return True
+        if step.opname == "BINARY_OP" and step.argrepr.endswith("=") and is_local:
+            return True
+        if _is_method(step) and step.argval in _CHANGES and is_local and subject.argval in arguments:  # type: ignore[union-attr]
+            return True
+        if _is_method(step) and step.argval.endswith("_") and not step.argval.endswith("__"):
+            return True
+    return ASSIGNS + "data" in names_used(code) or not _ACTS.isdisjoint(code.co_names)
 
 
 def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
@@ -140,6 +165,28 @@ def compared_by_identity(code: CodeType) -> tuple[tuple[str, ...], ...]:
             if len(right) == 2 or (right and (left or steps[place - 2].opname.startswith("CALL"))):
                 found.append((*left[-1:], *right)[-2:])
     return tuple(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def may_compare_results(code: CodeType) -> bool:
+    """Whether it may tell a tensor from a view of it, other than by comparing two variables with `is`."""
+    for left, right, step in zip(steps := _steps(code), steps[1:], steps[2:], strict=False):
+        is_plain = "CONST" in right.opname or "GLOBAL" in right.opname
+        if step.opname == "IS_OP" and not (is_plain or len(_variables(left) + _variables(right)) > 1):
+            return True
+    return "detach_" in code.co_names or {"isinstance", "Parameter"} <= set(code.co_names)
+
+
+@functools.lru_cache(maxsize=4096)
+def asks_for_class(code: CodeType) -> bool:
+    """As `type(x) is torch.Tensor` does, which a tensor without values answers otherwise."""
+    exact = any(
+        _is_load(before)
+        and before.argval in ("Tensor", "Parameter")
+        and step.opname in ("IS_OP", "COMPARE_OP")
+        for before, step in itertools.pairwise(_steps(code))
+    )
+    return exact or ("isinstance" in code.co_names and any(map(_LEGACY_CLASS.fullmatch, code.co_names)))
 
 
 def _variables(step: dis.Instruction) -> tuple[str, ...]:

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Hashable
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.modules import (
@@ -18,6 +19,7 @@ from stagecut.compiler.private.modules import (
     children_of,
     parameters_of,
 )
+from stagecut.compiler.private.tensors import HOOKS_OF
 
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
 _HOOKS = operator.itemgetter(*HOOK_TABLES)
@@ -35,6 +37,7 @@ class Edits:
         self._skeleton.follow_weightless()
         self._modules = list(self._skeleton.modules.values())
         self._kinds = list(dict.fromkeys(type(each) for each in self._modules))
+        self._weights = list(self._skeleton.model.parameters())
         self._ids = self._identities()
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
@@ -51,7 +54,10 @@ class Edits:
         hooks = chain.from_iterable(filter(None, chain.from_iterable(map(_HOOKS, attributes))))
         forwards = [*filter(None, map(dict.get, attributes, repeat("forward")))]
         forwards += [kind.forward for kind in self._kinds]
+        hooked = compress(self._weights, map(any, map(HOOKS_OF, self._weights)))
+        on_weights = [getattr(hook, "__code__", type(hook)) for each in hooked for hook in hooks_on(each)]
         return (
+            tuple(on_weights),
             bytes(map(bool, map(_TRAINING, attributes))),
             (*hooks, *users_global_hooks()),
             tuple(map(id, map(getattr, forwards, repeat("__code__"), map(type, forwards)))),

@@ -4,7 +4,7 @@ The training loop may read them on any rank, and a later step may use them on an
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +46,11 @@ def tensors_of(modules: Mapping[str, nn.Module]) -> dict[Place, torch.Tensor]:
             elif type(value) in (list, dict) and 0 < len(value) <= _SMALL and key != BUFFERS:
                 items = value.items() if type(value) is dict else enumerate(value)
                 found |= {(path, key, at): each for at, each in items if isinstance(at, int | str)}
-    return {
-        place: each
-        for place, each in found.items()
-        if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta
-    }
+    return {place: each for place, each in found.items() if _is_plain(each)}
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
 
 
 class WrittenTensors:
@@ -63,18 +63,26 @@ class WrittenTensors:
         lasting: Mapping[Place, torch.Size],
         foreseen: Collection[str],
         by_value: Collection[str],
+        outside: Iterable[torch.Tensor],
     ) -> None:
         """`lasting` has the shapes of those that the model began with.
 
-        No version may show the writes to the `foreseen` ones, or to the attributes in `by_value`.
+        No version may show the writes to the `foreseen` ones, or to the attributes in `by_value`. `outside`
+        has the other tensors that the graph writes to.
         """
         self._modules, self._mesh, self._lasting, self._foreseen = modules, mesh, lasting, foreseen
         self._before = tensors_of(modules)
+        known = set(map(id, self._before.values()))
+        others = {id(each): each for each in outside if id(each) not in known and _is_plain(each)}
+        self._outside: dict[Place, torch.Tensor] = {
+            ("", "a tensor outside the model", place): each for place, each in enumerate(others.values())
+        }
+        self._before |= self._outside
         self._versions = {place: version_of(each) for place, each in self._before.items()}
         self._copies = {place: each.clone() for place, each in self._before.items() if place[1] in by_value}
 
     def _writes(self) -> Iterator[tuple[_Write, torch.Tensor]]:
-        now = tensors_of(self._modules)
+        now = tensors_of(self._modules) | self._outside
         for place, tensor in now.items():
             (path, key, item), is_new = place, tensor is not self._before.get(place)
             module = self._modules[path]

@@ -26,8 +26,10 @@ class StateUses:
         self.residents: dict[str, Any] = dict(script.generators)
         for piece in pieces:
             for details in map(info, piece.nodes):
-                self.written.update(details.effects.named_state)
-                for name in (*details.effects.reads, *details.effects.named_state):
+                # Each microbatch keeps values of its own.
+                written = [name for name in details.effects.named_state if "<kept " not in name]
+                self.written.update(written)
+                for name in (*details.effects.reads, *written):
                     self.places[name].setdefault(piece.index, details.origin.source)
             for line in lines[piece.index]:
                 names = _tensors_in(script.lines[line.index : line.end] if line.call.guesses else (), script)
@@ -39,6 +41,11 @@ class StateUses:
         self.written |= self.residents.keys()
         # Guards and rehearsals read before the step.
         self.read = _tensors_in(script.lines, script) | self.places.keys()
+        lasting = (role.outside for line in script.lines for role in line.inputs if not role.given)
+        #: The tensors outside the model that it writes to, in an order that all ranks have.
+        self.written_outside = [
+            each for each in lasting if each is not None and outside_name(each) in self.written
+        ]
         self._finder = functools.cache(script.finder)
 
     def mark_as_written(self, names: set[str]) -> None:

@@ -1,9 +1,11 @@
 """Keeps the programs for the shapes and modes that have been seen."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
 from stagecut.compiler.execution.environment import Environment
@@ -20,6 +22,7 @@ from stagecut.compiler.partition.placing import unit_calls
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
+from stagecut.compiler.structure import GIVEN
 from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.checks import Check
@@ -62,6 +65,8 @@ class Variant:
     reports: bool
     #: Within it, Python state is as this microbatch's forward pass left it.
     in_backward: Callable[[], AbstractContextManager[None]] = nullcontext
+    #: What its microbatch's Python has given.
+    values: Mapping[Any, Any] = field(default_factory=dict)
 
     @property
     def result_specs(self) -> list[TensorSpec]:
@@ -69,9 +74,15 @@ class Variant:
 
     def given(self, values: Mapping[Any, Any]) -> "Variant":
         """The same, for a microbatch that has these values too."""
-        return replace(
-            self, interpreters={index: each.given(values) for index, each in self.interpreters.items()}
-        )
+        interpreters = {index: each.given(values) for index, each in self.interpreters.items()}
+        return replace(self, interpreters=interpreters, values={**self.values, **values})
+
+    def count_targets(self, batch: Sequence[torch.Tensor]) -> float | None:
+        token = GIVEN.set(self.values)
+        try:
+            return self.targets.count(batch) if self.targets else None
+        finally:
+            GIVEN.reset(token)
 
 
 class Variants:

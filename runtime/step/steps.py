@@ -107,8 +107,9 @@ class StepPlanner:
             return None
         foreseen = {name for run in runs for name in run.variant.state_here}
         by_value = {name for run in runs for name in run.variant.check.parties.written_unseen}
+        outside = [each for run in runs for each in run.variant.check.uses.written_outside]
         return WrittenTensors(
-            self._compilation.skeleton.modules, self._mesh, self._lasting, foreseen, by_value
+            self._compilation.skeleton.modules, self._mesh, self._lasting, foreseen, by_value, outside
         )
 
     def _prepare(self, batch: Any, goal: Goal, scale: float, choice: Choice) -> list[MicrobatchRun]:
@@ -203,10 +204,8 @@ class StepPlanner:
         work = dict(zip(microbatches, variants, strict=True))
         for each, variant in work.items():
             if not each.is_weighed:
-                seen = variant.targets
-                each.weight = (
-                    seen.count(each.tensors) if seen else objective.default_weight(model, each.value)
-                )
+                count = variant.count_targets(each.tensors)
+                each.weight = objective.default_weight(model, each.value) if count is None else count
         work = {each: variant for each, variant in work.items() if each.weight}
         if goal is Goal.TRAIN_STEP and 0 < self._fixed_count < len(work):
             raise StagecutError(
