@@ -47,6 +47,8 @@ class TransformersConventions(Conventions):
     def __init__(self) -> None:
         self._label_use: _LabelUse | None = None
         self._counted_masked_labels = False
+        #: By class. Each rehearsal asks, and reading a signature is slow.
+        self._has_cache: dict[type, bool] = {}
 
     def example(self, model: nn.Module) -> Any:
         inner = _called_model(model)
@@ -77,13 +79,12 @@ class TransformersConventions(Conventions):
 
     def training_arguments(self, model: nn.Module, microbatch: Any) -> dict[str, Any]:
         inner = _called_model(model)
-        if inner is None or (
-            "use_cache" not in inspect.signature(inner.forward).parameters
-            and not (_takes_any_keyword(inner) and hasattr(inner.config.get_text_config(), "use_cache"))
-        ):
-            return {}
+        if inner is not None and type(inner) not in self._has_cache:
+            self._has_cache[type(inner)] = "use_cache" in inspect.signature(inner.forward).parameters or (
+                _takes_any_keyword(inner) and hasattr(inner.config.get_text_config(), "use_cache")
+            )
         # Every block would write to the cache, and nothing in a step reads it.
-        return {"use_cache": False}
+        return {"use_cache": False} if self._has_cache.get(type(inner)) else {}
 
     def count_targets(self, model: nn.Module, microbatch: Any) -> float | None:
         if not isinstance(microbatch, dict):

@@ -66,10 +66,15 @@ class Comparison:
             keys = expected.keys if keys == (expected.keys, [name for name, _ in expected.attributes]) else ()
         if keys != expected.keys or len(items) != len(layouts):
             self._stop(f"{line.site[2]} has other arguments now ({line.site[1]})")
+        # Most of a rehearsal's time goes here, so the usual cases make no call.
         for layout, item in zip(layouts, items, strict=True):
-            is_known = type(layout) is Slot and self._tensors.get(line.inputs[layout.index], self) is item
-            if not is_known and layout is not item:
-                self._compare(line, layout, item)
+            if layout is item:
+                continue
+            if type(layout) is not Branch:
+                if type(layout) is not Slot or self._tensors.get(line.inputs[layout.index], self) is not item:
+                    self._compare(line, layout, item)
+            elif layout.items or layout.kind is not dict or type(item) is not dict or item:
+                self._compare_parts(line, layout, item)
 
     def _meet(self, line: Line, role: Role, value: Any) -> None:
         """A tensor that no line has answered with."""

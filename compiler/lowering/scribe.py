@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from stagecut.compiler.errors import Unsupported
+from stagecut.compiler.errors import Reason, Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import keep
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
@@ -105,9 +105,8 @@ class Scribe:
         if may_compare_results(code):
             self.lessons.comparing.add(line.path)
         if asks_for_class(code):
-            self._trace.frame.give_up(
-                f"it asks for a tensor's exact class ({code.co_filename}:{code.co_firstlineno})"
-            )
+            cause = f"it asks for a tensor's exact class ({code.co_filename}:{code.co_firstlineno})"
+            self._trace.frame.give_up(Reason.of(cause, "Ask with isinstance(x, torch.Tensor)."))
             self._trace.frame.guesses += 1
 
     def returning(self, frame: types.FrameType, result: Any) -> None:

@@ -1,5 +1,6 @@
 """Models made of random pieces of stateful Python are right, or refused for a reason that the docs give."""
 
+import contextlib
 import functools
 import random
 import types
@@ -12,6 +13,7 @@ from torch import nn
 
 import stagecut as sc
 from stagecut.passes import Recompute
+from tests.support import written_models
 from tests.support.plain import WIDTH
 from tests.support.research import Case, error, matches, net, prediction
 
@@ -180,3 +182,24 @@ def test_on_one_process(pieces, edits, recompute, stages):
 @given(*MODELS)
 def test_on_two_ranks(ranks, pieces, edits, recompute):
     ranks.run(2, right_or_refused, pieces, edits, recompute, 2)
+
+
+STATEMENTS = st.builds(
+    written_models.Statement,
+    st.sampled_from(written_models.PLACES),
+    st.sampled_from(written_models.CONDITIONS),
+    st.integers(0, 12),
+)
+SOURCES = st.builds(
+    written_models.source_of,
+    st.sampled_from(sorted(written_models.KINDS)),
+    st.sampled_from(written_models.HOMES),
+    st.lists(STATEMENTS, min_size=2, max_size=3),
+)
+
+
+@settings(max_examples=25)
+@given(SOURCES, st.integers(1, 2))
+def test_statements_that_share_state(source, stages):
+    with contextlib.suppress(sc.StagecutError):
+        matches(lambda: written_models.case_of(source), stages)

@@ -1,5 +1,7 @@
 """Lasting tensors and generators that several programs, views or stages use."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,7 +98,72 @@ def generator_given_by_position():
     return counting(run)
 
 
+def buffer_assigned_and_then_filled():
+    def run(self, x, odd):
+        x, self.total = x + self.total, torch.zeros(WIDTH)
+        for block in self.blocks:
+            self.total += (x := block(x)).detach().mean(0) / 4
+        return x
+
+    return counting(run, total=torch.ones(WIDTH))
+
+
+def copy_of_a_slice():
+    def run(self, x):
+        half = self.blocks[0](x)[:, : WIDTH // 2]
+        return Stack.run(self, x) + torch.cat([half, half.contiguous().relu_()], 1)
+
+    return Case(net(run))
+
+
+def counter_outside_the_model():
+    def run(self, x):
+        return Stack.run(self, x * count.add_(1).reciprocal())
+
+    count = torch.zeros(())
+    return Case(net(run), state=lambda: count)
+
+
+def blocks_that_return_a_setting():
+    def run(self, x):
+        for block in self.blocks:
+            x, factor = block(x)
+            x = x * factor
+        return x
+
+    settings = {"factor": 1.0}
+    model = net(run, lambda self, x, result: (result, settings["factor"]))
+    return Case(model, edit=lambda step: settings.update(factor=1 - step / 8), lowerings=4)
+
+
+def hook_that_begins_to_draw():
+    def hook(module, arguments, result):
+        if settings["is_on"]:
+            result.mul_(0.5 + random.random())
+
+    model, settings = net(), {"is_on": False}
+    for block in model.blocks:
+        block.register_forward_hook(hook)
+    return Case(model, edit=lambda step: settings.update(is_on=step > 0), lowerings=6)
+
+
+def questions_of_identity():
+    def run(self, x):
+        states = [Stack.run(self, x)]
+        states.append(self.same(states[0]))
+        weight = self.head.bias.float()
+        return states[1] * (states[0] is states[1]) + weight * isinstance(weight, nn.Parameter)
+
+    return Case(net(run, same=nn.Identity()))
+
+
 RIGHT = [
+    buffer_assigned_and_then_filled,
+    copy_of_a_slice,
+    counter_outside_the_model,
+    blocks_that_return_a_setting,
+    hook_that_begins_to_draw,
+    questions_of_identity,
     generator_given_by_position,
     centre_that_one_program_assigns,
     gain_that_another_program_overwrites,
@@ -110,7 +177,7 @@ RIGHT = [
 
 @pytest.mark.parametrize("case", RIGHT)
 def test_on_one_process(case):
-    matches(case, 2, steps=2)
+    matches(case, 2)
 
 
 def all_match():
@@ -205,9 +272,68 @@ def hook_that_reads_a_later_stages_buffer():
     return counting(run, level=torch.ones(WIDTH))
 
 
+def numpy_view_of_a_buffer():
+    def run(self, x, odd):
+        self.count.add_(1)
+        return Stack.run(self, x / float(view[0]))
+
+    case = counting(run, count=torch.ones(1))
+    view = case.model.count.numpy()
+    return case
+
+
+def checkpoint_of_a_librarys_setting():
+    def run(self, x):
+        self.slope.negative_slope = 0.5
+        x = checkpoint(self.slope, Stack.run(self, x), use_reentrant=True)
+        self.slope.negative_slope = 0.1
+        return x
+
+    return Case(net(run, slope=nn.LeakyReLU(0.1)))
+
+
+def size_of_selected_rows():
+    return Case(net(lambda self, x: Stack.run(self, x * (1 + x[x[:, 0] > 0].is_same_size(x)))))
+
+
+def exact_class_of_a_result():
+    def run(self, x):
+        result = Stack.run(self, x)
+        return result if type(result) is torch.Tensor else -result
+
+    return Case(net(run))
+
+
+def late_hook_that_reads_a_log():
+    def run(self, x):
+        self.log.append(random.random())
+        return Stack.run(self, x)
+
+    def edit(step):
+        if step == 1:
+            model.head.weight.register_hook(lambda gradient: gradient * model.log[-1])
+
+    model = net(run, log=[])
+    return Case(model, edit=edit, lowerings=6)
+
+
+def hooks_that_draw():
+    def block(self, x, result):
+        result.register_hook(lambda gradient: gradient * random.random())
+        return result
+
+    return Case(net(block=block), lowerings=4)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (numpy_view_of_a_buffer, f"writes to through view .*{HERE}"),
+        (checkpoint_of_a_librarys_setting, f"reads another negative_slope .*{HERE}"),
+        (size_of_selected_rows, f"reads a size that depends on tensor values .*{HERE}"),
+        (exact_class_of_a_result, f"exact class .*{HERE}"),
+        (late_hook_that_reads_a_log, f"changes log, which the backward pass reads .*{HERE}"),
+        (hooks_that_draw, f"drew from random .*{HERE}"),
         (memory_on_both_sides, f"use memory on different sides of a cut .*{HERE}"),
         (branch_on_what_another_program_counts, f"reads a tensor's value .*{HERE}"),
         (replayed_noise, f"reads the state of a generator .*{HERE}"),
@@ -222,6 +348,13 @@ def test_right_on_one_stage_and_refused_on_two(case, message):
     matches(case, 1, steps=2)
     with pytest.raises(sc.StagecutError, match=message):
         matches(case, 2, steps=2)
+
+
+def test_a_uniform_draw_may_become_negative():
+    def case():
+        return Case(net(lambda self, x: Stack.run(self, -x if torch.rand(1).sub_(1) < 0 else x)))
+
+    matches(case, 1, steps=1)
 
 
 def generator_that_changes_sides():

@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,13 +38,36 @@ def leaf_that_checks_its_loss(per=1):
     return Case(model, edit=lambda step: setattr(model.criterion, "level", (1 + step) * per))
 
 
+def labels_masked_by_a_tensor():
+    banned = torch.zeros(1, dtype=torch.long)
+
+    def loss(output, microbatch):
+        return F.cross_entropy(output, microbatch[1].masked_fill(torch.isin(microbatch[1], banned), -100))
+
+    return Case(net(forward=prediction), loss, banned.fill_)
+
+
+def labels_from_an_array():
+    table = np.arange(8)
+
+    def forward(self, x, y):
+        return F.cross_entropy(prediction(self, x, y), torch.from_numpy(table)[y])
+
+    return Case(
+        net(forward=forward), edit=lambda step: np.copyto(table, np.where(np.arange(8) == step, -100, 1))
+    )
+
+
 def pipeline_for(case):
     case.batch = lambda step: BATCH
     case.edit(0)
     return sc.Pipeline(compiled(case, 2), microbatches=2)
 
 
-@pytest.mark.parametrize("build", [loss_that_reads_first, leaf_that_checks_its_loss])
+@pytest.mark.parametrize(
+    "build",
+    [loss_that_reads_first, leaf_that_checks_its_loss, labels_masked_by_a_tensor, labels_from_an_array],
+)
 def test_the_count_follows_an_edit(build):
     ours, reference = build(), build()
     pipe = pipeline_for(ours)
