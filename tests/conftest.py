@@ -35,6 +35,7 @@ SLOW = {
     "runtime/job/test_failures.py",
     "runtime/programs/test_backward_state.py",
     "runtime/programs/test_indirect_state.py",
+    "runtime/programs/test_late_branches.py",
     "runtime/programs/test_research_code.py",
     "runtime/programs/test_research_properties.py",
     "runtime/programs/test_shared_tensors.py",

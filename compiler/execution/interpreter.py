@@ -173,6 +173,8 @@ class _Binder:
         function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
         if details.context.switches and details.context.switches != context.switches:
             function = functools.partial(with_switches, details.context.switches, function)
+        if call and call.line and call.line.call.all_names and not as_graph:
+            function = functools.partial(_watched, call.line.call, function)
         if call and call.line and call.script.written and not as_graph:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
@@ -266,6 +268,11 @@ def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwa
     if moments := GIVEN.get().get(Moments):
         moments.reach(line)
     return function(*args, **kwargs)
+
+
+def _watched(facts: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with facts.around() if facts.around else contextlib.nullcontext():
+        return function(*args, **kwargs)
 
 
 def _observed(line: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

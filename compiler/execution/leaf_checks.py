@@ -1,21 +1,37 @@
 """Checks that a leaf with branches on values or state tells its caller no more than it did in lowering."""
 
+import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+import torch
+from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
-from stagecut.compiler.private.tensors import version_of
-from stagecut.compiler.python_state.parts import attributes_of
+from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.private.tensors import storage_id, version_of
+from stagecut.compiler.python_state.contents import GENERATORS
+from stagecut.compiler.python_state.fingerprints import fingerprint
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import Branch, Slot, flatten, layout_key, tensors_in
+
+#: What a leaf may set for the whole process, with the names that set or read it.
+_SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
+    ({"environ", "getenv"}, lambda: dict(os.environ)),
+    ({"set_grad_enabled", "is_grad_enabled"}, torch.is_grad_enabled),
+)
 
 
 def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:
     """`line` is the node's in the script. The caller's Python has run by the time that the callee does."""
-    objects = [each for each in line.call.local_objects if hasattr(each, "__dict__")]
+    old, caller = line.call.old_objects, line.parent.call.names if line.parent else set()
+    # What the caller may ask a result for.
+    tags = {name for name in caller if ASSIGNS + name in line.call.all_names}
+    settings = [read for names, read in _SETTINGS if names & line.call.all_names and names & caller]
     # Other calls may have a copy of these, as of the batch or a mask.
     shared = [
         place
@@ -37,12 +53,21 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         ]
         # A write through `.data` leaves the version as it is.
         versions += [tensors[at].sum().nan_to_num().item() for at in shared if at < len(tensors) and by_value]
-        return layout_key(layout), [list(map(id, attributes_of(each))) for each in objects], versions
+        objects = [fingerprint(each, is_old, by_tensors=True) for each in leaves(layout)]
+        return layout_key(layout), objects, versions
+
+    def is_old(value: Any) -> bool:
+        return id(value) in old or isinstance(value, (nn.Module, *GENERATORS))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         before = None if line.call.changes_arguments or not line.parent else state_of((args, kwargs))
+        process = [read() for read in settings]
         result = callee(*args, **kwargs)
-        if before and state_of((args, kwargs)) != before:
+        if process != [read() for read in settings]:
+            what = "changed a setting of the process"
+        elif tags and any(not tags.isdisjoint(vars(each)) for each in tensors_in(result)):
+            what = "set an attribute on its result"
+        elif before and state_of((args, kwargs)) != before:
             what = "changed one of its arguments"
         elif _outline((found := flatten(result))[1], compares_values) != expected:
             what = "returned other Python values"
@@ -75,6 +100,30 @@ def handing_back_the_same(line: Any, callee: Callable[..., Any]) -> Callable[...
         return result
 
     return run
+
+
+def sharing_no_memory(node: fx.Node, line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a cut would part a result from an argument whose memory it had, and one of them changes."""
+    results, details = [node, *(each for each in node.users if each.target is operator.getitem)], info(node)
+    parted = {
+        place: each
+        for place, each in enumerate(tensor_inputs(node))
+        if place not in details.effects.aliases and any(user > node for user in each.users)
+        if len({info(user).piece for value in (each, *results) for user in value.users if user >= node}) > 1
+    }
+    flow = Flow(node.graph) if parted else None
+    places = [at for at, each in parted.items() if flow and any(map(flow.is_written, (each, *results)))]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result, given = callee(*args, **kwargs), tensors_in((args, kwargs))
+        if {storage_id(given[at]) for at in places} & set(map(storage_id, tensors_in(result))):
+            raise StagecutError(
+                f"{line.target} returned its own argument in a branch that lowering did not take, and its "
+                f"caller ({line.site[1]}) writes to one of the two beyond a cut. Return a `.clone()`."
+            )
+        return result
+
+    return run if places else callee
 
 
 def _outline(layout: Any, values: bool) -> Any:

@@ -11,7 +11,11 @@ from torch import fx, nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.absent_weights import reaches_other_weights, with_present_weights
 from stagecut.compiler.execution.environment import Environment
-from stagecut.compiler.execution.leaf_checks import handing_back_the_same, telling_nothing_new
+from stagecut.compiler.execution.leaf_checks import (
+    handing_back_the_same,
+    sharing_no_memory,
+    telling_nothing_new,
+)
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
@@ -32,6 +36,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     line = line if line and (call.opaque or line.call.depends_on_state) else None
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
+    if line and line.call.all_names:
+        callee = sharing_no_memory(node, line, callee)
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)

@@ -20,6 +20,7 @@ from stagecut.compiler.graph.nodes import (
 )
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
@@ -229,7 +230,7 @@ class CallRecorder:
             if cue != LOSS:
                 handed = leaves(layout)
                 scribe.leave_for_backward(BackwardCode(function.__self__.backward, handed))
-        frame = self.begin(self.trace.origin(), inputs)
+        caller, frame = self.trace.frame, self.begin(self.trace.origin(), inputs)
         frame.opaque, frame.builds_mask = opaque, mask
 
         def finish(result: Any) -> None:
@@ -240,6 +241,12 @@ class CallRecorder:
                 # The context may have objects that were no arguments.
                 contexts = [getattr(each.grad_fn, "__dict__", None) for each in tensors_in(result)]
                 handed.extend(leaves(flatten(contexts)[1]))
+                code = [BackwardCode(function.__self__.backward)]
+                context: dict[str, Any] = next(filter(None, contexts), {})
+                if cause := changed_argument(
+                    [*args, *kwargs.values()], code, context, scribe.journal, scribe.script
+                ):
+                    caller.give_up(cause)
             if line:
                 scribe.note_changes()
                 scribe.leave(line)

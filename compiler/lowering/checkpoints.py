@@ -95,7 +95,9 @@ class Checkpoints:
                     *(each.path for each in region.line.outward()),
                 ) or same_value(change.old, change.new):
                     continue
-                is_librarys = owner in region.called and not authors.is_own(type(modules[owner]).__module__)
+                is_librarys = owner in region.called and not authors.is_own(
+                    type(modules[str(owner)]).__module__
+                )
                 if is_librarys or any(depends_on(code, names) for code in region.functions):
                     cause = f"checkpoint reads another {min(names)} in the backward pass ({region.source})"
                     scribe.lessons.whole.setdefault("", Reason.of(cause, _AS_ARGUMENT))

@@ -4,6 +4,7 @@ A graph would hold the object itself, so that each call saw only its last state.
 """
 
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,8 +41,22 @@ class LocalObjects:
     def has(self, value: Any) -> bool:
         return any(each is value for _, each, _ in self._handed)
 
-    def of(self, line: Line) -> list[Any]:
-        return [value for each, value, _ in self._handed if each is line]
+    def old_ones(self, values: Iterable[Any]) -> dict[int, Any]:
+        """The objects that are older than this run, among these or next behind them, by id."""
+        found = {}
+
+        def is_old(value: Any) -> bool:
+            if self.journal.knows(value):
+                found[id(value)] = value
+            return id(value) in found
+
+        for value in values:
+            fingerprint(value, is_old)
+        return found
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._handed
 
     def changed(self) -> list[tuple[Line, Any]]:
         return [

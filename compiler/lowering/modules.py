@@ -15,6 +15,7 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, 
 from stagecut.compiler.graph.primitives import set_buffer
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
@@ -158,7 +159,11 @@ class ModuleRecorder:
             )
             adds_numbers = line.call.changes_arguments and frame.guesses > 0 and bool(line.call.names)
             adds_numbers = adds_numbers and holds_numbers(flatten((args, kwargs))[1]) > holds_numbers(layout)
-            steered = steered or is_edited or adds_numbers
+            inside = scribe.script.calls_in([line]) if line.parent and line.call.all_names else ()
+            code = [code for each in inside for code in each.call.in_backward]
+            is_lent = changed_argument([*args, *kwargs.values()], code, {}, scribe.journal, scribe.script)
+            steered = steered or is_edited or adds_numbers or bool(is_lent)
+            frame.reusable &= not is_lent
             line.call.changes_arguments |= is_edited
             del objects
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
@@ -183,7 +188,10 @@ class ModuleRecorder:
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
             ending.replaced |= frame.guesses > 0
-            line.call.local_objects = scribe.local_objects.of(line) if frame.opaque else []
+            may_branch = frame.opaque or frame.has_state
+            line.call.old_objects = (
+                scribe.local_objects.old_ones(leaves(layout)) if may_branch and line.call.all_names else {}
+            )
             if key is not None and line.call.all_names and frame.reusable:
                 frame.reusable = not Reach.of_all([line], scribe.script).can_tell_modules_apart()
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):

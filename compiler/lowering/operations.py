@@ -15,6 +15,7 @@ from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
+from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
@@ -79,6 +80,8 @@ class OperationRecorder(TorchFunctionMode):
         self.trace = trace
         #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
         self._uniform: dict[Any, tuple[int, int]] = {}
+        #: Those that the hook of the call in progress shares with others.
+        self._variables: list[str] = []
         self._state = TensorState(trace)
         #: Whether values have decided how many dimensions a tensor has, as in `nonzero().squeeze()`.
         self._has_squeezed = False
@@ -114,6 +117,7 @@ class OperationRecorder(TorchFunctionMode):
                 inputs = list(map(trace.safe, inputs))
                 args, kwargs = unflatten(layout, inputs)
             scribe.keep(line, captured)
+            self._variables = variables_of(hook, scribe.journal) if func is add_hook else []
             try:
                 result = self._record(line, func, name, args, kwargs, inputs, layout)
             except Exception as error:
@@ -219,6 +223,7 @@ class OperationRecorder(TorchFunctionMode):
                 each.specialised = True
         trace.writes.update(observed.written)
         self._state.after(line, name, inputs, result, observed.written)
+        self._state.note_borrowing(line, name, args, inputs, result, observed.written)
         switched = line.inputs[0].name if name == "requires_grad_" else None
         if switched and trained != [inputs[0].requires_grad]:
             trace.scribe.lessons.switched.add(switched)
@@ -258,7 +263,7 @@ class OperationRecorder(TorchFunctionMode):
             random=observed.random,
             unread=unread,
             kept=acts,
-            state=(*effects.state, *generators),
+            state=(*effects.state, *generators, *self._variables),
             saves_state=any(each.requires_grad for each in results)
             and not effects.state
             and any(storage_id(each) in trace.written_state for each in inputs),

@@ -37,6 +37,8 @@ class Outcome:
     caches: bool = False
     #: It holds stand-ins, which the graph must fill.
     hands_over: bool = False
+    #: It gives the graph hooks or objects of its own, which a backward pass may change.
+    lends: bool = False
 
     @property
     def has_effects(self) -> bool:

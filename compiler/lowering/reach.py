@@ -4,7 +4,7 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class Reach:
             self._journal.expect_with_nested(code, space)
         for root in roots:
             self._journal.watch(root, "root")
+        self._journal.watch_all_shared()
 
     @classmethod
     def of(cls, line: Line, script: Script) -> "Reach":
@@ -49,8 +50,12 @@ class Reach:
         return cls._of([line], script.lines[shared.index : shared.end] if shared else [line], script)
 
     @classmethod
-    def of_backward(cls, code: Sequence[BackwardCode], script: Script) -> "Reach":
+    def of_backward(
+        cls, code: Sequence[BackwardCode], script: Script, context: Mapping[str, Any] | None = None
+    ) -> "Reach":
         reach = cls(script, (), (each.function for each in code))
+        for name, value in (context or {}).items():
+            reach._journal.watch(value, name)
         for value in (value for each in code for value in each.handed if reach.has_code):
             reach._journal.watch(value, "")
         return reach

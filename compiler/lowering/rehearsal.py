@@ -320,6 +320,8 @@ class Rehearsal(TorchFunctionMode):
                 outcome.note(
                     f"the code changes a {type(value).__name__} after handing it over ({line.site[1]})"
                 )
+        has_objects = not self._comparison.local_objects.is_empty
+        outcome.lends = has_objects or not outcome.given.keys().isdisjoint(self._script.tensor_hooks)
         if outcome.times:
             self._note_edits()
         outcome.borrowed = {each.place for each in self._borrowed}

@@ -9,6 +9,7 @@ import operator
 import types
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -190,8 +191,8 @@ class CallFacts:
     in_backward: list[BackwardCode] = field(default_factory=list)
     #: It calls torch's `checkpoint`, so some of its code runs again in the backward pass.
     checkpoints: bool = False
-    #: If it cannot be opened, those of its arguments that this run has made.
-    local_objects: list[Any] = field(default_factory=list)
+    #: If it may take another branch, the lasting objects that its arguments lead to, by id.
+    old_objects: dict[int, Any] = field(default_factory=dict)
     #: What changed, also in the calls inside, while it was in torch's `checkpoint`.
     checkpointed: list[Change] = field(default_factory=list)
     #: It changes Python state that is more than a log, so that a second run would not do the same.
@@ -216,6 +217,8 @@ class CallFacts:
     #: Whether it runs its own Python at run time, and whether a rehearsal goes into it.
     runs_itself: bool = False
     entered: bool = False
+    #: What goes around it when it runs itself.
+    around: Callable[[], AbstractContextManager[None]] | None = None
 
     def where(self, names: Collection[str]) -> str:
         """The line of the user's code that assigns one of these names, or else uses one."""

@@ -1,5 +1,6 @@
 """Reads and writes of tensors that the nodes of a graph do not show."""
 
+import traceback
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,14 @@ import torch
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import info, outside_name
+from stagecut.compiler.lowering.arguments import is_array
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import VERSION, storage_id
 from stagecut.compiler.python_state.contents import Array
+from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.structure import tensors_in
 
@@ -29,6 +32,8 @@ class TensorState:
         self._trace = trace
         #: Each storage that the code has as an array, with that array, its first bytes, and the call.
         self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
+        #: Each storage that an array has lent, with the address.
+        self._borrowed: dict[int, tuple[Any, int]] = {}
         #: Each storage of a slice or of a copy that only its gaps caused, with such slices.
         self._copied: dict[int, tuple[Any, list[Tracked]]] = {}
 
@@ -80,6 +85,22 @@ class TensorState:
                 line,
             )
 
+    def note_borrowing(
+        self, line: Line, name: str, args: Any, inputs: list[torch.Tensor], result: Any, written: set[int]
+    ) -> None:
+        """A write to a tensor on an array's memory never reaches the array."""
+        for tensor, role in zip(inputs, line.inputs, strict=False):
+            if role.outside is not None and is_array(role.outside):
+                self._borrowed[storage_id(tensor)] = (
+                    tensor.untyped_storage(),
+                    role.outside.untyped_storage().data_ptr(),
+                )
+        if name in ("as_tensor", "asarray") and args and isinstance(args[0], np.ndarray):
+            self._borrowed[storage_id(result)] = result.untyped_storage(), args[0].ctypes.data
+        for key in written & self._borrowed.keys():
+            if _has_array_at(self._borrowed[key][1], self._trace.scribe.journal):
+                self._shares_memory(self._trace.frame, line)
+
     def _note_copy(self, source: torch.Tensor, result: torch.Tensor) -> None:
         if _has_gaps(source) and storage_id(result) != storage_id(source):
             views = self._trace.views_of(source)
@@ -109,6 +130,13 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def _has_array_at(address: int, journal: Journal) -> bool:
+    """In a variable of the user's code that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if journal.is_users(frame.f_code))
+    values = (each for frame in frames for each in frame.f_locals.values())
+    return any(isinstance(each, np.ndarray) and each.ctypes.data == address for each in values)
 
 
 def _has_gaps(tensor: torch.Tensor) -> bool:

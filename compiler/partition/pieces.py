@@ -7,7 +7,7 @@ from torch import fx
 
 from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, read_inputs
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
-from stagecut.compiler.graph.primitives import rebuild
+from stagecut.compiler.graph.primitives import keep, rebuild, tensor_inputs
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.private.modules import has_forward_hooks
 from stagecut.compiler.schedules import Link
@@ -62,6 +62,7 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     for node in graph.nodes:
         if node in needed and node not in rematerialised:
             own[info(node).piece or 0].append(node)
+    lent = {flow.memory_of(each) for node in graph.nodes if _may_keep(node) for each in tensor_inputs(node)}
     for piece in pieces:
         pending, used = own[piece.index] + piece.results, set()
         while pending:
@@ -92,9 +93,19 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
                 piece.overwrites.add(node)
         for node in piece.nodes:
             varying = [each for each in node.all_input_nodes if each in used and each not in piece.invariant]
-            if _may_run_once(ir, node, flow) and all(_dummy_serves(node, each, flow) for each in varying):
+            if (
+                flow.memory_of(node) not in lent
+                and _may_run_once(ir, node, flow)
+                and all(_dummy_serves(node, each, flow) for each in varying)
+            ):
                 piece.invariant.add(node)
     return pieces
+
+
+def _may_keep(node: fx.Node) -> bool:
+    """Whether the user's code gets its inputs for the backward pass, and may write to them there."""
+    line = (call := info(node).call) and call.line
+    return node.target is keep or bool(line and line.call.names and line.call.in_backward)
 
 
 def _dummy_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:

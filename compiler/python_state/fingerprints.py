@@ -38,8 +38,11 @@ def may_change(value: Any) -> bool:
     )
 
 
-def fingerprint(value: Any, is_old: Callable[[Any], bool]) -> list[Any]:
-    """Of all that it leads to, short of old objects, which have a journal. It keeps nothing alive."""
+def fingerprint(value: Any, is_old: Callable[[Any], bool], by_tensors: bool = False) -> list[Any]:
+    """Of all that it leads to, short of old objects, which have a journal. It keeps nothing alive.
+
+    Without `by_tensors`, one tensor is as good as another.
+    """
     found, seen, marks = [value], {id(value)}, []
     for each in itertools.islice(found, LONG):
         if is_old(each) or not may_change(each):
@@ -47,7 +50,9 @@ def fingerprint(value: Any, is_old: Callable[[Any], bool]) -> list[Any]:
         marks.append(_state(each))
         for part in _parts(each):
             is_plain = type(part) in IMMUTABLE
-            marks.append(part if is_plain else None if isinstance(part, torch.Tensor) else id(part))
+            marks.append(
+                part if is_plain else None if isinstance(part, torch.Tensor) and not by_tensors else id(part)
+            )
             if not (is_plain or id(part) in seen or isinstance(part, torch.Tensor)):
                 seen.add(id(part))
                 found.append(part)

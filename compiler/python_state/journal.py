@@ -275,6 +275,11 @@ class Journal(Walk):
         ahead = self._lookaheads.get(id(iterator))
         return ahead.take(*default) if ahead else real(iterator, *default)
 
+    def watch_all_shared(self) -> None:
+        """For code that has not run, if it may set what threads share."""
+        for key in list(self._shared) if not self.named.isdisjoint(_SETS_SHARED) else ():
+            self._watch_shared(self._seen[key])
+
     def _watch_shared(self, value: Any) -> None:
         if id(value) in self._shared and (holder := contents.shared_holder(value)):
             self._add(holder, Holder).names.add(self._shared[id(value)])

@@ -126,13 +126,17 @@ def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False
         for each in decided:
             if in_messages and each.opname == "POP_TOP":
                 return True
-            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, steps, names):
+            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, steps, step, names):
                 return True
     return False
 
 
-def _hands_on(end: dis.Instruction, steps: list[dis.Instruction], names: Collection[str]) -> bool:
-    """Whether it ends a statement that changes something else, and is no message."""
+def _hands_on(
+    end: dis.Instruction, steps: list[dis.Instruction], load: dis.Instruction, names: Collection[str]
+) -> bool:
+    """Whether it ends a statement that changes something other than what was loaded, and is no message."""
+    if end.opname == "STORE_ATTR" and end.argval == load.argval and _owner(end, steps) != _owner(load, steps):
+        return True
     if end.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
         return end.argval not in names
     if end.opname not in ("STORE_SUBSCR", "POP_TOP"):
@@ -142,6 +146,12 @@ def _hands_on(end: dis.Instruction, steps: list[dis.Instruction], names: Collect
     is_local = len(subject) == 2 and "FAST" in subject[0].opname
     says = () if end.opname != "POP_TOP" else _SAYS if is_local else (*_SAYS, "append")
     return not any(each.argval in names or each.argval in says for each in subject)
+
+
+def _owner(step: dis.Instruction, steps: list[dis.Instruction]) -> list[str]:
+    """The names before an attribute, as `["self", "stats"]` in `self.stats.count`."""
+    chain = (each.argval for each in steps if _is_load(each) and _start(each) == _start(step))
+    return list(itertools.takewhile(lambda name: name != step.argval, chain))
 
 
 def _ends_statement(step: dis.Instruction) -> bool:

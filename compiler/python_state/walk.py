@@ -50,11 +50,9 @@ _HOOKS = {table: f"register_{kind}_hook" for table, kind in zip(HOOK_TABLES, _AD
 _STAGED = (CALL, "forward", CONVERT)
 _SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
 #: Ways to an attribute whose name nothing shows.
-_UNSEEN_NAMES = frozenset(
-    {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers"}
-)
+UNSEEN_NAMES = frozenset({"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers"})
 #: Code that names one of these may reach any attribute of a module, or any child.
-_BY_ANY_NAME = frozenset({"getattr", "globals", *_UNSEEN_NAMES})
+_BY_ANY_NAME = frozenset({"getattr", "globals", *UNSEEN_NAMES})
 _ANY_CHILD = frozenset(
     {"modules", "named_modules", "children", "named_children", "apply", "get_submodule", CHILDREN, "train"}
 )
@@ -106,7 +104,7 @@ class Walk(Ledger):
             found += [(each, name) for each in self._waiting.pop(name, ())]
         if not new.isdisjoint(_BY_ANY_NAME):
             found += self._unnamed
-        if not new.isdisjoint(_UNSEEN_NAMES):
+        if not new.isdisjoint(UNSEEN_NAMES):
             found += self._objects
         if not new.isdisjoint(_ANY_CHILD):
             found += [(each, "") for each in self._waiting.pop(CHILDREN, ())]
@@ -308,7 +306,7 @@ class Walk(Ledger):
         self._unnamed += zip(records.values(), records, strict=True)
         self._objects += zip(objects.values(), objects, strict=True)
         found = self._behind_names(records, True) if self.named & _BY_ANY_NAME else []
-        found += self._behind_names(objects, True) if self.named & _UNSEEN_NAMES else []
+        found += self._behind_names(objects, True) if self.named & UNSEEN_NAMES else []
         plain = (object, types.SimpleNamespace)
         homes = {
             base.__module__

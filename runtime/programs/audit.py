@@ -7,6 +7,7 @@ from stagecut.compiler.lowering.feedback import IN_THE_LOOP
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.python_state.contents import Cache
 from stagecut.compiler.python_state.ledger import Change, differences
+from stagecut.compiler.python_state.walk import UNSEEN_NAMES
 from stagecut.runtime.batches import Microbatch
 from stagecut.runtime.programs.checks import Check
 
@@ -20,7 +21,15 @@ class Audit:
         self._before = outcome.journal.snapshot()
 
     def verify(self) -> None:
-        changes = list(filter(self._may_matter, differences(self._before)))
+        lasting = list(filter(self._may_matter, differences(self._before)))
+        self._verify(lasting)
+        # A change that lasts is most often the one that was seen in passing, too.
+        places = {each.place for each in lasting}
+        for change in self._check.parties.passing.changes(self._outcome.journal.holders(), others=True):
+            if change.place not in places and self._may_matter(change):
+                self._verify([change])
+
+    def _verify(self, changes: list[Change]) -> None:
         if not changes:
             return
         without = self._asked(changes, [])
@@ -29,8 +38,10 @@ class Audit:
         if _differ(without, self._asked(changes, [])):
             return  # The code reads the clock, or the like.
         cause = next((each for each in changes if _differ(without, self._asked(changes, [each]))), changes[0])
-        names = cause.names & self._check.glue_names
-        where = next(line.call.where(names) for line in self._check.glue if names & line.call.names)
+        names = cause.names & self._check.glue_names or cause.names
+        where = next(
+            line.call.where(names) for line in self._check.glue if (names | UNSEEN_NAMES) & line.call.names
+        )
         raise StagecutError(
             f"A block, a hook or loss= changed {min(names)} during the step, but the code between blocks had "
             f"already read it ({where}), so the step's gradients are dropped. {IN_THE_LOOP}"
@@ -39,7 +50,8 @@ class Audit:
     def _may_matter(self, change: Change) -> bool:
         return (
             change.holder.can_redo
-            and not change.names.isdisjoint(self._check.glue_names)
+            and not (change.names | UNSEEN_NAMES).isdisjoint(self._check.glue_names)
+            and bool(change.names)
             and change.place not in self._outcome.borrowed
             and not self._outcome.journal.is_buffer(change)
             # Otherwise it is another thread's work.

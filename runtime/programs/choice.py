@@ -106,7 +106,13 @@ class Choice:
             with leftovers.around(action), draws.around(action):
                 yield
 
-        yield leftovers.around if draws.is_idle else with_draws
+        try:
+            yield leftovers.around if draws.is_idle else with_draws
+        except (RuntimeError, LookupError):
+            # State that two parties share is the likelier cause, and its message has a fix.
+            for check in checks:
+                check.parties.verify_passing(in_turns)
+            raise
         leftovers.verify()
         draws.verify(in_turns)
         for audit in audits:
@@ -161,7 +167,7 @@ class Choice:
         if outcome.has_effects:
             self._done.append(outcome)
             self._steady.clear()
-        elif not (outcome.hands_over or (outcome.given and self._lessons.unpredictable)):
+        elif not (outcome.hands_over or outcome.lends or (outcome.given and self._lessons.unpredictable)):
             self._steady.setdefault((key, microbatch.exact_signature), []).append((variant, outcome))
         return variant, outcome
 

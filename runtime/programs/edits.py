@@ -55,7 +55,9 @@ class Edits:
         forwards = [*filter(None, map(dict.get, attributes, repeat("forward")))]
         forwards += [kind.forward for kind in self._kinds]
         hooked = compress(self._weights, map(any, map(HOOKS_OF, self._weights)))
-        on_weights = [getattr(hook, "__code__", type(hook)) for each in hooked for hook in hooks_on(each)]
+        on_weights: list[Any] = [
+            getattr(hook, "__code__", type(hook)) for each in hooked for hook in hooks_on(each)
+        ]
         return (
             tuple(on_weights),
             bytes(map(bool, map(_TRAINING, attributes))),

@@ -16,6 +16,7 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.partition.pieces import Piece
+from stagecut.compiler.private.modules import children_of, forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.python_state.contents import Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
@@ -24,9 +25,12 @@ from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
 from stagecut.runtime.programs.leftovers import Kept, has_values
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
+from stagecut.runtime.programs.passing_changes import PassingChanges
 from stagecut.runtime.programs.unseen_draws import UnseenDraws
 
-_FIX = "Give each block state of its own, or make that change in the training loop, alike on every rank."
+_ADDS_HOOK = {"register_forward_hook", "register_forward_pre_hook"}
+_HOOKS = "a module's hooks"
+_FIX = "Give each block or hook state of its own, or make that change in the training loop, on every rank."
 
 
 class _Tensor(Holder):
@@ -73,13 +77,38 @@ class Parties:
         for piece, calls in lines.items():
             for path in (each for line in calls if line.kind == "module" for each in subtree(line.target)):
                 self._callers[id(vars(self._script.modules[path]))].add(Party(piece))
+        #: The ids of the modules' tables of children and hooks, which decide what a call of them does.
+        self._structure: set[int] = set()
+        self._note_structure()
+        self._seen_changing = {each.place for line in self._script.calls() for each in line.call.changes}
         self._by_libraries = {
             id(vars(each)) for each in self._script.modules.values() if not is_own(type(each).__module__)
         }
         self._before: dict[Holder, Any] = {}
+        self._by_key: dict[Any, Holder] = {}
+        self.passing = PassingChanges()
         self.kept_for_backward: dict[int, Kept] = {}
         #: The names in code that may write to a tensor and leave its version as it is.
         self.written_unseen: set[str] = set()
+
+    def _note_structure(self) -> None:
+        script = self._script
+        # Those that the glue calls, and those whose own code is the glue.
+        met = [line for line in script.calls() if self._by_themselves.isdisjoint(list(line.outward())[1:])]
+        called = {id(script.modules[line.target]) for line in met if line.kind == "module"}
+        opened = {id(script.modules[line.path]) for line in met if line not in self._by_themselves}
+        for module in (
+            script.modules.values() if any(line.call.all_names for line in self._by_themselves) else ()
+        ):
+            callers, children = self._callers.get(id(vars(module)), set()), children_of(module)
+            for table in (children, forward_hooks(module), forward_pre_hooks(module)):
+                is_early = (
+                    not called.isdisjoint(map(id, children.values()))
+                    if table is children
+                    else id(module) in opened
+                )
+                self._callers[id(table)] = callers | ({EARLY} if is_early else set())
+                self._structure.add(id(table))
 
     def can_reach(self, change: Change) -> bool:
         return any(each.watches(change.holder) for each in self._reaches.values())
@@ -91,10 +120,19 @@ class Parties:
         if trains:
             self._backward.refuse_parted_hooks()
         self._before = {holder: holder.read() for holder in self._shared}
+        self.passing.clear()
 
     def verify(self, in_turns: Callable[[int], bool]) -> None:
         """After it. `in_turns` is `runs_in_turns` for that step."""
-        for change in differences(self._before):
+        self._verify(differences(self._before), in_turns)
+        self.verify_passing(in_turns)
+
+    def verify_passing(self, in_turns: Callable[[int], bool]) -> None:
+        """Also in the middle of a step."""
+        self._verify(self.passing.changes(self._by_key), in_turns)
+
+    def _verify(self, changes: list[Change], in_turns: Callable[[int], bool]) -> None:
+        for change in changes:
             parties = self._shared[change.holder]
             if not isinstance(change.holder, _Tensor):
                 parties = self._involved(change, parties)
@@ -104,6 +142,8 @@ class Parties:
     def _involved(self, change: Change, parties: set[Party]) -> set[Party]:
         """Those that may have made the change or depend on it. None if nothing depends on it."""
         names, reaches = _names_of(change), self._reaches
+        if id(change.holder.value) in self._structure:
+            return set() if change.place in self._seen_changing else parties
         parties = {each for each in parties if names & reaches[each].names}
         writers = {each for each in parties if names & reaches[each].changes()}
         readers = {each for each in parties if reaches[each].depends_on(names)}
@@ -131,13 +171,13 @@ class Parties:
         return any(code[each.piece] != every for each in readers - {OBSERVERS})
 
     def _refuse(self, change: Change, parties: set[Party]) -> None:
-        names = {name.rpartition(".")[2] for name in _names_of(change)}
+        names = {name.rpartition(".")[2] for name in _names_of(change)} or _ADDS_HOOK
         lines = [self._reaches[each].where(names) for each in sorted(parties - {EARLY})]
         where = next(filter(None, lines), "") or where_used(dict(self._script.functions), names)
         other = "the code between blocks" if EARLY in parties else "code of another stage or pass"
         raise StagecutError(
-            f"The step changed {min(change.names)} in code that lowering did not see run ({where}), and "
-            f"{other} depends on it, so the step's gradients are dropped. {_FIX}"
+            f"The step changed {min(change.names, default=_HOOKS)} in code that lowering did not see run "
+            f"({where}), and {other} depends on it, so the step's gradients are dropped. {_FIX}"
         )
 
     def _survey(self) -> None:
@@ -175,6 +215,16 @@ class Parties:
                     parties |= {party, *self._callers.get(id(holder.value), ())}
         self._shared = {holder: parties for holder, parties in found.values() if len(parties) > 1}
         self._shared |= {holder: parties for holder, parties in self._tensors() if len(parties) > 1}
+        self._by_key = {key: holder for key, (holder, parties) in found.items() if len(parties) > 1}
+        glue_names = {name for line in glue if line.call.entered for name in line.call.names}
+
+        def matters(key: Any, names: set[str]) -> bool:
+            others = self._shared[self._by_key[key]] - {EARLY} if key in self._by_key else ()
+            return bool(names & glue_names) or any(self._reaches[each].depends_on(names) for each in others)
+
+        for line in self._by_themselves:
+            if line.call.all_names and any(map(_may_branch, script.calls_in([line]))):
+                self.passing.watch(line, Reach.of_all([line], script), matters)
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""

@@ -149,7 +149,7 @@ class Variants:
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
         lowered, check = ir.lowered, Check(ir, pieces)
-        if self._mesh.pipeline_group:
+        if self.has_peers:
             self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)
         collectives = order_by_axis(nodes, by_caller(self._compilation.placement.experts))

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,7 +158,50 @@ def questions_of_identity():
     return Case(net(run, same=nn.Identity()))
 
 
+def hooks_with_a_variable_of_the_call():
+    def run(self, x):
+        depth = 0
+
+        def hook(gradient):
+            nonlocal depth
+            depth += 1
+            return gradient / depth
+
+        for block in self.blocks:
+            (x := block(x)).register_hook(hook)
+        return x
+
+    return Case(net(run))
+
+
+def constant_that_a_backward_writes():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, total):
+            ctx.total = total
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / ctx.total.add_(1), None
+
+    return Case(net(lambda self, x: Scale.apply(Stack.run(self, x), torch.ones(WIDTH))))
+
+
+def log_that_a_module_hands_its_hook():
+    class Watch(nn.Module):
+        def forward(self, x, log):
+            (x := x * 1).register_hook(lambda gradient: log.append(gradient.norm().item()))
+            return x
+
+    model = net(lambda self, x: self.watch(Stack.run(self, x), self.norms), watch=Watch(), norms=[])
+    return Case(model, state=lambda: model.norms)
+
+
 RIGHT = [
+    hooks_with_a_variable_of_the_call,
+    constant_that_a_backward_writes,
+    log_that_a_module_hands_its_hook,
     buffer_assigned_and_then_filled,
     copy_of_a_slice,
     counter_outside_the_model,
@@ -325,9 +369,35 @@ def hooks_that_draw():
     return Case(net(block=block), lowerings=4)
 
 
+def dict_that_a_backward_changes():
+    class Count(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, counts):
+            ctx.counts = counts
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.counts["calls"] += 1
+            return gradient / ctx.counts["calls"], None
+
+    return Case(net(lambda self, x: Count.apply(Stack.run(self, x), self.counts), counts={"calls": 0}))
+
+
+def array_written_through_a_tensor():
+    def run(self, x):
+        array = np.ones(WIDTH, np.float32)
+        torch.from_numpy(array)[:3] = 0
+        return Stack.run(self, x * float(array.mean()))
+
+    return Case(net(run))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (dict_that_a_backward_changes, f"changes counts, which it is handed .*{HERE}"),
+        (array_written_through_a_tensor, f"shares with an array .*{HERE}"),
         (numpy_view_of_a_buffer, f"writes to through view .*{HERE}"),
         (checkpoint_of_a_librarys_setting, f"reads another negative_slope .*{HERE}"),
         (size_of_selected_rows, f"reads a size that depends on tensor values .*{HERE}"),

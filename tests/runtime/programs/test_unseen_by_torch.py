@@ -375,7 +375,7 @@ LATE = {
     "may catch an error": lambda: net(with_a_fallback),
     "another dtype": with_another_dtype,
     "its own argument": lambda: net(by_identity, lambda self, x, result: x if is_large(x) else result),
-    "changed random": lambda: net(block=lambda self, x, y: y * random.random() if is_large(x) else y),
+    "drew from random": lambda: net(block=lambda self, x, y: y * random.random() if is_large(x) else y),
 }
 
 

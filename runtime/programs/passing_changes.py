@@ -1,0 +1,57 @@
+"""Notes what leaves change during a step, since a change that is taken back by its end would not show."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.python_state.contents import LONG, Cache, Draws
+from stagecut.compiler.python_state.holders import Attributes, Holder
+from stagecut.compiler.python_state.ledger import Change
+
+_SETS_BY_NAME = {"setattr", "__dict__", "vars"}
+
+
+class PassingChanges:
+    """Of one program. It keeps the first change of each holder by each call."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[Any, Line], tuple[Holder, Any, Any]] = {}
+
+    def watch(self, line: Line, reach: Reach, matters: Callable[[Any, set[str]], bool]) -> None:
+        """`matters` says of a holder's key, and of the names that may change, if other code needs them."""
+        assigned, changed, holders = reach.assigns(), reach.may_change(), {}
+        for key, holder in reach.holders().items():
+            names = holder.names & (changed if _is_large(holder.value) else reach.names)
+            if isinstance(holder, Attributes):
+                names = assigned if _SETS_BY_NAME & reach.names else assigned & holder.read().keys()
+            if names and not isinstance(holder, Cache | Draws) and matters(key, names):
+                holders[key] = holder
+        line.call.around = functools.partial(self._around, line, holders) if holders else None
+
+    @contextlib.contextmanager
+    def _around(self, line: Line, holders: Mapping[Any, Holder]) -> Iterator[None]:
+        before = {key: each.read() for key, each in holders.items() if (key, line) not in self._seen}
+        yield
+        for key, old in before.items():
+            if holders[key].changed(old, new := holders[key].read()):
+                self._seen[key, line] = holders[key], old, new
+
+    def clear(self) -> None:
+        self._seen.clear()
+
+    def changes(self, holders: Mapping[Any, Holder], others: bool = False) -> list[Change]:
+        """As changes of these holders. With `others`, also those of holders that are not among them."""
+        return [
+            Change(holder, part, old, new)
+            for (key, _), (own, old, new) in self._seen.items()
+            if (holder := holders.get(key, own if others else None))
+            for part in holder.changed(old, new)
+        ]
+
+
+def _is_large(value: Any) -> bool:
+    size = getattr(value, "size", None)
+    return (size if isinstance(size, int) else len(value) if isinstance(value, list | dict) else 0) > LONG
