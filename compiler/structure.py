@@ -21,6 +21,7 @@ _ATOMS = (
     types.FunctionType, types.MethodType, types.ModuleType,
 )  # fmt: skip
 _MAX_DEPTH = 12
+_STAND_INS = "stagecut.compiler.python_state.output"
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...], closures: bool) -> Any:
-    is_closure = closures and isinstance(value, types.FunctionType)
+    # Our stand-ins for built-in functions lead to all that lowering knows.
+    is_closure = closures and isinstance(value, types.FunctionType) and value.__module__ != _STAND_INS
     if isinstance(value, _ATOMS) and not is_closure:
         return value
     if isinstance(value, torch.Tensor):

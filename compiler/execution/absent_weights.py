@@ -1,4 +1,4 @@
-"""Stops a branch that lowering did not take from computing with a weight that this rank does not have.
+"""Stops a branch that lowering did not take from using a weight or a gradient that this rank lacks.
 
 torch would not always object: a product with a meta tensor returns memory that nothing has filled.
 """
@@ -6,6 +6,7 @@ torch would not always object: a product with a meta tensor returns memory that 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -51,6 +52,26 @@ def with_present_weights(model: nn.Module, line: Any, callee: Any, /, *args: Any
         "that term from the start, with a factor of zero."
     )
     with _Refusing(model, _is_absent, message):
+        return callee(*args, **kwargs)
+
+
+class _NoGradients(TorchFunctionMode):
+    def __init__(self, line: Any) -> None:
+        super().__init__()
+        self._line = line
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is torch.Tensor.grad and isinstance(args[0], nn.Parameter):
+            raise StagecutError(
+                f"{self._line.site[2]} has begun to read a weight's gradient "
+                f"({self._line.call.where({'grad'})}), which a stage fills in another order than the plain "
+                "model. Read it in the training loop."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def without_gradients(line: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _NoGradients(line):
         return callee(*args, **kwargs)
 
 

@@ -9,7 +9,11 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.execution.absent_weights import reaches_other_weights, with_present_weights
+from stagecut.compiler.execution.absent_weights import (
+    reaches_other_weights,
+    with_present_weights,
+    without_gradients,
+)
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
     handing_back_the_same,
@@ -41,6 +45,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
+    if call.line and node.op == "call_module" and "grad" in call.line.call.all_names and _is_cut(node):
+        callee = functools.partial(without_gradients, call.line, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
     callee = overridden(callee, node, environment)
@@ -97,6 +103,10 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         )
 
     return run
+
+
+def _is_cut(node: fx.Node) -> bool:
+    return any(info(each).piece for each in node.graph.nodes)
 
 
 def overridden(function: Callable[..., Any], node: fx.Node, environment: Environment) -> Callable[..., Any]:

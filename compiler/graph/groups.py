@@ -117,12 +117,8 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
             )
         if details.uneven and node not in flow.rematerialised:
             forbid(node, last_user(node), f"the shape of {node.name} differs between ranks")
-        if details.has_gaps and node not in flow.rematerialised:
-            forbid(
-                node,
-                last_user(node),
-                f"{node.name} ({details.origin.source}) is a slice with a copy that changes",
-            )
+        if details.stays and node not in flow.rematerialised:
+            forbid(node, last_user(node), f"{node.name} ({details.origin.source}) {details.stays}")
         inputs = tensor_inputs(node) if details.effects.writes or details.effects.hooks else []
         for position in details.effects.writes:
             aliases = views[flow.memory_of(inputs[position])]

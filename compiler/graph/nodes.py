@@ -254,8 +254,8 @@ class NodeInfo:
     varies: tuple[str, ...] = ()
     #: A pass gave it other shapes on other ranks, so it cannot cross between stages.
     uneven: bool = False
-    #: It must keep its gaps in memory, which a cut would close, as they decide whether `reshape` copies.
-    has_gaps: bool = False
+    #: Why a copy of its value would not do, so that it cannot cross between stages.
+    stays: str | None = None
     #: A pass supplied `cost`, so tracing the node again leaves it.
     cost_given: bool = False
     #: Once it is traced by itself: the places of the inputs that it saves for the backward pass, with None

@@ -38,8 +38,8 @@ from stagecut.compiler.private.watched import (
     FUNCTION_APPLY,
     REENTRANT_CHECKPOINT,
     applied,
+    checkpoint_call,
     checkpointed_arguments,
-    checkpointed_function,
     converted_module,
 )
 from stagecut.compiler.python_state.profiling import profiled
@@ -74,7 +74,7 @@ class FunctionWatcher:
         self._positions = _by_code(conventions.position_builders(self.trace.fake_model.skeleton.model))
         self._on_call: dict[Any, Callable[[FrameType], Callable[[Any], None] | None]] = {
             FUNCTION_APPLY: self._autograd_function,
-            CHECKPOINT: lambda frame: self.checkpoints.begin(checkpointed_function(frame)),
+            CHECKPOINT: lambda frame: self.checkpoints.begin(checkpoint_call(frame)),
             torch.Tensor.__hash__.__code__: lambda frame: self.trace.scribe.identifying(frame.f_back),
             REENTRANT_CHECKPOINT: self._reentrant_checkpoint,
             queue.Queue.get.__code__: self._queue_get,

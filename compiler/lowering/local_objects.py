@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason
@@ -23,20 +24,25 @@ class LocalObjects:
     journal: Journal
     _handed: list[tuple[Line, Any, list[Any]]] = field(default_factory=list)
 
-    def note(self, line: Line, value: Any) -> None:
+    def note(self, line: Line, value: Any, in_lowering: bool = False) -> None:
         """The line is given this value. A tensor counts as the array whose memory it shares."""
         if isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:
                 return
             with no_torch_dispatch():
                 value = value.detach().numpy()
-        if may_change(value) and not self.journal.knows(value):
-            self._handed.append((line, value, fingerprint(value, self.journal.knows)))
+        # Autograd may save a lasting array too.
+        is_saved = in_lowering and line.kind == "torch" and isinstance(value, np.ndarray)
+        if is_saved or (may_change(value) and not self.journal.knows(value)):
+            self._handed.append((line, value, self._fingerprint(value)))
+
+    def _fingerprint(self, value: Any) -> list[Any]:
+        return fingerprint(value, lambda each: each is not value and self.journal.knows(each))
 
     def note_arguments(self, line: Line, layout: Any) -> None:
         outside = (role.outside for role in line.inputs if is_array(role.outside))
         for value in (*leaves(layout), *outside):
-            self.note(line, value)
+            self.note(line, value, in_lowering=True)
 
     def has(self, value: Any) -> bool:
         return any(each is value for _, each, _ in self._handed)
@@ -59,11 +65,7 @@ class LocalObjects:
         return not self._handed
 
     def changed(self) -> list[tuple[Line, Any]]:
-        return [
-            (line, value)
-            for line, value, old in self._handed
-            if fingerprint(value, self.journal.knows) != old
-        ]
+        return [(line, value) for line, value, old in self._handed if self._fingerprint(value) != old]
 
     def learn(self, script: Script) -> None:
         """A module that is given one runs as a graph, which has only what it read. An array is copied."""

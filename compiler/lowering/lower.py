@@ -29,7 +29,7 @@ from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scribe import refuse_taking
-from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
+from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Line, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads, forbid_shared_arrays
@@ -47,6 +47,7 @@ from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
+from stagecut.compiler.python_state.names import calls_method
 from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
@@ -240,13 +241,19 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
 
 def _refuse_taken_items(script: Script) -> None:
     moved = (
-        f"the iterator `{min(change.names, default='')}` ({line.call.where(change.names)})"
+        f"the {'set' if change.holder.reversible else 'iterator'} "
+        f"`{min(change.names, default='')}` ({line.call.where(change.names)})"
         for line in script.calls()
         for change in line.call.changes
-        if not change.holder.reversible
+        # Nothing puts back the place in a set at which `pop` goes on.
+        if not change.holder.reversible or (type(change.holder.value) is set and _pops(line, change.names))
     )
     if source := next(moved, None):
         refuse_taking(source)
+
+
+def _pops(line: Line, names: set[str]) -> bool:
+    return any(calls_method(code, names, "pop") for code in line.call.functions)
 
 
 def _move_attributes(session: Session) -> bool:

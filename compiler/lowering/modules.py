@@ -214,6 +214,7 @@ class ModuleRecorder:
                 trace.frame.give_up(f"it puts the buffer {full} back ({source_line()})")
             trace.forbid_reuse()
             self._assigned.add(full)
+            trace.written_names.append(full)
             # Later writes to the value are writes to the buffer.
             if (key := storage_id(value)) not in trace.state_storages and value.layout == torch.strided:
                 trace.state_storages[key], self._adopted[key] = full, value.untyped_storage()
@@ -369,6 +370,7 @@ class ModuleRecorder:
     def _reuse(self, recording: Recording, origin: Origin, inputs: list[torch.Tensor]) -> Ending:
         details = moved_info(recording.details, recording.details.origin.path, origin.path)
         details.origin = origin
+        self.trace.written_names += [name for name in details.effects.named_state if "<generator" not in name]
         specs = details.value if isinstance(details.value, tuple) else (details.value,)
         outputs = [
             self.trace.fresh(spec, spec.requires_grad)

@@ -253,6 +253,7 @@ class OperationRecorder(TorchFunctionMode):
         lifted = _without_extras(line.arguments, 2) if func is add_hook else line.arguments
         node_args, node_kwargs = trace.argument(lifted, inputs)
         effects = trace.effects(inputs, results, observed.written)
+        trace.written_names += effects.state
         trace.written_state |= observed.written & trace.state_storages.keys()
         # Each rank has its own copy of a generator, so all that draw from one must be on one rank.
         generators = [

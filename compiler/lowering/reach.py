@@ -26,7 +26,10 @@ from stagecut.compiler.python_state.names import (
     only_looks_up,
     where_used,
 )
+from stagecut.compiler.python_state.walk import CONTAINERS
 from stagecut.compiler.structure import Given
+
+_HOOKS_OWN = "what a hook adds to"
 
 
 class Reach:
@@ -35,6 +38,8 @@ class Reach:
     ) -> None:
         """`functions` are pairs of code and globals. It does not look ahead into the code in `without`."""
         self._script = script
+        #: What built-in functions write to.
+        self._written: set[str] = set()
         self._journal = Journal(script.authors, script.lessons.rewritten, looks_ahead=True)
         for code in without:
             self._journal.pass_over(code)
@@ -54,6 +59,8 @@ class Reach:
         cls, code: Sequence[BackwardCode], script: Script, context: Mapping[str, Any] | None = None
     ) -> "Reach":
         reach = cls(script, (), (each.function for each in code))
+        for each in code:
+            reach._note_built_in(each.function)
         for name, value in (context or {}).items():
             reach._journal.watch(value, name)
         for value in (value for each in code for value in each.handed if reach.has_code):
@@ -79,6 +86,22 @@ class Reach:
         hooks = {getattr(each.function, "__code__", None) for each in script.in_backward}
         return cls(script, functions.items(), roots if functions else [], hooks)
 
+    def _note_built_in(self, hook: Any) -> None:
+        """A hook such as `log.append` or `partial(setattr, module, "grad")` has no bytecode to tell by."""
+        if isinstance(hook, types.BuiltinMethodType) and isinstance(hook.__self__, CONTAINERS):
+            name, subject = _HOOKS_OWN, hook.__self__
+        elif isinstance(hook, functools.partial) and [type(each) for each in hook.args[1:]] == [str]:
+            if isinstance(hook.func, types.FunctionType) and self._script.authors.is_own(
+                hook.func.__module__
+            ):
+                return
+            subject, name = hook.args
+        else:
+            return
+        self._written.add(name)
+        self._journal.use({name, ASSIGNS + name}, {})
+        self._journal.watch(subject, name)
+
     @property
     def names(self) -> set[str]:
         return self._journal.named
@@ -90,7 +113,7 @@ class Reach:
     @property
     def has_code(self) -> bool:
         """Whether any of it is the user's."""
-        return bool(self._journal.entered)
+        return bool(self._journal.entered or self._written)
 
     def sees(self, change: Change) -> bool:
         return bool(change.names & self._journal.named) and self._journal.watches(change.holder)
@@ -148,7 +171,7 @@ class Reach:
 
     def changes(self) -> set[str]:
         """The names that its code evidently assigns or writes into."""
-        return {name for code, _ in self._journal.entered for name in names_changed(code)}
+        return {name for code, _ in self._journal.entered for name in names_changed(code)} | self._written
 
     def changers(self, names: set[str]) -> set[Any]:
         """The functions in it that evidently change one of these."""

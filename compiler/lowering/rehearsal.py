@@ -123,7 +123,7 @@ class Rehearsal(TorchFunctionMode):
         if name == "__repr__":
             self._showing(args[0])
         if name in UNSCRIPTED:
-            return self._stand_ins.device_of(args[0]) if name == "device" else func(*args, **kwargs)
+            return self._stand_ins.device_of(args[0]) if func is getattr else func(*args, **kwargs)
         if name == "tolist" and self._peek().target is not func:
             with self:  # A fake tensor reads its elements one by one.
                 return FakeTensor.tolist(args[0])

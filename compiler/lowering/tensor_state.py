@@ -34,6 +34,8 @@ class TensorState:
         self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
         #: Each storage that an array has lent, with the address.
         self._borrowed: dict[int, tuple[Any, int]] = {}
+        #: The storages of used activations that the code has taken the `.data` of.
+        self._unversioned: dict[int, Any] = {}
         #: Each storage of a slice or of a copy that only its gaps caused, with such slices.
         self._copied: dict[int, tuple[Any, list[Tracked]]] = {}
 
@@ -68,9 +70,16 @@ class TensorState:
         self._writes(line, written)
         if name in _MAY_COPY and inputs and isinstance(result, torch.Tensor):
             self._note_copy(inputs[0], result)
-        for tracked in (each for key in written & self._copied.keys() for each in self._copied[key][1]):
-            for node in tracked.nodes.values():
-                info(node).has_gaps = True
+        for key in written & self._copied.keys():
+            _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
+        if name == "as_strided" and _has_gaps(inputs[0]):
+            _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")
+        is_activation = name == "data" and storage_id(result) not in self._trace.state_storages
+        if is_activation and result.layout == torch.strided and self._is_used(inputs[0]):
+            self._unversioned[storage_id(result)] = result.untyped_storage()
+        for tensor in inputs if written & self._unversioned.keys() else ():
+            if storage_id(tensor) in written & self._unversioned.keys():
+                _keep_from_cuts(self._trace.views_of(tensor), "changes through `.data` after a use")
         trained = [self._trace.tracked(each).may_not_train for each in inputs if each.requires_grad]
         for each in tensors_in(result) if trained and all(trained) else ():
             self._trace.tracked(each).may_not_train = True
@@ -101,6 +110,10 @@ class TensorState:
             if _has_array_at(self._borrowed[key][1], self._trace.scribe.journal):
                 self._shares_memory(self._trace.frame, line)
 
+    def _is_used(self, tensor: torch.Tensor) -> bool:
+        node = self._trace.tracked(tensor).nodes.get(self._trace.frame)
+        return bool(node and node.users)
+
     def _note_copy(self, source: torch.Tensor, result: torch.Tensor) -> None:
         if _has_gaps(source) and storage_id(result) != storage_id(source):
             views = self._trace.views_of(source)
@@ -130,6 +143,11 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def _keep_from_cuts(tensors: list[Tracked], reason: str) -> None:
+    for node in (node for each in tensors for node in each.nodes.values()):
+        info(node).stays = reason
 
 
 def _has_array_at(address: int, journal: Journal) -> bool:

@@ -79,8 +79,8 @@ class Trace:
         self._tracked: dict[int, Tracked] = {}
         #: By storage, how many calls have written to it, and see `owner_of`.
         self.writes: Counter[int] = Counter()
-        #: The lasting tensors that it has written to, and not only read while they are contested.
-        self.really_written: set[str] = set()
+        #: The lasting tensors that it has written to or assigned, in order.
+        self.written_names: list[str] = []
         self._owners: dict[int, weakref.ref[torch.Tensor]] = {}
         #: The tensors outside the model that decide the targets.
         self.tables: set[str] = set()
@@ -355,7 +355,6 @@ class Trace:
         storages = [storage_id(tensor) for tensor in inputs]
         shared = set(map(storage_id, results))
         names = [self.state_storages[key] for key in written if key in self.state_storages]
-        self.really_written.update(names)
         return Effects(
             writes=tuple(position for position, key in enumerate(storages) if key in written),
             aliases=tuple(position for position, key in enumerate(storages) if key in shared),

@@ -2,7 +2,7 @@
 
 import inspect
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,9 +25,21 @@ def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     return values["cls"], values["args"], values["kwargs"]
 
 
-def checkpointed_function(frame: FrameType) -> Any:
+class CheckpointCall(NamedTuple):
+    function: Any
+    arguments: list[Any]
+    preserves_draws: bool
+    contexts: Any
+
+
+def checkpoint_call(frame: FrameType) -> CheckpointCall:
     """In a frame of `CHECKPOINT`."""
-    return frame.f_locals["function"]
+    values = frame.f_locals
+    options = values | values["kwargs"]
+    arguments = [*values["args"], *values["kwargs"].values()]
+    return CheckpointCall(
+        values["function"], arguments, options.get("preserve_rng_state", True), values["context_fn"]
+    )
 
 
 def checkpointed_arguments(frame: FrameType) -> tuple[Any, ...]:
@@ -40,6 +52,7 @@ def converted_module(frame: FrameType) -> nn.Module:
     return frame.f_locals["self"]
 
 
+_MAKES_ERRORS = "turns warnings into errors"
 #: What changes how the calls inside it behave, by module and function. A graph cannot hold these.
 SCOPES = {
     ("torch.autograd.graph", "saved_tensors_hooks.__enter__"): "sets hooks on saved tensors",
@@ -50,6 +63,10 @@ SCOPES = {
     ("torch._functorch.vmap", "vmap_impl"): "calls vmap",
     ("torch._functorch.eager_transforms", "jvp"): "calls a torch.func transform",
     ("torch._functorch.eager_transforms", "grad_increment_nesting"): "calls a torch.func transform",
+    ("torch.nn.utils.parametrize", "cached"): "caches parametrized weights",
+    ("warnings", "simplefilter"): _MAKES_ERRORS,
+    ("warnings", "filterwarnings"): _MAKES_ERRORS,
+    ("numpy._core._ufunc_config", "errstate.__init__"): _MAKES_ERRORS,
     ("os", "_Environ.__setitem__"): "sets an environment variable",
 }
 _SCOPE_NAMES = frozenset(name for _, name in SCOPES)
@@ -57,4 +74,8 @@ _SCOPE_NAMES = frozenset(name for _, name in SCOPES)
 
 def scope_entered(frame: FrameType) -> str | None:
     name = frame.f_code.co_qualname
-    return SCOPES.get((frame.f_globals.get("__name__", ""), name)) if name in _SCOPE_NAMES else None
+    what = SCOPES.get((frame.f_globals.get("__name__", ""), name)) if name in _SCOPE_NAMES else None
+    if what is _MAKES_ERRORS:
+        actions = {each for each in frame.f_locals.values() if isinstance(each, str)}
+        return what if actions & {"error", "raise"} else None
+    return what

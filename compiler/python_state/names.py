@@ -57,6 +57,12 @@ def fills_an_argument(code: CodeType) -> bool:
     )
 
 
+def calls_method(code: CodeType, names: Collection[str], method: str) -> bool:
+    """Of an object with one of these names."""
+    pairs = itertools.pairwise(_steps(code))
+    return any(_is_load(one) and one.argval in names and other.argval == method for one, other in pairs)
+
+
 def branches(code: CodeType) -> bool:
     return any("JUMP" in each.opname for each in _steps(code))
 

@@ -88,7 +88,9 @@ class WrittenTensors:
             module = self._modules[path]
             is_buffer = key in buffers_of(module)
             # Any other that is set anew has an activation, which stays on its stage.
-            if is_new and not (is_buffer or (self._lasting.get(place) == tensor.shape and item is None)):
+            if is_new and not (
+                is_buffer or (self._lasting.get(place) == tensor.shape and type(item) is not int)
+            ):
                 continue
             if is_new or self._is_written(place, tensor):
                 is_persistent = key not in non_persistent_of(module) if is_buffer else None
@@ -134,12 +136,15 @@ class WrittenTensors:
                 self._take(write, part.view(write.shape))
 
     def _take(self, write: _Write, values: torch.Tensor) -> None:
-        (path, key, _), old = write.place, self._before.get(write.place)
+        (path, key, item), old = write.place, self._before.get(write.place)
         module = self._modules[path]
         if write.is_gone:
             buffers_of(module)[key] = None
         elif write.is_new and write.is_persistent is None:
-            vars(module)[key] = values.to(values.device if old is None else old.device, copy=True)
+            table: Any = vars(module) if item is None else vars(module)[key]
+            table[key if item is None else item] = values.to(
+                values.device if old is None else old.device, copy=True
+            )
         elif write.is_new:
             buffers_of(module)[key] = values.clone()
             non_persistent_of(module).update(() if write.is_persistent else (key,))

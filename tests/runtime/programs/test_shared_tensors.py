@@ -1,12 +1,14 @@
 """Lasting tensors and generators that several programs, views or stages use."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
@@ -198,7 +200,36 @@ def log_that_a_module_hands_its_hook():
     return Case(model, state=lambda: model.norms)
 
 
+def loop_that_reads_a_kept_tensor():
+    def run(self, x):
+        self.means["input"] = x.detach().mean(0)
+        return Stack.run(self, x) - self.centre
+
+    model = net(run, means={"input": torch.zeros(WIDTH)}, centre=torch.zeros(WIDTH))
+    return Case(model, edit=lambda step: model.centre.copy_(model.means["input"]), lowerings=3)
+
+
+def write_through_data_after_a_use():
+    def run(self, x):
+        result = self.blocks[3](self.blocks[2](hidden := self.blocks[1](self.blocks[0](x))))
+        hidden.data.mul_(0.5)
+        return result
+
+    return Case(net(run))
+
+
+def default_device():
+    def run(self, x):
+        with torch.device(x.device):
+            return Stack.run(self, x + torch.ones(WIDTH))
+
+    return Case(net(run))
+
+
 RIGHT = [
+    default_device,
+    loop_that_reads_a_kept_tensor,
+    write_through_data_after_a_use,
     hooks_with_a_variable_of_the_call,
     constant_that_a_backward_writes,
     log_that_a_module_hands_its_hook,
@@ -393,9 +424,66 @@ def array_written_through_a_tensor():
     return Case(net(run))
 
 
+def checkpoint_before_an_update():
+    def run(self, x, odd):
+        x = checkpoint(lambda x: (x - self.centre).tanh(), Stack.run(self, x), use_reentrant=False)
+        self.centre.lerp_(x.detach().mean(0), 0.5)
+        return x
+
+    return counting(run, centre=torch.zeros(WIDTH))
+
+
+def checkpoint_of_a_growing_list():
+    def run(self, x):
+        features = [x]
+        for block in self.blocks:
+            features.append(
+                checkpoint(lambda block, past: block(past[-1]), block, features, use_reentrant=False)
+            )
+        return features[-1]
+
+    return Case(net(run))
+
+
+def cached_parametrizations():
+    def run(self, x):
+        with parametrize.cached():
+            return Stack.run(self, x)
+
+    model = net(run, lambda self, x, result: self.linear(result))
+    for block in model.blocks:
+        parametrizations.spectral_norm(block.linear)
+    return Case(model)
+
+
+def block_with_a_built_in_hook(make_hook):
+    def block(self, x, result):
+        result.register_hook(make_hook(self))
+        return result + self.past[-1] + self.last
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.past, each.last = [torch.zeros(2, WIDTH)], torch.zeros(2, WIDTH)
+    return Case(model, lowerings=9)
+
+
+def late_read_of_a_gradient():
+    def block(self, x, result):
+        is_known = x.abs().max().item() > 0.1 and self.linear.bias.grad is not None
+        return result - self.linear.bias.grad if is_known else result
+
+    return Case(net(block=block))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (checkpoint_before_an_update, f"reads another centre .*{HERE}"),
+        (checkpoint_of_a_growing_list, f"reads another list as its argument .*{HERE}"),
+        (cached_parametrizations, f"caches parametrized weights .*{HERE}"),
+        (lambda: block_with_a_built_in_hook(lambda block: block.past.append), "changed past"),
+        (lambda: block_with_a_built_in_hook(lambda block: partial(setattr, block, "last")), "last"),
+        (late_read_of_a_gradient, f"begun to read a weight's gradient .*{HERE}"),
         (dict_that_a_backward_changes, f"changes counts, which it is handed .*{HERE}"),
         (array_written_through_a_tensor, f"shares with an array .*{HERE}"),
         (numpy_view_of_a_buffer, f"writes to through view .*{HERE}"),
@@ -418,6 +506,13 @@ def test_right_on_one_stage_and_refused_on_two(case, message):
     matches(case, 1, steps=2)
     with pytest.raises(sc.StagecutError, match=message):
         matches(case, 2, steps=2)
+
+
+def test_popping_from_a_set_is_refused():
+    model = net(lambda self, x: Stack.run(self, x) * self.tasks.pop(), tasks={1, 2, 3})
+    with pytest.raises(sc.StagecutError, match=f"takes items from the set `tasks` .*{HERE}"):
+        compiled(Case(model), 1)
+    assert model.tasks == {1, 2, 3}
 
 
 def test_a_uniform_draw_may_become_negative():
