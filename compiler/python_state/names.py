@@ -141,7 +141,8 @@ def _hands_on(
     end: dis.Instruction, steps: list[dis.Instruction], load: dis.Instruction, names: Collection[str]
 ) -> bool:
     """Whether it ends a statement that changes something other than what was loaded, and is no message."""
-    if end.opname == "STORE_ATTR" and end.argval == load.argval and _owner(end, steps) != _owner(load, steps):
+    has_same_name = (end.opname, load.opname, end.argval) == ("STORE_ATTR", "LOAD_ATTR", load.argval)
+    if has_same_name and _owner(end, steps) != _owner(load, steps):
         return True
     if end.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
         return end.argval not in names
