@@ -62,6 +62,7 @@ class Checkpoints:
         line, before, writes = scribe.current, scribe.journal.snapshot(), len(trace.written_names)
         nodes, lines, functions = len(caller.graph.nodes), len(scribe.script.lines), set[types.CodeType]()
         scribe.listeners.append(functions)
+        scribe.script.checkpoint_calls[line] += 1
         trace.recompute_depth += 1
 
         def end(result: Any) -> None:

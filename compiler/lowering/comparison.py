@@ -11,7 +11,8 @@ from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
-from stagecut.compiler.private.modules import parameters_of
+from stagecut.compiler.private.modules import buffers_of, parameters_of
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import Branch, Given, Slot, flatten, parts_of
 
 
@@ -28,6 +29,24 @@ class Comparison:
 
     def match(self, line: Line, arguments: Any) -> None:
         self._compare(line, line.arguments, arguments)
+
+    def match_buffers(self, changes: list[Change]) -> None:
+        """After the run. An assignment is no call of torch's, so no line stands for it."""
+        expected = {
+            (id(buffers_of(self._script.modules[path])), name): (line, role)
+            for line, path, name, role in self._script.assigned
+            if all(each.call.entered and not each.call.runs_itself for each in line.outward())
+        }
+        made = {each.place: each.new.get(each.key) for each in changes}
+        for place in made.keys() | expected.keys():
+            line, role = expected.get(place, (self._script.lines[0], None))
+            if role is None or place not in made:
+                # A lasting tensor may be in that place already.
+                is_same = role is not None and bool(role.name or role.outside is not None)
+            else:
+                is_same = self._tensors.get(role, made[place]) is made[place]
+            if not is_same:
+                self._outcome.note(f"the code assigns the buffer {place[1]} otherwise", line)
 
     def _compare(self, line: Line, expected: Any, value: Any) -> None:
         kind = type(expected)

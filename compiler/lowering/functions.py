@@ -25,13 +25,13 @@ from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.checkpoints import Checkpoints
 from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.repetition import Repetition
-from stagecut.compiler.lowering.scopes import scope_of
+from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
 from stagecut.compiler.lowering.script import Line
-from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CONVERT
 from stagecut.compiler.private.watched import (
+    CACHES_WEIGHTS,
     CHECKPOINT,
     CONVERSIONS,
     ENTER_NO_GRAD,
@@ -46,8 +46,6 @@ from stagecut.compiler.python_state.profiling import profiled
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
 
-_SEEDING = ("manual_seed", "seed", "set_state", "set_offset")
-_READS_STATE = ("get_state", "clone_state", "get_offset")
 _SETS_ARITHMETIC = re.compile("^_?set_.*(precision|tf32|denormal)")
 #: The functions that write to a file, with the parameters that name it and the ending that they may add.
 _WRITERS = {
@@ -63,7 +61,6 @@ _WRITERS = {
         (np.savez, "file", ".npz"),
     ]
 }
-_NODE_HOOKS = ("register_hook", "register_prehook")
 
 
 class FunctionWatcher:
@@ -122,6 +119,9 @@ class FunctionWatcher:
             self.trace.scribe.script.scopes.add(reason)
             if any(each.builds_mask for each in self.trace.frames()):
                 return
+            if CACHES_WEIGHTS in reason and (line := self.trace.scribe.current):
+                self.trace.scribe.caching = line.path, reason
+                return
             self.trace.frame.give_up(reason)
             # If a transform fails on fake tensors, this call is to blame and none inside it.
             self.trace.frame.guesses += "torch.func" in reason
@@ -134,13 +134,10 @@ class FunctionWatcher:
             scribe.taking(frame)
         elif function is id:
             scribe.identifying(frame)
-        elif type(owner) is torch.Generator:
-            self._generator_method(frame, function)
         elif type(owner) is queue.SimpleQueue and function.__name__.startswith("get"):
             scribe.taking(frame, owner)
-        elif function.__name__ in _NODE_HOOKS and isinstance(owner, torch.autograd.graph.Node):
-            if scribe.script.authors.is_own(frame.f_globals.get("__name__")):
-                self.trace.frame.give_up(f"it sets a hook on a grad_fn ({source_line()})")
+        elif reason := effect_of_built_in(frame, function, scribe.script.authors, self._is_in_use):
+            self.trace.frame.give_up(reason)
         elif _SETS_ARITHMETIC.search(function.__name__) and scribe.current and scribe.current.call.names:
             # Once is a setting for good, which rehearsals make too.
             if (setting := (scribe.current, function.__name__)) in self._settings:
@@ -150,6 +147,9 @@ class FunctionWatcher:
             self._settings.add(setting)
         elif function.__name__ in SENDS and not isinstance(owner, torch.Tensor):
             scribe.sending()
+
+    def _is_in_use(self, generator: torch.Generator) -> bool:
+        return self.trace.scribe.journal.knows(generator) or self.trace.scribe.local_objects.has(generator)
 
     def _writer(self, frame: FrameType) -> None:
         (parameters, ending), values, scribe = _WRITERS[frame.f_code], frame.f_locals, self.trace.scribe
@@ -161,22 +161,6 @@ class FunctionWatcher:
     def _queue_get(self, frame: Any) -> None:
         caller = frame.f_back.f_back if frame.f_back.f_code.co_name == "get_nowait" else frame.f_back
         self.trace.scribe.taking(caller, frame.f_locals["self"])
-
-    def _generator_method(self, frame: Any, method: Any) -> None:
-        """The graph draws later than the Python runs, so only a new generator can be seeded apart from it."""
-        generator = method.__self__
-        is_default = generator is torch.default_generator or generator in torch.cuda.default_generators
-        scribe = self.trace.scribe
-        is_in_use = is_default or scribe.journal.knows(generator) or scribe.local_objects.has(generator)
-        if method.__name__ in _SEEDING and is_in_use:
-            self.trace.frame.give_up(f"it sets the state of a generator that is in use ({source_line()})")
-        elif method.__name__ in _READS_STATE and is_in_use:
-            while frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
-                frame = frame.f_back
-            if scribe.script.authors.is_own(frame.f_globals.get("__name__")):
-                self.trace.frame.give_up(
-                    f"it reads the state of a generator that is in use ({source_line()})"
-                )
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
         function, args, kwargs = applied(frame)

@@ -212,6 +212,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     aliases = session.fake_model.aliases
     written = {each for name in written for each in aliases.get(name, [name])} | lessons.contested
     session.watcher.checkpoints.learn()
+    modules.learn_from_assignments()
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_shared_arrays(trace, written)

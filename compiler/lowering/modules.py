@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.graph.primitives import set_buffer
 from stagecut.compiler.lowering.alike import Likeness
@@ -47,7 +48,7 @@ from stagecut.compiler.private.modules import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
-from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.python_state.names import ASSIGNS, where_used
 from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
@@ -215,11 +216,31 @@ class ModuleRecorder:
             trace.forbid_reuse()
             self._assigned.add(full)
             trace.written_names.append(full)
+            trace.scribe.script.assigned.append((trace.scribe.current, path, name, trace.scribe.role(value)))
             # Later writes to the value are writes to the buffer.
             if (key := storage_id(value)) not in trace.state_storages and value.layout == torch.strided:
                 trace.state_storages[key], self._adopted[key] = full, value.untyped_storage()
             details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
             trace.emit("call_function", set_buffer, (full, trace.node_for(value)), {}, details)
+
+    def learn_from_assignments(self) -> None:
+        """A graph and a rehearsal know a buffer by its name, and not by who else holds the tensor."""
+        trace, fake_model, script = self.trace, self.fake_model, self.trace.scribe.script
+        for full in sorted(self._assigned):
+            path, _, name = full.rpartition(".")
+            value, old = buffers_of(fake_model.modules[path])[name], fake_model.state[full]
+            key = storage_id(value) if isinstance(value, torch.Tensor) else None
+            if (other := trace.state_storages.get(key or 0, full)) != full and key in trace.written_state:
+                cause = f"it makes {full} and {other} one tensor, and writes to that"
+                where = where_used(dict(script.functions), {name})
+                script.lessons.whole.setdefault("", Reason.of(f"{cause} ({where})", "Assign a `.clone()`."))
+            for line in script.calls():
+                for change in (
+                    each for each in line.call.changes if each.holds(functools.partial(operator.is_, old))
+                ):
+                    where = line.call.where(change.names)
+                    cause = f"it keeps the buffer {full}, which it then replaces ({where})"
+                    script.lessons.whole.setdefault(line.path, Reason.of(cause, "Keep a `.clone()`."))
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace
@@ -314,6 +335,14 @@ class ModuleRecorder:
     def _finish(self, number: int, layout: Any, ending: Ending, line: Line, needs_graph: bool = False) -> Any:
         if ending.frame.opaque:
             self.opaque[line.target] = ending.frame.opaque
+        effects, scribe = ending.details.effects, self.trace.scribe
+        # Outside the cache's scope it runs for each use, which shows only if it draws or changes something.
+        if (
+            scribe.caching
+            and (effects.random or effects.state)
+            and "parametrizations" in line.target.split(".")
+        ):
+            scribe.lessons.whole.setdefault(*scribe.caching)
         self.calls.emit("call_module", line.target, layout, ending, needs_graph, line)
         for index, tensor in enumerate(tensors_in(ending.result)):
             self.trace.tracked(tensor).returned_by.append((number, index))

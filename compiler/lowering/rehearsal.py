@@ -7,6 +7,7 @@ Python got its values from. What the Python changes on the way, such as a counte
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -28,7 +29,7 @@ from stagecut.compiler.lowering.comparison import Comparison
 from stagecut.compiler.lowering.hooks import hooks_cued
 from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.outcome import Outcome
-from stagecut.compiler.lowering.scopes import scope_of
+from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
 from stagecut.compiler.lowering.script import RESULT, Line, Script, modes
 from stagecut.compiler.lowering.stand_ins import StandIns
 from stagecut.compiler.lowering.trace import source_line
@@ -38,7 +39,7 @@ from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CALL, CONVERT, hooked_forward
-from stagecut.compiler.private.watched import ENTER_NO_GRAD, REENTRANT_CHECKPOINT
+from stagecut.compiler.private.watched import CHECKPOINT, ENTER_NO_GRAD, REENTRANT_CHECKPOINT
 from stagecut.compiler.python_state.contents import Cache
 from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
@@ -76,6 +77,7 @@ class Rehearsal(TorchFunctionMode):
         #: How many of the calls in progress will run again by themselves, and what they have changed.
         self._borrowing = 0
         self._borrowed: list[Change] = []
+        self._checkpoint_calls: Counter[Line | None] = Counter()
         self._applying: list[tuple[FrameType, Line]] = []
 
     def run(self, objective: Objective, microbatch: Any) -> Outcome:
@@ -195,6 +197,13 @@ class Rehearsal(TorchFunctionMode):
                 self._differ_unless_borrowed(scope)
             if frame.f_code is _APPLY:
                 self._apply(frame)
+            elif frame.f_code is CHECKPOINT:
+                self._checkpoint_calls[self._current] += 1
+                if self._checkpoint_calls[self._current] > self._script.checkpoint_calls[self._current]:
+                    self._differ_unless_borrowed(f"the code has begun to call checkpoint ({source_line()})")
+        elif event == "c_call" and not self._borrowing:
+            if effect := effect_of_built_in(frame, result, self._script.authors, self._journal.knows):
+                self._stop(effect)  # Before it seeds anything.
         elif event == "return" and not (self._applying and self._applying[-1][0] is frame):
             self._journal.returned(frame, result)
             if frame.f_code is ENTER_NO_GRAD and frame.f_back and frame.f_back.f_code is REENTRANT_CHECKPOINT:
@@ -330,7 +339,10 @@ class Rehearsal(TorchFunctionMode):
             change.undo()
         self._note_new(self._borrowed)
         self._borrowed.clear()
-        for change in self._journal.changes():
+        changes = self._journal.changes()
+        if self._watched:
+            self._comparison.match_buffers(list(filter(self._journal.is_buffer, changes)))
+        for change in changes:
             if self._is_the_graphs(change) or not self._watched:
                 change.undo()
             else:

@@ -1,16 +1,22 @@
 """Notices when the user's code changes how the calls after it behave, in a way that no graph can hold."""
 
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
-from torch.autograd.graph import saved_tensors_hooks
+import torch
+from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.private.dispatch import TorchDispatchMode
 from stagecut.compiler.private.watched import scope_entered
 from stagecut.compiler.python_state.authors import Authors
 
 #: What lies between the user's line and the scope. Another library opens one for ends of its own.
 _ON_THE_WAY = ("torch._functorch", "torch.autograd", "contextlib", "collections.abc", "unittest.mock")
+_GENERATOR_METHODS = dict.fromkeys(("manual_seed", "seed", "set_state", "set_offset"), "sets")
+_GENERATOR_METHODS |= dict.fromkeys(("get_state", "clone_state", "get_offset"), "reads")
 
 
 def scope_of(frame: FrameType, authors: Authors) -> str | None:
@@ -29,3 +35,27 @@ def scope_of(frame: FrameType, authors: Authors) -> str | None:
             return None
         caller = caller.f_back
     return f"it {what} ({caller.f_code.co_filename}:{caller.f_lineno})" if caller else None
+
+
+def effect_of_built_in(
+    frame: Any, function: Any, authors: Authors, is_in_use: Callable[[Any], bool]
+) -> str | None:
+    """The same, for a built-in method that the frame calls.
+
+    A graph draws later than the Python runs, so only a new generator's state can be used apart from it.
+    """
+    owner = getattr(function, "__self__", None)
+    if type(owner) is torch.Generator:
+        what = _GENERATOR_METHODS.get(function.__name__)
+        is_default = owner is torch.default_generator or owner in torch.cuda.default_generators
+        if not (what and (is_default or is_in_use(owner))):
+            return None
+        while frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
+            frame = frame.f_back
+        # `checkpoint` reads the state for itself.
+        if what == "sets" or authors.is_own(frame.f_globals.get("__name__")):
+            return f"it {what} the state of a generator that is in use ({source_line()})"
+    is_hook = isinstance(owner, Node) and function.__name__ in ("register_hook", "register_prehook")
+    if is_hook and authors.is_own(frame.f_globals.get("__name__")):
+        return f"it sets a hook on a grad_fn ({source_line()})"
+    return None

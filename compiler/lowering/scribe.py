@@ -83,6 +83,8 @@ class Scribe:
         #: What to run as each call ends, and the sets that collect the user's functions as they run.
         self.on_leaving: dict[Line, list[Callable[[], None]]] = defaultdict(list)
         self.listeners: list[set[types.CodeType]] = []
+        #: The module that has entered `parametrize.cached`, and why it may have to stay whole.
+        self.caching: tuple[str, str] | None = None
         #: The module or function call in progress.
         self.current: Line | None = None
 

@@ -260,6 +260,10 @@ class Script:
     filled: set[Role] = field(default_factory=set)
     #: Whether it uses a reentrant checkpoint, which has a backward pass of its own.
     reenters: bool = False
+    #: Each assignment of a buffer: the call that makes it, the module's path, the name and the value.
+    assigned: list[tuple[Line, str, str, Role]] = field(default_factory=list)
+    #: How often each call itself calls `checkpoint`.
+    checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
     #: Whether it has code that changes state which it was not seen to change.

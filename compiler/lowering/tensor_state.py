@@ -74,7 +74,11 @@ class TensorState:
             _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
         if name == "as_strided" and _has_gaps(inputs[0]):
             _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")
-        is_activation = name == "data" and storage_id(result) not in self._trace.state_storages
+        is_activation = (
+            name == "data"
+            and inputs[0].requires_grad
+            and storage_id(result) not in self._trace.state_storages
+        )
         if is_activation and result.layout == torch.strided and self._is_used(inputs[0]):
             self._unversioned[storage_id(result)] = result.untyped_storage()
         for tensor in inputs if written & self._unversioned.keys() else ():

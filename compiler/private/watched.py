@@ -52,6 +52,7 @@ def converted_module(frame: FrameType) -> nn.Module:
     return frame.f_locals["self"]
 
 
+CACHES_WEIGHTS = "caches parametrized weights"
 _MAKES_ERRORS = "turns warnings into errors"
 #: What changes how the calls inside it behave, by module and function. A graph cannot hold these.
 SCOPES = {
@@ -63,7 +64,7 @@ SCOPES = {
     ("torch._functorch.vmap", "vmap_impl"): "calls vmap",
     ("torch._functorch.eager_transforms", "jvp"): "calls a torch.func transform",
     ("torch._functorch.eager_transforms", "grad_increment_nesting"): "calls a torch.func transform",
-    ("torch.nn.utils.parametrize", "cached"): "caches parametrized weights",
+    ("torch.nn.utils.parametrize", "cached"): CACHES_WEIGHTS,
     ("warnings", "simplefilter"): _MAKES_ERRORS,
     ("warnings", "filterwarnings"): _MAKES_ERRORS,
     ("numpy._core._ufunc_config", "errstate.__init__"): _MAKES_ERRORS,

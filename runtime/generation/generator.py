@@ -170,7 +170,7 @@ class Generator:
         owned = {
             path for part in self._parts if part.module is not None for path in skeleton.subtree(part.path)
         }
-        for name, buffer in self._model.named_buffers():
+        for name, buffer in self._model.named_buffers(remove_duplicate=False):
             if name.rpartition(".")[0] not in owned and name in stages and buffer.layout == torch.strided:
                 broadcast(buffer, self._mesh.rank_of(stages[name]), self._mesh.pipeline_group)
 

@@ -3,6 +3,8 @@
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.holders import identical
@@ -26,11 +28,17 @@ class LibrarySettings:
             if line.parent and line.parent.call.entered and any(each.call.names for each in line.outward())
         ]
         self._attributes = {path: vars(script.modules[path]) for path in chain.from_iterable(self._subtrees)}
-        self._before = {path: dict(each) for path, each in self._attributes.items()}
+        self._before = {
+            path: {name: each.copy() if type(each) is list else each for name, each in own.items()}
+            for path, own in self._attributes.items()
+        }
+        self._lists = [
+            each for own in self._attributes.values() for each in own.values() if type(each) is list
+        ]
         self._values = self._read()
 
     def _read(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._attributes.values())))
+        return list(chain(*map(dict.values, self._attributes.values()), *self._lists))
 
     def problem(self) -> str | None:
         """Why the model must be lowered again. Rehearsals then go into that module."""
@@ -39,7 +47,7 @@ class LibrarySettings:
         for path, now in self._attributes.items():
             for name, old in self._before[path].items():
                 new = now.get(name)
-                is_rate = type(old) is type(new) is float and name not in _SHAPING_FLOATS
+                is_rate = isinstance(old, float) and isinstance(new, float) and name not in _SHAPING_FLOATS
                 if (
                     name != "training"
                     and not is_rate
@@ -56,4 +64,4 @@ class LibrarySettings:
 def _is_setting(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_setting, value))
-    return isinstance(value, int | float | str | None)
+    return isinstance(value, int | float | str | np.number | None)

@@ -13,6 +13,7 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.model.placement import Placement
+from stagecut.compiler.private.modules import buffers_of, non_persistent_of
 from stagecut.compiler.private.tensors import foreach_mul_, foreach_norm, sparse_values
 from stagecut.compiler.structure import map_tensors
 from stagecut.runtime.job.agreement import any_rank, gather_objects
@@ -109,12 +110,14 @@ def full_state_dict(
         for n, whole in _assemble(model, placement, parts, shards, mesh).items()
     }
     state = model.state_dict(keep_vars=True)
-    saved = {id(value) for value in state.values()}
-    for name, buffer in model.named_buffers():
-        if id(buffer) in saved:
-            wholes[id(buffer)] = agreed_buffer(
-                name, buffer, placement, mesh, placement.first_replica_of(name)
-            )
+    # By name, since `forward` may have made two of them one tensor on its own rank.
+    for path, module in model.named_modules():
+        for key, buffer in buffers_of(module).items():
+            if buffer is not None and key not in non_persistent_of(module):
+                name = join_path(path, key)
+                wholes[id(buffer)] = agreed_buffer(
+                    name, buffer, placement, mesh, placement.first_replica_of(name)
+                )
     for path, stages in placement.extra_state_stages.items():
         if not mesh.alone and (key := join_path(path, "_extra_state")) in state:
             source = mesh.first_rank_of(stages[0], placement.first_replica_of(path))

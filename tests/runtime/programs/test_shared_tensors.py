@@ -226,7 +226,40 @@ def default_device():
     return Case(net(run))
 
 
+def two_buffers_with_one_tensor():
+    def run(self, x, odd):
+        self.latest = self.best = x.detach().mean(0)
+        return Stack.run(self, x)
+
+    return counting(run, latest=torch.zeros(WIDTH), best=torch.zeros(WIDTH))
+
+
+def sizes_of_a_librarys_layer():
+    def run(self, x):
+        pooled = self.pool(x[:, None, None])
+        return Stack.run(self, x + pooled.sum((1, 2, 3))[:, None] / pooled.shape[-1])
+
+    model = net(run, pool=nn.AdaptiveAvgPool2d([1, np.int64(2)]))
+    return Case(
+        model, edit=lambda step: model.pool.output_size.__setitem__(1, np.int64(2 + step)), lowerings=6
+    )
+
+
+def assignment_without_a_call():
+    def run(self, x, odd):
+        x = Stack.run(self, x) - self.centre
+        mean = x.detach().mean(0)
+        if self.calls % 3 == 2:
+            self.centre = mean
+        return x
+
+    return counting(run, centre=torch.zeros(WIDTH))
+
+
 RIGHT = [
+    assignment_without_a_call,
+    two_buffers_with_one_tensor,
+    sizes_of_a_librarys_layer,
     default_device,
     loop_that_reads_a_kept_tensor,
     write_through_data_after_a_use,
@@ -475,9 +508,49 @@ def late_read_of_a_gradient():
     return Case(net(block=block))
 
 
+def buffer_reset_to_another():
+    def run(self, x, odd):
+        if not odd:
+            self.state = self.first
+        return Stack.run(self, x * self.state.add_(0.1).clone())
+
+    return counting(run, first=torch.ones(WIDTH), state=torch.ones(WIDTH))
+
+
+def history_of_a_buffer():
+    def run(self, x, odd):
+        self.kept.append(self.centre)
+        self.centre = x.detach().mean(0)
+        return Stack.run(self, x)
+
+    return counting(run, centre=torch.zeros(WIDTH))
+
+
+def checkpoint_that_begins_late():
+    def run(self, x):
+        x = Stack.run(self, x)
+        return x + (checkpoint(self.norm, x, use_reentrant=False) if self.saves else self.norm(x))
+
+    model = net(run, norm=nn.BatchNorm1d(WIDTH, eps=0.1), saves=False)
+    return Case(model, edit=lambda step: setattr(model, "saves", step > 0))
+
+
+def seeding_that_begins_late():
+    def run(self, x, odd):
+        if self.calls > 2:
+            self.noise.manual_seed(7)
+        return Stack.run(self, x + torch.rand(x.shape, generator=self.noise))
+
+    return counting(run)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (buffer_reset_to_another, f"makes state and first one tensor, and writes to that .*{HERE}"),
+        (history_of_a_buffer, f"keeps the buffer centre, which it then replaces .*{HERE}"),
+        (checkpoint_that_begins_late, f"a second time .*{HERE}"),
+        (seeding_that_begins_late, f"sets the state of a generator .*{HERE}"),
         (checkpoint_before_an_update, f"reads another centre .*{HERE}"),
         (checkpoint_of_a_growing_list, f"reads another list as its argument .*{HERE}"),
         (cached_parametrizations, f"caches parametrized weights .*{HERE}"),
