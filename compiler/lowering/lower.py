@@ -104,7 +104,7 @@ class Session:
             setting.device,
             setting.dtypes,
             lambda: self.trace.forbid_reuse(),
-            lambda *assignment: self.modules.buffer_set(*assignment),
+            lambda *assignment: self.modules.assignments.record(*assignment),
         )
         self.trace: Trace = Trace(self.fake_model, batch, setting.priced_for, setting.whole, setting.lessons)
         self.calls = CallRecorder(self.trace)
@@ -212,7 +212,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     aliases = session.fake_model.aliases
     written = {each for name in written for each in aliases.get(name, [name])} | lessons.contested
     session.watcher.checkpoints.learn()
-    modules.learn_from_assignments()
+    modules.assignments.learn()
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_shared_arrays(trace, written)

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.errors import Reason
-from stagecut.compiler.graph.nodes import Effects, NodeInfo, Origin, join_path, moved_info
-from stagecut.compiler.graph.primitives import set_buffer
+from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
+from stagecut.compiler.lowering.buffer_assignments import BufferAssignments
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
@@ -38,7 +37,6 @@ from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.precision import cast_arguments
-from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import (
     CALL,
     backward_hooks,
@@ -48,7 +46,7 @@ from stagecut.compiler.private.modules import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
-from stagecut.compiler.python_state.names import ASSIGNS, where_used
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
@@ -80,9 +78,7 @@ class ModuleRecorder:
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
         self._untagged = self.fake_model.fake((), torch.float32)
-        #: The buffers that the graph assigns.
-        self._assigned: set[str] = set()
-        self._adopted: dict[int, torch.UntypedStorage] = {}
+        self.assignments = BufferAssignments(self.trace)
         #: The kind of each confirmed MoE layer, by the class of its caller.
         self.expert_kinds: dict[type, str] = {}
         #: The innermost call that raised.
@@ -95,11 +91,7 @@ class ModuleRecorder:
 
     def restart(self) -> None:
         self._recordings.clear()
-        while self._adopted:
-            del self.trace.state_storages[self._adopted.popitem()[0]]
-        for full in self._assigned:
-            path, _, name = full.rpartition(".")
-            dict.__setitem__(buffers_of(self.fake_model.modules[path]), name, self.fake_model.state[full])
+        self.assignments.restart()
         #: The modules that could not be recorded, with the reason.
         self.opaque: dict[str, str] = {}
         self._attributes = {path: attribute_ids(module) for path, module in self.fake_model.modules.items()}
@@ -198,49 +190,6 @@ class ModuleRecorder:
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
-
-    def buffer_set(self, path: str, name: str, value: Any) -> None:
-        """The graph does the same, if the buffer keeps its shape. Only a module itself can do more."""
-        trace, full = self.trace, join_path(path, name)
-        if trace.running_for_real or trace.scribe.current is None:
-            return
-        with trace.paused():
-            old = self.fake_model.state.get(full)
-            trace.scribe.script.written.add(name)
-            if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
-                trace.frame.give_up(f"it changes the buffer {full} ({source_line()})")
-                return
-            if full in self._assigned and value is old and trace.frame not in trace.tracked(old).nodes:
-                # The graph would read the buffer by its name, and so find what was put there meanwhile.
-                trace.frame.give_up(f"it puts the buffer {full} back ({source_line()})")
-            trace.forbid_reuse()
-            self._assigned.add(full)
-            trace.written_names.append(full)
-            trace.scribe.script.assigned.append((trace.scribe.current, path, name, trace.scribe.role(value)))
-            # Later writes to the value are writes to the buffer.
-            if (key := storage_id(value)) not in trace.state_storages and value.layout == torch.strided:
-                trace.state_storages[key], self._adopted[key] = full, value.untyped_storage()
-            details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
-            trace.emit("call_function", set_buffer, (full, trace.node_for(value)), {}, details)
-
-    def learn_from_assignments(self) -> None:
-        """A graph and a rehearsal know a buffer by its name, and not by who else holds the tensor."""
-        trace, fake_model, script = self.trace, self.fake_model, self.trace.scribe.script
-        for full in sorted(self._assigned):
-            path, _, name = full.rpartition(".")
-            value, old = buffers_of(fake_model.modules[path])[name], fake_model.state[full]
-            key = storage_id(value) if isinstance(value, torch.Tensor) else None
-            if (other := trace.state_storages.get(key or 0, full)) != full and key in trace.written_state:
-                cause = f"it makes {full} and {other} one tensor, and writes to that"
-                where = where_used(dict(script.functions), {name})
-                script.lessons.whole.setdefault("", Reason.of(f"{cause} ({where})", "Assign a `.clone()`."))
-            for line in script.calls():
-                for change in (
-                    each for each in line.call.changes if each.holds(functools.partial(operator.is_, old))
-                ):
-                    where = line.call.where(change.names)
-                    cause = f"it keeps the buffer {full}, which it then replaces ({where})"
-                    script.lessons.whole.setdefault(line.path, Reason.of(cause, "Keep a `.clone()`."))
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace
