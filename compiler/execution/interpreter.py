@@ -165,7 +165,7 @@ class _Binder:
             function = overridden(self.body(node, recompute), node, self.environment)
             arguments = (tensor_inputs(node), {})
         elif call:
-            function = call_leaf(self.environment, node, used_items(node, self.present))
+            function = call_leaf(self.environment, node, used_items(node, self.present), self.nested)
             if call.line and call.line.target == LOSS and self.weights and self.weights[0].gathers:
                 function = functools.partial(without_weights, model, function)
         else:

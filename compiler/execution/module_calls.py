@@ -26,8 +26,11 @@ from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
 
 
-def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Callable[..., Any]:
-    """`items` are the parts of a flat result that someone uses; other side values come back as None."""
+def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: bool) -> Callable[..., Any]:
+    """`items` are the parts of a flat result that someone uses; other side values come back as None.
+
+    If `nested`, the node is in the body of another call.
+    """
     model, call, expected = environment.model, info(node).call, specs(node)
     assert call is not None
     # What a subclass's own __call__ does around this was recorded in the caller.
@@ -45,7 +48,12 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
-    if call.line and node.op == "call_module" and "grad" in call.line.call.all_names and _is_cut(node):
+    if (
+        call.line
+        and node.op == "call_module"
+        and "grad" in call.line.call.all_names
+        and (nested or any(info(each).piece for each in node.graph.nodes))
+    ):
         callee = functools.partial(without_gradients, call.line, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
@@ -103,10 +111,6 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int]) -> Calla
         )
 
     return run
-
-
-def _is_cut(node: fx.Node) -> bool:
-    return any(info(each).piece for each in node.graph.nodes)
 
 
 def overridden(function: Callable[..., Any], node: fx.Node, environment: Environment) -> Callable[..., Any]:

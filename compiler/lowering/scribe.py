@@ -25,7 +25,7 @@ from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.holders import LibraryAttribute
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import (
-    asks_for_class,
+    asked_for_class,
     compared_by_identity,
     first_argument,
     may_compare_results,
@@ -99,14 +99,22 @@ class Scribe:
             line.call.names |= names
             line.call.functions[frame.f_code] = frame.f_globals
             if self.script.authors.is_own(frame.f_globals.get("__name__")):
-                self._entering_own(frame.f_code, line)
+                self._entering_own(frame, line)
 
-    def _entering_own(self, code: types.CodeType, line: Line) -> None:
+    def _entering_own(self, frame: types.FrameType, line: Line) -> None:
         for functions in self.listeners:
-            functions.add(code)
-        if may_compare_results(code):
+            functions.add(frame.f_code)
+        if may_compare_results(frame.f_code):
             self.lessons.comparing.add(line.path)
-        if asks_for_class(code):
+        self._note_class_tests(frame)
+
+    def _note_class_tests(self, frame: types.FrameType) -> None:
+        """As it begins and as it ends, since the variable may have a tensor at only one of the two."""
+        code = frame.f_code
+        if any(
+            each is None or isinstance(frame.f_locals.get(each), torch.Tensor)
+            for each in asked_for_class(code)
+        ):
             cause = f"it asks for a tensor's exact class ({code.co_filename}:{code.co_firstlineno})"
             self._trace.frame.give_up(Reason.of(cause, "Ask with isinstance(x, torch.Tensor)."))
             self._trace.frame.guesses += 1
@@ -115,6 +123,7 @@ class Scribe:
         """A Python function is about to return."""
         self.journal.returned(frame, result)
         if self.current and self.journal.is_users(frame.f_code):
+            self._note_class_tests(frame)
             for names in compared_by_identity(frame.f_code):
                 if all(isinstance(frame.f_locals.get(each), torch.Tensor) for each in names):
                     self.lessons.comparing.add(self.current.path)

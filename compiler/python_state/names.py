@@ -25,7 +25,7 @@ def names_used(code: CodeType) -> frozenset[str]:
     texts = [
         each for text in constants if type(text) is str for each in text.split(".") if each.isidentifier()
     ]
-    stores = [each for each in dis.get_instructions(code) if each.opname in _STORES]
+    stores = [each for each in _steps(code) if each.opname in _STORES]
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
     return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
@@ -70,19 +70,32 @@ def branches(code: CodeType) -> bool:
 def acts(code: CodeType) -> bool:
     """Whether it may write to a tensor or to an argument, set a hook or draw."""
     steps, arguments = _steps(code), code.co_varnames[: code.co_argcount]
-    first_loads = {_start(each): each for each in reversed(steps) if _is_load(each)}
+    # A variable that begins as a constant or a new container has nothing of the caller's.
+    own = {"self"} | {
+        store.argval
+        for before, store in itertools.pairwise(steps)
+        if store.opname == "STORE_FAST" and before.opname.startswith(("BUILD", "LOAD_CONST"))
+        if store.argval not in arguments
+    }
     for step in steps:
-        subject = first_loads.get(_start(step))
-        is_local = subject is not None and "FAST" in subject.opname and subject.argval != "self"
-        if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and is_local:
+        is_given = (subject := _variable_at(step, steps)) is not None and subject not in own
+        is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        if is_given and (is_in_place or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")):
             return True
-        if step.opname == "BINARY_OP" and step.argrepr.endswith("=") and is_local:
-            return True
-        if _is_method(step) and step.argval in _CHANGES and is_local and subject.argval in arguments:  # type: ignore[union-attr]
+        if _is_method(step) and step.argval in _CHANGES and is_given and subject in arguments:
             return True
         if _is_method(step) and step.argval.endswith("_") and not step.argval.endswith("__"):
             return True
     return ASSIGNS + "data" in names_used(code) or not _ACTS.isdisjoint(code.co_names)
+
+
+def _variable_at(step: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
+    """The local variable that its expression begins with, if any."""
+    line = [each for each in steps if _start(each)[0] == _start(step)[0] and each.opname.startswith("LOAD")]
+    if first := next((each for each in line if _start(each) == _start(step)), None):
+        return next(iter(_variables(first)), None) if "FAST" in first.opname else None
+    # From Python 3.13 on two loads may be fused, and the second has no position.
+    return next((each.argval[1] for each in line if len(_variables(each)) == 2), None)
 
 
 def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
@@ -195,15 +208,24 @@ def may_compare_results(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def asks_for_class(code: CodeType) -> bool:
-    """As `type(x) is torch.Tensor` does, which a tensor without values answers otherwise."""
-    exact = any(
-        _is_load(before)
-        and before.argval in ("Tensor", "Parameter")
-        and step.opname in ("IS_OP", "COMPARE_OP")
-        for before, step in itertools.pairwise(_steps(code))
-    )
-    return exact or ("isinstance" in code.co_names and any(map(_LEGACY_CLASS.fullmatch, code.co_names)))
+def asked_for_class(code: CodeType) -> tuple[str | None, ...]:
+    """The variable in each `type(x) is torch.Tensor` and the like, or None for another expression.
+
+    A tensor without values gives another answer.
+    """
+    steps, found = _steps(code), []
+    for place, (step, after) in enumerate(itertools.pairwise(steps)):
+        name = step.argval if _is_load(step) else ""
+        is_exact = name in ("Tensor", "Parameter") and after.opname in ("IS_OP", "COMPARE_OP")
+        is_argument = after.opname == "BUILD_TUPLE" or ("CALL" in after.opname and after.arg == 2)
+        if is_exact or (is_argument and _LEGACY_CLASS.fullmatch(name)):
+            asks = [at for at in range(place) if steps[at].argval in ("type", "isinstance")]
+            subject = steps[asks[-1] + 1 :][:2] if asks else []
+            is_variable = bool(subject) and _variables(subject[0]) and "ATTR" not in subject[1].opname
+            found.append(
+                _variables(subject[0])[0] if is_variable and "CONST" not in subject[1].opname else None
+            )
+    return tuple(found)
 
 
 def _variables(step: dis.Instruction) -> tuple[str, ...]:
@@ -261,6 +283,7 @@ def first_argument(frame: FrameType) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def _steps(code: CodeType) -> list[dis.Instruction]:
     steps = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    steps = [each._replace(opname="STORE_SUBSCR") if each.opname == "STORE_SLICE" else each for each in steps]
     if code.co_name == "<lambda>" and steps[-1].opname == "RETURN_VALUE" and "CALL" in steps[-2].opname:
         # What `lambda x: log.append(x)` returns says nothing, so it counts as a statement.
         called = [each.argval for each in steps if _is_load(each) and _start(each) == _start(steps[-2])]

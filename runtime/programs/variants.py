@@ -187,5 +187,8 @@ def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
         return False
     names = {join_path(path, key) for path, key, _ in tensors_of(script.modules)}
     is_written = any(name in names or name.startswith("<tensor") for name in state)
-    is_written = is_written or (any("<kept " in name for name in state) and bool(names))
+    is_written = is_written or (
+        any("<kept " in name for name in state)
+        and any(each.rpartition(".")[2] in script.written for each in names)
+    )
     return is_written or bool(has_unseen_code and (names or any(map(buffers_of, script.modules.values()))))

@@ -256,7 +256,26 @@ def assignment_without_a_call():
     return counting(run, centre=torch.zeros(WIDTH))
 
 
+def code_that_only_looks_suspect():
+    def hook(module, arguments, result):
+        found = {}
+        total = 0
+        for each in [result] if isinstance(result, torch.Tensor) else result:
+            total += each.item()
+        found["total"] = total
+        log.append(found)
+
+    def run(self, x, scale=2.0):
+        gain = scale if type(scale) is torch.Tensor else torch.FloatTensor([scale])
+        return Stack.run(self, x if isinstance(x, tuple) else x * gain)
+
+    model, log = net(run), []
+    model.register_forward_hook(hook)
+    return Case(model, state=lambda: log, lowerings=3)
+
+
 RIGHT = [
+    code_that_only_looks_suspect,
     assignment_without_a_call,
     two_buffers_with_one_tensor,
     sizes_of_a_librarys_layer,
