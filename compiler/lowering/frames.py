@@ -66,4 +66,6 @@ class Tracked:
     unreachable: str | None = None
     #: It requires a gradient only because a branch on values might give it one.
     may_not_train: bool = False
+    #: Its age when the user's code last used it, and that call.
+    last_seen: tuple[tuple[int, int], Frame] | None = None
     role: Role | None = None

@@ -102,6 +102,8 @@ class ModuleRecorder:
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
             self._note_tags(scribe.current, trace.frame, inputs)
+            for tensor in inputs if not trace.running_for_real else ():
+                trace.note_unseen_writes(tensor)
             number = len(self._called)
             self._called.append(path)
             # A module that someone else has just set an attribute on would run differently by itself.

@@ -15,7 +15,7 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
-from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.journal import SETS_SHARED, Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import (
     ASSIGNS,
@@ -47,7 +47,8 @@ class Reach:
             self._journal.expect_with_nested(code, space)
         for root in roots:
             self._journal.watch(root, "root")
-        self._journal.watch_all_shared()
+        if not self.names.isdisjoint(SETS_SHARED):
+            self._journal.watch_all_shared()
 
     @classmethod
     def of(cls, line: Line, script: Script) -> "Reach":

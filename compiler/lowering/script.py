@@ -262,6 +262,8 @@ class Script:
     reenters: bool = False
     #: Each assignment of a buffer: the call that makes it, the module's path, the name and the value.
     assigned: list[tuple[Line, str, str, Role]] = field(default_factory=list)
+    #: The places in the batch of the tensors that it would treat otherwise if they had gaps, with a line.
+    must_be_dense: dict[int, str] = field(default_factory=dict)
     #: How often each call itself calls `checkpoint`.
     checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.

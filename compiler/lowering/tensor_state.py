@@ -36,6 +36,8 @@ class TensorState:
         self._borrowed: dict[int, tuple[Any, int]] = {}
         #: The storages of used activations that the code has taken the `.data` of.
         self._unversioned: dict[int, Any] = {}
+        #: The batch's tensors that a call has viewed and would have copied if they had gaps, with their ages.
+        self._reshaped: dict[Tracked, tuple[int, int]] = {}
         #: Each storage of a slice or of a copy that only its gaps caused, with such slices.
         self._copied: dict[int, tuple[Any, list[Tracked]]] = {}
 
@@ -44,6 +46,12 @@ class TensorState:
         for tensor in inputs if self._lent else ():
             if (lent := self._lent.get(storage_id(tensor))) and lent[1].tobytes() != lent[2]:
                 self._shares_memory(*lent[3:])
+        for tensor in inputs if not trace.running_for_real else ():
+            self._check_use(line, tensor)
+        # Code that goes on to make it contiguous computes the same either way.
+        own = line.parent.call.names if line.parent and name == "is_contiguous" else ()
+        if name in own and "contiguous" not in own and line.inputs[0] in (batch := trace.scribe.script.batch):
+            trace.scribe.script.must_be_dense.setdefault(batch.index(line.inputs[0]), line.site[1])
         if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
         is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
@@ -70,6 +78,10 @@ class TensorState:
         self._writes(line, written)
         if name in _MAY_COPY and inputs and isinstance(result, torch.Tensor):
             self._note_copy(inputs[0], result)
+            if self._trace.scribe.role(inputs[0]) in self._trace.scribe.script.batch:
+                self._reshaped.setdefault(self._trace.tracked(inputs[0]), self._trace.age(inputs[0]))
+        for each in (*inputs, *tensors_in(result)) if line.parent and line.parent.call.names else ():
+            self._trace.tracked(each).last_seen = self._trace.age(each), self._trace.frame
         for key in written & self._copied.keys():
             _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
         if name == "as_strided" and _has_gaps(inputs[0]):
@@ -113,6 +125,14 @@ class TensorState:
         for key in written & self._borrowed.keys():
             if _has_array_at(self._borrowed[key][1], self._trace.scribe.journal):
                 self._shares_memory(self._trace.frame, line)
+
+    def _check_use(self, line: Line, tensor: torch.Tensor) -> None:
+        trace = self._trace
+        tracked = trace.tracked(tensor)
+        if tracked in self._reshaped and self._reshaped[tracked] != trace.age(tensor) and tracked.role:
+            script = trace.scribe.script
+            script.must_be_dense.setdefault(script.batch.index(tracked.role), line.site[1])
+        trace.note_unseen_writes(tensor)
 
     def _is_used(self, tensor: torch.Tensor) -> bool:
         node = self._trace.tracked(tensor).nodes.get(self._trace.frame)

@@ -233,6 +233,13 @@ class Trace:
         """A write through `.data` leaves the version as it is."""
         return version_of(tensor), self.writes[storage_id(tensor)]
 
+    def note_unseen_writes(self, tensor: torch.Tensor) -> None:
+        """Only this thread's calls are recorded."""
+        if seen := self.tracked(tensor).last_seen:
+            (version, writes), frame = seen
+            if self.age(tensor)[0] != version and self.age(tensor)[1] == writes:
+                frame.give_up(f"another thread writes to one of its tensors ({self.own_line()})")
+
     @property
     def keeps_identity(self) -> bool:
         """Whether a call that hands back its input must be seen to, since the code may ask with `is`."""

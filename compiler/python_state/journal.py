@@ -6,6 +6,7 @@ a shallow copy of what it finds.
 """
 
 import logging
+import os
 import random
 import sys
 import types
@@ -30,7 +31,7 @@ from stagecut.compiler.python_state.profiling import unwatched
 from stagecut.compiler.python_state.signals import handles_signal
 from stagecut.compiler.python_state.walk import CONTAINERS, IMMUTABLE, SMALL, TORCH_KEEPS, Walk
 
-_SETS_SHARED = ("set", "clear", "setvalue")
+SETS_SHARED = ("set", "clear", "setvalue")
 _NO_NAMES: frozenset[str] = frozenset()
 
 
@@ -62,7 +63,7 @@ class Journal(Walk):
         if self._handler:
             return _NO_NAMES
         code = frame.f_code
-        if self._shared and code.co_name in _SETS_SHARED:
+        if self._shared and code.co_name in SETS_SHARED:
             self._watch_shared(frame.f_locals.get("self"))
         if self._homes and code.co_argcount and package_of(frame.f_globals.get("__name__")) in self._homes:
             self._library_method(frame.f_locals.get("self"), code.co_names)
@@ -276,9 +277,13 @@ class Journal(Walk):
         return ahead.take(*default) if ahead else real(iterator, *default)
 
     def watch_all_shared(self) -> None:
-        """For code that has not run, if it may set what threads share."""
-        for key in list(self._shared) if not self.named.isdisjoint(_SETS_SHARED) else ():
+        """What other threads and processes may set too, and so is not watched by default."""
+        for key in list(self._shared):
             self._watch_shared(self._seen[key])
+
+    def watch_environment(self) -> None:
+        if names := self.named & {"environ", "getenv"}:
+            self._add(holders.Accessed(os.environ, os.environ.copy, os.environ.update), Holder).names |= names
 
     def _watch_shared(self, value: Any) -> None:
         if id(value) in self._shared and (holder := contents.shared_holder(value)):

@@ -27,7 +27,14 @@ class BlockSettings:
         self._is_read = functools.cache(
             lambda names: any(depends_on(code, names) for code, _ in script.functions)
         )
-        self._journal = script.journal(*modules) if skipped else None
+        hooks = [line for line in script.calls() if line.kind == "hook"]
+        self._in_hooks = {name for line in hooks for name in line.call.names}
+        self._journal = (
+            script.journal(*modules, *(each.call.callee for each in hooks)) if skipped or hooks else None
+        )
+        if self._journal:
+            self._journal.watch_all_shared()
+            self._journal.watch_environment()
 
     def problem(self) -> str | None:
         """Why the model must be lowered again."""
@@ -38,6 +45,8 @@ class BlockSettings:
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
             if change.is_log and not any(map(callable, values)) and not self._is_read(frozenset(names)):
                 continue
+            if names & self._in_hooks and any(map(self._is_new_code, values)):
+                return f"a hook calls another function through {min(names & self._in_hooks)}"
             if names & self._open and not self._followed:
                 self._lessons.follows_blocks = True
                 return f"{min(names & self._open)} changed, which a block reads"
@@ -45,6 +54,10 @@ class BlockSettings:
             if names & self._closed and any(_is_switch(old, each) for each in values):
                 return f"the setting {min(names & self._closed)} changed"
         return None
+
+    def _is_new_code(self, value: Any) -> bool:
+        code = getattr(value, "__code__", None)
+        return callable(value) and not any(code is each for each, _ in self._script.functions)
 
 
 def _is_switch(old: Any, new: Any) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.interpreter import runs_as_graph
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import info
@@ -178,6 +179,14 @@ class Check:
             self._computes = True
             outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
         return outcome
+
+    def require_dense(self, microbatch: Microbatch) -> None:
+        for place, source in self.script.must_be_dense.items():
+            if not microbatch.tensors[place].is_contiguous():
+                raise StagecutError(
+                    f"What the model does ({source}) depends on how a tensor of the batch lies in memory. "
+                    "This one is not contiguous, and a step has only a contiguous copy. Pass `.contiguous()`."
+                )
 
     def retry(self, microbatch: Microbatch, changes: list[Change]) -> list[Any]:
         """What the glue asks for if the calls that run themselves make these changes."""

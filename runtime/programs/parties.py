@@ -203,7 +203,9 @@ class Parties:
             name for each in unseen.values() if UNCOUNTED & each.names for name in each.names
         }
         glue = [line for line in script.calls() if self._by_themselves.isdisjoint(line.outward())]
-        self.draws = UnseenDraws(script, unseen, self._foreseen, glue)
+        self.draws = UnseenDraws(
+            script, {at: each for at, each in self._reaches.items() if at.piece >= 0}, self._foreseen, glue
+        )
         found: dict[Any, tuple[Holder, set[Party]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():

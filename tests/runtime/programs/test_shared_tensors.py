@@ -1,6 +1,7 @@
 """Lasting tensors and generators that several programs, views or stages use."""
 
 import random
+import threading
 from functools import partial
 
 import numpy as np
@@ -274,7 +275,29 @@ def code_that_only_looks_suspect():
     return Case(model, state=lambda: log, lowerings=3)
 
 
+def hook_that_gets_a_subscriber():
+    def run(self, x):
+        features.clear()
+        return Stack.run(self, x) + sum(features)
+
+    def hook(module, arguments, result):
+        for subscriber in subscribers:
+            subscriber(result)
+
+    model, features, subscribers = net(run), [], []
+    model.blocks[1].register_forward_hook(hook)
+    return Case(model, edit=lambda step: step == 1 and subscribers.append(features.append), lowerings=6)
+
+
+def blocks_that_an_event_switches():
+    event = threading.Event()
+    model = net(block=lambda self, x, result: result * random.random() if event.is_set() else result.detach())
+    return Case(model, edit=lambda step: step and event.set(), lowerings=6)
+
+
 RIGHT = [
+    hook_that_gets_a_subscriber,
+    blocks_that_an_event_switches,
     code_that_only_looks_suspect,
     assignment_without_a_call,
     two_buffers_with_one_tensor,
@@ -563,9 +586,20 @@ def seeding_that_begins_late():
     return counting(run)
 
 
+def write_by_another_thread():
+    def run(self, x):
+        factor = torch.zeros(WIDTH)
+        (thread := threading.Thread(target=factor.fill_, args=(0.5,))).start()
+        thread.join()
+        return Stack.run(self, x * factor)
+
+    return Case(net(run))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (write_by_another_thread, f"another thread writes .*{HERE}"),
         (buffer_reset_to_another, f"makes state and first one tensor, and writes to that .*{HERE}"),
         (history_of_a_buffer, f"keeps the buffer centre, which it then replaces .*{HERE}"),
         (checkpoint_that_begins_late, f"a second time .*{HERE}"),
@@ -598,6 +632,17 @@ def test_right_on_one_stage_and_refused_on_two(case, message):
     matches(case, 1, steps=2)
     with pytest.raises(sc.StagecutError, match=message):
         matches(case, 2, steps=2)
+
+
+def test_a_batch_whose_gaps_would_spare_it_is_refused():
+    def forward(self, x, y):
+        halved = y.contiguous().mul_(0.5)
+        return Stack.forward(self, x, y + halved)
+
+    pipe, (x, y) = sc.Pipeline(compiled(Case(net(forward=forward)), 1), microbatches=2), rows()
+    pipe.train_step((x, y))
+    with pytest.raises(sc.StagecutError, match=f"{HERE}.*not contiguous"):
+        pipe.train_step((x, y.repeat(1, 2)[:, :WIDTH]))
 
 
 def test_popping_from_a_set_is_refused():
