@@ -1,5 +1,6 @@
 """Checks that a leaf with branches on values or state tells its caller no more than it did in lowering."""
 
+import enum
 import operator
 import os
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.private.tensors import storage_id, version_of
+from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import Branch, Slot, flatten, layout_key, tensors_in
 
+_ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "type"}
 #: What a leaf may set for the whole process, with the names that set or read it.
 _SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
     ({"environ", "getenv"}, lambda: dict(os.environ)),
@@ -38,13 +40,17 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         for place, each in enumerate(tensor_inputs(node))
         if len(each.users) > 1 and not specs(each)[0].requires_grad and place not in info(node).effects.writes
     ]
+    # A hook on one of these would see only a part of its gradient.
+    parted = [
+        place
+        for place, each in enumerate(tensor_inputs(node))
+        if place not in info(node).effects.hooks and len({info(user).piece for user in each.users}) > 1
+    ]
     by_value = line.call.guesses and "data" in line.call.all_names
     # Anything else that it returns has made its caller a leaf, or is rehearsed.
     compares_values = bool(line.call.opaque)
     expected = _outline(line.result, compares_values)
-    dtypes = (
-        [role.dtype for role in line.results] if line.parent and "dtype" in line.parent.call.names else []
-    )
+    dtypes = [role.dtype for role in line.results] if caller & _ASK_FOR_DTYPE else []
 
     def state_of(arguments: Any) -> Any:
         tensors, layout = flatten(arguments)
@@ -54,7 +60,13 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         # A write through `.data` leaves the version as it is.
         versions += [tensors[at].sum().nan_to_num().item() for at in shared if at < len(tensors) and by_value]
         objects = [fingerprint(each, is_old, by_tensors=True) for each in leaves(layout)]
-        return layout_key(layout), objects, versions
+        hooks = [len(gradient_hooks(each) or ()) for at, each in enumerate(tensors) if at in parted]
+        return (
+            layout_key(layout),
+            objects,
+            versions,
+            hooks if "register_hook" in line.call.all_names else None,
+        )
 
     def is_old(value: Any) -> bool:
         return id(value) in old or isinstance(value, (nn.Module, *GENERATORS))
@@ -129,9 +141,8 @@ def sharing_no_memory(node: fx.Node, line: Any, callee: Callable[..., Any]) -> C
 def _outline(layout: Any, values: bool) -> Any:
     if isinstance(layout, Branch):
         parts = (*layout.items, *(each for _, each in layout.attributes))
-        return layout.keys, [_outline(each, values) for each in parts]
-    return (
-        layout is None,
-        type(layout) is Slot,
-        values and isinstance(layout, int | float | str) and repr(layout),
-    )
+        return layout.kind.__name__, layout.keys, [_outline(each, values) for each in parts]
+    if values and isinstance(layout, int | float | str | enum.Enum):
+        return repr(layout)
+    name = getattr(layout, "__name__", None) if values and callable(layout) else None
+    return layout is None, type(layout) is Slot, name

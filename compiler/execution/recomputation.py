@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.graph.nodes import NodeInfo, outside_name
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
@@ -33,11 +34,19 @@ def recomputed(
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
     names = [*effects.state, *(name for name in effects.reads if name in changing and name[0] != "<")]
     names += [name for name, _ in model.get_submodule(call.path).named_buffers(call.path)] if branches else ()
+    # An edit may switch running statistics on, and a library's layer inside a block is not lowered again.
+    for path, module in model.get_submodule(call.path).named_modules(prefix=call.path) if inside else ():
+        names += (
+            [name for name, _ in module.named_buffers(path)] if hasattr(module, "track_running_stats") else ()
+        )
     sites = [site for name in dict.fromkeys(names) if (site := _site(model, name))]
     #: What it writes to other than buffers and attributes: weights, and tensors outside the model.
     weights = [name for name in effects.state if not _site(model, name)]
     outside = {outside_name(role.outside): role.outside for line in inside for role in line.inputs}
     outside = {name: each for name, each in outside.items() if name in (*effects.state, *changing)}
+    for name, _, find in Reach.of_all([call.line], call.script).tensors() if branches and call.line else ():
+        if name.startswith("<") and type(find()) is torch.Tensor and not find().requires_grad:
+            outside[name] = find()
     modules = list(model.get_submodule(call.path).modules()) if watches else []
 
     def run(*args: Any, **kwargs: Any) -> Any:

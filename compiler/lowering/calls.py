@@ -247,6 +247,11 @@ class CallRecorder:
                     [*args, *kwargs.values()], code, context, scribe.journal, scribe.script
                 ):
                     caller.give_up(cause)
+                if line and frame.guesses and holds_values(flatten(result)[1], line.arguments):
+                    caller.give_up(
+                        f"{line.site[2]} returns Python values that tensors may decide ({line.site[1]})"
+                    )
+                    caller.guesses += 1
             if line:
                 scribe.note_changes()
                 scribe.leave(line)

@@ -22,6 +22,7 @@ from stagecut.compiler.structure import tensors_in
 _LATE_HOOK = "register_post_accumulate_grad_hook"
 #: No node stands for what they do, and a fake tensor does not answer as the real one would.
 _OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
+_ASK_A_NODE = {"__name__", "__class__", "name", "next_functions", "type"}
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
@@ -55,6 +56,8 @@ class TensorState:
         if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
         is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
+        if is_asked and name == "grad_fn" and line.parent and line.parent.call.names & _ASK_A_NODE:
+            trace.frame.give_up(f"it looks into a grad_fn ({line.site[1]})")
         if is_asked and trace.tracked(inputs[0]).may_not_train:
             trace.frame.give_up(f"it reads {name}, which a branch on values decides ({line.site[1]})")
         if name in ("setattr", "add_hook", _LATE_HOOK):

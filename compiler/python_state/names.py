@@ -117,7 +117,7 @@ def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
 
 
 def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
-    """Whether it uses the dicts of these names only by a key that it computes, as in `table[name]`."""
+    """Whether it uses the dicts of these names only by a key that it has, as in `table[name]`."""
     steps = _steps(code)
     for place, step in enumerate(steps):
         if _is_load(step) and step.argval in names:
@@ -125,7 +125,11 @@ def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
             by_method = _is_method(after) and after.argval in ("get", "setdefault", "pop")
             by_index = any("SUBSCR" in each.opname and _start(each) == _start(step) for each in steps[place:])
             is_constant = "CONST" in steps[place + 1 + by_method].opname
-            if after.opname != "CONTAINS_OP" and (is_constant or not (by_method or by_index)):
+            key = itertools.takewhile(lambda each: not re.search("SUBSCR|CALL", each.opname), steps[place:])
+            is_neighbours = any(each.opname == "BINARY_OP" for each in key)
+            if after.opname != "CONTAINS_OP" and (
+                is_constant or is_neighbours or not (by_method or by_index)
+            ):
                 return False
     return True
 
@@ -145,15 +149,14 @@ def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False
         for each in decided:
             if in_messages and each.opname == "POP_TOP":
                 return True
-            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, steps, step, names):
+            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, code, step, names):
                 return True
     return False
 
 
-def _hands_on(
-    end: dis.Instruction, steps: list[dis.Instruction], load: dis.Instruction, names: Collection[str]
-) -> bool:
+def _hands_on(end: dis.Instruction, code: CodeType, load: dis.Instruction, names: Collection[str]) -> bool:
     """Whether it ends a statement that changes something other than what was loaded, and is no message."""
+    steps = _steps(code)
     has_same_name = (end.opname, load.opname, end.argval) == ("STORE_ATTR", "LOAD_ATTR", load.argval)
     if has_same_name and _owner(end, steps) != _owner(load, steps):
         return True
@@ -164,6 +167,10 @@ def _hands_on(
     # What is called or indexed begins where the statement does.
     subject = [each for each in steps if _is_load(each) and _start(each) == _start(end)]
     is_local = len(subject) == 2 and "FAST" in subject[0].opname
+    is_append = end.opname == "POP_TOP" and len(subject) > 1 and subject[-1].argval == "append"
+    if is_append and not is_local and all(each.argval not in names for each in subject):
+        # It is a log only if this code never looks into it.
+        return not only_fills(code, {subject[-2].argval}, may_clear=True)
     says = () if end.opname != "POP_TOP" else _SAYS if is_local else (*_SAYS, "append")
     return not any(each.argval in names or each.argval in says for each in subject)
 

@@ -156,7 +156,9 @@ class Parties:
             # Lowering has dealt with what the forward pass changes.
             parties = parties if any(each.is_backward for each in writers) else set()
             parties = {each for each in parties if each.is_backward}
-        if readers <= writers and _fills_own_entries(change, [reaches[each] for each in writers], readers):
+        # An entry that a branch on values adds follows from more than a size.
+        may_be_own = readers <= writers and writers.isdisjoint(self._guessing)
+        if may_be_own and _fills_own_entries(change, [reaches[each] for each in writers], readers):
             return set()
         if all(each.is_backward for each in readers):
             parties = {each for each in parties if each.is_backward or each in writers}

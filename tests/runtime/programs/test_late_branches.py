@@ -1,16 +1,19 @@
-"""What a leaf does only on real values, after its caller has run, is refused."""
+"""What a leaf does only on real values, after its caller has run, is right or refused."""
 
 import os
 import threading
 import types
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import stagecut as sc
+from stagecut.passes import Recompute
 from tests.support.plain import WIDTH, Stack, rows
-from tests.support.research import Case, compiled, net
+from tests.support.research import Case, compiled, matches, net
 
 
 def with_leaf(late, run):
@@ -109,9 +112,66 @@ def stack_between_blocks():
     return Case(model)
 
 
+def class_of_the_result():
+    class Halt(NamedTuple):
+        x: torch.Tensor
+
+    class Leaf(nn.Module):
+        def forward(self, x):
+            return Halt(x * 1) if x.abs().max().item() > 0.1 else (x * 1,)
+
+    def run(self, x):
+        result = self.leaf(x)
+        return Stack.run(self, result[0] * isinstance(result, Halt))
+
+    return Case(net(run, leaf=Leaf()))
+
+
+def number_from_a_function():
+    class Normalise(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone(), x.abs().max().item()
+
+        @staticmethod
+        def backward(ctx, gradient, _):
+            return gradient
+
+    return Case(net(lambda self, x: Stack.run(self, torch.mul(*Normalise.apply(x)))))
+
+
+def entry_for_the_next_block():
+    def block(self, x, result):
+        if x.abs().max().item() > 0.1:
+            shifts.setdefault(self.next, 1)
+        return result / 2 ** shifts.get(self.number, 0)
+
+    shifts, model = {}, net(block=block)
+    for number, each in enumerate(model.blocks):
+        each.number, each.next = number, number + 1
+    return Case(model)
+
+
+def setting_read_through_a_list():
+    def block(self, x, result):
+        if x.abs().max().item() > 0.1 and self.is_first:
+            settings.damping = 0.1
+        self.recent.append(settings.damping)
+        return result * self.recent[-1]
+
+    settings, model = types.SimpleNamespace(damping=1.0), net(block=block)
+    for number, each in enumerate(model.blocks):
+        each.is_first, each.recent = number == 0, []
+    return Case(model)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (class_of_the_result, "leaf returned other Python values"),
+        (number_from_a_function, "Normalise returns Python values that tensors may decide"),
+        (entry_for_the_next_block, "changed shifts in code that lowering did not see"),
+        (setting_read_through_a_list, "changed damping in code that lowering did not see"),
         (callback, "leaf changed one of its arguments"),
         (array, "leaf changed one of its arguments"),
         (toggle, "changed sign during the step"),
@@ -138,3 +198,26 @@ def test_a_late_environment_variable_is_refused(monkeypatch):
     model = net(lambda self, x: Stack.run(self, x) / (1 + bool(os.getenv("HALVED"))), block)
     with pytest.raises(sc.StagecutError, match="changed a setting of the process"):
         sc.Pipeline(compiled(Case(model), 2), microbatches=2).train_step(rows())
+
+
+def recomputed_blocks_that_begin_to_write():
+    def block(self, x, result):
+        if x.abs().max().item() > 0.1:
+            self.state.gain.mul_(0.9)
+        return self.statistics(result) * self.state.gain.clone()
+
+    def edit(step):
+        for each in model.blocks:
+            each.statistics.track_running_stats = step > 0
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.state, each.statistics = (
+            types.SimpleNamespace(gain=torch.ones(())),
+            nn.BatchNorm1d(WIDTH, eps=1.0),
+        )
+    return Case(model, edit=edit, passes=[Recompute()], lowerings=4)
+
+
+def test_recompute_does_not_repeat_a_late_write():
+    matches(recomputed_blocks_that_begin_to_write, 2, steps=2)
