@@ -44,7 +44,8 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
     parted = [
         place
         for place, each in enumerate(tensor_inputs(node))
-        if place not in info(node).effects.hooks and len({info(user).piece for user in each.users}) > 1
+        if place not in info(node).effects.hooks and info(each).piece != info(node).piece
+        if len({info(user).piece for user in each.users}) > 1
     ]
     by_value = line.call.guesses and "data" in line.call.all_names
     # Anything else that it returns has made its caller a leaf, or is rehearsed.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from stagecut.compiler.graph.host_reads import GIVE_NUMBERS, READS
 from stagecut.compiler.private.dispatch import (
     OpOverload,
     OpOverloadPacket,
@@ -40,9 +41,6 @@ _EXACT = {torch.nn.functional.pad} | _named(
 )
 _CASTS = frozenset({torch.Tensor.to, torch.Tensor.bool, torch.Tensor.int, torch.Tensor.long})
 FACTORIES = frozenset({torch.arange, torch.zeros, torch.ones, torch.full, torch.tensor})
-_NUMBERS = _named("item tolist") | {torch.Tensor.__bool__, torch.Tensor.__int__, torch.Tensor.__index__}
-#: What a mirrored tensor answers without the device.
-READS = _NUMBERS | {torch.nonzero, torch.Tensor.nonzero, torch.Tensor.cpu}
 #: Through these, memory can be written without a new version.
 _EXPOSING = {"data", "data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -263,7 +261,7 @@ def _read(func: Any, arguments: _Arguments) -> Any:
     host, family = arguments.given_to(func), arguments.families[0]
     if func is torch.Tensor.tolist:
         return arguments.args[0].get().tolist()
-    if func in _NUMBERS:
+    if func in GIVE_NUMBERS:
         return host.get()
     if func is torch.Tensor.cpu:
         return host.get().clone()

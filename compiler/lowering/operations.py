@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import LoweringError, Unsupported
-from stagecut.compiler.execution.mirrored import READS
+from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable

@@ -205,9 +205,14 @@ class Parties:
             name for each in unseen.values() if UNCOUNTED & each.names for name in each.names
         }
         glue = [line for line in script.calls() if self._by_themselves.isdisjoint(line.outward())]
-        self.draws = UnseenDraws(
-            script, {at: each for at, each in self._reaches.items() if at.piece >= 0}, self._foreseen, glue
+        # Lowering has dealt with the draws that it saw, as when a leaf fills a cache.
+        drew = any(
+            isinstance(each.holder, Draws)
+            for line in script.calls_in(self._by_themselves)
+            for each in line.call.changes
         )
+        drawers = unseen if drew else {at: each for at, each in self._reaches.items() if at.piece >= 0}
+        self.draws = UnseenDraws(script, drawers, self._foreseen, glue)
         found: dict[Any, tuple[Holder, set[Party]]] = {}
         for party, reach in self._reaches.items():
             for key, holder in reach.holders().items():
