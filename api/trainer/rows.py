@@ -55,9 +55,8 @@ class Rows:
     def _weigh(self, variants: Sequence[Variant] = ()) -> list[float]:
         def weight(index: int, microbatch: Any) -> float:
             known = self._objective.known_weight(self._model, microbatch)
-            seen = variants[index].targets if variants and known is None else None
-            if seen:
-                return seen.count(flatten(microbatch)[0])
+            if variants and known is None:
+                known = variants[index].count_targets(flatten(microbatch)[0])
             return count_rows(microbatch) if known is None else known
 
         weights = [weight(index, each) for index, each in enumerate(self.microbatches)]

@@ -2,12 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from networkx.utils import UnionFind
 from torch import fx
 
-from stagecut.compiler.graph.nodes import Cost, Effects, TensorSpec, info, specs
+from stagecut.compiler.graph.nodes import Cost, Effects, TensorSpec, info, is_graph_call, specs
 from stagecut.compiler.graph.primitives import rebuild, tensor_inputs, unused_inputs
 
 #: A value without weights that costs less than this share of the forward pass is recomputed, not sent.
@@ -91,6 +91,14 @@ def _is_cheap(node: fx.Node, cheap: set[fx.Node], budget: float) -> bool:
             each in cheap or not any(spec.dynamic for spec in specs(each)) for each in tensor_inputs(node)
         )
     )
+
+
+def nested(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
+    """These nodes, and those in the bodies of the calls among them that always run as graphs."""
+    for node in nodes:
+        yield node
+        if (call := info(node).call) and is_graph_call(node):
+            yield from nested(call.body.nodes)
 
 
 def read_inputs(node: fx.Node) -> list[fx.Node]:

@@ -13,7 +13,7 @@ from stagecut.compiler.structure import unflatten
 
 #: The keyword under which a call lists tensors that it reads without being passed them.
 SIDE_INPUTS = "side inputs"
-_PENDING = "_stagecut_pending"
+_PENDING, _CARRY = "_stagecut_pending", "_stagecut_carry"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,15 @@ class Boxed:
 
     def __repr__(self) -> str:
         return f"<{getattr(self.value, 'kind', type(self.value)).__name__}>"
+
+
+@dataclass
+class Carry:
+    """Marks a kept tensor that a later forward call reads. All ranks have the mark, and one has the value."""
+
+    #: The module whose Python keeps it, and the piece that computes it.
+    path: str
+    piece: int = 0
 
 
 def constant(tensor: Boxed) -> Any:
@@ -69,7 +78,32 @@ def set_buffer(name: str, tensor: torch.Tensor, *, model: Any = None) -> None:
 def keep(stand_in: torch.Tensor | None, tensor: torch.Tensor) -> None:
     """Turns a stand-in that the model's Python has kept into the value that it stood for."""
     if stand_in is not None and is_pending(stand_in):
-        torch.utils.swap_tensors(stand_in, tensor.detach())
+        # A later call may write to a carried value before this one's backward pass has read it.
+        carry = carry_of(stand_in)
+        torch.utils.swap_tensors(stand_in, tensor.detach().clone() if carry else tensor.detach())
+        set_carry(stand_in, carry)
+
+
+def carried(tensor: Boxed, piece: int, source: str) -> torch.Tensor:
+    """What an earlier forward call has kept on this piece."""
+    value: torch.Tensor = constant(tensor)
+    if is_pending(value):
+        raise StagecutError(
+            f"The model reads a tensor that it kept ({source}), but the step that should have computed it on "
+            f"piece {piece} did not finish. Give it its first value again, on every rank."
+        )
+    return value
+
+
+def carry_of(tensor: torch.Tensor | None) -> Carry | None:
+    return None if tensor is None else vars(tensor).get(_CARRY)
+
+
+def set_carry(tensor: torch.Tensor, carry: Carry | None) -> None:
+    if carry:
+        vars(tensor)[_CARRY] = carry
+    else:
+        vars(tensor).pop(_CARRY, None)
 
 
 def mark_pending(stand_in: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecut.compiler.graph.primitives import add_hook, is_pending
+from stagecut.compiler.graph.primitives import add_hook, carry_of, is_pending
 from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.outcome import Outcome
@@ -97,9 +97,13 @@ class Comparison:
 
     def _meet(self, line: Line, role: Role, value: Any) -> None:
         """A tensor that no line has answered with."""
-        if role in self._tensors or not isinstance(value, torch.Tensor) or is_pending(value):
+        is_new = role not in self._tensors and isinstance(value, torch.Tensor)
+        if not is_new or carry_of(value) != role.carry or (is_pending(value) and not role.carry):
             self._stop(f"{line.site[2]} is given another tensor ({line.site[1]})")
-        if role.name:
+        if role.carry:
+            fits = _like(role, value)
+            self._outcome.given[role.given] = value
+        elif role.name:
             path, _, name = role.name.rpartition(".")
             module = self._script.modules[path]
             if name in parameters_of(module):

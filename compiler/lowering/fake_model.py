@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
-from stagecut.compiler.graph.primitives import is_pending
+from stagecut.compiler.graph.primitives import carry_of, is_pending
 from stagecut.compiler.model.overrides import own_forward
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FakeTensor, FakeTensorMode, mark_as_parameter
@@ -183,7 +183,7 @@ class FakeModel:
         if id(value) in self.counterparts:
             return self.counterparts[id(value)]
         if isinstance(value, torch.Tensor):
-            if name is None or is_pending(value):
+            if name is None or is_pending(value) or carry_of(value):
                 return value
             copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
             self._name(copied, name)

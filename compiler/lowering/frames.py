@@ -1,6 +1,6 @@
 """What a trace knows about each call in progress, and about each tensor."""
 
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -54,7 +54,8 @@ class Frame:
 
 @dataclass(eq=False)
 class Tracked:
-    tensor: "weakref.ref[torch.Tensor]"
+    #: A weak reference.
+    tensor: Callable[[], torch.Tensor | None]
     nodes: dict[Frame, fx.Node] = field(default_factory=dict)
     #: An expression, and the counts of writes to the tensor for which it holds.
     expression: tuple[Expression, tuple[int, int]] | None = None

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
+from stagecut.compiler.graph.primitives import carry_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
@@ -48,7 +49,7 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.parts import attributes_of
-from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
+from stagecut.compiler.structure import flatten, layout_key, map_tensors, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
 
@@ -99,6 +100,10 @@ class ModuleRecorder:
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         trace, scribe, module = self.trace, self.trace.scribe, self.fake_model.modules[path]
         with trace.paused():
+            args, kwargs = (
+                self._with_fakes(args),
+                dict(zip(kwargs, self._with_fakes(kwargs.values()), strict=True)),
+            )
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
             self._note_tags(scribe.current, trace.frame, inputs)
@@ -192,6 +197,15 @@ class ModuleRecorder:
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
+
+    def _with_fakes(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        """A carried tensor is read by the caller, which has kept it. A list must stay the same object."""
+        return tuple(
+            map_tensors(lambda each: self.trace.safe(each) if carry_of(each) else each, value)
+            if isinstance(value, torch.Tensor | tuple) and any(map(carry_of, tensors_in(value)))
+            else value
+            for value in values
+        )
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace

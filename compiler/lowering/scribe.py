@@ -12,7 +12,7 @@ from torch import fx
 
 from stagecut.compiler.errors import Reason, Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
-from stagecut.compiler.graph.primitives import keep
+from stagecut.compiler.graph.primitives import carry_of, keep
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
@@ -174,8 +174,9 @@ class Scribe:
             if role.name:
                 role.pure = role.name not in trace.fake_model.skeleton.parameters
             elif trace.is_outside(tensor):
-                role.outside, role.pure = tensor, not tensor.requires_grad
-                role.given = Given(tensor) if varies else None
+                role.carry = carry_of(tensor)
+                role.outside, role.pure = tensor, not (tensor.requires_grad or role.carry)
+                role.given = Given(tensor) if varies or role.carry else None
         return tracked.role
 
     def _new_role(self, tensor: torch.Tensor) -> Role:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import outside_name
+from stagecut.compiler.graph.primitives import Carry
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.model.objective import LOSS
@@ -50,6 +51,8 @@ class Lessons:
     varying: Counter[Site] = field(default_factory=Counter)
     #: Calls whose results the Python keeps.
     kept: set[Site] = field(default_factory=set)
+    #: Those of them that a later forward call reads, with the module that does.
+    carried: dict[Site, str] = field(default_factory=dict)
     #: Modules that must run their own forward, with the reason.
     whole: dict[str, str] = field(default_factory=dict)
     #: Modules that share Python state with code around them, so that both must be rehearsed.
@@ -115,6 +118,8 @@ class Role:
     #: A real tensor that the Python had from elsewhere, and the input that stands for it if it varies.
     outside: torch.Tensor | None = None
     given: Given | None = None
+    #: If that is one which an earlier call has kept, where.
+    carry: Carry | None = None
     #: It depends on no weight, batch or draw, so a rehearsal can compute it.
     pure: bool = False
     #: The code asked whether it is a fake tensor, and was told so.

@@ -22,13 +22,23 @@ from stagecut.compiler.graph.nodes import (
     Origin,
     TensorSpec,
     info,
+    join_path,
     outside_name,
     set_info,
 )
-from stagecut.compiler.graph.primitives import Boxed, RuntimeDevice, constant, is_pending, rebuild
+from stagecut.compiler.graph.primitives import (
+    Boxed,
+    RuntimeDevice,
+    carried,
+    carry_of,
+    constant,
+    is_pending,
+    rebuild,
+)
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.lowering.attributes import AttributeUses
+from stagecut.compiler.lowering.carried import CarriedTensors
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
@@ -87,6 +97,7 @@ class Trace:
         #: Whether gradients are on where they would be off in a rehearsal.
         self.hides_modes = False
         self._switches = switches()
+        self.carried = CarriedTensors(lessons)
         self.scribe = Scribe(self, lessons)
         self.restart()
 
@@ -179,9 +190,9 @@ class Trace:
             if not self.is_outside(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
                 return tensor
             with real_tensors():
-                if is_pending(tensor):
-                    reason = f"it reads a tensor that an earlier forward call kept ({source_line()})"
-                    self.scribe.lessons.whole.setdefault("", reason)
+                if has_no_value := is_pending(tensor) or carry_of(tensor):
+                    if not carry_of(tensor):
+                        self.scribe.lessons.whole.setdefault("", self._reads_kept())
                     fake = fake_model.fake(tensor.shape, tensor.dtype)
                 else:
                     fake = fake_model.fake_mode.from_tensor(tensor, static_shapes=True)
@@ -191,7 +202,7 @@ class Trace:
             if self._is_contested(name):
                 self.written_state.add(storage_id(fake))
             fake_model.counterparts[id(tensor)] = fake
-            if name not in self.scribe.lessons.changing and not is_pending(tensor):
+            if name not in self.scribe.lessons.changing and not has_no_value:
                 value = functools.partial(_host_value, self.scribe.role(tensor))
                 self.set_expression(fake, late := Expression.of(value, varies=True))
                 late.is_late, late.state = True, frozenset({name})
@@ -213,6 +224,9 @@ class Trace:
             )
 
         vars(self.fake_model.fake_mode)["dispatch"] = refuse
+        for each in self._tracked.values():
+            if each.role and each.role.carry:
+                each.tensor = lambda: None  # torch gives no value to a stand-in that has a weak reference.
 
     def expression(self, tensor: torch.Tensor, late: bool = False) -> Expression | None:
         """With `late`, also one that can be evaluated only after the rehearsal."""
@@ -306,15 +320,40 @@ class Trace:
             role = self.scribe.role(tensor)
             if role.outside is not None:
                 details.effects = self._reading(outside_name(role.outside), role.outside)
+            reader = None if self.recompute_depth or frame.opaque else self.scribe.current
+            if role.carry:
+                return self._carried(tensor, role, details, self.carried.accept(role, reader))
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure and role.outside is None:
-                frame.give_up(f"it uses a tensor that this forward call did not make ({self.own_line()})")
+                if not self.carried.accept(role, reader):
+                    frame.give_up(
+                        self._reads_kept() if role in self.carried.earlier else self._reads_unseen()
+                    )
             elif tensor.requires_grad and torch.is_grad_enabled():
                 frame.give_up(f"it trains a tensor that is not one of its parameters ({self.own_line()})")
             value = role.given or (tensor if role.outside is None else role.outside)
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
+
+    def _carried(self, tensor: torch.Tensor, role: Role, details: NodeInfo, is_readable: bool) -> fx.Node:
+        assert role.carry is not None
+        if not is_readable:
+            self.scribe.lessons.whole.setdefault("", self._reads_kept())
+        name = join_path(self.frame.origin.path, f"<kept {id(role)}>")
+        details.effects = replace(details.effects, state=(*details.effects.state, name))
+        args = (Boxed(role.given), role.carry.piece, self.own_line())
+        self.bind(tensor, node := self.emit("call_function", carried, args, {}, details))
+        return node
+
+    def _reads_kept(self) -> str:
+        return f"it reads a tensor that an earlier forward call kept ({self.own_line()})"
+
+    def _reads_unseen(self) -> str:
+        return (
+            f"it uses a tensor that no recorded call has made ({self.own_line()}), such as a result of "
+            "TorchScript, of `Variable` or of another thread"
+        )
 
     def _reading(self, name: str, tensor: torch.Tensor) -> Effects:
         if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():

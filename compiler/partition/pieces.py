@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, read_inputs
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.dataflow import Flow, is_weight, needed_nodes, nested, read_inputs
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
-from stagecut.compiler.graph.primitives import keep, rebuild, tensor_inputs
+from stagecut.compiler.graph.primitives import carried, keep, rebuild, tensor_inputs
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.private.modules import has_forward_hooks
 from stagecut.compiler.schedules import Link
@@ -58,6 +59,7 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
     needed = needed_nodes(graph, pieces[-1].results, rematerialised)
     order = {node: position for position, node in enumerate(graph.nodes)}
     positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+    _place_carried(graph, flow)
     own: list[list[fx.Node]] = [[] for _ in pieces]
     for node in graph.nodes:
         if node in needed and node not in rematerialised:
@@ -100,6 +102,27 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             ):
                 piece.invariant.add(node)
     return pieces
+
+
+def _place_carried(graph: fx.Graph, flow: Flow) -> None:
+    """A carried value is read on the piece that has it, and later pieces get a copy."""
+    for node in graph.nodes:
+        for read in (each for each in nested([node]) if each.target is carried):
+            home: Any = read.args[1]
+            users = [info(each).piece or 0 for each in node.users] if read is node else []
+            writers = [
+                info(each).piece or 0
+                for each in (graph.nodes if read is node and flow.is_written(node) else ())
+                for place in info(each).effects.writes
+                if flow.memory_of(tensor_inputs(each)[place]) == flow.memory_of(node)
+            ]
+            if read is node:
+                info(node).piece = home
+            if min(users, default=home) < home or {home} != {info(node).piece or 0, *writers}:
+                raise StagecutError(
+                    f"The model uses a tensor ({read.args[2]}) that an earlier forward call kept on the "
+                    "other side of a cut. Keep it where it is used: move those lines into a small module."
+                )
 
 
 def _may_keep(node: fx.Node) -> bool:

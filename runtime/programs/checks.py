@@ -9,8 +9,9 @@ from torch import fx
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.interpreter import runs_as_graph
-from stagecut.compiler.graph.dataflow import Flow
+from stagecut.compiler.graph.dataflow import Flow, nested
 from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.primitives import carry_of, keep
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.calls import holds_numbers, holds_values
@@ -68,6 +69,12 @@ class Check:
         }
         self._losses = [line for line in self.script.calls() if line.target == LOSS]
         self._computes = False
+        self._keepers = {
+            node.args[0]: piece.index
+            for piece in pieces
+            for node in nested(piece.nodes)
+            if node.target is keep
+        }
         #: In place of rehearsals, for library code that cannot be rehearsed: its objects, and its batch.
         self._fallback: tuple[Journal, Any] | None = None
         self.direct(follow_leaks=False)
@@ -178,6 +185,9 @@ class Check:
         if outcome.caches and not outcome.problem:
             self._computes = True
             outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
+        for given, piece in self._keepers.items():
+            if carry := carry_of(outcome.given.get(given)):
+                carry.piece = piece
         return outcome
 
     def require_dense(self, microbatch: Microbatch) -> None:
@@ -217,7 +227,7 @@ class Check:
                     outcome.given.get(each, each.example) if isinstance(each, Given) else each
                     for each in found
                 ]
-                outside = [role for role in line.inputs if role.outside is not None]
+                outside = [role for role in line.inputs if role.outside is not None and not role.carry]
                 values += [outcome.given.get(role.given, role.outside) for role in outside]
         return digest([_plain(each) for each in values if in_full or isinstance(each, float)])
 

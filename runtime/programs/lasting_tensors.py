@@ -12,6 +12,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path, outside_name
+from stagecut.compiler.graph.primitives import set_carry
 from stagecut.compiler.private.modules import BUFFERS, buffers_of, non_persistent_of
 from stagecut.compiler.private.tensors import version_of
 from stagecut.runtime.job.agreement import combine
@@ -110,6 +111,9 @@ class WrittenTensors:
     def share(self) -> None:
         """Collective. After the lists of names, it sends one message for each stage and dtype."""
         mesh, own = self._mesh, dict(self._writes())
+        for write, tensor in own.items():
+            if write.is_new:
+                set_carry(tensor, None)  # Every stage gets it, so it is an attribute like any other.
         # Between hosts, so that nobody waits for a GPU. Replicas mostly have the same list.
         lists = combine({tuple(own): frozenset({mesh.rank})} if own else {}, _merged, mesh.host_group)
         by_rank = {rank: writes for writes, ranks in lists.items() for rank in ranks}
