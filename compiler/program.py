@@ -227,6 +227,11 @@ class Compilation:
 
     def _refuse_writes_to_copies(self, ir: IR) -> None:
         zero = self._zero()
+        for name in sorted(self.lessons.switched & self.skeleton.parameters.keys()) if zero.weights else ():
+            raise StagecutError(
+                f"The model switches requires_grad of {name} in forward, but with ZeRO-3 a call has only a "
+                "copy of it. Do that between steps, or use ZeRO-2."
+            )
         for name, source in ir.lowered.script.written_weights.items():
             has_master = zero.optimizer or self.placement.layouts[name].cast == torch.bfloat16
             if zero.weights or (has_master and self.skeleton.is_trainable(name)):

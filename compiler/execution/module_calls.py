@@ -17,9 +17,11 @@ from stagecut.compiler.execution.absent_weights import (
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
     handing_back_the_same,
+    in_the_same_memory,
     sharing_no_memory,
     telling_nothing_new,
 )
+from stagecut.compiler.execution.uncounted_writes import noting_writes
 from stagecut.compiler.graph.nodes import SideOutput, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
@@ -44,7 +46,7 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
     if line and line.call.all_names:
-        callee = sharing_no_memory(node, line, callee)
+        callee = in_the_same_memory(node, line, sharing_no_memory(node, line, callee))
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
@@ -55,6 +57,9 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
         and (nested or any(info(each).piece for each in node.graph.nodes))
     ):
         callee = functools.partial(without_gradients, call.line, callee)
+    if call.line and "data" in call.line.call.all_names and call.script.may_branch(call.line):
+        foreseen = call.script.weights.intersection(info(node).effects.state)
+        callee = functools.partial(noting_writes, model, foreseen, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
     callee = overridden(callee, node, environment)

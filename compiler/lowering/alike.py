@@ -1,6 +1,7 @@
 """Tells when two module calls are alike, so that only the first needs to be traced."""
 
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,7 @@ from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
+from stagecut.compiler.structure import parts_of
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
 #: Tags on weights that are not the user's, and differ with the rank that holds or loaded them.
@@ -21,6 +23,7 @@ class Likeness:
     def __init__(self, fake_model: FakeModel) -> None:
         self._fake_model = fake_model
         self._paths = {id(module): path for path, module in fake_model.modules.items()}
+        self._untagged = set(vars(fake_model.fake((), torch.float32)))
         self._own_keys: dict[str, int] = {}
         self._numbers: dict[Hashable, int] = {}
 
@@ -61,9 +64,9 @@ class Likeness:
         if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
             tied_outside = not self._fake_model.names[id(value)].startswith(path + ".")
             tags = tuple(
-                (name, each)
+                (name, self._value(each, path))
                 for name, each in vars(value).items()
-                if isinstance(each, int | float | str) and not name.startswith(_BOOKKEEPING)
+                if name not in self._untagged and not name.startswith(_BOOKKEEPING)
             )
             return (
                 value.shape,
@@ -73,10 +76,16 @@ class Likeness:
                 tied_outside and id(value),
                 tags,
             )
-        if isinstance(value, list | tuple):
-            return tuple(self._value(item, path) for item in value)
-        if isinstance(value, dict):
-            return tuple((name, self._value(item, path)) for name, item in value.items())
+        if isinstance(value, list | tuple | dict):
+            keys, items, attributes = parts_of(value)
+            factory = value.default_factory if isinstance(value, defaultdict) else None
+            parts = (*items, *(each for _, each in attributes), factory)
+            return (
+                type(value),
+                keys,
+                tuple(dict(attributes)),
+                tuple(self._value(each, path) for each in parts if each is not value),
+            )
         if isinstance(value, types.MethodType) and self._paths.get(id(value.__self__)) == path:
             return value.__func__
         if isinstance(value, nn.Module) and id(value) not in self._paths and not value.state_dict():
@@ -94,4 +103,4 @@ class Likeness:
 
 
 def _is_set(value: Any) -> bool:
-    return not isinstance(value, dict | set) or bool(value)
+    return type(value) not in (dict, OrderedDict, set) or bool(value)

@@ -200,6 +200,7 @@ class CallRecorder:
         if line:
             line.call.opaque, line.call.replaced = bool(frame.opaque), ending.replaced
             line.call.guesses = frame.guesses > 0
+            line.call.memories = len(set(map(storage_id, ending.outputs[: details.call.returned])))
             trace.scribe.answer(line, ending.result)
             line.results += tuple(map(trace.scribe.role, ending.outputs[len(line.results) :]))
             trace.scribe.keep_results(line, ending.outputs)

@@ -33,7 +33,7 @@ class CarriedTensors:
         self._offered = {
             role: (line, makers[role])
             for role, (line, tensor) in kept.items()
-            if memory[storage_id(tensor)] == 1 and not (tensor.requires_grad or role.on_host)
+            if memory[storage_id(tensor)] == 1 and not (tensor.requires_grad or role.device)
             if role in self.earlier
         }
 

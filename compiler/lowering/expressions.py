@@ -4,16 +4,35 @@ When the glue reads such a value, lowering computes it from the real microbatch 
 The program is then used only for microbatches that give the same answer.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from stagecut.compiler.structure import Branch, flatten, map_tensors, tensors_in, unflatten
+
+
+def _precision() -> tuple[torch.dtype, torch.dtype | None]:
+    """The default dtype, and that of the host's autocast."""
+    return torch.get_default_dtype(), torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled(
+        "cpu"
+    ) else None
+
+
+@contextlib.contextmanager
+def _in_precision(default: torch.dtype, autocast: torch.dtype | None) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(default)
+    try:
+        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @dataclass(eq=False)
@@ -34,6 +53,8 @@ class Expression:
     state: frozenset[str] = frozenset()
     #: It reads a tensor from outside the model, which only a rehearsal confirms. No guard may use it.
     is_late: bool = False
+    #: That of its call, which may be another than where its value is read.
+    precision: tuple[torch.dtype, torch.dtype | None] = field(default_factory=_precision)
 
     def __post_init__(self) -> None:
         self.is_late |= any(each.is_late for each in self.parts)
@@ -77,7 +98,8 @@ class Expression:
             return batch[self.index or 0].cpu()
         parts = [part.clone() if position in self.writes else part for position, part in enumerate(parts)]
         args, kwargs = unflatten(self._host_layout, parts)
-        result = self.function(*args, **kwargs)
+        with contextlib.nullcontext() if self.precision == _precision() else _in_precision(*self.precision):
+            result = self.function(*args, **kwargs)
         if not all(each.is_cpu for each in tensors_in(result)):
             result = map_tensors(torch.Tensor.cpu, result)
         return result if self.index is None else tensors_in(result)[self.index]
@@ -121,7 +143,18 @@ class Guard:
     expression: Expression
     expected: Any
 
+    def accepts(self, found: Any) -> bool:
+        # Floats are compared as text, since -0.0 equals 0.0 and NaN equals nothing.
+        return repr(found) == self._floats if self._floats else bool(found == self.expected)
+
+    @functools.cached_property
+    def _floats(self) -> str | None:
+        first = self.expected
+        while isinstance(first, list) and first:
+            first = first[0]
+        return repr(self.expected) if isinstance(first, float) else None
+
 
 def guards_hold(guards: Sequence[Guard], batch: Sequence[torch.Tensor]) -> bool:
     known: dict[Expression, Any] = {}
-    return all(answer(guard.expression.evaluate(batch, known)) == guard.expected for guard in guards)
+    return all(guard.accepts(answer(guard.expression.evaluate(batch, known))) for guard in guards)

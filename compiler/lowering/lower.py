@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
+from stagecut.compiler.errors import LoweringError, Reason, StagecutError, Unsupported
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, is_under, set_info, specs
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.hardware.presets import MACHINES
@@ -247,16 +247,26 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
 def _offer_kept(session: Session, script: Script) -> None:
     """Only code around blocks is worth opening for what it keeps. Any other module becomes a leaf."""
     trace = session.trace
+    answered = {role for line in script.lines for role in line.results}
+    for line, tensor in ((call, each) for call in script.calls() for each in _stored_by(call)):
+        role = trace.scribe.role(tensor)
+        if role in script.batch and role not in answered and trace.writes[storage_id(tensor)]:
+            cause = f"it keeps a tensor of the batch, and writes to a view of it ({line.call.source})"
+            session.setting.lessons.whole.setdefault("", Reason.of(cause, "Keep a `.clone()`."))
     blocks = find_blocks(session.setting.skeleton, (), Counter())
     kept = {
         trace.scribe.role(tensor): (line, tensor)
         for line in script.calls()
         if line.kind == "module" and any(each != line.path and is_under(each, line.path) for each in blocks)
-        for change in line.call.changes
-        for tensor in tensors_in(change.holder.gained(change.old, change.new, change.key))
-        if isinstance(tensor, FakeTensor) and storage_id(tensor) not in trace.state_storages
+        for tensor in _stored_by(line)
+        if storage_id(tensor) not in trace.state_storages
     }
     trace.carried.offer(script, kept)
+
+
+def _stored_by(line: Line) -> list[torch.Tensor]:
+    gained = [each.holder.gained(each.old, each.new, each.key) for each in line.call.changes]
+    return [each for each in tensors_in(gained) if isinstance(each, FakeTensor)]
 
 
 def _refuse_taken_items(script: Script) -> None:

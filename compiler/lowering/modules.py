@@ -1,9 +1,10 @@
 """Records module calls: traced, reused from an alike call, or run for real when tracing fails."""
 
+import decimal
 import functools
 import operator
 import types
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -34,6 +35,7 @@ from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
+from stagecut.compiler.lowering.tensor_state import has_gaps, keep_gaps
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
@@ -52,6 +54,12 @@ from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import flatten, layout_key, map_tensors, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
+#: A thread's settings that no graph restores for a call, by the name in code that depends on each.
+_AMBIENT: dict[str, Callable[[], Any]] = {
+    "is_inference_mode_enabled": torch.is_inference_mode_enabled,
+    "is_inference": torch.is_inference_mode_enabled,
+    "Decimal": lambda: (decimal.getcontext().prec, decimal.getcontext().rounding),
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class ModuleRecorder:
         self._likeness = Likeness(self.fake_model)
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
+        self._ambient = {name: read() for name, read in _AMBIENT.items()}
         self._untagged = self.fake_model.fake((), torch.float32)
         self.assignments = BufferAssignments(self.trace)
         #: The kind of each confirmed MoE layer, by the class of its caller.
@@ -308,6 +317,11 @@ class ModuleRecorder:
             and "parametrizations" in line.target.split(".")
         ):
             scribe.lessons.whole.setdefault(*scribe.caching)
+        names = line.call.all_names
+        # Code that goes on to make it contiguous computes the same either way.
+        if "is_contiguous" in names and "contiguous" not in names:
+            keep_gaps(self.trace, ending.frame.inputs)
+        needs_graph |= any(name in names and read() != self._ambient[name] for name, read in _AMBIENT.items())
         self.calls.emit("call_module", line.target, layout, ending, needs_graph, line)
         for index, tensor in enumerate(tensors_in(ending.result)):
             self.trace.tracked(tensor).returned_by.append((number, index))
@@ -350,6 +364,10 @@ class ModuleRecorder:
         if line.call.all_names and holds_values(layout, line.arguments):
             return None  # A rehearsal must go into each such call, to get the value that it has now.
         storages = list(map(storage_id, frame.inputs))
+        # New results would each get dense memory of their own.
+        made = [each for each in results if storage_id(each) not in storages]
+        if any(map(has_gaps, made)) or len(set(map(storage_id, made))) < len(made):
+            return None
         aliases = []
         for tensor in results:
             place = storages.index(storage_id(tensor)) if storage_id(tensor) in storages else None

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,7 @@ from stagecut.compiler.private.dispatch import (
     OpOverloadPacket,
     TensorBase,
     count_dispatch_modes,
+    python_behind,
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
@@ -44,10 +46,9 @@ _SIZE_READS = {
     "stride",
     "__len__",
     "unbind",
-    "split",
-    "chunk",
     "nbytes",
 }
+_RESHAPE_IN_PLACE = ("resize_as_", "set_")
 _RANK_READS = ("dim", "ndim", "ndimension")
 #: Values decide their shapes, though fake tensors do not say so when they fail.
 _SHAPED_BY_VALUES = ("tensor_split", "values", "indices", "col_indices", "row_indices")
@@ -91,7 +92,7 @@ class OperationRecorder(TorchFunctionMode):
         with trace.paused():
             func, name, args, kwargs = as_recorded(func, args, kwargs)
             if name == "data_ptr" and not trace.running_for_real:
-                raise LoweringError("it hands a tensor's address to code outside torch")
+                raise NotImplementedError("it takes a tensor's address")
             if name in _CALLS_PYTHON and not trace.running_for_real:
                 raise NotImplementedError(f"{name} calls a Python function on each element")
             if name == "__repr__" or (name == "__format__" and args[0].ndim):
@@ -111,6 +112,9 @@ class OperationRecorder(TorchFunctionMode):
             if func is add_hook:
                 scribe.leave_for_backward(code := BackwardCode(hook))
                 scribe.script.tensor_hooks[leaves(line.arguments)[1]] = code
+            # It runs only on real values, so as little is seen of it as of a backward pass.
+            for each in python_behind(func) if _is_custom(func) else ():
+                scribe.leave_for_backward(BackwardCode(each))
             if is_inner:
                 scribe.script.lines.pop()
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):
@@ -168,7 +172,8 @@ class OperationRecorder(TorchFunctionMode):
             self._has_squeezed = True
             if inputs[0].numel() == 1:
                 self._fix_shape(inputs[0])
-        if (name in _SIZE_READS or (self._has_squeezed and name in _RANK_READS)) and inputs:
+        reads_size = name in _SIZE_READS or name.endswith(("split", "chunk"))
+        if (reads_size or (self._has_squeezed and name in _RANK_READS)) and inputs:
             self._fix_shape(inputs[0])
         for tensor in inputs if name == "is_same_size" else ():
             self._fix_shape(tensor)
@@ -216,6 +221,11 @@ class OperationRecorder(TorchFunctionMode):
             for guard in [each for each in dynamic if each and not each.expression.may_change]:
                 trace.add_guard(guard)
                 dynamic = tuple(each for each in dynamic if each is not guard)
+        if dynamic and (kwargs.get("out") is not None or name in _RESHAPE_IN_PLACE):
+            trace.frame.give_up(
+                f"it gives a tensor a shape that depends on values, in place ({line.site[1]})"
+            )
+            trace.frame.guesses += 1
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if observed.reads_number and not trace.running_for_real:
@@ -279,7 +289,9 @@ class OperationRecorder(TorchFunctionMode):
                 trace.tracked(tensor).dynamic = dynamic if tensor.ndim else ()
             if name in _PACKING and index == 1 and expressions[1]:
                 continue
-            known = not observed.random and not effects.state and name != "add_hook"
+            known = not (
+                observed.random or effects.state or name == "add_hook" or _is_cast(name, inputs, tensor)
+            )
             trace.set_expression(
                 tensor, _expression(on_host, layout, late, index, effects.writes) if known else None
             )
@@ -387,7 +399,12 @@ class OperationRecorder(TorchFunctionMode):
         selectors = [
             known for tensor, known in zip(inputs, expressions, strict=True) if not tensor.is_floating_point()
         ]
-        return result, (guard if all(selectors or expressions) else None,)
+        # A mask that Python made is among the arguments, which the guard reads.
+        has_mask = any(isinstance(each, bool | np.ndarray) for each in leaves(layout))
+        is_known = (
+            all(selectors) if selectors or (has_mask and func is operator.getitem) else all(expressions)
+        )
+        return result, (guard if is_known else None,)
 
     def _note_targets(self, line: Line, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> None:
         """The host counts them from the recorded values, so those must not vary."""
@@ -439,6 +456,23 @@ def _no_hook(gradient: torch.Tensor) -> None:
 def _without_extras(layout: Any, count: int) -> Any:
     args, kwargs = layout.items
     return replace(layout, items=(replace(args, items=args.items[:count]), kwargs))
+
+
+def _is_cast(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> bool:
+    """Whether a GPU's autocast has chosen the result's dtype. The host would compute in another."""
+    if result.is_cpu or not (result.is_floating_point() and torch.is_autocast_enabled("cuda")):
+        return False
+    dtypes = [each.dtype for each in inputs if each.is_floating_point()]
+    is_asked_for = name in (
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+    ) or name.startswith("new_")
+    return bool(dtypes) and not is_asked_for and result.dtype != functools.reduce(torch.promote_types, dtypes)
 
 
 def _is_custom(func: Any) -> bool:

@@ -180,7 +180,8 @@ class Scribe:
         return tracked.role
 
     def _new_role(self, tensor: torch.Tensor) -> Role:
-        return Role(tensor.shape, tensor.dtype, self.script.device.type != "cpu" and tensor.is_cpu)
+        is_elsewhere = isinstance(tensor, FakeTensor) and tensor.device.type != self.script.device.type
+        return Role(tensor.shape, tensor.dtype, tensor.device if is_elsewhere else None)
 
     def line(
         self, kind: Any, target: Any, name: str, source: str, layout: Any, inputs: Sequence[torch.Tensor]

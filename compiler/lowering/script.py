@@ -112,7 +112,8 @@ class Role:
 
     shape: torch.Size
     dtype: torch.dtype
-    on_host: bool
+    #: Its device, if that is not the model's.
+    device: torch.device | None
     #: For a parameter, buffer or tensor attribute, its name.
     name: str | None = None
     #: A real tensor that the Python had from elsewhere, and the input that stands for it if it varies.
@@ -215,6 +216,8 @@ class CallFacts:
     leaks: bool = False
     #: Its caller got other tensors than it returned.
     replaced: bool = False
+    #: How many storages its results have between them.
+    memories: int = 0
     #: It left no node in the graph.
     absent: bool = False
     #: The alike call whose recording it shares.
@@ -295,6 +298,10 @@ class Script:
                 if each.call:
                     yield each
                     yield from self.calls_in([each.call.original] if each.call.original else [])
+
+    def may_branch(self, line: Line) -> bool:
+        """Whether values, or its own state, may take this call where lowering did not go."""
+        return any(each.call.guesses or each.call.depends_on_state for each in self.calls_in([line]))
 
     def finder(self, name: str) -> Callable[[], Any] | None:
         """For a lasting tensor that the graph has by this name."""

@@ -26,7 +26,7 @@ class StandIns:
         self.tensors: dict[Role, torch.Tensor] = {}
         #: The first line of the graph itself that gave each.
         self.makers: dict[Role, Line] = {}
-        self._on_host: set[int] = set()
+        self._devices: dict[int, torch.device] = {}
 
     def of(self, roles: tuple[Role, ...]) -> list[torch.Tensor]:
         return [self.tensors[role] if role in self.tensors else self._new(role) for role in roles]
@@ -35,8 +35,8 @@ class StandIns:
         tensor = torch.empty(role.shape, dtype=role.dtype, device=_META)
         if role.seems_fake:
             tensor = _SeemsFake(self._fake_mode, tensor, self._script.device)
-        if role.on_host:
-            self._on_host.add(id(tensor))
+        if role.device:
+            self._devices[id(tensor)] = role.device
         self.tensors[role] = tensor
         return tensor
 
@@ -49,8 +49,8 @@ class StandIns:
         return {role: each for role, each in self.tensors.items() if not role.name and role.outside is None}
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
-        if id(tensor) in self._on_host:
-            return torch.device("cpu")
+        if id(tensor) in self._devices:
+            return self._devices[id(tensor)]
         return self._script.device if tensor.is_meta or isinstance(tensor, nn.Parameter) else tensor.device
 
     def dummy(self, tensor: torch.Tensor) -> torch.Tensor:

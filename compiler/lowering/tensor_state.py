@@ -87,7 +87,7 @@ class TensorState:
             self._trace.tracked(each).last_seen = self._trace.age(each), self._trace.frame
         for key in written & self._copied.keys():
             _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
-        if name == "as_strided" and _has_gaps(inputs[0]):
+        if name == "as_strided" and has_gaps(inputs[0]):
             _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")
         is_activation = (
             name == "data"
@@ -142,9 +142,9 @@ class TensorState:
         return bool(node and node.users)
 
     def _note_copy(self, source: torch.Tensor, result: torch.Tensor) -> None:
-        if _has_gaps(source) and storage_id(result) != storage_id(source):
+        if has_gaps(source) and storage_id(result) != storage_id(source):
             views = self._trace.views_of(source)
-            slices = [each for each in views if (view := each.tensor()) is not None and _has_gaps(view)]
+            slices = [each for each in views if (view := each.tensor()) is not None and has_gaps(view)]
             for each in (source, result):
                 self._copied.setdefault(storage_id(each), (each.untyped_storage(), []))[1].extend(slices)
 
@@ -172,6 +172,13 @@ class TensorState:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
 
 
+def keep_gaps(trace: Trace, tensors: list[torch.Tensor]) -> None:
+    """For the arguments of a call that asks about them. A slice crosses a cut without its gaps."""
+    _keep_from_cuts(
+        [trace.tracked(each) for each in tensors if has_gaps(each)], "is a slice whose gaps in memory count"
+    )
+
+
 def _keep_from_cuts(tensors: list[Tracked], reason: str) -> None:
     for node in (node for each in tensors for node in each.nodes.values()):
         info(node).stays = reason
@@ -184,7 +191,7 @@ def _has_array_at(address: int, journal: Journal) -> bool:
     return any(isinstance(each, np.ndarray) and each.ctypes.data == address for each in values)
 
 
-def _has_gaps(tensor: torch.Tensor) -> bool:
+def has_gaps(tensor: torch.Tensor) -> bool:
     """As a slice has, or an expanded tensor. One that is only permuted has none."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return False

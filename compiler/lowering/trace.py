@@ -287,7 +287,8 @@ class Trace:
         if isinstance(details.value, TensorSpec):
             self.bind(tensors[0], node)
             return
-        shared = Effects(aliases=(0,) if details.effects.aliases else ())
+        are_views = details.effects.aliases or len(set(map(storage_id, tensors))) < len(set(map(id, tensors)))
+        shared = Effects(aliases=(0,) if are_views else ())
         for index, (tensor, spec) in enumerate(zip(tensors, details.value, strict=True)):
             item = NodeInfo(details.origin, spec, shared, details.context)
             self.bind(tensor, self.emit("call_function", operator.getitem, (node, index), {}, item))

@@ -26,7 +26,7 @@ class Piece:
     sends: dict[int, list[fx.Node]] = field(default_factory=dict)
     #: The loss or the model's output, in the last piece.
     results: list[fx.Node] = field(default_factory=list)
-    #: Inputs that it writes to in place, and so must copy first.
+    #: Inputs that it must copy first, as when it writes to them in place.
     overwrites: set[fx.Node] = field(default_factory=set)
     #: What it sends that the next microbatch may write to, and so must be copied.
     copies: set[fx.Node] = field(default_factory=set)
@@ -65,6 +65,7 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
         if node in needed and node not in rematerialised:
             own[info(node).piece or 0].append(node)
     lent = {flow.memory_of(each) for node in graph.nodes if _may_keep(node) for each in tensor_inputs(node)}
+    asks_for_leaves = any(line.call.names & {"is_leaf", "grad_fn"} for line in ir.lowered.script.calls())
     for piece in pieces:
         pending, used = own[piece.index] + piece.results, set()
         while pending:
@@ -91,7 +92,11 @@ def cut_into_pieces(ir: IR, with_loss: bool) -> list[Piece]:
             else:
                 piece.nodes.append(node)
                 continue
-            if flow.is_written(node):
+            # What a piece receives would be a leaf of autograd.
+            is_told_apart = (
+                asks_for_leaves and spec_of(node).requires_grad and node.target != "requires_grad_"
+            )
+            if flow.is_written(node) or is_told_apart:
                 piece.overwrites.add(node)
         for node in piece.nodes:
             varying = [each for each in node.all_input_nodes if each in used and each not in piece.invariant]

@@ -1,10 +1,12 @@
 """Fake tensors, and the modes through which torch lets Python see its calls and kernels."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -58,6 +60,16 @@ def is_transforming() -> bool:
 def is_operator(function: Any) -> bool:
     """Whether it is one overload of an operator, such as `aten.add.Tensor`."""
     return hasattr(function, "_schema")
+
+
+def python_behind(operator: Any) -> list[Any]:
+    """The kernels and the backward of an operator that `torch.library.custom_op` has defined."""
+    name = getattr(operator, "_name", None) or getattr(operator, "_qualified_op_name", None)
+    if not (found := OPDEFS.get(str(name))):
+        return []
+    wrappers = map(inspect.unwrap, found._backend_fns.values())
+    kernels = [inspect.getclosurevars(each).nonlocals.get("fn") for each in wrappers]
+    return [*filter(None, (*kernels, found._setup_context_fn, found._backward_fn))]
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

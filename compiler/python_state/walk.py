@@ -48,7 +48,7 @@ _ADDS_HOOK = ("forward", "forward_pre", "full_backward", "full_backward_pre")
 _HOOKS = {table: f"register_{kind}_hook" for table, kind in zip(HOOK_TABLES, _ADDS_HOOK, strict=True)}
 #: Attributes of a module that lowering and rehearsals set for themselves.
 _STAGED = (CALL, "forward", CONVERT)
-_SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
+SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
 #: Ways to an attribute whose name nothing shows.
 UNSEEN_NAMES = frozenset({"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers"})
 #: Code that names one of these may reach any attribute of a module, or any child.
@@ -134,6 +134,15 @@ class Walk(Ledger):
                 continue
             if kind in weakref.ProxyTypes or kind is Deputy:
                 pending.append((value.real if kind is Deputy else behind_proxy(value), name))
+                continue
+            if (
+                kind is np.ndarray
+                and type(value.base) is np.ndarray
+                and contents.holder_of(value.base, False)
+            ):
+                # Views are one state with the array whose memory they have.
+                self._seen[id(value)] = value
+                pending.append((value.base, name))
                 continue
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -352,7 +361,7 @@ class Walk(Ledger):
     def _is_users_attribute(self, name: str, value: Any) -> bool:
         if name in _STAGED:
             return False
-        named = name in self.named or name == "training" or not self.named.isdisjoint(_SET_BY_ANY_NAME)
+        named = name in self.named or name == "training" or not self.named.isdisjoint(SET_BY_ANY_NAME)
         return named or bool(tensors_in(value))
 
     def _is_users_hook(self, key: int, hook: Any) -> bool:

@@ -38,16 +38,20 @@ def why_no_cuts(ir: IR, groups: list[Group], pieces: int) -> str:
         pins = ", ".join(f"{group.path} on stage {group.pin}" for group in groups if group.pin is not None)
         return f"no cut into {pieces} pieces keeps these pins: {pins}. Pin groups in the order that they run."
     reasons = [f"No piece can begin at {group.path}: {group.no_cut}." for group in groups if group.no_cut][:3]
+    has_leaf = False
     for group in groups:
         call = ir.info(group.anchor).call if group.anchor else None
         if call and call.opaque and any(is_under(block, group.path) for block in ir.repeated_blocks()):
             reasons.append(f"{group.path or 'The model'} is one leaf because {call.opaque}.")
             reasons.append(call.fix)
+            has_leaf = True
     return " ".join(
         [
             f"{pieces} pieces (stages x chunks) were asked for,",
             f"but the model can be cut into at most {most}.",
             *reasons,
-            "Use fewer stages, or finer groups with BlockGrouping(blocks=[...]).",
+            "Or use fewer stages."
+            if has_leaf
+            else "Use fewer stages, or finer groups with BlockGrouping(blocks=[...]).",
         ]
     )

@@ -7,13 +7,14 @@ from typing import Any
 from torch import fx
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.dataflow import own_parameters
+from stagecut.compiler.graph.dataflow import nested, own_parameters
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
+from stagecut.compiler.private.dispatch import python_behind
 from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
 from stagecut.compiler.python_state.names import names_changed
 from stagecut.runtime.programs.leftovers import Kept
@@ -65,6 +66,7 @@ class BackwardPasses:
         script = self._script
         code = [each for line in script.calls_in(self._lines[piece.index]) for each in line.call.in_backward]
         code += [script.tensor_hooks[each] for each in _hooks_in(piece.nodes) if each in script.tensor_hooks]
+        code += [BackwardCode(each) for node in nested(piece.nodes) for each in python_behind(node.target)]
         code += [
             BackwardCode(hook)
             for name, hooks in (self._hooks or {}).items()
@@ -109,7 +111,7 @@ class BackwardPasses:
                 writes = not through_data or any(
                     "data" in names_changed(code) for code in each.call.functions
                 )
-                if each.call.guesses and each.call.names and writes:
+                if (each.call.guesses or each.call.depends_on_state) and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))
 

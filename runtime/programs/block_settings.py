@@ -4,9 +4,11 @@ import enum
 import functools
 from typing import Any
 
+import torch
+
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.python_state.contents import Cache, Draws
-from stagecut.compiler.python_state.names import depends_on
+from stagecut.compiler.python_state.names import ASSIGNS, depends_on
 
 
 class BlockSettings:
@@ -23,6 +25,10 @@ class BlockSettings:
         #: The names in code that a rehearsal could go into, and in code that needs real values.
         self._open = {name for line in skipped if not line.is_in_leaf for name in line.call.names}
         self._closed = {name for line in skipped if line.is_in_leaf for name in line.call.names}
+        #: The names of what the model sets itself, and does not only draw from or add to.
+        self._assigned = {
+            name for name in script.written if ASSIGNS + name in script.calls()[0].call.all_names
+        }
         modules = [script.modules[line.path] for line in skipped]
         self._is_read = functools.cache(
             lambda names: any(depends_on(code, names) for code, _ in script.functions)
@@ -39,9 +45,11 @@ class BlockSettings:
     def problem(self) -> str | None:
         """Why the model must be lowered again."""
         for change in self._journal.changes() if self._journal else ():
-            names = change.names - self._script.written - {"training"}
             if isinstance(change.holder, Cache | Draws):
                 continue
+            old = change.old.get(change.key) if isinstance(change.old, dict) else None
+            is_attached = change.key is not None and old is None
+            names = change.names - (self._assigned if is_attached else self._script.written) - {"training"}
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
             if change.is_log and not any(map(callable, values)) and not self._is_read(frozenset(names)):
                 continue
@@ -50,7 +58,6 @@ class BlockSettings:
             if names & self._open and not self._followed:
                 self._lessons.follows_blocks = True
                 return f"{min(names & self._open)} changed, which a block reads"
-            old = change.old.get(change.key) if isinstance(change.old, dict) else None
             if names & self._closed and any(_is_switch(old, each) for each in values):
                 return f"the setting {min(names & self._closed)} changed"
         return None
@@ -63,4 +70,5 @@ class BlockSettings:
 def _is_switch(old: Any, new: Any) -> bool:
     """Whether it is likely to pick a branch, and unlikely to change on every step."""
     is_turned = isinstance(old, int | float) and isinstance(new, float) and (old == 0) != (new == 0)
-    return isinstance(new, bool | str | enum.Enum) or is_turned or (callable(new) and old is None)
+    is_attached = old is None and not isinstance(new, int | float | torch.Tensor | None)
+    return isinstance(new, bool | str | enum.Enum) or is_turned or is_attached

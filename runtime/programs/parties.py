@@ -191,7 +191,7 @@ class Parties:
             backward = self._reaches[Party(piece.index, True)] = self._backward.reach(piece)
             if kept := self._backward.kept(piece, forward, backward):
                 self.kept_for_backward[piece.index] = kept
-            if guessing := [line for line in lines if any(map(_may_branch, script.calls_in([line])))]:
+            if guessing := list(filter(script.may_branch, lines)):
                 self._guessing[Party(piece.index)] = Reach.of_all(guessing, script)
         # A hook that only observes is a node of the graph.
         hooks = [
@@ -232,7 +232,7 @@ class Parties:
             return bool(names & glue_names) or any(self._reaches[each].depends_on(names) for each in others)
 
         for line in self._by_themselves:
-            if line.call.all_names and any(map(_may_branch, script.calls_in([line]))):
+            if line.call.all_names and script.may_branch(line):
                 self.passing.watch(line, Reach.of_all([line], script), matters)
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
@@ -279,10 +279,6 @@ class Parties:
                 for name in info(node).effects.reads:
                     readers[name].add(Party(piece.index) if piece.invariant.isdisjoint(users) else EARLY)
         return readers
-
-
-def _may_branch(line: Line) -> bool:
-    return line.call.guesses or line.call.depends_on_state
 
 
 def _names_of(change: Change) -> set[str]:

@@ -5,13 +5,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.python_state.contents import LONG, Cache, Draws
 from stagecut.compiler.python_state.holders import Attributes, Holder
 from stagecut.compiler.python_state.ledger import Change
-
-_SETS_BY_NAME = {"setattr", "__dict__", "vars"}
+from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 
 
 class PassingChanges:
@@ -26,7 +27,7 @@ class PassingChanges:
         for key, holder in reach.holders().items():
             names = holder.names & (changed if _is_large(holder.value) else reach.names)
             if isinstance(holder, Attributes):
-                names = assigned if _SETS_BY_NAME & reach.names else assigned & holder.read().keys()
+                names = assigned if SET_BY_ANY_NAME & reach.names else assigned & holder.read().keys()
             if names and not isinstance(holder, Cache | Draws) and matters(key, names):
                 holders[key] = holder
         line.call.around = functools.partial(self._around, line, holders) if holders else None
@@ -53,5 +54,6 @@ class PassingChanges:
 
 
 def _is_large(value: Any) -> bool:
-    size = getattr(value, "size", None)
-    return (size if isinstance(size, int) else len(value) if isinstance(value, list | dict) else 0) > LONG
+    if isinstance(value, np.ndarray):
+        return value.size > LONG
+    return isinstance(value, list | dict) and len(value) > LONG

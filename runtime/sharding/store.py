@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError, require_choice
+from stagecut.compiler.execution.uncounted_writes import was_written
 from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.model.placement import Placement, Unit
 from stagecut.compiler.private.tensors import version_of
@@ -206,7 +207,8 @@ class ParameterStore:
     @torch.no_grad()
     def end_step(self, train: bool) -> None:
         for name, held in self._held.items():
-            if version_of(held.working) != held.version and not held.is_only_copy:
+            is_written = was_written(held.working) or version_of(held.working) != held.version
+            if is_written and not held.is_only_copy:
                 raise StagecutError(
                     f"The model wrote to its parameter {name} during a step, but only to this rank's copy of "
                     "it. Make that change between steps, or use one replica and no bf16, and keep a tied "

@@ -84,11 +84,8 @@ class Execution:
             self.store.expect(next(following, None))
             if step.kind is Kind.FORWARD:
                 self.store.begin_forward(last_backward.get(step.piece) == step.microbatch)
-                with around(step):
-                    self._forward(step)
-            else:
-                with around(step):
-                    self._backward(step)
+            with around(step):
+                (self._forward if step.kind is Kind.FORWARD else self._backward)(step)
         self.mark(Phase.IDLE, None)
         self.transport.settle(keep=0)
 

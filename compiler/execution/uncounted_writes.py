@@ -1,0 +1,43 @@
+"""Notes the writes to weights that go through `.data`, and so leave a weight's version as it is."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from stagecut.compiler.private.tensors import version_of
+
+_WRITTEN = "_stagecut_written"
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        #: Each weight with a `.data` that was taken of it, or with None if that was assigned.
+        self.taken: list[tuple[nn.Parameter, torch.Tensor | None]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) is torch.Tensor.data and isinstance(args[0], nn.Parameter):
+            self.taken.append((args[0], result))
+        return result
+
+
+def noting_writes(
+    model: nn.Module, foreseen: Collection[str], callee: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Lowering has dealt with the writes to the `foreseen` weights."""
+    with _Watch() as watch:
+        result = callee(*args, **kwargs)
+    if written := [weight for weight, data in watch.taken if data is None or version_of(data)]:
+        known = {id(model.get_parameter(name)) for name in foreseen}
+        for weight in (each for each in written if id(each) not in known):
+            vars(weight)[_WRITTEN] = True
+    return result
+
+
+def was_written(weight: torch.Tensor) -> bool:
+    """Since the last call."""
+    return bool(vars(weight).pop(_WRITTEN, False))
