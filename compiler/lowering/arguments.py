@@ -1,6 +1,7 @@
 """How lowering and rehearsals both see the arguments of a call, and which of them may vary between runs."""
 
 import functools
+import math
 import operator
 import types
 from collections import OrderedDict
@@ -48,6 +49,9 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         if func.__self__.__name__ == "requires_grad":
             return torch.Tensor.requires_grad_, "requires_grad_", args, {}
         return setattr, "setattr", (args[0], func.__self__.__name__, args[1]), {}
+    # With another tensor in the memo, the two copies may have to share memory.
+    if name == "__deepcopy__" and not any(isinstance(each, torch.Tensor) for each in args[1].values()):
+        return torch.Tensor.clone, "clone", args[:1], {}
     if name in _REWRITTEN:
         func = _REWRITTEN[name]
         name = func.__name__
@@ -148,7 +152,9 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
     if isinstance(old, torch.Tensor | np.ndarray | nn.Module | type):
         return False
     if isinstance(old, float | np.floating):
-        return bool((old == new and np.signbit(old) == np.signbit(new)) or (old != old and new != new))
+        return bool(
+            (old == new and math.copysign(1, old) == math.copysign(1, new)) or (old != old and new != new)
+        )
     if isinstance(old, types.FunctionType | functools.partial):
         return same_value(_function_parts(old), _function_parts(new), depth)
     if isinstance(old, dict):

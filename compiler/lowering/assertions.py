@@ -1,6 +1,7 @@
 """Records a branch on values that only raises an error as a node, so that it prevents no cut."""
 
 import sys
+import traceback
 from types import FrameType
 
 import torch
@@ -32,9 +33,5 @@ def record_assertion(trace: Trace, condition: torch.Tensor) -> bool | None:
 
 
 def _callers() -> list[FrameType]:
-    found, frame = [], sys._getframe().f_back
-    while frame:
-        if package_of(frame.f_globals.get("__name__")) != "stagecut":
-            found.append(frame)
-        frame = frame.f_back
-    return found
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [each for each in frames if package_of(each.f_globals.get("__name__")) != "stagecut"]

@@ -39,7 +39,8 @@ class BufferAssignments:
             old = self.fake_model.state.get(full)
             trace.scribe.script.written.add(name)
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
-                trace.frame.give_up(f"it changes the buffer {full} ({source_line()})")
+                what = "adds" if old is None else "changes the shape or dtype of"
+                trace.frame.give_up(f"it {what} the buffer {full} ({source_line()})")
                 return
             if full in self._assigned and value is old and trace.frame not in trace.tracked(old).nodes:
                 # The graph would read the buffer by its name, and so find what was put there meanwhile.
@@ -54,14 +55,19 @@ class BufferAssignments:
             details = NodeInfo(trace.origin(), (), Effects(state=(full,)), trace.context())
             trace.emit("call_function", set_buffer, (full, trace.node_for(value)), {}, details)
 
+    def _buffer(self, full: str) -> Any:
+        path, _, name = full.rpartition(".")
+        return buffers_of(self.fake_model.modules[path])[name]
+
     def learn(self) -> None:
         """A graph and a rehearsal know a buffer by its name, and not by who else holds the tensor."""
         trace, fake_model, script = self.trace, self.fake_model, self.trace.scribe.script
         for full in sorted(self._assigned):
-            path, _, name = full.rpartition(".")
-            value, old = buffers_of(fake_model.modules[path])[name], fake_model.state[full]
+            name, value, old = full.rpartition(".")[2], self._buffer(full), fake_model.state[full]
             key = storage_id(value) if isinstance(value, torch.Tensor) else None
-            if (other := trace.state_storages.get(key or 0, full)) != full and key in trace.written_state:
+            other = trace.state_storages.get(key or 0, full)
+            is_swapped = other in self._assigned and storage_id(self._buffer(other)) != key
+            if other != full and key in trace.written_state and not is_swapped:
                 cause = f"it makes {full} and {other} one tensor, and writes to that"
                 where = where_used(dict(script.functions), {name})
                 script.lessons.whole.setdefault("", Reason.of(f"{cause} ({where})", "Assign a `.clone()`."))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.primitives import add_hook, carry_of, is_pending
 from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
@@ -24,6 +25,11 @@ class Comparison:
     ) -> None:
         """`stop` is called with a difference that no input can mend, and raises."""
         self._script, self._tensors, self._outcome, self._stop = script, tensors, outcome, stop
+        #: The buffers that the code assigns, as they are before it does.
+        self._replaced = {
+            join_path(path, name): buffers_of(script.modules[path]).get(name)
+            for _, path, name, _ in script.assigned
+        }
         #: The inputs of the graph that are objects of this run.
         self.local_objects = LocalObjects(outcome.journal)
 
@@ -109,7 +115,9 @@ class Comparison:
             if name in parameters_of(module):
                 fits = parameters_of(module)[name] is value
             else:
-                fits = _like(role, value) and getattr(module, name, None) is value
+                fits = (
+                    _like(role, value) and self._replaced.get(role.name, getattr(module, name, None)) is value
+                )
                 self._outcome.state[role.name] = value
         elif role.outside is None:
             fits = True

@@ -1,6 +1,7 @@
 """The state of one run of the fake model: a graph for each call in progress, and the node of each tensor."""
 
 import contextlib
+import copy
 import functools
 import operator
 import os
@@ -52,6 +53,7 @@ from stagecut.compiler.private.dispatch import (
     no_dispatch_modes,
     unset_fake_temporarily,
 )
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.private.tensors import storage_id, version_of
 from stagecut.compiler.python_state import profiling
 from stagecut.compiler.python_state.profiling import unwatched
@@ -64,6 +66,7 @@ _PLUMBING = (
     os.path.dirname(profiling.__file__),
     os.path.join(_TORCH_LAYERS, "module.py"),
     contextlib.__file__,
+    copy.__file__,
 )
 
 
@@ -317,6 +320,8 @@ class Trace:
             details.weight = name in self.fake_model.skeleton.parameters
             details.effects = Effects() if details.weight else self._reading(name, tensor)
             node = self.emit("get_attr", name, (), {}, details)
+            if not details.weight:
+                self._read_before_replaced(name, tensor, node)
         else:
             role = self.scribe.role(tensor)
             if role.outside is not None:
@@ -336,6 +341,18 @@ class Trace:
             node = self.emit("call_function", constant, (Boxed(value),), {}, details)
         self.bind(tensor, node)
         return node
+
+    def _read_before_replaced(self, name: str, tensor: torch.Tensor, node: fx.Node) -> None:
+        """The code may have taken the tensor from its module before another was put there."""
+        path, _, attribute = name.rpartition(".")
+        module = self.fake_model.modules[path]
+        if getattr(module, attribute, None) is tensor:
+            return
+        writers = (each for each in self.frame.graph.nodes if name in info(each).effects.state)
+        if first := next((each for each in writers if each is not node), None):
+            first.prepend(node)
+        elif attribute in buffers_of(module):
+            self.frame.give_up(f"it uses the buffer {name} after its caller replaced it ({self.own_line()})")
 
     def _carried(self, tensor: torch.Tensor, role: Role, details: NodeInfo, is_readable: bool) -> fx.Node:
         assert role.carry is not None
