@@ -34,6 +34,8 @@ SLOW = {
     "runtime/generation/test_layouts.py",
     "runtime/job/test_failures.py",
     "runtime/programs/test_backward_state.py",
+    "runtime/programs/test_call_surroundings.py",
+    "runtime/programs/test_carried_tensors.py",
     "runtime/programs/test_indirect_state.py",
     "runtime/programs/test_late_branches.py",
     "runtime/programs/test_research_code.py",

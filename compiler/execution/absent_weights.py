@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.private.tensors import has_values
 from stagecut.compiler.structure import tensors_in
 
 
@@ -76,5 +77,5 @@ def without_gradients(line: Any, callee: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _is_absent(weight: nn.Parameter) -> bool:
-    is_plain = type(weight) is nn.Parameter and weight.numel() > 0 and not weight.is_sparse
-    return weight.is_meta or (is_plain and not weight.untyped_storage().size())
+    is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
+    return weight.is_meta or (is_plain and not has_values(weight))

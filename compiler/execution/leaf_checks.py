@@ -139,16 +139,15 @@ def sharing_no_memory(node: fx.Node, line: Any, callee: Callable[..., Any]) -> C
     return run if places else callee
 
 
-def in_the_same_memory(node: fx.Node, line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:
+def in_the_same_memory(
+    node: fx.Node, line: Any, returned: int, callee: Callable[..., Any]
+) -> Callable[..., Any]:
     """Where results cross a cut, each in memory of its own and as compiled, and are then written to."""
     results = [node, *(each for each in node.users if each.target is operator.getitem)]
     crosses = any(info(user).piece != info(node).piece for each in results for user in each.users)
     if not (crosses and any(map(Flow(node.graph).is_written, results))):
         return callee
-    expected = (
-        line.call.memories,
-        [each.memory_order is None for each in specs(node)[: info(node).call.returned]],
-    )  # type: ignore[union-attr]
+    expected = line.call.memories, [each.memory_order is None for each in specs(node)[:returned]]
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in(result := callee(*args, **kwargs))

@@ -46,7 +46,7 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
     if line and line.call.all_names:
-        callee = in_the_same_memory(node, line, sharing_no_memory(node, line, callee))
+        callee = in_the_same_memory(node, line, call.returned, sharing_no_memory(node, line, callee))
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)

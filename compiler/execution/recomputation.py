@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stagecut.compiler.graph.nodes import NodeInfo, outside_name
+from stagecut.compiler.graph.nodes import NodeInfo
+from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
@@ -25,14 +26,14 @@ def recomputed(
     """`changing` names the state that any node of the piece writes to."""
     effects, call = details.effects, details.call
     assert call is not None
-    has_generator = any(name.startswith("<generator") for name in effects.state)
+    has_generator = any(kind_of(name) == "generator" for name in effects.state)
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
     watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
     # A branch on values may change what lowering did not see it change.
     recorded = call.script.calls_in([call.line]) if call.line else ()
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
-    names = [*effects.state, *(name for name in effects.reads if name in changing and name[0] != "<")]
+    names = [*effects.state, *(name for name in effects.reads if name in changing and not kind_of(name))]
     names += [name for name, _ in model.get_submodule(call.path).named_buffers(call.path)] if branches else ()
     # An edit may switch running statistics on, and a library's layer inside a block is not lowered again.
     for path, module in model.get_submodule(call.path).named_modules(prefix=call.path) if inside else ():
@@ -45,7 +46,7 @@ def recomputed(
     outside = {outside_name(role.outside): role.outside for line in inside for role in line.inputs}
     outside = {name: each for name, each in outside.items() if name in (*effects.state, *changing)}
     for name, _, find in Reach.of_all([call.line], call.script).tensors() if branches and call.line else ():
-        if name.startswith("<") and type(find()) is torch.Tensor and not find().requires_grad:
+        if kind_of(name) and type(find()) is torch.Tensor and not find().requires_grad:
             outside[name] = find()
     modules = list(model.get_submodule(call.path).modules()) if watches else []
 

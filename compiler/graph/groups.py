@@ -9,6 +9,7 @@ from torch import fx
 from stagecut.compiler.graph.dataflow import Flow, own_parameters
 from stagecut.compiler.graph.nodes import Cost, TensorSpec, info
 from stagecut.compiler.graph.primitives import tensor_inputs, unused_inputs
+from stagecut.compiler.graph.state_names import in_words
 
 
 @dataclass
@@ -144,6 +145,7 @@ def _forbid_cuts(graph: fx.Graph, groups: list[Group]) -> None:
     for name, nodes in touching.items():
         if nodes:
             first, last = min(nodes, key=order.__getitem__), max(nodes, key=order.__getitem__)
-            what = f"one {name[1:].split()[0]}" if name.startswith("<") else name
             writer = next((each for each in nodes if name in info(each).effects.state), last)
-            forbid(first, last, f"both sides use {what}, which changes ({info(writer).origin.source})")
+            forbid(
+                first, last, f"both sides use {in_words(name)}, which changes ({info(writer).origin.source})"
+            )

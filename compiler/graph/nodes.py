@@ -304,11 +304,6 @@ def is_under(path: str, prefix: str) -> bool:
     return not prefix or path == prefix or path.startswith(prefix + ".")
 
 
-def outside_name(tensor: object) -> str:
-    """In `Effects`, the name of a lasting tensor that is no attribute of a module."""
-    return f"<tensor {id(tensor)}>"
-
-
 def join_path(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stagecut.compiler.graph.state_names import unnamed
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, Script
 from stagecut.compiler.python_state.fingerprints import may_change
@@ -54,7 +55,7 @@ def variables_of(hook: Any, journal: Journal) -> list[str]:
         if name in names_changed(code) and depends_on(code, {name}) and not journal.knows(cell):
             value = cell_value(cell)
             if ASSIGNS + name in names_used(code) or value is ABSENT:
-                found.append(f"<variable {id(cell)}>")
+                found.append(unnamed("variable", id(cell)))
             elif not journal.knows(value):
-                found.append(f"<variable {id(value)}>")
+                found.append(unnamed("variable", id(value)))
     return found

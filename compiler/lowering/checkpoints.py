@@ -15,6 +15,7 @@ from torch import nn
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import Effects, info
+from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.scribe import is_state
@@ -100,7 +101,7 @@ class Checkpoints:
         script = self._trace.scribe.script
         for name in written:
             if name not in script.weights:
-                yield f"changes {'a tensor' if name.startswith('<') else name} a second time"
+                yield f"changes {'a tensor' if kind_of(name) else name} a second time"
         generators = (script.generators.get(name) for each in effects for name in each.state)
         draws = not call.preserves_draws and any(each.random for each in effects)
         if draws or any(isinstance(each, torch.Generator) for each in generators):
@@ -124,7 +125,7 @@ class Checkpoints:
         scribe = self._trace.scribe
         modules, authors = scribe.script.modules, scribe.script.authors
         for name in region.reads.intersection(self._trace.written_names[region.writes :]):
-            yield "tensor" if name.startswith("<") else name
+            yield kind_of(name) or name
         for change in differences(region.state):
             if isinstance(change.holder, Draws) or not is_state(change) or same_value(change.old, change.new):
                 continue

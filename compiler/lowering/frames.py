@@ -65,6 +65,8 @@ class Tracked:
     returned_by: list[tuple[int, int]] = field(default_factory=list)
     #: Why it cannot be had outside the call that made it.
     unreachable: str | None = None
+    #: Why it lacks a write that it has in the plain model.
+    stale: str | None = None
     #: It requires a gradient only because a branch on values might give it one.
     may_not_train: bool = False
     #: Its age when the user's code last used it, and that call.

@@ -8,7 +8,6 @@ import logging
 import threading
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,8 +15,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.errors import LoweringError, Reason, StagecutError, Unsupported
-from stagecut.compiler.graph.nodes import Context, NodeInfo, info, is_under, set_info, specs
+from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
+from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.hardware.presets import MACHINES
 from stagecut.compiler.lowering.calls import CallRecorder, returns_values
@@ -35,7 +34,6 @@ from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, lea
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads, forbid_shared_arrays
 from stagecut.compiler.lowering.trace import Trace
-from stagecut.compiler.model.blocks import find_blocks
 from stagecut.compiler.model.objective import (
     LOSS,
     Objective,
@@ -47,9 +45,8 @@ from stagecut.compiler.model.objective import (
 from stagecut.compiler.model.packing import bounds_in, lengths_in
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
-from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, FakeTensor, no_torch_function
+from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
-from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.names import calls_method
 from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
@@ -234,7 +231,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
         return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
-    _offer_kept(session, lowered.script)
+    trace.carried.offer(lowered.script)
     modules.restart()
     again = _record(session, microbatch, with_loss)
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
@@ -242,31 +239,6 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     if lessons.size() == known:
         Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons).learn()
         lessons.studied.add(sites)
-
-
-def _offer_kept(session: Session, script: Script) -> None:
-    """Only code around blocks is worth opening for what it keeps. Any other module becomes a leaf."""
-    trace = session.trace
-    answered = {role for line in script.lines for role in line.results}
-    for line, tensor in ((call, each) for call in script.calls() for each in _stored_by(call)):
-        role = trace.scribe.role(tensor)
-        if role in script.batch and role not in answered and trace.writes[storage_id(tensor)]:
-            cause = f"it keeps a tensor of the batch, and writes to a view of it ({line.call.source})"
-            session.setting.lessons.whole.setdefault("", Reason.of(cause, "Keep a `.clone()`."))
-    blocks = find_blocks(session.setting.skeleton, (), Counter())
-    kept = {
-        trace.scribe.role(tensor): (line, tensor)
-        for line in script.calls()
-        if line.kind == "module" and any(each != line.path and is_under(each, line.path) for each in blocks)
-        for tensor in _stored_by(line)
-        if storage_id(tensor) not in trace.state_storages
-    }
-    trace.carried.offer(script, kept)
-
-
-def _stored_by(line: Line) -> list[torch.Tensor]:
-    gained = [each.holder.gained(each.old, each.new, each.key) for each in line.call.changes]
-    return [each for each in tensors_in(gained) if isinstance(each, FakeTensor)]
 
 
 def _refuse_taken_items(script: Script) -> None:

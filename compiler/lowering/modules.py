@@ -14,6 +14,7 @@ from torch import nn
 
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
 from stagecut.compiler.graph.primitives import carry_of
+from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
@@ -160,20 +161,7 @@ class ModuleRecorder:
             self._note_tags(line, frame, chain((each.tensor() for each in frame.values), own))
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
-            line.call.changes_arguments = layout_key(flatten((args, kwargs))[1]) != layout_key(layout)
-            # The graph would never show its caller a new object that it edits, or numbers that it adds.
-            is_edited = any(
-                not (scribe.journal.knows(each) or identical(old, attributes_of(each)))
-                for each, old in objects
-            )
-            adds_numbers = line.call.changes_arguments and frame.guesses > 0 and bool(line.call.names)
-            adds_numbers = adds_numbers and holds_numbers(flatten((args, kwargs))[1]) > holds_numbers(layout)
-            inside = scribe.script.calls_in([line]) if line.parent and line.call.all_names else ()
-            code = [code for each in inside for code in each.call.in_backward]
-            is_lent = changed_argument([*args, *kwargs.values()], code, {}, scribe.journal, scribe.script)
-            steered = steered or is_edited or adds_numbers or bool(is_lent)
-            frame.reusable &= not is_lent
-            line.call.changes_arguments |= is_edited
+            steered |= self._note_edits(line, frame, (args, kwargs), layout, objects)
             del objects
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
             if line.call.leaks or self._changed_below(path):
@@ -191,21 +179,46 @@ class ModuleRecorder:
                 side_output_finder(trace, (args, kwargs), self._called, number),
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
-            line.call.leaks |= len(ending.outputs) > len(tensors_in(ending.result))
-            line.call.leaks |= has_forward_hooks(module)
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
-            ending.replaced |= frame.guesses > 0
-            may_branch = frame.opaque or frame.has_state
-            line.call.old_objects = (
-                scribe.local_objects.old_ones(leaves(layout)) if may_branch and line.call.all_names else {}
-            )
-            if key is not None and line.call.all_names and frame.reusable:
-                frame.reusable = not Reach.of_all([line], scribe.script).can_tell_modules_apart()
+            self._note_ending(line, ending, layout)
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
+
+    def _note_edits(
+        self, line: Line, frame: Frame, arguments: Any, layout: Any, objects: list[tuple[Any, list[Any]]]
+    ) -> bool:
+        """Of a finished call's arguments, from how they were before. Says whether it must run as a graph."""
+        scribe, call, now = self.trace.scribe, line.call, flatten(arguments)[1]
+        is_changed = layout_key(now) != layout_key(layout)
+        # The graph would never show its caller a new object that it edits, or numbers that it adds.
+        is_edited = any(
+            not (scribe.journal.knows(each) or identical(old, attributes_of(each))) for each, old in objects
+        )
+        adds_numbers = (
+            is_changed
+            and frame.guesses > 0
+            and bool(call.names)
+            and holds_numbers(now) > holds_numbers(layout)
+        )
+        inside = scribe.script.calls_in([line]) if line.parent and call.all_names else ()
+        code = [code for each in inside for code in each.call.in_backward]
+        is_lent = changed_argument(
+            [*arguments[0], *arguments[1].values()], code, {}, scribe.journal, scribe.script
+        )
+        frame.reusable &= not is_lent
+        call.changes_arguments = is_changed or is_edited
+        return is_edited or adds_numbers or bool(is_lent)
+
+    def _note_ending(self, line: Line, ending: Ending, layout: Any) -> None:
+        """What rehearsals and the checks around a leaf need to know."""
+        call, frame = line.call, ending.frame
+        call.leaks |= len(ending.outputs) > len(tensors_in(ending.result)) or has_forward_hooks(call.callee)
+        ending.replaced |= frame.guesses > 0
+        if (frame.opaque or frame.has_state) and call.all_names:
+            call.old_objects = self.trace.scribe.local_objects.old_ones(leaves(layout))
 
     def _with_fakes(self, values: Iterable[Any]) -> tuple[Any, ...]:
         """A carried tensor is read by the caller, which has kept it. A list must stay the same object."""
@@ -228,6 +241,7 @@ class ModuleRecorder:
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
                     result = trace.fresh(frame.inputs[0], trains and frame.context.grad)
                 return result
+        given = [*args, *kwargs.values()]
         if self.fake_model.in_bf16 and frame.origin.path:
             args, kwargs = cast_arguments(module, args, kwargs)
         kind = self.fake_model.skeleton.entries[frame.origin.path].kind
@@ -235,7 +249,19 @@ class ModuleRecorder:
             frame.give_up(self._real[kind])
             frame.guesses += 1
             return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
-        return hooked_forward(module)(*args, **kwargs)
+        result = hooked_forward(module)(*args, **kwargs)
+        for old, cast in zip(given, (*args, *kwargs.values()), strict=True):
+            if cast is not old:
+                self._note_lost_write(frame, old, cast)
+        return result
+
+    def _note_lost_write(self, frame: Frame, argument: torch.Tensor, cast: torch.Tensor) -> None:
+        with self.trace.paused():
+            for each in self.trace.views_of(argument) if storage_id(cast) in frame.written else ():
+                each.stale = (
+                    f"{frame.origin.path} writes to its argument in place ({frame.origin.source}), but under "
+                    "bf16 it gets a cast copy, and the caller reads the original. Pass it a bf16 tensor."
+                )
 
     def _note_tags(self, line: Line | None, frame: Frame | None, tensors: Iterable[Any]) -> None:
         """A graph carries no attribute that Python sets on a tensor."""
@@ -360,6 +386,9 @@ class ModuleRecorder:
             return None
         if not all(guard.expression.follows_from(values) for guard in frame.guards):
             return None
+        if line.call.all_names and Reach.of_all([line], self.trace.scribe.script).can_tell_modules_apart():
+            frame.reusable = False
+            return None
         results, layout = flatten(ending.result)
         if line.call.all_names and holds_values(layout, line.arguments):
             return None  # A rehearsal must go into each such call, to get the value that it has now.
@@ -382,7 +411,9 @@ class ModuleRecorder:
     def _reuse(self, recording: Recording, origin: Origin, inputs: list[torch.Tensor]) -> Ending:
         details = moved_info(recording.details, recording.details.origin.path, origin.path)
         details.origin = origin
-        self.trace.written_names += [name for name in details.effects.named_state if "<generator" not in name]
+        self.trace.written_names += [
+            name for name in details.effects.named_state if kind_of(name) != "generator"
+        ]
         specs = details.value if isinstance(details.value, tuple) else (details.value,)
         outputs = [
             self.trace.fresh(spec, spec.requires_grad)

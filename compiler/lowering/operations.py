@@ -14,6 +14,7 @@ from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
+from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
@@ -419,7 +420,7 @@ class OperationRecorder(TorchFunctionMode):
             line, args, kwargs, functools.partial(trace.expression, late=True), len(trace.guards)
         ):
             trace.targets.append(found)
-            trace.tables |= {name for name in found.labels.state if name.startswith("<")}
+            trace.tables |= set(filter(kind_of, found.labels.state))
             for each in line.parent.outward() if line.parent else ():
                 each.call.counts_targets = True
             line.specialised |= bool(real)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagecut.compiler.graph.nodes import join_path, outside_name
+from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.private.modules import buffers_of

@@ -13,6 +13,7 @@ from torch import fx
 from stagecut.compiler.errors import Reason, Unsupported
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import carry_of, keep
+from stagecut.compiler.graph.state_names import unnamed
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
@@ -253,7 +254,7 @@ class Scribe:
         for tensor in tensors:
             given = Given(None)
             line.kept += ((self.role(tensor), given),)
-            name = join_path(trace.frame.origin.path, f"<kept {line.index} {len(line.kept)}>")
+            name = join_path(trace.frame.origin.path, unnamed("kept", f"{line.index} {len(line.kept)}"))
             details = NodeInfo(trace.origin(), (), Effects(state=(name,)), trace.context())
             self._emit_keep(given, tensor, details)
 
@@ -308,7 +309,7 @@ class Scribe:
         return [join_path(line.path, PYTHON_STATE)] * changes_state + generators
 
     def generator_name(self, generator: Any) -> str:
-        name = f"<generator {id(generator)}>"
+        name = unnamed("generator", id(generator))
         if self.journal.knows(generator):
             self.script.generators[name] = generator
         return name

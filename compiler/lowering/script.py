@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from stagecut.compiler.graph.nodes import outside_name
 from stagecut.compiler.graph.primitives import Carry
+from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.model.objective import LOSS
@@ -305,7 +305,7 @@ class Script:
 
     def finder(self, name: str) -> Callable[[], Any] | None:
         """For a lasting tensor that the graph has by this name."""
-        if name.startswith("<"):
+        if kind_of(name):
             outside = (role.outside for line in self.lines for role in line.inputs)
             found = [each for each in outside if name == outside_name(each)]
             return functools.partial(operator.getitem, found, 0) if found else None

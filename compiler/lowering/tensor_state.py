@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason
-from stagecut.compiler.graph.nodes import info, outside_name
+from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import is_array
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import Line, Script

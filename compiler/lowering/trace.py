@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.nodes import (
     Context,
     Effects,
@@ -23,19 +23,17 @@ from stagecut.compiler.graph.nodes import (
     Origin,
     TensorSpec,
     info,
-    join_path,
-    outside_name,
     set_info,
 )
 from stagecut.compiler.graph.primitives import (
     Boxed,
     RuntimeDevice,
-    carried,
     carry_of,
     constant,
     is_pending,
     rebuild,
 )
+from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.graph.switches import switches
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.lowering.attributes import AttributeUses
@@ -100,8 +98,8 @@ class Trace:
         #: Whether gradients are on where they would be off in a rehearsal.
         self.hides_modes = False
         self._switches = switches()
-        self.carried = CarriedTensors(lessons)
         self.scribe = Scribe(self, lessons)
+        self.carried = CarriedTensors(self, self.scribe, self.state_storages)
         self.restart()
 
     def restart(self) -> None:
@@ -195,7 +193,7 @@ class Trace:
             with real_tensors():
                 if has_no_value := is_pending(tensor) or carry_of(tensor):
                     if not carry_of(tensor):
-                        self.scribe.lessons.whole.setdefault("", self._reads_kept())
+                        self.carried.keep_whole()
                     fake = fake_model.fake(tensor.shape, tensor.dtype)
                 else:
                     fake = fake_model.fake_mode.from_tensor(tensor, static_shapes=True)
@@ -251,7 +249,9 @@ class Trace:
         return version_of(tensor), self.writes[storage_id(tensor)]
 
     def note_unseen_writes(self, tensor: torch.Tensor) -> None:
-        """Only this thread's calls are recorded."""
+        """Before a use. Only this thread's calls are recorded."""
+        if stale := self.tracked(tensor).stale:
+            raise Unsupported(stale)
         if seen := self.tracked(tensor).last_seen:
             (version, writes), frame = seen
             if self.age(tensor)[0] != version and self.age(tensor)[1] == writes:
@@ -326,15 +326,12 @@ class Trace:
             role = self.scribe.role(tensor)
             if role.outside is not None:
                 details.effects = self._reading(outside_name(role.outside), role.outside)
-            reader = None if self.recompute_depth or frame.opaque else self.scribe.current
             if role.carry:
-                return self._carried(tensor, role, details, self.carried.accept(role, reader))
+                self.bind(tensor, node := self.carried.read(role, details))
+                return node
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure and role.outside is None:
-                if not self.carried.accept(role, reader):
-                    frame.give_up(
-                        self._reads_kept() if role in self.carried.earlier else self._reads_unseen()
-                    )
+                self.carried.read_in_second_run(role)
             elif tensor.requires_grad and torch.is_grad_enabled():
                 frame.give_up(f"it trains a tensor that is not one of its parameters ({self.own_line()})")
             value = role.given or (tensor if role.outside is None else role.outside)
@@ -354,29 +351,10 @@ class Trace:
         elif attribute in buffers_of(module):
             self.frame.give_up(f"it uses the buffer {name} after its caller replaced it ({self.own_line()})")
 
-    def _carried(self, tensor: torch.Tensor, role: Role, details: NodeInfo, is_readable: bool) -> fx.Node:
-        assert role.carry is not None
-        if not is_readable:
-            self.scribe.lessons.whole.setdefault("", self._reads_kept())
-        name = join_path(self.frame.origin.path, f"<kept {id(role)}>")
-        details.effects = replace(details.effects, state=(*details.effects.state, name))
-        args = (Boxed(role.given), role.carry.piece, self.own_line())
-        self.bind(tensor, node := self.emit("call_function", carried, args, {}, details))
-        return node
-
-    def _reads_kept(self) -> str:
-        return f"it reads a tensor that an earlier forward call kept ({self.own_line()})"
-
-    def _reads_unseen(self) -> str:
-        return (
-            f"it uses a tensor that no recorded call has made ({self.own_line()}), such as a result of "
-            "TorchScript, of `Variable` or of another thread"
-        )
-
     def _reading(self, name: str, tensor: torch.Tensor) -> Effects:
         if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
             self.scribe.script.trained_tensors.setdefault(name, self.own_line())
-        names = self.fake_model.names_of_memory(name, tensor if name.startswith("<") else None)
+        names = self.fake_model.names_of_memory(name, tensor if kind_of(name) else None)
         return Effects(reads=names, state=names if self._is_contested(name) else ())
 
     def own_line(self) -> str:

@@ -126,7 +126,7 @@ def _place_carried(graph: fx.Graph, flow: Flow) -> None:
             if min(users, default=home) < home or {home} != {info(node).piece or 0, *writers}:
                 raise StagecutError(
                     f"The model uses a tensor ({read.args[2]}) that an earlier forward call kept on the "
-                    "other side of a cut. Keep it where it is used: move those lines into a small module."
+                    "other side of a cut. Keep it before or where it is used, or use one stage."
                 )
 
 

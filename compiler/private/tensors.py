@@ -30,6 +30,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_values(tensor: Any) -> bool:
+    """Whether it is a dense tensor of torch's own classes, with memory that ZeRO-3 has not freed."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not tensor.is_meta and (not tensor.numel() or tensor.untyped_storage().size() > 0)
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that it is a view of."""
     return tensor._base

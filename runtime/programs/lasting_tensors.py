@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.nodes import join_path, outside_name
+from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.primitives import set_carry
+from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.private.modules import BUFFERS, buffers_of, non_persistent_of
-from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.private.tensors import has_values, version_of
 from stagecut.runtime.job.agreement import combine
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.collectives import broadcast
@@ -51,7 +52,7 @@ def tensors_of(modules: Mapping[str, nn.Module]) -> dict[Place, torch.Tensor]:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
+    return has_values(value) and not isinstance(value, nn.Parameter)
 
 
 class WrittenTensors:

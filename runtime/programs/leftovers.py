@@ -15,6 +15,7 @@ import torch
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.private.tensors import has_values
 from stagecut.compiler.python_state.holders import ABSENT, Attributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.timeline import edits_in
@@ -143,11 +144,6 @@ def _is_replaced(change: Change, recomputes: bool) -> bool:
     now = change.holder.read().get(change.key, ABSENT)
     is_dropped = now is ABSENT or now is None
     return is_dropped or (recomputes and bool(tensors_in(now))) or same_value(now, change.old[change.key])
-
-
-def has_values(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not tensor.is_meta and tensor.untyped_storage().size() > 0
 
 
 def _state_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:

@@ -12,18 +12,19 @@ import torch
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.modules import children_of, forward_hooks, forward_pre_hooks
-from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.private.tensors import has_values, version_of
 from stagecut.compiler.python_state.contents import Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
-from stagecut.runtime.programs.leftovers import Kept, has_values
+from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
 from stagecut.runtime.programs.passing_changes import PassingChanges
 from stagecut.runtime.programs.unseen_draws import UnseenDraws
@@ -247,7 +248,7 @@ class Parties:
         backward = {party for party, reach in self._reaches.items() if party.is_backward and reach.has_code}
         for name in readers.keys() - reached.keys() if backward else ():
             # A backward pass may have been handed any of them.
-            if name[0] != "<" and (found := self._script.finder(name)):
+            if not kind_of(name) and (found := self._script.finder(name)):
                 reached[name] = found, name
                 writers[name] |= backward
         for piece in self._pieces:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.nodes import PYTHON_STATE, info, join_path, outside_name
+from stagecut.compiler.graph.nodes import PYTHON_STATE, info, join_path
+from stagecut.compiler.graph.state_names import in_words, kind_of, outside_name
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.tensors import version_of
@@ -27,7 +28,7 @@ class StateUses:
         for piece in pieces:
             for details in map(info, piece.nodes):
                 # Each microbatch keeps values of its own.
-                written = [name for name in details.effects.named_state if "<kept " not in name]
+                written = [name for name in details.effects.named_state if kind_of(name) != "kept"]
                 self.written.update(written)
                 for name in (*details.effects.reads, *written):
                     self.places[name].setdefault(piece.index, details.origin.source)
@@ -87,7 +88,7 @@ class Homes:
 
 
 def _moved(name: str, who: str, sources: Iterable[str]) -> StagecutError:
-    what = f"one {name[1:].split()[0]}" if name.startswith("<") else name.removesuffix(f".{PYTHON_STATE}")
+    what = in_words(name).removesuffix(f".{PYTHON_STATE}")
     return StagecutError(
         f"{who} {what} on different sides of a cut ({', '.join(sorted(set(sources)))}), and it changes. "
         "Give each place in the model one of its own, or use one stage."

@@ -12,6 +12,7 @@ from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import Context, TensorSpec, info, join_path
+from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Script
@@ -186,9 +187,8 @@ def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
     if not (has_unseen_code or state):
         return False
     names = {join_path(path, key) for path, key, _ in tensors_of(script.modules)}
-    is_written = any(name in names or name.startswith("<tensor") for name in state)
+    is_written = any(name in names or kind_of(name) == "tensor" for name in state)
     is_written = is_written or (
-        any("<kept " in name for name in state)
-        and any(each.rpartition(".")[2] in script.written for each in names)
+        "kept" in map(kind_of, state) and any(each.rpartition(".")[2] in script.written for each in names)
     )
     return is_written or bool(has_unseen_code and (names or any(map(buffers_of, script.modules.values()))))
