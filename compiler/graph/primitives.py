@@ -38,8 +38,10 @@ class Boxed:
 class Carry:
     """Marks a kept tensor that a later forward call reads. All ranks have the mark, and one has the value."""
 
-    #: The module whose Python keeps it, and the piece that computes it.
+    #: The module whose Python keeps it, and whether the plain model would have it contiguous.
     path: str
+    is_dense: bool
+    #: The piece that computes it.
     piece: int = 0
 
 
@@ -79,8 +81,10 @@ def keep(stand_in: torch.Tensor | None, tensor: torch.Tensor) -> None:
     """Turns a stand-in that the model's Python has kept into the value that it stood for."""
     if stand_in is not None and is_pending(stand_in):
         # A later call may write to a carried value before this one's backward pass has read it.
-        carry = carry_of(stand_in)
-        torch.utils.swap_tensors(stand_in, tensor.detach().clone() if carry else tensor.detach())
+        carry, value = carry_of(stand_in), tensor.detach()
+        torch.utils.swap_tensors(
+            stand_in, value.clone(memory_format=torch.contiguous_format) if carry else value
+        )
         set_carry(stand_in, carry)
 
 

@@ -39,7 +39,8 @@ class BufferAssignments:
             old = self.fake_model.state.get(full)
             trace.scribe.script.written.add(name)
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
-                what = "adds" if old is None else "changes the shape or dtype of"
+                what = "changes the shape or dtype of" if isinstance(value, FakeTensor) else "replaces"
+                what = "adds" if old is None else what
                 trace.frame.give_up(f"it {what} the buffer {full} ({source_line()})")
                 return
             if full in self._assigned and value is old and trace.frame not in trace.tracked(old).nodes:

@@ -81,7 +81,7 @@ class CallRecorder:
                 frame.give_up(f"it keeps a new tensor that gets a gradient of its own ({where})")
             if side_output is None and frame.opaque:
                 tracked.unreachable = (
-                    f"it uses a tensor from inside {frame.origin.path}, which cannot be opened"
+                    f"it uses a tensor from inside {frame.origin.path or 'the model'}, which cannot be opened"
                 )
             elif side_output:
                 tracked.unreachable = None

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.primitives import add_hook, carry_of, is_pending
 from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
@@ -25,11 +24,8 @@ class Comparison:
     ) -> None:
         """`stop` is called with a difference that no input can mend, and raises."""
         self._script, self._tensors, self._outcome, self._stop = script, tensors, outcome, stop
-        #: The buffers that the code assigns, as they are before it does.
-        self._replaced = {
-            join_path(path, name): buffers_of(script.modules[path]).get(name)
-            for _, path, name, _ in script.assigned
-        }
+        #: What the code will replace and go on using, as it is before that.
+        self._replaced = {name: find() for name in script.replaced if (find := script.finder(name))}
         #: The inputs of the graph that are objects of this run.
         self.local_objects = LocalObjects(outcome.journal)
 

@@ -213,6 +213,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     written = {each for name in written for each in aliases.get(name, [name])} | lessons.contested
     session.watcher.checkpoints.learn()
     modules.assignments.learn()
+    trace.carried.learn(lowered.script)
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_shared_arrays(trace, written)
@@ -231,7 +232,6 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
         return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
-    trace.carried.offer(lowered.script)
     modules.restart()
     again = _record(session, microbatch, with_loss)
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}

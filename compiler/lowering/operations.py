@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
-from stagecut.compiler.graph.primitives import add_hook
+from stagecut.compiler.graph.primitives import add_hook, carry_of
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
@@ -99,7 +99,7 @@ class OperationRecorder(TorchFunctionMode):
             if name == "__repr__" or (name == "__format__" and args[0].ndim):
                 scribe.showing(args[0], is_scripted=name not in UNSCRIPTED)
             if name in UNSCRIPTED:
-                return func(*args, **kwargs)
+                return func(trace.safe(args[0]) if carry_of(args[0]) else args[0], *args[1:], **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
             is_inner = count_dispatch_modes() < 2
             if func is torch.ops.aten.lift_fresh.default and is_inner:
@@ -165,7 +165,7 @@ class OperationRecorder(TorchFunctionMode):
             result = gradients_in_forward(trace, line.site[1], *args, **kwargs)
             trace.scribe.answer(line, result, pure=False)
             return result
-        if name == "tolist" and (real := line.inputs[0].outside) is not None:
+        if name == "tolist" and (real := line.inputs[0].outside) is not None and not line.inputs[0].carry:
             trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
         if name.removeprefix("linalg_") in FAIL_ON_VALUES:
             func = caught_by_the_model(trace, func)
@@ -413,7 +413,7 @@ class OperationRecorder(TorchFunctionMode):
         real = {
             id(fake): role.outside
             for fake, role in zip(inputs, line.inputs, strict=True)
-            if role.outside is not None
+            if role.outside is not None and not role.carry
         }
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
         if found := targets_of(

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stagecut.compiler.graph.primitives import add_hook
+from stagecut.compiler.graph.primitives import add_hook, carry_of
 from stagecut.compiler.lowering.arguments import (
     UNSCRIPTED,
     as_recorded,
@@ -151,7 +151,7 @@ class Rehearsal(TorchFunctionMode):
     def _showing(self, tensor: torch.Tensor) -> None:
         call = self._current.call if self._current else None
         is_new = call and call.names and not call.shows_tensor
-        if is_new and any(tensor is each for each in self._stand_ins.made().values()):
+        if is_new and (carry_of(tensor) or any(tensor is each for each in self._stand_ins.made().values())):
             self._differ_unless_borrowed(f"the code has begun to print a tensor ({source_line()})")
 
     def _module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:

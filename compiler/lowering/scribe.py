@@ -51,6 +51,7 @@ class Tracing(Protocol):
     def frames(self) -> Iterator[Frame]: ...
     def forbid_reuse(self) -> None: ...
     def tracked(self, tensor: torch.Tensor) -> Tracked: ...
+    def views_of(self, tensor: torch.Tensor) -> list[Tracked]: ...
     def is_outside(self, tensor: torch.Tensor) -> bool: ...
     def origin(self) -> Origin: ...
 
@@ -81,6 +82,8 @@ class Scribe:
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: Each `keep` node's frame and tensor, and how often that had been written to.
         self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
+        #: For a call that has changed Python state, the trace's `writes` as it ended.
+        self.writes_by: dict[Line, Counter[int]] = {}
         #: What to run as each call ends, and the sets that collect the user's functions as they run.
         self.on_leaving: dict[Line, list[Callable[[], None]]] = defaultdict(list)
         self.listeners: list[set[types.CodeType]] = []
@@ -137,7 +140,7 @@ class Scribe:
     def showing(self, tensor: torch.Tensor, is_scripted: bool) -> None:
         """The code turns a tensor into text. If that text goes anywhere, the call must run itself."""
         role, line = self.role(tensor), self.current
-        is_real_in_rehearsals = (role.name or role.outside is not None) and not is_scripted
+        is_real_in_rehearsals = (role.name or role.outside is not None) and not (is_scripted or role.carry)
         if line and line.call.names and not is_real_in_rehearsals:
             line.call.shows_tensor = True
             self._shown.setdefault(line, (self._trace.frame, self._trace.own_line(), self.output.count))
@@ -272,6 +275,8 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
+        if line.call.changes:
+            self.writes_by[line] = self._trace.writes.copy()
         for check in self.on_leaving.pop(line, ()):
             check()
         if line in self._shown:

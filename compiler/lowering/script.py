@@ -51,8 +51,8 @@ class Lessons:
     varying: Counter[Site] = field(default_factory=Counter)
     #: Calls whose results the Python keeps.
     kept: set[Site] = field(default_factory=set)
-    #: Those of them that a later forward call reads, with the module that does.
-    carried: dict[Site, str] = field(default_factory=dict)
+    #: Those of them that a later forward call reads.
+    carried: set[Site] = field(default_factory=set)
     #: Modules that must run their own forward, with the reason.
     whole: dict[str, str] = field(default_factory=dict)
     #: Modules that share Python state with code around them, so that both must be rehearsed.
@@ -266,6 +266,10 @@ class Script:
     generators: dict[str, Any] = field(default_factory=dict)
     #: The tensors that began as constants, and were then written to.
     filled: set[Role] = field(default_factory=set)
+    #: The tensors that it keeps, and that a later call may read.
+    carriable: dict[Role, Carry] = field(default_factory=dict)
+    #: The buffers and tensor attributes that it reads after it has put another tensor in their place.
+    replaced: set[str] = field(default_factory=set)
     #: Whether it uses a reentrant checkpoint, which has a backward pass of its own.
     reenters: bool = False
     #: Each assignment of a buffer: the call that makes it, the module's path, the name and the value.

@@ -1,5 +1,6 @@
 """The tensors without values that a rehearsal answers with, and the values of those that it keeps."""
 
+import copy
 import functools
 import gc
 import weakref
@@ -7,7 +8,7 @@ import weakref
 import torch
 from torch import nn
 
-from stagecut.compiler.graph.primitives import Carry, mark_pending, set_carry
+from stagecut.compiler.graph.primitives import mark_pending, set_carry
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import Line, Role, Script
 from stagecut.compiler.private.dispatch import FakeTensor, FakeTensorMode
@@ -72,8 +73,9 @@ class StandIns:
             else:
                 mark_pending(tensor)
                 outcome.hands_over = True
-                if role in self.makers and (site := self.makers[role].site) in self._script.lessons.carried:
-                    set_carry(tensor, Carry(self._script.lessons.carried[site]))
+                carry, maker = self._script.carriable.get(role), self.makers.get(role)
+                if carry and maker and maker.site in self._script.lessons.carried:
+                    set_carry(tensor, copy.copy(carry))
                 if id(tensor) not in filled and role in self.makers:
                     outcome.kept.add(self.makers[role].site)
                     outcome.note(f"the code keeps a result of {self.makers[role].site[2]}")

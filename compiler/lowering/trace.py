@@ -327,7 +327,7 @@ class Trace:
             if role.outside is not None:
                 details.effects = self._reading(outside_name(role.outside), role.outside)
             if role.carry:
-                self.bind(tensor, node := self.carried.read(role, details))
+                self.bind(tensor, node := self.carried.read(tensor, role, details))
                 return node
             # A pure one is from a cache, which the first of two runs has filled.
             if isinstance(tensor, FakeTensor) and not role.pure and role.outside is None:
@@ -345,6 +345,7 @@ class Trace:
         module = self.fake_model.modules[path]
         if getattr(module, attribute, None) is tensor:
             return
+        self.scribe.script.replaced.add(name)
         writers = (each for each in self.frame.graph.nodes if name in info(each).effects.state)
         if first := next((each for each in writers if each is not node), None):
             first.prepend(node)

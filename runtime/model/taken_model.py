@@ -89,9 +89,10 @@ class DirectCalls:
 
     def _guarded(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.wraps(method)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
+        def guarded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._refuse(name)
-            return method(*args, **kwargs)
+            # With the method in this closure, lowering would take all its code for the forward pass's.
+            return getattr(type(module), name)(module, *args, **kwargs)
 
         return guarded
 

@@ -7,7 +7,7 @@ import torch
 
 import stagecut as sc
 from tests.support.plain import WIDTH, Block, Stack, rows
-from tests.support.research import Case, compiled, matches, net
+from tests.support.research import Case, compiled, error, matches, net, prediction
 
 
 def running_sum():
@@ -170,9 +170,59 @@ def batch_written_through_a_view():
     return Case(net(forward=forward))
 
 
+def reading(keep, read=lambda kept: kept.mean()):
+    def run(self, x):
+        x = Stack.run(self, x)
+        result = x if self.kept is None else x + read(self.kept)
+        self.kept = keep(x)
+        return result
+
+    return Case(net(run, kept=None))
+
+
+def selected_rows():
+    return reading(lambda x: x.detach()[x > 0], lambda kept: kept.sum() / kept.numel())
+
+
+def written_slice():
+    return reading(
+        lambda x: (x.detach() * 2)[:, :4], lambda kept: kept.contiguous().mul_(2).sum() - kept.sum()
+    )
+
+
+def new_shape_in_place():
+    return reading(lambda x: x.detach().mean(0), lambda kept: kept.unsqueeze_(0) / kept.ndim)
+
+
+def filled_by_a_hook():
+    def keep(x):
+        def hook(gradient):
+            score.add_(gradient.abs().mean())
+
+        score = x.detach().mean()
+        x.register_hook(hook)
+        return score
+
+    return reading(keep)
+
+
+def written_by_the_loss():
+    def forward(self, x, y):
+        output = prediction(self, x, y) + (0 if self.kept is None else self.kept)
+        self.kept = output.detach()
+        return output
+
+    return Case(net(forward=forward, kept=None), loss=lambda output, batch: error(output.div_(2), batch))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (selected_rows, "whose shape changes"),
+        (written_slice, "which is a slice"),
+        (new_shape_in_place, "changes its shape in place"),
+        (filled_by_a_hook, "its backward pass writes"),
+        (written_by_the_loss, "which loss= writes to"),
         (recurrence, "kept on the other side of a cut"),
         (view_of_a_weight, "an earlier forward call kept"),
         (batch_written_through_a_view, "keeps a tensor of the batch"),
