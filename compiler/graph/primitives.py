@@ -82,10 +82,12 @@ def keep(stand_in: torch.Tensor | None, tensor: torch.Tensor) -> None:
     if stand_in is not None and is_pending(stand_in):
         # A later call may write to a carried value before this one's backward pass has read it.
         carry, value = carry_of(stand_in), tensor.detach()
-        torch.utils.swap_tensors(
-            stand_in, value.clone(memory_format=torch.contiguous_format) if carry else value
-        )
+        torch.utils.swap_tensors(stand_in, _dense_copy(value) if carry else value)
         set_carry(stand_in, carry)
+
+
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format if tensor.layout == torch.strided else None)
 
 
 def carried(tensor: Boxed, piece: int, source: str) -> torch.Tensor:

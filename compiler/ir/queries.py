@@ -96,6 +96,11 @@ def _explain_absence(ir: Searchable, paths: set[str]) -> None:
             )
         inner = (path for path in sorted(paths) if is_under(path, str(node.target)))
         if node.op == "call_module" and (hidden := next(inner, None)):
+            if (call := info(node).call) and call.opaque:
+                raise StagecutError(
+                    f"{hidden} is inside {node.target or 'the model'}, which is one leaf because "
+                    f"{call.opaque}. {call.fix}"
+                )
             raise StagecutError(
                 f"{hidden} is inside the node of {node.target or 'the model'}. Look for it within "
                 f"`with ir.opened({node.target!r}):`."

@@ -36,6 +36,8 @@ class TensorState:
         self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
         #: Each storage that an array has lent, with the address.
         self._borrowed: dict[int, tuple[Any, int]] = {}
+        #: The storages of the weights that autocast has cast, and whether they were written to since.
+        self._cast: dict[int, bool] = {}
         #: The storages of used activations that the code has taken the `.data` of.
         self._unversioned: dict[int, Any] = {}
         #: The batch's tensors that a call has viewed and would have copied if they had gaps, with their ages.
@@ -80,6 +82,11 @@ class TensorState:
         self, line: Line, name: str, inputs: list[torch.Tensor], result: Any, written: set[int]
     ) -> None:
         self._writes(line, written)
+        if (
+            torch.is_autocast_enabled(self._trace.fake_model.device.type)
+            and torch.is_autocast_cache_enabled()
+        ):
+            self._note_casts(line, inputs, result, written)
         if name in _MAY_COPY and inputs and isinstance(result, torch.Tensor):
             self._note_copy(inputs[0], result)
             if self._trace.scribe.role(inputs[0]) in self._trace.scribe.script.batch:
@@ -113,6 +120,24 @@ class TensorState:
                 self._trace.frame,
                 line,
             )
+
+    def _note_casts(self, line: Line, inputs: list[torch.Tensor], result: Any, written: set[int]) -> None:
+        """Autocast casts a weight once in its region, and a graph enters a new region for each call."""
+        for key in written & self._cast.keys():
+            self._cast[key] = True
+            # Its module's next call must be traced, to be seen here.
+            self._trace.scribe.lessons.unlike.add(self._trace.state_storages.get(key, "").rpartition(".")[0])
+        dtypes = {each.dtype for each in tensors_in(result)}
+        for weight in (
+            each for each in inputs if each.requires_grad and each.is_leaf and dtypes - {each.dtype}
+        ):
+            if self._cast.setdefault(storage_id(weight), False):
+                for frame in self._trace.frames():
+                    if frame.parent and not frame.context.autocast:
+                        frame.give_up(
+                            f"it uses a weight that it has written to under autocast ({line.site[1]})"
+                        )
+                        break
 
     def note_borrowing(
         self, line: Line, name: str, args: Any, inputs: list[torch.Tensor], result: Any, written: set[int]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import stagecut as sc
+from stagecut.passes import Recompute
 from tests.support.plain import WIDTH, Block, Stack, rows
 from tests.support.research import Case, compiled, matches, net
 
@@ -170,6 +171,18 @@ def indices_into_a_given_tensor():
     return scaled_by(lambda y: len(torch.nonzero(y > 0, out=torch.empty(0, 2, dtype=torch.long))) / 8)
 
 
+def weight_written_under_autocast():
+    def run(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            first = self.extra(x)
+            self.extra.bias.data.mul_(0.5)
+            x = self.extra(x) + first
+        return Stack.run(self, x.float())
+
+    torch.manual_seed(0)
+    return Case(net(run, extra=nn.Linear(WIDTH, WIDTH)))
+
+
 def address():
     return Case(net(lambda self, x: Stack.run(self, x) / (1 + (x.data_ptr() > 0))))
 
@@ -223,6 +236,7 @@ def slices_between_blocks():
     ("case", "message"),
     [
         (indices_into_a_given_tensor, "depends on values, in place"),
+        (weight_written_under_autocast, "written to under autocast"),
         (address, "takes a tensor's address"),
         (operator_that_counts, "changed calls"),
         (generator_attached_to_a_leaf, "shares noise"),
@@ -283,3 +297,12 @@ def switched_under_zero_3():
 
 def test_a_switch_of_requires_grad_is_refused_under_zero_3(ranks):
     ranks.run(2, switched_under_zero_3)
+
+
+def test_a_pass_that_looks_into_a_leaf_names_the_users_line():
+    case = address()
+    case.passes = [Recompute()]
+    with pytest.raises(
+        sc.StagecutError, match=r"blocks\.0 is inside the model.* address .*test_call_surroundings"
+    ):
+        compiled(case, 1)
