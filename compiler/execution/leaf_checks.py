@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.dataflow import Flow
-from stagecut.compiler.graph.nodes import info, specs
+from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
@@ -25,6 +25,7 @@ _ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_
 _SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
     ({"environ", "getenv"}, lambda: dict(os.environ)),
     ({"set_grad_enabled", "is_grad_enabled"}, torch.is_grad_enabled),
+    ({"set_autocast_enabled"}, lambda: (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))),
 )
 
 
@@ -38,7 +39,9 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
     shared = [
         place
         for place, each in enumerate(tensor_inputs(node))
-        if len(each.users) > 1 and not specs(each)[0].requires_grad and place not in info(node).effects.writes
+        if _has_other_users(each)
+        and not specs(each)[0].requires_grad
+        and place not in info(node).effects.writes
     ]
     # A hook on one of these would see only a part of its gradient.
     parted = [
@@ -64,6 +67,7 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         hooks = [len(gradient_hooks(each) or ()) for at, each in enumerate(tensors) if at in parted]
         return (
             layout_key(layout),
+            [each.shape for each in tensors],
             objects,
             versions,
             hooks if "register_hook" in line.call.all_names else None,
@@ -159,6 +163,15 @@ def in_the_same_memory(
         return result
 
     return run
+
+
+def _has_other_users(node: fx.Node) -> bool:
+    """Of it, or of what it is a view of."""
+    sources = (tensor_inputs(node)[place] for place in info(node).effects.aliases)
+    return len(node.users) > 1 or (
+        not info(node).call
+        and any(_has_other_users(each) for each in sources if isinstance(info(each).value, TensorSpec))
+    )
 
 
 def _outline(layout: Any, values: bool) -> Any:

@@ -125,10 +125,7 @@ def needed_nodes(graph: fx.Graph, results: Iterable[fx.Node], rematerialised: se
         effects = info(node).effects
         is_module = node.op == "call_module" and node not in rematerialised
         # A draw that goes unused still moves the generator on.
-        is_noise = (
-            effects.random and not info(node).call and not any(spec.requires_grad for spec in specs(node))
-        )
-        if effects.writes or effects.state or effects.kept or is_module or is_noise:
+        if effects.writes or effects.state or effects.kept or is_module or effects.random:
             needed.add(node)
         if node in needed:
             needed.update(node.all_input_nodes)

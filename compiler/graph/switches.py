@@ -1,5 +1,6 @@
 """torch's process-wide switches that a forward pass may set around some of its calls."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,20 @@ from stagecut.compiler.private.dispatch import SDP_GETTERS
 
 Switches = tuple[Any, ...]
 
-_GETTERS = (torch.get_default_dtype, *SDP_GETTERS)
+_GETTERS: tuple[Callable[[], Any], ...] = (
+    torch.get_default_dtype,
+    *SDP_GETTERS,
+    torch.is_autocast_cache_enabled,
+    *(functools.partial(torch.get_autocast_dtype, each) for each in ("cpu", "cuda")),
+)
 _SETTERS: tuple[Callable[[Any], Any], ...] = (
     torch.set_default_dtype,
     cuda.enable_flash_sdp,
     cuda.enable_mem_efficient_sdp,
     cuda.enable_cudnn_sdp,
     cuda.enable_math_sdp,
+    torch.set_autocast_cache_enabled,
+    *(functools.partial(torch.set_autocast_dtype, each) for each in ("cpu", "cuda")),
 )
 
 

@@ -16,7 +16,7 @@ from stagecut.compiler.structure import parts_of
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
 #: Tags on weights that are not the user's, and differ with the rank that holds or loaded them.
-_BOOKKEEPING = ("_stagecut", "_is_")
+_BOOKKEEPING = ("_stagecut", "_is_param", "_is_hf_")
 
 
 class Likeness:

@@ -21,7 +21,7 @@ def record_assertion(trace: Trace, condition: torch.Tensor) -> bool | None:
         return None
     truth = truth_that_passes(frames[0])
     own = [each for each in frames if scribe.journal.is_users(each.f_code)]
-    if truth is None or any(is_in_try(each) or "suppress" in each.f_code.co_names for each in own):
+    if truth is None or any(map(is_in_try, own)):
         return None
     if not scribe.lessons.opens_state:
         # A leaf raises the model's own error.

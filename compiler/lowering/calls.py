@@ -184,7 +184,8 @@ class CallRecorder:
         details.call = replace(details.call, line=line, script=trace.scribe.script)
         if line:
             state = (*details.effects.state, *trace.scribe.python_state(line, bool(frame.opaque)))
-            details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)))
+            kept = details.effects.kept or line.call.sends
+            details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)), kept=kept)
         if needs_graph or frame.side_inputs or holds_traced_objects(layout):
             if frame.opaque:
                 cause = f"{_SHARES}{frame.opaque.removeprefix(_SHARES)}"
@@ -263,7 +264,9 @@ class CallRecorder:
             assert call is not None
             given = set(map(id, inputs))
             handed_back = all(id(each) in given for each in ending.outputs)
-            if (not ending.outputs and not frame.written) or (mask and handed_back):
+            if handed is not None and not ending.outputs:
+                ending.details.effects = replace(ending.details.effects, kept=True)
+            elif (not ending.outputs and not frame.written) or (mask and handed_back):
                 if mask and frame.guesses:
                     self.trace.frame.give_up(f"its mask depends on activations: {frame.opaque}")
                     self.trace.frame.guesses += 1

@@ -60,22 +60,29 @@ class CarriedTensors:
             if line.kind == "module" and any(
                 each != line.path and is_under(each, line.path) for each in blocks
             ):
-                cause = _LATE_WRITES if writes_late else self._why_no_copy(tensor, role, line)
+                cause = _LATE_WRITES if writes_late else self._why_no_copy(tensor, role, line, kept)
                 self._kept[role] = line, cause
                 if not cause:
                     script.carriable[role] = Carry(line.path, tensor.is_contiguous())
 
-    def _why_no_copy(self, tensor: torch.Tensor, role: Role, keeper: Line) -> str | None:
+    def _why_no_copy(
+        self, tensor: torch.Tensor, role: Role, keeper: Line, kept: Collection[Role]
+    ) -> str | None:
         """Why a copy, which the piece makes, would not do."""
         trace, key = self._trace, storage_id(tensor)
-        others = (each.tensor() for each in trace.views_of(tensor))
+        # A view holds its base, though nothing else may.
+        others = [
+            each
+            for each in trace.views_of(tensor)
+            if each.tensor() is not base_of(tensor) or each.role in kept
+        ]
         if tensor.requires_grad:
             return "with its gradient"
         if role.device or tensor.layout != torch.strided:
             return "which is sparse or on another device"
         if trace.tracked(tensor).dynamic or tensor.shape != role.shape:
             return "whose shape changes"
-        if key in self._lasting or any(each is not tensor and each is not base_of(tensor) for each in others):
+        if key in self._lasting or len(others) > 1:
             return "which shares its memory"
         return (
             "which loss= writes to"

@@ -114,6 +114,7 @@ class Comparison:
                 fits = (
                     _like(role, value) and self._replaced.get(role.name, getattr(module, name, None)) is value
                 )
+                fits = fits and value.requires_grad == role.requires_grad
                 self._outcome.state[role.name] = value
         elif role.outside is None:
             fits = True

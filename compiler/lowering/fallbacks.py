@@ -43,7 +43,7 @@ def refusing_errors(function: Callable[..., Any], complaint: str) -> Callable[..
     def refusing(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except (RuntimeError, ArithmeticError, AssertionError, ValueError) as error:
+        except (RuntimeError, ArithmeticError, AssertionError, IndexError, ValueError) as error:
             raise StagecutError(f"{error}\n{complaint}") from error
 
     return refusing

@@ -219,6 +219,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     forbid_shared_arrays(trace, written)
     forbid_early_reads(lowered.script, written)
     trace.scribe.local_objects.learn(lowered.script)
+    lowered.script.aliases = aliases
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)

@@ -3,6 +3,7 @@
 import decimal
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -59,6 +60,8 @@ _ROUTES = "it sends tokens to experts"
 _AMBIENT: dict[str, Callable[[], Any]] = {
     "is_inference_mode_enabled": torch.is_inference_mode_enabled,
     "is_inference": torch.is_inference_mode_enabled,
+    "are_deterministic_algorithms_enabled": torch.are_deterministic_algorithms_enabled,
+    "exc_info": lambda: sys.exc_info()[0],
     "Decimal": lambda: (decimal.getcontext().prec, decimal.getcontext().rounding),
 }
 

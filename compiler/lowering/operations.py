@@ -127,6 +127,9 @@ class OperationRecorder(TorchFunctionMode):
                 result = self._record(line, func, name, args, kwargs, inputs, layout)
             except Exception as error:
                 line.error = copy.copy(error)
+                if any(trace.tracked(each).dynamic for each in inputs):
+                    trace.frame.give_up(f"a call fails on a size that depends on values ({line.site[1]})")
+                    trace.frame.guesses += 1
                 raise
             if not (inputs or line.results or is_inner):
                 scribe.script.plain.add(scribe.script.lines.pop().target)
@@ -167,9 +170,14 @@ class OperationRecorder(TorchFunctionMode):
             return result
         if name == "tolist" and (real := line.inputs[0].outside) is not None and not line.inputs[0].carry:
             trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
-        if name.removeprefix("linalg_") in FAIL_ON_VALUES:
-            func = caught_by_the_model(trace, func)
-        if name == "squeeze" and len(args) == 1 and not kwargs and trace.tracked(inputs[0]).dynamic:
+        has_unknown_size = any(trace.tracked(each).dynamic for each in inputs) and func is not getattr
+        may_fail = has_unknown_size or name.removeprefix("linalg_") in FAIL_ON_VALUES
+        target = caught_by_the_model(trace, func) if may_fail else func
+        if (
+            name in ("squeeze", "squeeze_")
+            and trace.tracked(inputs[0]).dynamic
+            and not _drops_ones(inputs[0], layout)
+        ):
             self._has_squeezed = True
             if inputs[0].numel() == 1:
                 self._fix_shape(inputs[0])
@@ -303,10 +311,10 @@ class OperationRecorder(TorchFunctionMode):
         )
         origin = Origin(trace.frame.origin.path, trace.frame.origin.module_class, line.site[1])
         details = NodeInfo(origin, value, effects, trace.context(), observed.cost)
-        if func is getattr(torch.Tensor, name, None) or func is getattr(TensorBase, name, None):
+        if target is getattr(torch.Tensor, name, None) or target is getattr(TensorBase, name, None):
             node = trace.emit("call_method", name, node_args, node_kwargs, details)
         else:
-            node = trace.emit("call_function", func, node_args, node_kwargs, details)
+            node = trace.emit("call_function", target, node_args, node_kwargs, details)
         if not isinstance(value, TensorSpec) and results and list(map(id, result)) != list(map(id, results)):
             node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
         trace.bind_results(node, results)
@@ -457,6 +465,12 @@ def _no_hook(gradient: torch.Tensor) -> None:
 def _without_extras(layout: Any, count: int) -> Any:
     args, kwargs = layout.items
     return replace(layout, items=(replace(args, items=args.items[:count]), kwargs))
+
+
+def _drops_ones(tensor: torch.Tensor, layout: Any) -> bool:
+    """Whether a `squeeze` names only dimensions that have size 1 whatever the values, as `nonzero`'s last."""
+    dims = [each for each in leaves(layout) if isinstance(each, int)]
+    return bool(dims) and tensor.numel() > 1 and all(tensor.shape[each] == 1 for each in dims)
 
 
 def _is_cast(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> bool:

@@ -82,6 +82,7 @@ class Scribe:
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: Each `keep` node's frame and tensor, and how often that had been written to.
         self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
+        self._outputs_before: dict[Line, int] = {}
         #: For a call that has changed Python state, the trace's `writes` as it ended.
         self.writes_by: dict[Line, Counter[int]] = {}
         #: What to run as each call ends, and the sets that collect the user's functions as they run.
@@ -185,7 +186,7 @@ class Scribe:
 
     def _new_role(self, tensor: torch.Tensor) -> Role:
         is_elsewhere = isinstance(tensor, FakeTensor) and tensor.device.type != self.script.device.type
-        return Role(tensor.shape, tensor.dtype, tensor.device if is_elsewhere else None)
+        return Role(tensor.shape, tensor.dtype, tensor.device if is_elsewhere else None, tensor.requires_grad)
 
     def line(
         self, kind: Any, target: Any, name: str, source: str, layout: Any, inputs: Sequence[torch.Tensor]
@@ -272,9 +273,11 @@ class Scribe:
     def enter(self, line: Line, callee: Any) -> None:
         self.note_changes()
         line.call, self.current = CallFacts(callee=callee, source=line.site[1]), line
+        self._outputs_before[line] = self.output.count
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
+        line.call.sends = self.output.count > self._outputs_before.pop(line, 0)
         if line.call.changes:
             self.writes_by[line] = self._trace.writes.copy()
         for check in self.on_leaving.pop(line, ()):

@@ -114,6 +114,7 @@ class Role:
     dtype: torch.dtype
     #: Its device, if that is not the model's.
     device: torch.device | None
+    requires_grad: bool
     #: For a parameter, buffer or tensor attribute, its name.
     name: str | None = None
     #: A real tensor that the Python had from elsewhere, and the input that stands for it if it varies.
@@ -191,6 +192,8 @@ class CallFacts:
     guarded: set[str] = field(default_factory=set)
     #: It, or a call inside, takes a cross-entropy whose targets the host counts.
     counts_targets: bool = False
+    #: It prints, logs or sends something.
+    sends: bool = False
     #: It turns a tensor that has no values into text.
     shows_tensor: bool = False
     #: The hooks and custom functions that it leaves for the backward pass.
@@ -258,6 +261,8 @@ class Script:
     tensor_hooks: dict[Given, BackwardCode] = field(default_factory=dict)
     #: The weights that it writes to or sets a hook on, with the line.
     written_weights: dict[str, str] = field(default_factory=dict)
+    #: For each lasting tensor other than a weight, all that shared its memory.
+    aliases: dict[str, list[str]] = field(default_factory=dict)
     #: The names of the model's parameters.
     weights: frozenset[str] = frozenset()
     #: The other lasting tensors that get a gradient, with a line that uses each.

@@ -131,9 +131,10 @@ def _place_carried(graph: fx.Graph, flow: Flow) -> None:
 
 
 def _may_keep(node: fx.Node) -> bool:
-    """Whether the user's code gets its inputs for the backward pass, and may write to them there."""
-    line = (call := info(node).call) and call.line
-    return node.target is keep or bool(line and line.call.names and line.call.in_backward)
+    """Whether the user's code may keep its inputs or write to them, where lowering does not see that."""
+    if not ((call := info(node).call) and call.line and call.line.call.all_names):
+        return node.target is keep
+    return bool(call.line.call.names and call.line.call.in_backward) or call.script.may_branch(call.line)
 
 
 def _dummy_serves(node: fx.Node, source: fx.Node, flow: Flow) -> bool:

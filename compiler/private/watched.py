@@ -60,6 +60,7 @@ SCOPES = {
     ("torch.autograd.graph", "register_multi_grad_hook"): "sets a hook on several gradients",
     ("torch.overrides", "TorchFunctionMode.__enter__"): "enters a torch function mode",
     ("torch.utils._python_dispatch", "TorchDispatchMode.__enter__"): "enters a dispatch mode",
+    ("torch.utils.flop_counter", "FlopCounterMode.__enter__"): "counts its own FLOPs",
     ("torch.autograd.forward_ad", "dual_level.__enter__"): "differentiates in forward mode",
     ("torch._functorch.vmap", "vmap_impl"): "calls vmap",
     ("torch._functorch.eager_transforms", "jvp"): "calls a torch.func transform",

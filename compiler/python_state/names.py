@@ -243,9 +243,10 @@ def _variables(step: dis.Instruction) -> tuple[str, ...]:
 
 
 def is_in_try(frame: FrameType) -> bool:
-    """Whether an `except` of the function may catch what it is calling."""
+    """Whether an `except` or a `suppress` of the function may catch what it is calling."""
     kinds = [each.opname for each in _steps(frame.f_code)]
     catches = "CHECK_EXC_MATCH" in kinds or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(kinds)
+    catches = catches or "suppress" in frame.f_code.co_names
     covered = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
     return catches and any(each.start <= frame.f_lasti < each.end for each in covered)
 

@@ -185,6 +185,9 @@ class Check:
         if outcome.caches and not outcome.problem:
             self._computes = True
             outcome = Rehearsal(self.script, self.watched, True).run(self._objective, microbatch.value)
+        if not outcome.problem and (alias := self.uses.new_alias(outcome.state)):
+            outcome.journal.undo()
+            outcome.note(alias)
         for given, piece in self._keepers.items():
             if carry := carry_of(outcome.given.get(given)):
                 carry.piece = piece

@@ -101,13 +101,17 @@ class Choice:
             functools.partial(runs_in_turns, steps),
         )
 
+        watches = list(filter(None, (check.parties.around_backward for check in checks)))
+
         @contextlib.contextmanager
-        def with_draws(action: Action) -> Iterator[None]:
-            with leftovers.around(action), draws.around(action):
+        def watched(action: Action) -> Iterator[None]:
+            with leftovers.around(action), draws.around(action), contextlib.ExitStack() as stack:
+                for each in watches if action.kind is not Kind.FORWARD else ():
+                    stack.enter_context(each.get(action.piece, contextlib.nullcontext)())
                 yield
 
         try:
-            yield leftovers.around if draws.is_idle else with_draws
+            yield leftovers.around if draws.is_idle and not watches else watched
         except (RuntimeError, LookupError):
             # State that two parties share is the likelier cause, and its message has a fix.
             for check in checks:
@@ -285,6 +289,7 @@ class Choice:
         self._recounts = []
         for place, (microbatch, variant) in enumerate(zip(microbatches, variants, strict=True)):
             variant.check.require_dense(microbatch)
+            variant.check.uses.require_apart(microbatch.tensors)
             if (leaf := variant.check.hides_targets) and variant.targets and not microbatch.is_weighed:
                 self._recounts.append(recount := Recount(variant.targets, microbatch))
                 variants[place] = variant.given({leaf: recount})

@@ -26,7 +26,7 @@ from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
-from stagecut.runtime.programs.passing_changes import PassingChanges
+from stagecut.runtime.programs.passing_changes import Around, PassingChanges
 from stagecut.runtime.programs.unseen_draws import UnseenDraws
 
 _ADDS_HOOK = {"register_forward_hook", "register_forward_pre_hook"}
@@ -88,6 +88,7 @@ class Parties:
         self._before: dict[Holder, Any] = {}
         self._by_key: dict[Any, Holder] = {}
         self.passing = PassingChanges()
+        self.around_backward: dict[int, Around] = {}
         self.kept_for_backward: dict[int, Kept] = {}
         #: The names in code that may write to a tensor and leave its version as it is.
         self.written_unseen: set[str] = set()
@@ -234,7 +235,12 @@ class Parties:
 
         for line in self._by_themselves:
             if line.call.all_names and script.may_branch(line):
-                self.passing.watch(line, Reach.of_all([line], script), matters)
+                line.call.around = self.passing.watch(line, Reach.of_all([line], script), matters)
+        self.around_backward = {
+            party.piece: around
+            for party, reach in self._reaches.items()
+            if party.is_backward and (around := self.passing.watch(party, reach, matters))
+        }
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""

@@ -1,28 +1,34 @@
-"""Notes what leaves change during a step, since a change that is taken back by its end would not show."""
+"""Notes what leaves and backward passes change during a step, since a change that is taken back by its end would not show."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.python_state.contents import LONG, Cache, Draws
 from stagecut.compiler.python_state.holders import Attributes, Holder
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 
+Around = Callable[[], contextlib.AbstractContextManager[None]]
+
 
 class PassingChanges:
-    """Of one program. It keeps the first change of each holder by each call."""
+    """Of one program. It keeps the first change of each holder by each call or party."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[Any, Line], tuple[Holder, Any, Any]] = {}
+        self._seen: dict[tuple[Any, Hashable], tuple[Holder, Any, Any]] = {}
 
-    def watch(self, line: Line, reach: Reach, matters: Callable[[Any, set[str]], bool]) -> None:
-        """`matters` says of a holder's key, and of the names that may change, if other code needs them."""
+    def watch(
+        self, author: Hashable, reach: Reach, matters: Callable[[Any, set[str]], bool]
+    ) -> Around | None:
+        """Returns what goes around the author's code, if anything need.
+
+        `matters` says of a holder's key, and of the names that may change, if other code needs them.
+        """
         assigned, changed, holders = reach.assigns(), reach.may_change(), {}
         for key, holder in reach.holders().items():
             names = holder.names & (changed if _is_large(holder.value) else reach.names)
@@ -30,15 +36,15 @@ class PassingChanges:
                 names = assigned if SET_BY_ANY_NAME & reach.names else assigned & holder.read().keys()
             if names and not isinstance(holder, Cache | Draws) and matters(key, names):
                 holders[key] = holder
-        line.call.around = functools.partial(self._around, line, holders) if holders else None
+        return functools.partial(self._around, author, holders) if holders else None
 
     @contextlib.contextmanager
-    def _around(self, line: Line, holders: Mapping[Any, Holder]) -> Iterator[None]:
-        before = {key: each.read() for key, each in holders.items() if (key, line) not in self._seen}
+    def _around(self, author: Hashable, holders: Mapping[Any, Holder]) -> Iterator[None]:
+        before = {key: each.read() for key, each in holders.items() if (key, author) not in self._seen}
         yield
         for key, old in before.items():
             if holders[key].changed(old, new := holders[key].read()):
-                self._seen[key, line] = holders[key], old, new
+                self._seen[key, author] = holders[key], old, new
 
     def clear(self) -> None:
         self._seen.clear()

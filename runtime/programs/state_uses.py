@@ -12,7 +12,7 @@ from stagecut.compiler.graph.nodes import PYTHON_STATE, info, join_path
 from stagecut.compiler.graph.state_names import in_words, kind_of, outside_name
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.private.tensors import storage_id, version_of
 
 
 class StateUses:
@@ -47,7 +47,31 @@ class StateUses:
         self.written_outside = [
             each for each in lasting if each is not None and outside_name(each) in self.written
         ]
+        self._aliases = script.aliases
         self._finder = functools.cache(script.finder)
+
+    def new_alias(self, state: Mapping[str, torch.Tensor]) -> str | None:
+        """Says which of these buffers have come to share the memory of one that the graph writes to."""
+        names: dict[int, set[str]] = defaultdict(set)
+        for name, tensor in state.items() if self.written else ():
+            names[storage_id(tensor)].add(name)
+        for name in self.written & state.keys():
+            if not (same := names[storage_id(state[name])]) <= {name, *self._aliases.get(name, ())}:
+                return f"{' and '.join(sorted(same))} have come to share their memory"
+        return None
+
+    def require_apart(self, batch: Iterable[torch.Tensor]) -> None:
+        """A step has copies of the batch's tensors, which no write to a lasting one would reach."""
+        given = set(map(storage_id, batch)) if self.written else ()
+        for name in self.written:
+            if (
+                isinstance(tensor := (find := self._finder(name)) and find(), torch.Tensor)
+                and storage_id(tensor) in given
+            ):
+                raise StagecutError(
+                    f"A tensor of the batch shares its memory with {in_words(name)}, which the model writes "
+                    "to. Pass a `.clone()`."
+                )
 
     def mark_as_written(self, names: set[str]) -> None:
         """Autograd saves a copy of a tensor only if its version shows a write."""

@@ -29,7 +29,8 @@ from stagecut.runtime.step.routes import Route, Routes
 
 _DIFFERENT_PROGRAMS = (
     "compiled different programs for this batch. Set modes, hooks and attributes of the model "
-    "alike on every rank, and seed the generators that forward draws from alike on the ranks of a pipeline."
+    "alike on every rank, and seed the generators that forward draws from alike on the ranks of a pipeline. "
+    "A block that counts its own calls does so on one rank: set such a counter from the training loop."
 )
 _WAS_SPLIT = (
     "The microbatch is a part of your batch, whose tensors were split evenly along dimension 0. If that "
