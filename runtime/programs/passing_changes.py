@@ -1,4 +1,4 @@
-"""Notes what leaves and backward passes change during a step, since a change that is taken back by its end would not show."""
+"""Notes what leaves and backward passes change, since a change that a step takes back would not show."""
 
 import contextlib
 import functools

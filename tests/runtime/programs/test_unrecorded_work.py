@@ -163,7 +163,10 @@ def test_a_late_write_through_a_view_of_the_targets_is_refused():
             targets.clamp_(-0.5, 0.5)
         return x * 1
 
-    model = net(forward=lambda self, x, y: Stack.forward(self, self.leaf(x, y[:, :4]), y), leaf=small(clamp))
+    model = net(
+        forward=lambda self, x, y: Stack.forward(self, self.leaf(self.embed(x), y[:, :4]), y),
+        leaf=small(clamp),
+    )
     with pytest.raises(sc.StagecutError, match="changed one of its arguments"):
         sc.Pipeline(compiled(Case(model), 2), microbatches=2).train_step(rows())
 
