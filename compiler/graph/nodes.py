@@ -13,6 +13,8 @@ from stagecut.compiler.errors import fix_for
 _KEY = "stagecut"
 #: The last part of a name in `Effects.state` that stands for Python objects which a module changes.
 PYTHON_STATE = "<python>"
+#: One reason in `NodeInfo.stays`.
+CHANGES_UNCOUNTED = "changes through `.data` after a use"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from stagecut.compiler.errors import StagecutError, near_matches, printable, req
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import GraphCall
 from stagecut.compiler.graph.groups import Group, find_groups
-from stagecut.compiler.graph.nodes import NodeInfo, Override, TensorSpec, has_info, info
+from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, NodeInfo, Override, TensorSpec, has_info, info
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.scopes import body_of, copy_nodes, fold_scopes, open_call
 from stagecut.compiler.hardware.machines import Machine
@@ -432,6 +432,11 @@ class IR:
         """Drops a call's activations, and computes them again in the backward pass."""
         if self.info(node).call is None:
             raise StagecutError(f"node {node.name} is one operation. Recompute a module's call.")
+        for source in (each for each in node.all_input_nodes if info(each).stays == CHANGES_UNCOUNTED):
+            raise StagecutError(
+                f"{node.target} cannot run again, as its input ({info(source).origin.source}) "
+                f"{CHANGES_UNCOUNTED}. Write to a `.clone()`, or leave that block out."
+            )
         info(node).context = replace(info(node).context, recompute=True)
 
     def offload(self, node: fx.Node) -> None:

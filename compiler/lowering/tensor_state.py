@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason
-from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
 from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import is_array
 from stagecut.compiler.lowering.frames import Frame, Tracked
@@ -106,7 +106,7 @@ class TensorState:
             self._unversioned[storage_id(result)] = result.untyped_storage()
         for tensor in inputs if written & self._unversioned.keys() else ():
             if storage_id(tensor) in written & self._unversioned.keys():
-                _keep_from_cuts(self._trace.views_of(tensor), "changes through `.data` after a use")
+                _keep_from_cuts(self._trace.views_of(tensor), CHANGES_UNCOUNTED)
         trained = [self._trace.tracked(each).may_not_train for each in inputs if each.requires_grad]
         for each in tensors_in(result) if trained and all(trained) else ():
             self._trace.tracked(each).may_not_train = True

@@ -306,3 +306,13 @@ def test_a_pass_that_looks_into_a_leaf_names_the_users_line():
         sc.StagecutError, match=r"blocks\.0 is inside the model.* address .*test_call_surroundings"
     ):
         compiled(case, 1)
+
+
+def test_a_block_is_not_recomputed_from_an_input_that_has_changed():
+    def run(self, x):
+        result = Stack.run(self, x := x.tanh())
+        x.data.mul_(0.5)
+        return result
+
+    with pytest.raises(sc.StagecutError, match=r"blocks\.0 cannot run again"):
+        compiled(Case(net(run), passes=[Recompute()]), 1)
