@@ -165,6 +165,22 @@ def in_the_same_memory(
     return run
 
 
+def leaving_the_same(line: Any, module: nn.Module, callee: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call with `SidePlaces`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        result = callee(*args, **kwargs)
+        if not line.call.places.are_the_same(module, given, (args, kwargs), result):
+            raise StagecutError(
+                f"{line.target} left other tensors for its caller ({line.site[1]}) in a branch that lowering "
+                "did not take. Return them, or leave a `.clone()` under the same keys in every branch."
+            )
+        return result
+
+    return run
+
+
 def _has_other_users(node: fx.Node) -> bool:
     """Of it, or of what it is a view of."""
     sources = (tensor_inputs(node)[place] for place in info(node).effects.aliases)

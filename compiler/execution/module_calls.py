@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
     handing_back_the_same,
     in_the_same_memory,
+    leaving_the_same,
     sharing_no_memory,
     telling_nothing_new,
 )
 from stagecut.compiler.execution.uncounted_writes import noting_writes
-from stagecut.compiler.graph.nodes import SideOutput, info, specs
+from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
@@ -47,6 +48,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
         callee = telling_nothing_new(node, line, callee)
     if line and line.call.all_names:
         callee = in_the_same_memory(node, line, call.returned, sharing_no_memory(node, line, callee))
+    if line and line.parent and line.call.places:
+        callee = leaving_the_same(line, model.get_submodule(line.target), callee)
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
@@ -75,27 +78,17 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
     counted = [each for each in side_outputs if each and each.count is not None]
     # The IR has the shapes of index 0, and other ranks may have smaller ones.
     has_fixed_shapes = is_unsure and not info(node).varies
+    reads_sizes = bool(
+        counted and line and line.parent and line.parent.call.names & {"shape", "size", "numel", "len"}
+    )
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
         before = [{id(tensor): tensor for tensor in _stored(model, each)} for each in counted]
         result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
         tensors = _tensors_of(result)
-        fits = len(tensors) == call.returned and (
-            not has_fixed_shapes
-            or all(
-                tensor.shape == spec.shape or spec.dynamic
-                for tensor, spec in zip(tensors, expected, strict=False)
-            )
-        )
-        if not fits:
-            raise StagecutError(
-                f"{call.path or 'The model'} returned tensors of shapes "
-                f"{[tuple(each.shape) for each in tensors]}, but was compiled for "
-                f"{[spec.shape for spec in expected[: call.returned]]}. Its result depends on "
-                f"values that change: return the same each time, or make its caller "
-                f"({info(node).origin.source}) a leaf, with LeafFusion(leaves=[...])."
-            )
+        if len(tensors) != call.returned or (has_fixed_shapes and not _fit(tensors, expected)):
+            raise _other_shapes(node, "returned", tensors, expected[: call.returned])
         for each, old in zip(counted, before, strict=True):
             if (count := _count(each, model, old, seen, (args, kwargs))) != each.count:
                 place = each.key if each.kind == "attribute" else "its arguments"
@@ -107,15 +100,30 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
                 )
         if not call.flat:
             return result
-        return (
-            *tensors,
-            *(
-                side_output and _read(side_output, model, seen, (args, kwargs))
-                for side_output in side_outputs
-            ),
-        )
+        left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
+        if reads_sizes and has_fixed_shapes and not _fit(left, expected[call.returned :]):
+            raise _other_shapes(node, "left", left, expected[call.returned :])
+        return (*tensors, *left)
 
     return run
+
+
+def _fit(tensors: list[Any], expected: Sequence[TensorSpec]) -> bool:
+    pairs = zip(tensors, expected, strict=False)
+    return all(each is None or each.shape == spec.shape or spec.dynamic for each, spec in pairs)
+
+
+def _other_shapes(
+    node: fx.Node, verb: str, tensors: list[Any], expected: Sequence[TensorSpec]
+) -> StagecutError:
+    line = (call := info(node).call) and call.line
+    name = line.site[2] if line and line.kind == "function" else info(node).origin.path or "The model"
+    return StagecutError(
+        f"{name} {verb} tensors of shapes {[tuple(each.shape) for each in tensors if each is not None]}, "
+        f"but was compiled for {[spec.shape for spec in expected]}. Its result depends on values that "
+        f"change: return the same each time, or make its caller ({info(node).origin.source}) a leaf, with "
+        "LeafFusion(leaves=[...])."
+    )
 
 
 def overridden(function: Callable[..., Any], node: fx.Node, environment: Environment) -> Callable[..., Any]:

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
-from stagecut.compiler.graph.primitives import carry_of
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
@@ -36,8 +35,9 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import BackwardCode, Line
+from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
-from stagecut.compiler.lowering.tensor_state import has_gaps, keep_gaps
+from stagecut.compiler.lowering.tensor_state import has_gaps, keep_gaps, note_handles
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
@@ -53,7 +53,7 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.parts import attributes_of
-from stagecut.compiler.structure import flatten, layout_key, map_tensors, tensors_in, unflatten
+from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
 #: A thread's settings that no graph restores for a call, by the name in code that depends on each.
@@ -113,15 +113,14 @@ class ModuleRecorder:
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         trace, scribe, module = self.trace, self.trace.scribe, self.fake_model.modules[path]
         with trace.paused():
-            args, kwargs = (
-                self._with_fakes(args),
-                dict(zip(kwargs, self._with_fakes(kwargs.values()), strict=True)),
-            )
+            args = tuple(map(trace.fake_if_carried, args))
+            kwargs = {name: trace.fake_if_carried(each) for name, each in kwargs.items()}
             inputs, layout = flatten((args, kwargs))
             origin = Origin(path, type(module), source_line())
             self._note_tags(scribe.current, trace.frame, inputs)
             for tensor in inputs if not trace.running_for_real else ():
                 trace.note_unseen_writes(tensor)
+            note_handles(trace, leaves(layout))
             number = len(self._called)
             self._called.append(path)
             # A module that someone else has just set an attribute on would run differently by itself.
@@ -176,6 +175,7 @@ class ModuleRecorder:
             frame.has_state = bool(line.parent and line.call.names) and any(map(is_state, line.call.changes))
             if (frame.has_state or frame.guesses) and line.call.names:
                 line.call.uncaught = keep_catcher_whole(trace)
+                line.call.places = SidePlaces.of(line, scribe.script, inputs, (args, kwargs), result)
             ending = self.calls.end(
                 frame,
                 result,
@@ -222,15 +222,6 @@ class ModuleRecorder:
         ending.replaced |= frame.guesses > 0
         if (frame.opaque or frame.has_state) and call.all_names:
             call.old_objects = self.trace.scribe.local_objects.old_ones(leaves(layout))
-
-    def _with_fakes(self, values: Iterable[Any]) -> tuple[Any, ...]:
-        """A carried tensor is read by the caller, which has kept it. A list must stay the same object."""
-        return tuple(
-            map_tensors(lambda each: self.trace.safe(each) if carry_of(each) else each, value)
-            if isinstance(value, torch.Tensor | tuple) and any(map(carry_of, tensors_in(value)))
-            else value
-            for value in values
-        )
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace

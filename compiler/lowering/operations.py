@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
-from stagecut.compiler.graph.primitives import add_hook, carry_of
+from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
@@ -23,7 +23,7 @@ from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_m
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
-from stagecut.compiler.lowering.tensor_state import TensorState
+from stagecut.compiler.lowering.tensor_state import TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
@@ -36,6 +36,7 @@ from stagecut.compiler.private.dispatch import (
     python_behind,
 )
 from stagecut.compiler.private.tensors import storage_id
+from stagecut.compiler.python_state.holders import cell_value
 from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
@@ -99,7 +100,7 @@ class OperationRecorder(TorchFunctionMode):
             if name == "__repr__" or (name == "__format__" and args[0].ndim):
                 scribe.showing(args[0], is_scripted=name not in UNSCRIPTED)
             if name in UNSCRIPTED:
-                return func(trace.safe(args[0]) if carry_of(args[0]) else args[0], *args[1:], **kwargs)
+                return func(*map(trace.fake_if_carried, args), **kwargs)
             # A kernel that was entered with no torch function, as by `from_numpy`, calls torch again.
             is_inner = count_dispatch_modes() < 2
             if func is torch.ops.aten.lift_fresh.default and is_inner:
@@ -138,6 +139,7 @@ class OperationRecorder(TorchFunctionMode):
     def _captured(self, hook: Any) -> list[torch.Tensor]:
         """The values of this run that a hook will read in the backward pass."""
         trace = self.trace
+        note_handles(trace, map(cell_value, getattr(hook, "__closure__", None) or ()))
         held = [each for each in captured_by(hook) if isinstance(each, FakeTensor)]
         return [each for each in held if not (role := trace.scribe.role(each)).name and role.outside is None]
 

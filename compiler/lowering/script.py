@@ -219,6 +219,8 @@ class CallFacts:
     leaks: bool = False
     #: Its caller got other tensors than it returned.
     replaced: bool = False
+    #: If it may take another branch, the `SidePlaces` in which it has left tensors.
+    places: Any = None
     #: How many storages its results have between them.
     memories: int = 0
     #: It left no node in the graph.

@@ -1,10 +1,12 @@
 """Reads and writes of tensors that the nodes of a graph do not show."""
 
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
@@ -58,6 +60,8 @@ class TensorState:
             trace.scribe.script.must_be_dense.setdefault(batch.index(line.inputs[0]), line.site[1])
         if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
+        if name == "storage_offset" and line.inputs[0] in trace.scribe.script.batch:
+            trace.frame.give_up(f"it asks where in memory a tensor of the batch begins ({line.site[1]})")
         is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
         if is_asked and name == "grad_fn" and line.parent and line.parent.call.names & _ASK_A_NODE:
             trace.frame.give_up(f"it looks into a grad_fn ({line.site[1]})")
@@ -95,7 +99,9 @@ class TensorState:
             self._trace.tracked(each).last_seen = self._trace.age(each), self._trace.frame
         for key in written & self._copied.keys():
             _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
-        if name == "as_strided" and has_gaps(inputs[0]):
+        if name in ("as_strided", "_base") and (
+            has_gaps(inputs[0]) or inputs[0].nbytes < inputs[0].untyped_storage().nbytes()
+        ):
             _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")
         is_activation = (
             name == "data"
@@ -196,6 +202,12 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def note_handles(trace: Trace, values: Iterable[Any]) -> None:
+    """Code that runs on one rank is given these. A handle would remove only that rank's hook."""
+    if any(type(each) is RemovableHandle and not trace.scribe.journal.knows(each) for each in values):
+        trace.frame.give_up(f"it hands a hook's handle to code that runs later ({trace.own_line()})")
 
 
 def keep_gaps(trace: Trace, tensors: list[torch.Tensor]) -> None:

@@ -55,7 +55,7 @@ from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.private.tensors import storage_id, version_of
 from stagecut.compiler.python_state import profiling
 from stagecut.compiler.python_state.profiling import unwatched
-from stagecut.compiler.structure import Branch, Slot, assemble, renumbered, tensors_in
+from stagecut.compiler.structure import Branch, Slot, assemble, map_tensors, renumbered, tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules")
@@ -208,6 +208,12 @@ class Trace:
                 self.set_expression(fake, late := Expression.of(value, varies=True))
                 late.is_late, late.state = True, frozenset({name})
         return fake_model.counterparts[id(tensor)]  # type: ignore[no-any-return]
+
+    def fake_if_carried(self, value: Any) -> Any:
+        """It is real on one rank and a stand-in on the others. A list must stay the same object."""
+        if isinstance(value, torch.Tensor | tuple) and any(map(carry_of, tensors_in(value))):
+            return map_tensors(lambda each: self.safe(each) if carry_of(each) else each, value)
+        return value
 
     def expire(self) -> None:
         """A fake tensor that something still holds must never pass for a result."""

@@ -89,7 +89,8 @@ class SomeAttributes(Attributes):
 
 class ClassAttributes(Attributes):
     def read(self) -> Any:
-        return {name: each for name, each in vars(self.value).items() if not name.startswith("__")}
+        found = vars(self.value).items()
+        return {name: each for name, each in found if not name.startswith("__") or type(each) in (int, float)}
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:
@@ -127,6 +128,20 @@ class Slots(Attributes):
                 object.__setattr__(self.value, key, state[key])
             elif hasattr(self.value, key):
                 object.__delattr__(self.value, key)
+
+
+class Special(Attributes):
+    """One attribute that no `__dict__` has, such as `__class__`."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        super().__init__(value)
+        self._name = name
+
+    def read(self) -> Any:
+        return {self._name: getattr(self.value, self._name)}
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        object.__setattr__(self.value, self._name, state[self._name])
 
 
 class Accessed(Holder):

@@ -48,9 +48,11 @@ _ADDS_HOOK = ("forward", "forward_pre", "full_backward", "full_backward_pre")
 _HOOKS = {table: f"register_{kind}_hook" for table, kind in zip(HOOK_TABLES, _ADDS_HOOK, strict=True)}
 #: Attributes of a module that lowering and rehearsals set for themselves.
 _STAGED = (CALL, "forward", CONVERT)
-SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__"})
+SET_BY_ANY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "asdict", "astuple"})
 #: Ways to an attribute whose name nothing shows.
-UNSEEN_NAMES = frozenset({"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers"})
+UNSEEN_NAMES = frozenset(
+    {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "getmembers", "asdict", "astuple"}
+)
 #: Code that names one of these may reach any attribute of a module, or any child.
 _BY_ANY_NAME = frozenset({"getattr", "globals", *UNSEEN_NAMES})
 _ANY_CHILD = frozenset(
@@ -233,6 +235,9 @@ class Walk(Ledger):
             found += [(each, code.co_name) for each in defaults]
         elif kind in CONTAINERS or kind is tuple or isinstance(value, contents.GENERATORS):
             return found
+        if kind is types.FunctionType or self._authors.is_own(kind.__module__):
+            special = "__defaults__" if kind is types.FunctionType else "__class__"
+            found += self._behind_names({ASSIGNS + special: holders.Special(value, special)}, False)
         if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind.__module__ == "_thread":
             attributes = getattr(value, "__dict__", None)
             if type(attributes) is dict:

@@ -128,6 +128,8 @@ class Choice:
     def _fit_together(self, found: list[_Checked]) -> bool:
         """Otherwise they are forgotten, since one of them took for constant what another changes."""
         programs = {variant.check.uses for variant, _ in found}
+        for each in programs:
+            each.mark_as_written(each.written)
         if len(programs) < 2:
             return True
         if new := contested(programs) - self._lessons.contested:

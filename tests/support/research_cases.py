@@ -438,7 +438,7 @@ def tensor_in_a_closure():
     return Case(net(run))
 
 
-@one_stage("did not make")
+@right
 def list_of_past_outputs():
     def run(self, x):
         out = Stack.run(self, x) + sum(self.past[-2:]) / 2
@@ -446,7 +446,7 @@ def list_of_past_outputs():
         return out
 
     model = net(run, past=[])
-    return Case(model, state=lambda: model.past)
+    return Case(model, state=lambda: model.past, lowerings=6)
 
 
 @one_stage("an earlier forward call kept")

@@ -308,7 +308,6 @@ def early_exit(self, x):
 
 WHOLE = {
     "reads a tensor's value": lambda: with_buffer(net(buffer_written_through_a_view)),
-    "did not make": lambda: with_buffer(net(copy_of_a_buffer_that_changes)),
     "a generator that is in use": lambda: net(generator_seeded_again),
     "shares with an array": lambda: net(forward=labels_edited_through_numpy),
     "torch's precision": lambda: net(precision_around_the_blocks),
@@ -329,6 +328,10 @@ def test_what_no_graph_can_hold_stays_whole(cause):
     matches(lambda: Case(WHOLE[cause](), lowerings=4), 1, steps=2)
     with pytest.raises(sc.StagecutError, match=f"{re.escape(cause)}.*{HERE}"):
         compiled(Case(WHOLE[cause]()), 2)
+
+
+def test_a_copy_of_a_buffer_that_changes_keeps_its_first_value():
+    matches(lambda: Case(with_buffer(net(copy_of_a_buffer_that_changes)), lowerings=4), 2, steps=2)
 
 
 def rarely(action):
