@@ -45,7 +45,7 @@ from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.output import HeldOutput
-from stagecut.compiler.python_state.profiling import profiled
+from stagecut.compiler.python_state.profiling import profiled, unwatched
 from stagecut.compiler.python_state.timeline import edits_in
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
@@ -237,7 +237,8 @@ class Rehearsal(TorchFunctionMode):
         if (call.runs_itself or not call.entered) and self._watched and not self._borrowing:
             script = self._script
             if call.entered or script.may_steer or script.written or self._journal.ran_methods:
-                self._note_edits()
+                with unwatched():
+                    self._note_edits()
                 self._outcome.times[line] = len(self._outcome.edits)
             self._held_before = len(self._output.held)
         if not call.entered:
