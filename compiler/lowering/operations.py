@@ -114,9 +114,8 @@ class OperationRecorder(TorchFunctionMode):
             if func is add_hook:
                 scribe.leave_for_backward(code := BackwardCode(hook))
                 scribe.script.tensor_hooks[leaves(line.arguments)[1]] = code
-            # It runs only on real values, so as little is seen of it as of a backward pass.
             for each in python_behind(func) if _is_custom(func) else ():
-                scribe.leave_for_backward(BackwardCode(each))
+                scribe.leave_unseen(each)
             if is_inner:
                 scribe.script.lines.pop()
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):

@@ -113,6 +113,11 @@ class Reach:
         return [code for code, _ in self._journal.entered]
 
     @property
+    def with_globals(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
+        """Its `functions`, each with its globals."""
+        return self._journal.entered
+
+    @property
     def has_code(self) -> bool:
         """Whether any of it is the user's."""
         return bool(self._journal.entered or self._written)

@@ -18,6 +18,7 @@ from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.local_objects import LocalObjects
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, CallFacts, Lessons, Line, Role, Script, modes
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
@@ -150,6 +151,14 @@ class Scribe:
         self.script.in_backward.append(code)
         if self.current:
             self.current.call.in_backward.append(code)
+
+    def leave_unseen(self, function: Any) -> None:
+        """An operator's Python, of which as little is seen as of a backward pass. It may run here too."""
+        self.leave_for_backward(BackwardCode(function))
+        if isinstance(function, types.FunctionType) and not self.journal.is_users(function.__code__):
+            for code, space in Reach.of_backward([BackwardCode(function)], self.script).with_globals:
+                self.journal.expect(code, space)
+            self.journal.watch(function)
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
