@@ -37,6 +37,10 @@ GIVEN: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar(
 )
 
 
+#: The key in `GIVEN` of those values that are older than the microbatch's forward call, by id.
+LASTING = "lasting objects"
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Given:
     """The place of a Python value that each microbatch brings anew, such as an annealed temperature."""

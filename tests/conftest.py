@@ -42,6 +42,7 @@ SLOW = {
     "runtime/programs/test_research_properties.py",
     "runtime/programs/test_shared_tensors.py",
     "runtime/programs/test_side_places.py",
+    "runtime/programs/test_thrown_away_runs.py",
     "runtime/programs/test_unforeseen.py",
     "runtime/programs/test_unrecorded_work.py",
     "runtime/sharding/test_all_axes.py",

@@ -18,7 +18,7 @@ from stagecut.compiler.private.tensors import gradient_hooks, storage_id, versio
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.names import ASSIGNS
-from stagecut.compiler.structure import Branch, Slot, flatten, layout_key, tensors_in
+from stagecut.compiler.structure import GIVEN, LASTING, Branch, Slot, flatten, layout_key, tensors_in
 
 _ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "type"}
 #: What a leaf may set for the whole process, with the names that set or read it.
@@ -74,7 +74,11 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         )
 
     def is_old(value: Any) -> bool:
-        return id(value) in old or isinstance(value, (nn.Module, *GENERATORS))
+        return (
+            id(value) in old
+            or id(value) in GIVEN.get().get(LASTING, ())
+            or isinstance(value, (nn.Module, *GENERATORS))
+        )
 
     def run(*args: Any, **kwargs: Any) -> Any:
         before = None if line.call.changes_arguments or not line.parent else state_of((args, kwargs))

@@ -13,7 +13,7 @@ from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.structure import Branch, Given, Slot, flatten, parts_of
+from stagecut.compiler.structure import LASTING, Branch, Given, Slot, flatten, parts_of
 
 
 class Comparison:
@@ -62,13 +62,20 @@ class Comparison:
             self._give(expected, value)
             if line.target is not add_hook and line.kind != "hook" and not self._script.writes_arrays:
                 self.local_objects.note(line, value)
-        elif not same_value(expected.example if kind is Given else expected, value):
+        elif not self._is_same(expected.example if kind is Given else expected, value):
             self._differ(line, expected, value)
+
+    def _is_same(self, old: Any, new: Any) -> bool:
+        """A callee may change a lasting object, so an equal one is another."""
+        is_lasting = hasattr(new, "__dict__") and not callable(new) and self._outcome.journal.knows(new)
+        return old is new or (not is_lasting and same_value(old, new))
 
     def _give(self, given: Given, value: Any) -> None:
         if self._script.writes_arrays and is_array(value):
             value = value.copy() if isinstance(value, np.ndarray) else value.clone()
         self._outcome.given[given] = value
+        if self._outcome.journal.knows(value):
+            self._outcome.given.setdefault(LASTING, {})[id(value)] = value
 
     def _compare_parts(self, line: Line, expected: Branch, value: Any) -> None:
         kind = type(value)

@@ -47,6 +47,7 @@ from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
+from stagecut.compiler.python_state.iterators import FORGETFUL
 from stagecut.compiler.python_state.names import calls_method
 from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
@@ -244,12 +245,14 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
 
 def _refuse_taken_items(script: Script) -> None:
     moved = (
-        f"the {'set' if change.holder.reversible else 'iterator'} "
+        f"the {'set' if type(change.holder.value) is set else 'iterator'} "
         f"`{min(change.names, default='')}` ({line.call.where(change.names)})"
         for line in script.calls()
         for change in line.call.changes
         # Nothing puts back the place in a set at which `pop` goes on.
-        if not change.holder.reversible or (type(change.holder.value) is set and _pops(line, change.names))
+        if not change.holder.reversible
+        or (type(change.holder.value) in FORGETFUL and not change.new)
+        or (type(change.holder.value) is set and _pops(line, change.names))
     )
     if source := next(moved, None):
         refuse_taking(source)

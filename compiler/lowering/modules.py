@@ -42,6 +42,7 @@ from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.precision import cast_arguments
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import (
     CALL,
     backward_hooks,
@@ -53,6 +54,7 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.parts import attributes_of
+from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
 _ROUTES = "it sends tokens to experts"
@@ -263,8 +265,11 @@ class ModuleRecorder:
             return
         names = {each[1:] for each in line.call.names if each.startswith(ASSIGNS)}
         names = {name for name in names if name and not hasattr(self._untagged, name)}
-        for tensor in tensors if names else ():
-            for name in names.intersection(getattr(tensor, "__dict__", ())):
+        by_any_name = not SET_BY_ANY_NAME.isdisjoint(line.call.names)
+        for tensor in tensors if names or by_any_name else ():
+            own = getattr(tensor, "__dict__", {}).keys()
+            is_new = by_any_name and type(tensor) is FakeTensor and id(tensor) not in self.fake_model.names
+            for name in own - vars(self._untagged).keys() if is_new else names & own:
                 frame.give_up(f"it sets {name} on a tensor ({line.call.where({name})})")
 
     def _is_plain_object(self, value: Any) -> bool:

@@ -101,15 +101,18 @@ class KernelObserver(TorchDispatchMode):
         self.observed.cost = cost
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_kernel = not (func.namespace == "prim" or func.is_view)
+        named = by_name(func, args, kwargs) if is_kernel else {}
+        if is_kernel:
+            # Also if fake tensors cannot run it.
+            self.observed.written.update(map(storage_id, written_by(func, named)))
         result = quick_result(func, args, kwargs or {})
         if result is None:
             result = func(*args, **(kwargs or {}))
-        if func.namespace == "prim" or func.is_view:
+        if not is_kernel:
             return result
         name = func.overloadpacket.__name__
         self.observed.reads_number |= name == "_local_scalar_dense"
-        named = by_name(func, args, kwargs)
-        self.observed.written.update(map(storage_id, written_by(func, named)))
         if "attention" not in name or named.get("dropout_p"):
             self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if attention := _fused_attention(func, named):
@@ -157,7 +160,7 @@ def written_by(kernel: Any, named: dict[str, Any]) -> list[torch.Tensor]:
     names = [
         each.name for each in schema_of(kernel).arguments if each.alias_info and each.alias_info.is_write
     ]
-    if named.get("training") and "batch_norm" in kernel.__name__:
+    if (named.get("training") and "batch_norm" in kernel.__name__) or "update_stats" in kernel.__name__:
         names += ["running_mean", "running_var"]
     return tensors_among(map(named.get, names))
 

@@ -114,8 +114,8 @@ class OperationRecorder(TorchFunctionMode):
             if func is add_hook:
                 scribe.leave_for_backward(code := BackwardCode(hook))
                 scribe.script.tensor_hooks[leaves(line.arguments)[1]] = code
-            for each in python_behind(func) if _is_custom(func) else ():
-                scribe.leave_unseen(each)
+            if _is_custom(func):
+                scribe.calling_operator(*python_behind(func))
             if is_inner:
                 scribe.script.lines.pop()
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):
@@ -381,7 +381,10 @@ class OperationRecorder(TorchFunctionMode):
             expression or _dummy(tensor, tensor.dtype == torch.bool)
             for tensor, expression in zip(inputs, expressions, strict=True)
         ]
-        expression = Expression(func, layout, tuple(parts))
+        writes = tuple(
+            at for at, each in enumerate(inputs) if storage_id(each) in trace.observer.observed.written
+        )
+        expression = Expression(func, layout, tuple(parts), writes=writes)
         real = trace.evaluate(expression)
         guard = Guard(expression, answer(real))
         results, result_layout = flatten(real)

@@ -1,7 +1,10 @@
 """A rehearsal that only notes what the glue asks for, to learn whether that depends on some state."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.rehearsal import Rehearsal
@@ -10,7 +13,7 @@ from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import flatten
 
-_NUMBERS = (int, float, bool)
+_VALUES = (int, float, str, np.generic, enum.Enum)
 
 
 class Retrial(Rehearsal):
@@ -26,6 +29,8 @@ class Retrial(Rehearsal):
         self._make_changes()
         outcome = self.run(objective, microbatch)
         outcome.journal.undo()
+        if outcome.problem and not outcome.where:
+            self._asked.append(["it has begun to store something, or gives other numbers"])
         return self._asked + [[self._next]] * bool(outcome.where and not self._borrowing)
 
     def _match(self, line: Line, arguments: Any) -> None:
@@ -45,11 +50,8 @@ class Retrial(Rehearsal):
             change.redo()
 
     def _settle(self, batch: Any) -> None:
-        """Nothing of this run is kept, but what the glue has stored counts, other than in logs."""
+        """Nothing of this run is kept, but what the glue has stored counts."""
         others = {each.place for each in (*self._changes, *self._borrowed)}
-        stored = [
-            each for each in self._journal.changes() if each.place not in others and each.key is not None
-        ]
-        self._asked.append(
-            [each.new.get(each.key) for each in stored if type(each.new.get(each.key)) in _NUMBERS]
-        )
+        stored = [each for each in self._journal.changes() if each.place not in others]
+        gained = [each.holder.gained(each.old, each.new, each.key) for each in stored]
+        self._asked.append([each for each in leaves(flatten(gained)[1]) if isinstance(each, _VALUES)])

@@ -38,6 +38,8 @@ from stagecut.compiler.structure import Given, flatten
 
 #: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
 _OFTEN = 3
+#: They would not show the output that is held back.
+_READ_BACK = {"tell", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
 
 
 class Tracing(Protocol):
@@ -152,13 +154,16 @@ class Scribe:
         if self.current:
             self.current.call.in_backward.append(code)
 
-    def leave_unseen(self, function: Any) -> None:
-        """An operator's Python, of which as little is seen as of a backward pass. It may run here too."""
-        self.leave_for_backward(BackwardCode(function))
-        if isinstance(function, types.FunctionType) and not self.journal.is_users(function.__code__):
-            for code, space in Reach.of_backward([BackwardCode(function)], self.script).with_globals:
-                self.journal.expect(code, space)
-            self.journal.watch(function)
+    def calling_operator(self, kernels: list[Any], backward: list[Any]) -> None:
+        """As little is seen of its kernels as of a backward pass. One may run now, for its result's shape."""
+        if self.current:
+            self.current.call.in_backward += map(BackwardCode, backward)
+        for kernel in kernels:
+            self.leave_for_backward(code := BackwardCode(kernel))
+            if isinstance(kernel, types.FunctionType) and not self.journal.is_users(kernel.__code__):
+                for each in Reach.of_backward([code], self.script).with_globals:
+                    self.journal.expect(*each)
+                self.journal.watch(kernel)
 
     def taking(self, frame: types.FrameType, queue: Any = None) -> None:
         """The frame calls `next`, or takes an item from this queue."""
@@ -287,6 +292,11 @@ class Scribe:
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
         line.call.sends = self.output.count > self._outputs_before.pop(line, 0)
+        if line.call.sends and (asked := line.call.names & _READ_BACK) and line.kind == "module":
+            cause = f"it reads back what it sends ({line.call.where(asked)})"
+            self._trace.frame.give_up(
+                Reason.of(cause, "Append to a list, and send that from the training loop.")
+            )
         if line.call.changes:
             self.writes_by[line] = self._trace.writes.copy()
         for check in self.on_leaving.pop(line, ()):

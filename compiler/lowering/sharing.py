@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagecut.compiler.errors import Reason, fix_for
@@ -72,6 +73,14 @@ class Sharing:
         lessons, name = self._lessons, min(change.names, default="an object")
         if isinstance(change.holder, Array):
             vary_arrays(self._script)
+            for line in self._script.lines:
+                if (
+                    line.specialised
+                    and _has_view(line, change.holder.value)
+                    and not (line.parent and line.parent.is_in_leaf)
+                ):
+                    cause = f"it reads a tensor's value that follows from {name}, which it writes to"
+                    self._keep_whole(writer, line, change.names, cause, "Read the array itself.")
             if isinstance(change.holder.value.base, torch.Tensor) and writer.kind == "module":
                 self._keep_whole(
                     writer, self._calls[0], change.names, f"it writes to a tensor through {name}"
@@ -291,6 +300,11 @@ def learn_from_hooks(script: Script, lessons: Lessons) -> None:
 
 def _is_in_leaf(line: Line) -> bool:
     return line.parent is not None and line.is_in_leaf
+
+
+def _has_view(line: Line, array: Any) -> bool:
+    values = (each.example if isinstance(each, Given) else each for each in leaves(line.arguments))
+    return any(isinstance(each, np.ndarray) and np.may_share_memory(each, array) for each in values)
 
 
 def _counts(change: Change) -> bool:

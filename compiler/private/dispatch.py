@@ -62,14 +62,14 @@ def is_operator(function: Any) -> bool:
     return hasattr(function, "_schema")
 
 
-def python_behind(operator: Any) -> list[Any]:
+def python_behind(operator: Any) -> tuple[list[Any], list[Any]]:
     """The kernels and the backward of an operator that `torch.library.custom_op` has defined."""
     name = getattr(operator, "_name", None) or getattr(operator, "_qualified_op_name", None)
     if not (found := OPDEFS.get(str(name))):
-        return []
+        return [], []
     wrappers = map(inspect.unwrap, found._backend_fns.values())
     kernels = [inspect.getclosurevars(each).nonlocals.get("fn") for each in wrappers]
-    return [*filter(None, (*kernels, found._setup_context_fn, found._backward_fn))]
+    return [*filter(None, (*kernels, found._setup_context_fn))], [*filter(None, [found._backward_fn])]
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import mmap
 import random
 import threading
 import types
@@ -198,7 +199,7 @@ def holder_of(value: Any, in_full: bool) -> Holder | None:
         if in_full or len(value) <= _LONGEST_COPY:
             return _Items(value)
         return _Length(value) if isinstance(value, dict | list) else None
-    if isinstance(value, ctypes.Array | ctypes.Structure | memoryview):
+    if isinstance(value, ctypes.Array | ctypes.Structure | memoryview | mmap.mmap):
         view = memoryview(value)
         return (
             _Bytes(value)

@@ -90,7 +90,9 @@ class SomeAttributes(Attributes):
 class ClassAttributes(Attributes):
     def read(self) -> Any:
         found = vars(self.value).items()
-        return {name: each for name, each in found if not name.startswith("__") or type(each) in (int, float)}
+        return {
+            name: each for name, each in found if not name.startswith("__") or type(each) in (int, float, str)
+        }
 
     def write(self, state: Any, keys: Collection[Any]) -> None:
         for key in keys:

@@ -1,5 +1,6 @@
 """Iterators as state. Few can be put back, so lowering looks ahead in those that can be copied."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -13,6 +14,8 @@ from stagecut.compiler.python_state.holders import Holder
 
 #: They keep no position of their own: that of their sources is all.
 STATELESS = (map, filter, zip)
+#: Once asked for an item past their last, they drop their sequence and cannot go back.
+FORGETFUL: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter("")))
 _TOOLS = (itertools.count, itertools.cycle, itertools.repeat, itertools.chain, itertools.islice, enumerate)
 _SEQUENCES: tuple[type, ...] = (list, tuple, range, type(iter([])), type(iter(())), type(iter(range(0))))
 _PLAIN = frozenset({int, float, bool, str, type(None), *_SEQUENCES, *_TOOLS})
@@ -34,6 +37,10 @@ class Position(Holder):
             return frame.f_lasti, *map(id, frame.f_locals.values())
         if type(value).__module__ not in ("builtins", "itertools"):
             return repr(value)
+        if type(value) is itertools.cycle:
+            # After its first round, only this shows where it is.
+            with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
+                return Position(value.__reduce__()[1][0]).read(), len(sources(value))
         left = (
             value.__length_hint__()
             if hasattr(value, "__length_hint__") and type(value) is not itertools.repeat

@@ -22,7 +22,7 @@ from stagecut.compiler.python_state import contents, holders
 from stagecut.compiler.python_state.ages import begin_run, is_old
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.holders import Holder
-from stagecut.compiler.python_state.iterators import Lookahead, Position, can_look_ahead
+from stagecut.compiler.python_state.iterators import FORGETFUL, Lookahead, Position, can_look_ahead, sources
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, names_used
 from stagecut.compiler.python_state.output import HeldOutput
@@ -49,6 +49,9 @@ class Journal(Walk):
         #: Whether a library's method has run on an object that it watches.
         self.ran_methods = False
         self._lookaheads: dict[int, Lookahead] = {}
+        self._takes_items = False
+        #: The ids of the iterators that those draw from.
+        self._sources: set[int] = set()
         self._young: set[int] = set()
         #: The signal's handler that is running, which is no part of the model.
         self._handler: types.FrameType | None = None
@@ -89,6 +92,11 @@ class Journal(Walk):
     @property
     def hears_returns(self) -> bool:
         return bool(self.entered or self._handler)
+
+    def undo(self) -> None:
+        super().undo()
+        if self._output:
+            self._output.remove_created()
 
     def is_users(self, code: types.CodeType) -> bool:
         """For a function that has run."""
@@ -247,7 +255,7 @@ class Journal(Walk):
         if self._output:
             others = {"getattr": self._by_name, "setattr": self._by_name}
             self._output.hold_builtins(
-                space, names, others | {"next": self._take_item} if self._lookaheads else others
+                space, names, others | {"next": self._take_item} if self._takes_items else others
             )
 
     def _by_name(self, real: Any, subject: Any, name: Any, /, *rest: Any) -> Any:
@@ -262,17 +270,27 @@ class Journal(Walk):
 
     def _position(self, iterator: Any, name: str) -> Holder:
         position = Position(iterator)
-        if position.reversible or not can_look_ahead(iterator):
+        if type(iterator) in FORGETFUL:
+            self._hold_next()
+        own = {id(iterator), *map(id, sources(iterator))}
+        if position.reversible or not can_look_ahead(iterator) or own & self._sources:
             return position
+        self._sources |= own
         # Only `next` looks ahead. A loop would still move the iterator itself.
         self._add(position, Iterator).names.add(name)
         ahead = self._authors.lookaheads.setdefault(id(iterator), Lookahead(iterator))
         self._lookaheads[id(iterator)] = ahead
-        for code, space in self.entered:
-            self._hold_builtins(space, names_used(code))
+        self._hold_next()
         return ahead
 
+    def _hold_next(self) -> None:
+        self._takes_items = True
+        for code, space in self.entered:
+            self._hold_builtins(space, names_used(code))
+
     def _take_item(self, real: Any, iterator: Any, *default: Any) -> Any:
+        if type(iterator) in FORGETFUL and self.knows(iterator) and not iterator.__length_hint__():
+            return real(iter(()), *default)
         ahead = self._lookaheads.get(id(iterator))
         return ahead.take(*default) if ahead else real(iterator, *default)
 

@@ -7,11 +7,15 @@ import functools
 import io
 import logging
 import os
+import pathlib
 import shutil
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.deputies import Deputy, Shadow
@@ -42,6 +46,7 @@ class HeldOutput:
         #: Each table and key, with what was there and what is there now.
         self._shadowed: list[tuple[Any, str, Any, Any]] = []
         self._dropped = 0
+        self._created: list[Path] = []
         self.backups = Backups()
         self._senders: dict[int, Any] = {}
         self._thread = threading.get_ident()
@@ -61,6 +66,11 @@ class HeldOutput:
         """`places` are the tables and keys under which the code finds it."""
         if value is logging:
             value = logging.root
+        if (value is pathlib or value is Path or issubclass(type(value), Path)) and id(
+            io
+        ) not in self._senders:
+            self._senders[id(io)] = io
+            self._shadow(vars(io), "open", io.open, self._open)  # It is what `Path.open` calls.
         if id(value) in self._senders or isinstance(value, type | Deputy):
             return
         self._senders[id(value)] = value
@@ -69,7 +79,7 @@ class HeldOutput:
                 self._shadow(vars(value), name, getattr(value, name), functools.partial(self._move, authors))
         elif issubclass(type(value), logging.Logger):
             self._shadow(vars(value), "callHandlers", value.callHandlers, self._log)
-        elif issubclass(type(value), io.TextIOBase):
+        elif issubclass(type(value), io.TextIOBase | io.BufferedWriter | io.FileIO):
             self._shadow(vars(value), "write", value.write, self._write)
         elif is_sending_function(value, authors):
             for table, key in places:
@@ -83,13 +93,20 @@ class HeldOutput:
                 self._replace(table, key, target)
 
     def close(self) -> None:
-        self.backups.restore()
         while self._shadowed:
             table, key, old, new = self._shadowed.pop()
             if table.get(key) is new and old is ABSENT:
                 del table[key]
             elif table.get(key) is new:
                 table[key] = old
+        self.backups.restore()
+
+    def remove_created(self) -> None:
+        """For a run that is thrown away."""
+        while self._created:
+            with contextlib.suppress(OSError):
+                if not (path := self._created.pop()).stat().st_size:
+                    path.unlink()
 
     def release(self) -> None:
         while self.held:
@@ -117,7 +134,12 @@ class HeldOutput:
         opening = functools.partial(real, file, mode, *args, **kwargs)
         if self._only_text and not set(mode).isdisjoint("wx+"):
             self.backups.add(file)
-        return AppendedFile(opening, self._hold_sent) if "a" in mode and "+" not in mode else opening()
+        if "a" not in mode or "+" in mode:
+            return opening()
+        if isinstance(file, str | os.PathLike) and not os.path.lexists(file):
+            opening().close()  # The next call may ask whether the file is new, to write a header.
+            self._created.append(Path(file).absolute())
+        return AppendedFile(opening, self._hold_sent)
 
     def _move(self, authors: Authors, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         for file in args[:2] if authors.is_own(sys._getframe(3).f_globals.get("__name__")) else ():
@@ -131,7 +153,8 @@ class HeldOutput:
         if name not in PUTS and tensors_in((args, kwargs)):
             self._on_tensor(f"it hands a tensor to {name} ({caller.f_code.co_filename}:{caller.f_lineno})")
         # The code may fill the same dict again before this is sent.
-        args = tuple(copy.copy(each) if type(each) in (dict, list) else each for each in args)
+        if name not in PUTS:
+            args = tuple(copy.copy(each) if type(each) in (dict, list, np.ndarray) else each for each in args)
         return self._hold_sent(functools.partial(real, *args, **kwargs))
 
     def _hold_sent(self, sending: Callable[[], Any]) -> None:
@@ -145,11 +168,14 @@ class HeldOutput:
             record.msg, record.args = record.getMessage(), None
         self.held.append(functools.partial(real, record))
 
-    def _write(self, real: Any, text: str) -> int:
+    def _write(self, real: Any, text: Any) -> int:
+        if not isinstance(text, str):
+            self._hold_sent(functools.partial(_write_if_open, real, data := bytes(text)))
+            return len(data)
         self.held.append(functools.partial(_write_if_open, real, text))
         return len(text)
 
 
-def _write_if_open(write: Any, text: str) -> None:
+def _write_if_open(write: Any, text: str | bytes) -> None:
     if not write.__self__.closed:
         write(text)

@@ -138,7 +138,7 @@ class Walk(Ledger):
                 pending.append((value.real if kind is Deputy else behind_proxy(value), name))
                 continue
             if (
-                kind is np.ndarray
+                kind in (np.ndarray, np.void)
                 and type(value.base) is np.ndarray
                 and contents.holder_of(value.base, False)
             ):

@@ -26,7 +26,8 @@ class Audit:
         # A change that lasts is most often the one that was seen in passing, too.
         places = {each.place for each in lasting}
         for change in self._check.parties.passing.changes(self._outcome.journal.holders(), others=True):
-            if change.place not in places and self._may_matter(change):
+            is_tried = change.place in places and change.holder.has(change.new, change.key)
+            if not is_tried and self._may_matter(change):
                 self._verify([change])
 
     def _verify(self, changes: list[Change]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import fx
@@ -66,7 +67,9 @@ class BackwardPasses:
         script = self._script
         code = [each for line in script.calls_in(self._lines[piece.index]) for each in line.call.in_backward]
         code += [script.tensor_hooks[each] for each in _hooks_in(piece.nodes) if each in script.tensor_hooks]
-        code += [BackwardCode(each) for node in nested(piece.nodes) for each in python_behind(node.target)]
+        code += [
+            BackwardCode(each) for node in nested(piece.nodes) for each in chain(*python_behind(node.target))
+        ]
         code += [
             BackwardCode(hook)
             for name, hooks in (self._hooks or {}).items()

@@ -1,5 +1,6 @@
 """Checks, before a step, that a program still does what the model's Python would do."""
 
+import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -204,7 +205,7 @@ class Check:
     def retry(self, microbatch: Microbatch, changes: list[Change]) -> list[Any]:
         """What the glue asks for if the calls that run themselves make these changes."""
         asked = Retrial(self.script, self._computes, changes).arguments(self._objective, microbatch.value)
-        return [repr([each if isinstance(each, str) else _plain(each) for each in call]) for call in asked]
+        return [repr(list(map(_described, call))) for call in asked]
 
     def fall_back(self, microbatch: Microbatch) -> None:
         modules = [self.script.modules[line.path] for line in self.script.calls() if line.call.entered]
@@ -243,6 +244,16 @@ def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:
                 yield from _run_by_themselves(call.body.nodes)
             elif call.line:
                 yield call.line
+
+
+def _described(value: Any) -> Any:
+    """What a callee could tell it by, though it may be made anew for each call."""
+    if isinstance(value, str | enum.Enum):
+        return value
+    if isinstance(value, torch.Tensor | torch.nn.Module | np.ndarray | np.number | int | float):
+        return _plain(value)
+    fields = [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, int | float | str)]
+    return getattr(value, "__qualname__", None) or fields
 
 
 def _plain(value: Any) -> Any:
