@@ -22,7 +22,7 @@ from stagecut.compiler.execution.leaf_checks import (
     sharing_no_memory,
     telling_nothing_new,
 )
-from stagecut.compiler.execution.uncounted_writes import noting_writes
+from stagecut.compiler.execution.uncounted_writes import may_write_uncounted, noting_writes
 from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
@@ -60,7 +60,7 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
         and (nested or any(info(each).piece for each in node.graph.nodes))
     ):
         callee = functools.partial(without_gradients, call.line, callee)
-    if call.line and "data" in call.line.call.all_names and call.script.may_branch(call.line):
+    if call.line and "data" in call.line.call.all_names and may_write_uncounted(call.line, call.script):
         foreseen = call.script.weights.intersection(info(node).effects.state)
         callee = functools.partial(noting_writes, model, foreseen, callee)
     if line and line.call.uncaught:

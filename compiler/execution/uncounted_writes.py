@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.python_state.names import acts
 
 _WRITTEN = "_stagecut_written"
 
@@ -23,6 +25,12 @@ class _Watch(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.data and isinstance(args[0], nn.Parameter):
             self.taken.append((args[0], result))
         return result
+
+
+def may_write_uncounted(line: Any, script: Any) -> bool:
+    """Whether a call may branch, and has a function that both takes `.data` and writes to something."""
+    functions = Reach.of_all([line], script).functions if script.may_branch(line) else []
+    return any("data" in code.co_names and acts(code) for code in functions)
 
 
 def noting_writes(

@@ -59,6 +59,10 @@ def set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     return tensor
 
 
+def deep_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def add_hook(tensor: torch.Tensor, hook: Any) -> torch.Tensor:
     tensor.register_hook(hook)
     return tensor

@@ -12,7 +12,7 @@ from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
-from stagecut.compiler.structure import parts_of
+from stagecut.compiler.structure import parts_of, tensors_in
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
 #: Tags on weights that are not the user's, and differ with the rank that holds or loaded them.
@@ -67,6 +67,8 @@ class Likeness:
                 (name, self._value(each, path))
                 for name, each in vars(value).items()
                 if name not in self._untagged and not name.startswith(_BOOKKEEPING)
+                # A library's objects, such as a quantiser's state, differ for every weight.
+                if isinstance(each, int | float | str | list | tuple | dict) and not tensors_in(each)
             )
             return (
                 value.shape,

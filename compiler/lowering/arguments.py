@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.graph.primitives import add_hook, is_pending, set_item
+from stagecut.compiler.graph.primitives import add_hook, deep_copy, is_pending, set_item
 from stagecut.compiler.python_state.holders import cell_value, slot_names
 from stagecut.compiler.structure import Branch, Given, Slot, flatten
 
@@ -51,7 +51,7 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         return setattr, "setattr", (args[0], func.__self__.__name__, args[1]), {}
     # With another tensor in the memo, the two copies may have to share memory.
     if name == "__deepcopy__" and not any(isinstance(each, torch.Tensor) for each in args[1].values()):
-        return torch.Tensor.clone, "clone", args[:1], {}
+        return deep_copy, "deep_copy", args[:1], {}
     if name in _REWRITTEN:
         func = _REWRITTEN[name]
         name = func.__name__

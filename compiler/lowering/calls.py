@@ -197,7 +197,9 @@ class CallRecorder:
         details.call = replace(details.call, line=line, script=trace.scribe.script)
         if line:
             state = (*details.effects.state, *trace.scribe.python_state(line, bool(frame.opaque)))
-            kept = details.effects.kept or line.call.sends
+            # One without weights or gradients might otherwise run once a step.
+            is_cheap = not (details.call.parameters or any(each.requires_grad for each in ending.outputs))
+            kept = details.effects.kept or (is_cheap and trace.scribe.may_send(line))
             details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)), kept=kept)
         if needs_graph or frame.side_inputs or holds_traced_objects(layout):
             if frame.opaque:

@@ -33,11 +33,14 @@ from stagecut.compiler.python_state.names import (
     may_compare_results,
 )
 from stagecut.compiler.python_state.output import HeldOutput
+from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.python_state.thorough import ThoroughJournal
 from stagecut.compiler.structure import Given, flatten
 
 #: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
 _OFTEN = 3
+_STORES = {*SENDS, "execute"}
+_SAYS = {"print", "debug", "info", "warning"}
 #: They would not show the output that is held back.
 _READ_BACK = {"tell", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
 
@@ -85,7 +88,6 @@ class Scribe:
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
         #: Each `keep` node's frame and tensor, and how often that had been written to.
         self._keeps: dict[fx.Node, tuple[Frame, weakref.ref[torch.Tensor], int]] = {}
-        self._outputs_before: dict[Line, int] = {}
         #: For a call that has changed Python state, the trace's `writes` as it ended.
         self.writes_by: dict[Line, Counter[int]] = {}
         #: What to run as each call ends, and the sets that collect the user's functions as they run.
@@ -287,12 +289,10 @@ class Scribe:
     def enter(self, line: Line, callee: Any) -> None:
         self.note_changes()
         line.call, self.current = CallFacts(callee=callee, source=line.site[1]), line
-        self._outputs_before[line] = self.output.count
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
-        line.call.sends = self.output.count > self._outputs_before.pop(line, 0)
-        if line.call.sends and (asked := line.call.names & _READ_BACK) and line.kind == "module":
+        if line.call.names & _STORES and (asked := line.call.names & _READ_BACK) and line.kind == "module":
             cause = f"it reads back what it sends ({line.call.where(asked)})"
             self._trace.frame.give_up(
                 Reason.of(cause, "Append to a list, and send that from the training loop.")
@@ -326,6 +326,10 @@ class Scribe:
         if not self.lessons.opens_state and any(isinstance(each.holder, Draws) for each in changes):
             self.lessons.closed_state = True
             self._trace.frame.give_up(f"it draws random numbers outside torch ({self.current.call.source})")
+
+    def may_send(self, line: Line) -> bool:
+        """Whether the call may print, log or send. Its code tells, since often only one rank does."""
+        return bool(line.call.names) and not Reach.of(line, self.script).names.isdisjoint((*_STORES, *_SAYS))
 
     def python_state(self, line: Line, runs_itself: bool) -> list[str]:
         """Names for the Python state that a call changes. Each rank has its own copy of a generator."""

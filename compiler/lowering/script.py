@@ -192,8 +192,6 @@ class CallFacts:
     guarded: set[str] = field(default_factory=set)
     #: It, or a call inside, takes a cross-entropy whose targets the host counts.
     counts_targets: bool = False
-    #: It prints, logs or sends something.
-    sends: bool = False
     #: It turns a tensor that has no values into text.
     shows_tensor: bool = False
     #: The hooks and custom functions that it leaves for the backward pass.

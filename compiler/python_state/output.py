@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from stagecut.compiler.python_state.authors import Authors
+from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.compiler.python_state.deputies import Deputy, Shadow
 from stagecut.compiler.python_state.files import Backups
 from stagecut.compiler.python_state.holders import ABSENT
@@ -81,6 +81,8 @@ class HeldOutput:
             self._shadow(vars(value), "callHandlers", value.callHandlers, self._log)
         elif issubclass(type(value), io.TextIOBase | io.BufferedWriter | io.FileIO):
             self._shadow(vars(value), "write", value.write, self._write)
+            if not issubclass(type(value), io.TextIOBase):
+                self._shadow(vars(value), "fileno", value.fileno, _descriptor)
         elif is_sending_function(value, authors):
             for table, key in places:
                 self._shadow(table, key, value, functools.partial(self._send, value.__name__, authors))
@@ -174,6 +176,13 @@ class HeldOutput:
             return len(data)
         self.held.append(functools.partial(_write_if_open, real, text))
         return len(text)
+
+
+def _descriptor(real: Any) -> int:
+    """numpy would write straight to it, past what is held. Without one it calls `write`."""
+    if package_of(sys._getframe(3).f_globals.get("__name__")) == "numpy":
+        raise io.UnsupportedOperation("fileno")
+    return int(real())
 
 
 def _write_if_open(write: Any, text: str | bytes) -> None:

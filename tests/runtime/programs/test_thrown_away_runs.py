@@ -116,6 +116,18 @@ def test_a_binary_file_gets_one_record_for_each_microbatch(tmp_path):
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "plain").read_bytes() == bytes([1, 2, 3, 4])
 
 
+def test_numpy_does_not_write_past_what_is_held(tmp_path):
+    with open(tmp_path / "ours", "wb") as ours, open(tmp_path / "plain", "wb") as plain:
+        files = [plain, ours]
+
+        def build():
+            file = files.pop()
+            return doing(lambda self: np.save(file, np.arange(3.0) * self.calls))
+
+        matches(build, 2, steps=1)
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "plain").read_bytes()
+
+
 def cycle_after_its_first_round():
     factors = itertools.cycle([0.5, 1.0, 1.5])
     for _ in range(4):

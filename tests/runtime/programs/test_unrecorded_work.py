@@ -1,5 +1,6 @@
 """What has no place in the loss still happens for each microbatch, and no two share a tensor."""
 
+import copy
 import io
 
 import pytest
@@ -111,6 +112,32 @@ def tag_on_one_weight():
 )
 def test_right(case):
     matches(case, 2, steps=2)
+
+
+def table_that_prints_on_one_rank():
+    def forward(self, size):
+        if torch.distributed.get_rank() == 0:
+            print("table")
+        return torch.arange(size) / size
+
+    def run(self, x):
+        table = self.table(WIDTH)
+        return Stack.run(self, x + table) + table
+
+    matches(lambda: Case(net(run, table=small(forward))), 2, steps=1)
+
+
+def test_ranks_cut_alike_though_only_one_prints(ranks):
+    ranks.run(2, table_that_prints_on_one_rank)
+
+
+def test_a_deep_copy_passes_no_gradient_back():
+    def build():
+        model = net(lambda self, x: Stack.run(self, x * copy.deepcopy(self.gain)))
+        model.gain = torch.ones(WIDTH, requires_grad=True)
+        return Case(model, state=lambda: model.gain.grad is None)
+
+    matches(build, 1, steps=1)
 
 
 def test_a_draw_that_goes_unused_moves_the_generator_on():
