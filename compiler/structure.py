@@ -7,7 +7,7 @@ dataclasses and plain objects too.
 import contextvars
 import enum
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,7 +113,8 @@ def _describe(value: Any, tensors: list[torch.Tensor], parents: tuple[int, ...],
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return Slot(len(tensors) - 1)
-    if id(value) in parents or len(parents) > _MAX_DEPTH * (1 + closures):
+    # `assemble` could not give a copy of these their items.
+    if isinstance(value, deque | set) or id(value) in parents or len(parents) > _MAX_DEPTH * (1 + closures):
         return value
     parents, found = (*parents, id(value)), len(tensors)
     if is_closure:
@@ -159,9 +160,17 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
     found = list(getattr(value, "__dict__", {}).items())
     if isinstance(value, BlockMask):
         found.sort()  # torch.compile may have set them in another order.
-    slots = getattr(type(value), "__slots__", ())
-    return found + [
-        (name, getattr(value, name)) for name in slots if name[:2] != "__" and hasattr(value, name)
+    slots = slot_names(type(value)) if hasattr(type(value), "__slots__") else ()
+    return found + [(name, getattr(value, name)) for name in slots if hasattr(value, name)]
+
+
+def slot_names(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType)
     ]
 
 

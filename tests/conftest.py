@@ -33,6 +33,7 @@ SLOW = {
     "runtime/generation/test_generate.py",
     "runtime/generation/test_layouts.py",
     "runtime/job/test_failures.py",
+    "runtime/programs/test_arguments.py",
     "runtime/programs/test_backward_state.py",
     "runtime/programs/test_call_surroundings.py",
     "runtime/programs/test_carried_tensors.py",

@@ -14,6 +14,7 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
@@ -34,7 +35,9 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
     old, caller = line.call.old_objects, line.parent.call.names if line.parent else set()
     # What the caller may ask a result for.
     tags = {name for name in caller if ASSIGNS + name in line.call.all_names}
-    settings = [read for names, read in _SETTINGS if names & line.call.all_names and names & caller]
+    asked = [(names, read) for names, read in _SETTINGS if names & caller]
+    reached = Reach.of_all([line], info(node).call.script).names if asked else set()  # type: ignore[union-attr]
+    settings = [read for names, read in asked if names & reached]
     # Other calls may have a copy of these, as of the batch or a mask.
     shared = [
         place

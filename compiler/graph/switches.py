@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.backends import cuda
 
-from stagecut.compiler.private.dispatch import SDP_GETTERS
+from stagecut.compiler.private.dispatch import DETERMINISM_GETTERS, DETERMINISM_SETTERS, SDP_GETTERS
 
 Switches = tuple[Any, ...]
 
 _GETTERS: tuple[Callable[[], Any], ...] = (
     torch.get_default_dtype,
     *SDP_GETTERS,
+    *DETERMINISM_GETTERS,
     torch.is_autocast_cache_enabled,
     *(functools.partial(torch.get_autocast_dtype, each) for each in ("cpu", "cuda")),
 )
@@ -24,6 +25,7 @@ _SETTERS: tuple[Callable[[Any], Any], ...] = (
     cuda.enable_mem_efficient_sdp,
     cuda.enable_cudnn_sdp,
     cuda.enable_math_sdp,
+    *DETERMINISM_SETTERS,
     torch.set_autocast_cache_enabled,
     *(functools.partial(torch.set_autocast_dtype, each) for each in ("cpu", "cuda")),
 )

@@ -84,7 +84,7 @@ class Likeness:
             parts = (*items, *(each for _, each in attributes), factory)
             return (
                 type(value),
-                keys,
+                tuple((type(each), each) for each in keys or ()),
                 tuple(dict(attributes)),
                 tuple(self._value(each, path) for each in parts if each is not value),
             )

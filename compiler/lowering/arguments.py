@@ -1,5 +1,6 @@
 """How lowering and rehearsals both see the arguments of a call, and which of them may vary between runs."""
 
+import decimal
 import functools
 import math
 import operator
@@ -16,8 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.primitives import add_hook, deep_copy, is_pending, set_item
-from stagecut.compiler.python_state.holders import cell_value, slot_names
-from stagecut.compiler.structure import Branch, Given, Slot, flatten
+from stagecut.compiler.python_state.holders import cell_value
+from stagecut.compiler.structure import Branch, Given, Slot, flatten, slot_names
 
 _REWRITTEN: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
@@ -57,6 +58,8 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         name = func.__name__
     if name in _FROM_ITEMS:
         args = tuple(list(each) if _hides_items(each) else each for each in args)
+    if kwargs and not args and "input" in kwargs:
+        kwargs = {"input": kwargs["input"], **kwargs}  # A call's first tensor is the one that it works on.
     return func, name, args, kwargs or {}
 
 
@@ -155,6 +158,8 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
         return bool(
             (old == new and math.copysign(1, old) == math.copysign(1, new)) or (old != old and new != new)
         )
+    if isinstance(old, decimal.Decimal):
+        return str(old) == str(new)
     if isinstance(old, types.FunctionType | functools.partial):
         return same_value(_function_parts(old), _function_parts(new), depth)
     if isinstance(old, dict):
@@ -164,6 +169,9 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
     # Any other class may keep more than attributes, as a random generator does.
     if type(old).__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(old, "__dict__"):
         return bool(vars(old)) and not slot_names(type(old)) and same_value(vars(old), vars(new), depth + 1)
+    if type(old).__new__ is object.__new__ and (slots := slot_names(type(old))):
+        fields = ([getattr(each, name, None) for name in slots] for each in (old, new))
+        return (old == new) is True and same_value(next(fields), next(fields), depth + 1)
     return (old == new) is True or (isinstance(old, np.generic) and bool(old == new))
 
 
@@ -171,4 +179,4 @@ def _function_parts(function: Any) -> list[Any]:
     if isinstance(function, functools.partial):
         return [function.func, function.args, function.keywords]
     cells = map(cell_value, function.__closure__ or ())
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, *cells]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *cells]

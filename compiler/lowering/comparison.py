@@ -1,5 +1,6 @@
 """Compares the arguments of a rehearsed call with those in the script."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +87,13 @@ class Comparison:
             keys, items = None, value
         elif kind is dict:
             keys, items = tuple(value), value.values()
+            if keys and type(keys[0]) is not str and not same_value(expected.keys, keys):
+                keys = ()  # 1, 1.0 and True are equal.
         else:
+            if not same_value(
+                expected.default_factory, value.default_factory if isinstance(value, defaultdict) else None
+            ):
+                self._stop(f"{line.site[2]} is given a dict with another default ({line.site[1]})")
             keys, items, attributes = parts_of(value)
             keys = (keys, [name for name, _ in attributes])
             items = (*items, *(item for _, item in attributes))

@@ -52,7 +52,7 @@ from stagecut.compiler.private.modules import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import identical
-from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.python_state.names import ASSIGNS, asks_identity
 from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
@@ -62,7 +62,6 @@ _ROUTES = "it sends tokens to experts"
 _AMBIENT: dict[str, Callable[[], Any]] = {
     "is_inference_mode_enabled": torch.is_inference_mode_enabled,
     "is_inference": torch.is_inference_mode_enabled,
-    "are_deterministic_algorithms_enabled": torch.are_deterministic_algorithms_enabled,
     "exc_info": lambda: sys.exc_info()[0],
     "Decimal": lambda: (decimal.getcontext().prec, decimal.getcontext().rounding),
 }
@@ -215,7 +214,22 @@ class ModuleRecorder:
         )
         frame.reusable &= not is_lent
         call.changes_arguments = is_changed or is_edited
-        return is_edited or adds_numbers or bool(is_lent)
+        is_told_apart = bool(call.all_names) and self._tells_copies_apart(line, frame, arguments)
+        frame.reusable &= not is_told_apart
+        return is_edited or adds_numbers or bool(is_lent) or is_told_apart
+
+    def _tells_copies_apart(self, line: Line, frame: Frame, arguments: Any) -> bool:
+        """A call that runs itself gets a new container for each place in its arguments."""
+        given = [
+            each for each in (*arguments[0], *arguments[1].values()) if isinstance(each, list | dict | tuple)
+        ]
+        is_twice = len(set(map(id, given))) < len(given)
+        if is_twice and line.call.changes_arguments:
+            return True
+        if frame.opaque or not (is_twice or any(map(self.trace.scribe.journal.knows, given))):
+            return False
+        calls = self.trace.scribe.script.calls_in([line])
+        return any(asks_identity(code) for each in calls for code in each.call.functions)
 
     def _note_ending(self, line: Line, ending: Ending, layout: Any) -> None:
         """What rehearsals and the checks around a leaf need to know."""

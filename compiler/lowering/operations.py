@@ -14,7 +14,7 @@ from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
-from stagecut.compiler.graph.state_names import kind_of
+from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
@@ -170,7 +170,8 @@ class OperationRecorder(TorchFunctionMode):
             trace.scribe.answer(line, result, pure=False)
             return result
         if name == "tolist" and (real := line.inputs[0].outside) is not None and not line.inputs[0].carry:
-            trace.set_expression(inputs[0], Expression.of(real.cpu, varies=True))
+            trace.set_expression(inputs[0], values := Expression.of(real.cpu, varies=True))
+            values.state = frozenset({outside_name(real)})
         has_unknown_size = any(trace.tracked(each).dynamic for each in inputs) and func is not getattr
         may_fail = has_unknown_size or name.removeprefix("linalg_") in FAIL_ON_VALUES
         target = caught_by_the_model(trace, func) if may_fail else func
@@ -183,6 +184,8 @@ class OperationRecorder(TorchFunctionMode):
             if inputs[0].numel() == 1:
                 self._fix_shape(inputs[0])
         reads_size = name in _SIZE_READS or name.endswith(("split", "chunk"))
+        if name == "is_contiguous" and line.parent:
+            reads_size = name in line.parent.call.names and "contiguous" not in line.parent.call.names
         if (reads_size or (self._has_squeezed and name in _RANK_READS)) and inputs:
             self._fix_shape(inputs[0])
         for tensor in inputs if name == "is_same_size" else ():

@@ -10,23 +10,27 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.rehearsal import Rehearsal
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.model.objective import Objective
+from stagecut.compiler.python_state.contents import Draws
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.structure import flatten
+from stagecut.compiler.structure import flatten, tensors_in
 
 _VALUES = (int, float, str, np.generic, enum.Enum)
 
 
 class Retrial(Rehearsal):
-    """It makes the `changes` at each call that runs itself, since any of them may be the one that did."""
+    """`from_the_start`, the `changes` hold throughout. Otherwise they come at the calls that name them."""
 
-    def __init__(self, script: Script, computes: bool, changes: Sequence[Change]) -> None:
+    def __init__(
+        self, script: Script, computes: bool, changes: Sequence[Change], from_the_start: bool
+    ) -> None:
         super().__init__(script, True, computes)
-        self._changes = changes
+        self._changes, self._from_the_start = changes, from_the_start
         self._asked: list[list[Any]] = []
 
     def arguments(self, objective: Objective, microbatch: Any) -> list[list[Any]]:
         """Those of each call of the glue, until the code takes another way. Only the `changes` may stay."""
-        self._make_changes()
+        if self._from_the_start:
+            self._make_changes()
         outcome = self.run(objective, microbatch)
         outcome.journal.undo()
         if outcome.problem and not outcome.where:
@@ -41,7 +45,8 @@ class Retrial(Rehearsal):
 
     def _begin(self, line: Line, arguments: Any) -> bool:
         goes_in = super()._begin(line, arguments)
-        if line.call.runs_itself:
+        is_named = any(each.names & line.call.all_names for each in self._changes)
+        if line.call.runs_itself and (self._from_the_start or is_named):
             self._make_changes()
         return goes_in
 
@@ -54,4 +59,7 @@ class Retrial(Rehearsal):
         others = {each.place for each in (*self._changes, *self._borrowed)}
         stored = [each for each in self._journal.changes() if each.place not in others]
         gained = [each.holder.gained(each.old, each.new, each.key) for each in stored]
+        gained += [[repr(each.new)] for each in stored if isinstance(each.holder, Draws)]
+        places = {id(each): place for place, each in enumerate(self._stand_ins.tensors.values())}
+        gained.append([places.get(id(each)) for each in tensors_in(gained)])
         self._asked.append([each for each in leaves(flatten(gained)[1]) if isinstance(each, _VALUES)])

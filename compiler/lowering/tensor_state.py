@@ -16,7 +16,7 @@ from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
-from stagecut.compiler.private.tensors import VERSION, storage_id
+from stagecut.compiler.private.tensors import BASE, VERSION, storage_id
 from stagecut.compiler.python_state.contents import Array
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.names import where_used
@@ -99,7 +99,7 @@ class TensorState:
             self._trace.tracked(each).last_seen = self._trace.age(each), self._trace.frame
         for key in written & self._copied.keys():
             _keep_from_cuts(self._copied[key][1], "is a slice with a copy that changes")
-        if name in ("as_strided", "_base") and (
+        if name in ("as_strided", BASE) and (
             has_gaps(inputs[0]) or inputs[0].nbytes < inputs[0].untyped_storage().nbytes()
         ):
             _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")

@@ -98,6 +98,16 @@ def no_saved_tensors_hooks() -> Iterator[None]:
         autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+#: Whether torch picks deterministic kernels, and only warns where it has none.
+DETERMINISM_GETTERS = (
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_deterministic_algorithms_warn_only,
+)
+DETERMINISM_SETTERS = (
+    lambda mode: torch._C._set_deterministic_algorithms(mode, warn_only=DETERMINISM_GETTERS[1]()),
+    lambda warns: torch._C._set_deterministic_algorithms(DETERMINISM_GETTERS[0](), warn_only=warns),
+)
+
 #: Whether each attention kernel is on: flash, efficient, cuDNN, math. The public getters take twice as long.
 SDP_GETTERS = (
     torch._C._get_flash_sdp_enabled,

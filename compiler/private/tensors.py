@@ -13,8 +13,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
-#: The attribute that `version_of` reads.
-VERSION = "_version"
+#: The attributes that `version_of` and `base_of` read.
+VERSION, BASE = "_version", "_base"
 #: Gives `gradient_hooks` and `post_accumulate_hooks` without a call of Python.
 HOOKS_OF = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 

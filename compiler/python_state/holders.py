@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from stagecut.compiler.python_state.deputies import itself
+from stagecut.compiler.structure import slot_names
 
 ABSENT = object()
 #: The one key of a holder that changes as a whole.
@@ -199,16 +200,6 @@ def cell_value(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return ABSENT
-
-
-def slot_names(kind: type) -> list[str]:
-    return [
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, each in vars(base).items()
-        if isinstance(each, types.MemberDescriptorType)
-    ]
 
 
 def identical(old: Collection[Any], new: Iterable[Any]) -> bool:

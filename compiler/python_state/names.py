@@ -204,6 +204,14 @@ def compared_by_identity(code: CodeType) -> tuple[tuple[str, ...], ...]:
     return tuple(found)
 
 
+def asks_identity(code: CodeType) -> bool:
+    """With `id`, or with `is` against anything but a constant."""
+    pairs = itertools.pairwise(_steps(code))
+    return "id" in code.co_names or any(
+        step.opname == "IS_OP" and "CONST" not in right.opname for right, step in pairs
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def may_compare_results(code: CodeType) -> bool:
     """Whether it may tell a tensor from a view of it, other than by comparing two variables with `is`."""

@@ -39,7 +39,7 @@ from stagecut.compiler.python_state.ledger import Ledger
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.output import SHADOWED
 from stagecut.compiler.python_state.parts import behind_proxy, parts
-from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.structure import slot_names, tensors_in
 
 IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 CONTAINERS = (dict, list, set, deque)
@@ -242,7 +242,7 @@ class Walk(Ledger):
             attributes = getattr(value, "__dict__", None)
             if type(attributes) is dict:
                 found += self._in_object(value, name, attributes, deep)
-            if holders.slot_names(kind):
+            if slot_names(kind):
                 found += self._behind_names(self._first[self._add(holders.Slots(value), object)], deep)
         if self._authors.is_third_party(kind.__module__) and not holder:
             # What a class that is written in C holds.

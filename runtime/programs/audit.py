@@ -1,5 +1,6 @@
 """Checks that nothing in a step changed what the rehearsals before it had read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from stagecut.compiler.errors import StagecutError
@@ -15,8 +16,13 @@ from stagecut.runtime.programs.checks import Check
 class Audit:
     """Any change that the glue can see has it rehearsed with and without that change."""
 
-    def __init__(self, check: Check, outcome: Outcome, microbatch: Microbatch) -> None:
-        """`outcome` is that of a rehearsal of the step that is about to run."""
+    def __init__(
+        self, check: Check, outcome: Outcome, microbatch: Microbatch, later: Sequence[Outcome]
+    ) -> None:
+        """`outcome` is that of a rehearsal of the step that is about to run, and `later` those after it."""
+        self._own = [
+            change for each in (outcome, *later)[::-1] for change in each.changes if change.holder.can_redo
+        ]
         self._check, self._outcome, self._microbatch = check, outcome, microbatch
         self._before = outcome.journal.snapshot()
 
@@ -34,7 +40,8 @@ class Audit:
         if not changes:
             return
         without = self._asked(changes, [])
-        if not _differ(without, self._asked(changes, changes)):
+        # The glue may also compare the state before a call with that after it.
+        if not any(_differ(without, self._asked(changes, changes, each)) for each in (True, False)):
             return
         if _differ(without, self._asked(changes, [])):
             return  # The code reads the clock, or the like.
@@ -59,15 +66,14 @@ class Audit:
             and self._check.parties.can_reach(change)
         )
 
-    def _asked(self, changes: list[Change], made: list[Change]) -> list[Any]:
+    def _asked(self, changes: list[Change], made: list[Change], from_the_start: bool = True) -> list[Any]:
         """From the state in which the microbatch began."""
-        own = [each for each in self._outcome.changes if each.holder.can_redo]
-        undone = [each for each in (*changes, *own) if not isinstance(each.holder, Cache)]
+        undone = [each for each in (*changes, *self._own) if not isinstance(each.holder, Cache)]
         now = [Change(each.holder, each.key, each.old, each.holder.read()) for each in undone]
         try:
             for change in undone:
                 change.undo()
-            return self._check.retry(self._microbatch, made)
+            return self._check.retry(self._microbatch, made, from_the_start)
         finally:
             for change in now:
                 change.redo()

@@ -1,6 +1,7 @@
 """Checks, before a step, that a program still does what the model's Python would do."""
 
 import enum
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ from stagecut.compiler.lowering.retrial import Retrial
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.python_state.holders import identical
+from stagecut.compiler.python_state.holders import cell_value, identical
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, names_changed
@@ -202,9 +203,11 @@ class Check:
                     "This one is not contiguous, and a step has only a contiguous copy. Pass `.contiguous()`."
                 )
 
-    def retry(self, microbatch: Microbatch, changes: list[Change]) -> list[Any]:
+    def retry(self, microbatch: Microbatch, changes: list[Change], from_the_start: bool) -> list[Any]:
         """What the glue asks for if the calls that run themselves make these changes."""
-        asked = Retrial(self.script, self._computes, changes).arguments(self._objective, microbatch.value)
+        asked = Retrial(self.script, self._computes, changes, from_the_start).arguments(
+            self._objective, microbatch.value
+        )
         return [repr(list(map(_described, call))) for call in asked]
 
     def fall_back(self, microbatch: Microbatch) -> None:
@@ -246,12 +249,16 @@ def _run_by_themselves(nodes: Iterable[fx.Node]) -> Iterator[Line]:
                 yield call.line
 
 
-def _described(value: Any) -> Any:
+def _described(value: Any, depth: int = 3) -> Any:
     """What a callee could tell it by, though it may be made anew for each call."""
     if isinstance(value, str | enum.Enum):
         return value
     if isinstance(value, torch.Tensor | torch.nn.Module | np.ndarray | np.number | int | float):
         return _plain(value)
+    if isinstance(value, types.FunctionType) and depth:
+        held = (*map(cell_value, value.__closure__ or ()), *(value.__defaults__ or ()))
+        parts = (each for each in held if isinstance(each, int | float | str | types.FunctionType))
+        return value.__qualname__, [_described(each, depth - 1) for each in parts]
     fields = [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, int | float | str)]
     return getattr(value, "__qualname__", None) or fields
 

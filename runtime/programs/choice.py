@@ -48,7 +48,7 @@ class Choice:
         self._problem: str | None = None
         self._cause: str | None = None
         self._failed: Outcome | None = None
-        self._to_audit: dict[Check, tuple[Outcome, Microbatch]] = {}
+        self._to_audit: dict[Check, list[tuple[Outcome, Microbatch]]] = {}
         self._recounts: list[Recount] = []
 
     def __enter__(self) -> Self:
@@ -78,6 +78,8 @@ class Choice:
         """Starts over, and lowers where it has to."""
         while True:
             self._undo()
+            for found_before in self._to_audit.values():
+                found_before[:] = [each for each in found_before if not each[0].has_effects]
             try:
                 found = [self._find(each) or self._lower(each) for each in microbatches]
             except _Outdated:
@@ -90,7 +92,12 @@ class Choice:
     def audited(self, steps: Sequence[Action | Exchange]) -> Iterator[AroundActions]:
         """Goes around the step, which this process runs in this order."""
         checks = list(self._to_audit)
-        audits = [Audit(check, *found) for check, found in self._to_audit.items() if check.glue]
+        places = {id(each): place for place, each in enumerate(self._done)}
+        audits = [
+            Audit(check, outcome, microbatch, self._done[places.get(id(outcome), len(places)) + 1 :])
+            for check, found in self._to_audit.items()
+            for outcome, microbatch in (found if check.glue else ())
+        ]
         self._to_audit, self._steady, self._done = {}, {}, []
         trains = any(isinstance(each, Action) and each.kind is not Kind.FORWARD for each in steps)
         for check in checks:
@@ -169,7 +176,9 @@ class Choice:
             outcome.journal.undo()
             outcome.edits, outcome.times = [], {}
             return variant, outcome
-        self._to_audit[variant.check] = outcome, microbatch
+        # The first and the last, if the glue has state that may set them apart.
+        audited = self._to_audit.setdefault(variant.check, [])
+        audited[int(bool(audited) and audited[0][0].has_effects) :] = [(outcome, microbatch)]
         if outcome.has_effects:
             self._done.append(outcome)
             self._steady.clear()

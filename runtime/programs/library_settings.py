@@ -48,6 +48,7 @@ class LibrarySettings:
             for name, old in self._before[path].items():
                 new = now.get(name)
                 is_rate = isinstance(old, float) and isinstance(new, float) and name not in _SHAPING_FLOATS
+                is_rate = is_rate and (old == 0) == (new == 0)  # At zero a layer may hand back its input.
                 if (
                     name != "training"
                     and not is_rate

@@ -165,7 +165,7 @@ def after_a_late_change(action):
 
     state = types.SimpleNamespace(level=0, mode=Mode.COLD)
     model = net(lambda self, x: self.monitor(Stack.run(self, x * action(self, state))), monitor=Monitor())
-    model.history, model.phase = [], Mode.COLD
+    model.history, model.phase, model.state = [], Mode.COLD, state
     return Case(model)
 
 
@@ -177,6 +177,35 @@ def mode_kept_for_the_next_call():
     def action(self, state):
         previous, self.phase = self.phase, state.mode
         return previous.value
+
+    return after_a_late_change(action)
+
+
+def level_in_a_hook():
+    def run(self, x):
+        x, level = Stack.run(self, self.monitor(x)), state.level
+        x.register_hook(lambda gradient: gradient / (1 + level))
+        return x
+
+    model = after_a_late_change(None).model
+    state, type(model).run = model.state, run
+    return Case(model)
+
+
+def level_before_and_after():
+    def run(self, x):
+        before = self.state.level
+        return Stack.run(self, self.monitor(x)) / (1 + (self.state.level > before))
+
+    model = after_a_late_change(None).model
+    type(model).run = run
+    return Case(model)
+
+
+def level_in_the_first_microbatch_alone():
+    def action(self, state):
+        self.calls = getattr(self, "calls", 0) + 1
+        return 1 + state.level * (self.calls % 2)
 
     return after_a_late_change(action)
 
@@ -195,6 +224,9 @@ def level_that_the_step_passes():
         (level_kept_in_a_list, "changed level"),
         (mode_kept_for_the_next_call, "changed mode"),
         (level_that_the_step_passes, "changed level"),
+        (level_in_a_hook, "changed level"),
+        (level_before_and_after, "changed level"),
+        (level_in_the_first_microbatch_alone, "changed level"),
     ],
 )
 def test_refused(case, message):
