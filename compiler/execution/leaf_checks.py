@@ -15,6 +15,7 @@ from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
@@ -126,6 +127,23 @@ def handing_back_the_same(line: Any, callee: Callable[..., Any]) -> Callable[...
     return run
 
 
+def with_the_same_twins(line: Any, returned: int, callee: Callable[..., Any]) -> Callable[..., Any]:
+    """The graph has one value for a tensor that was in two places of the result."""
+    roles = line.results[:returned]
+    twins = [(roles.index(role), place) for place, role in enumerate(roles) if roles.index(role) < place]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        found = tensors_in(result := callee(*args, **kwargs))
+        if len(found) == returned and any(found[one] is not found[other] for one, other in twins):
+            raise StagecutError(
+                f"{line.site[2]} returned one tensor twice when it was lowered, and two in a branch that "
+                f"lowering did not take ({line.site[1]}). Return a `.clone()` in the second place."
+            )
+        return result
+
+    return run if twins else callee
+
+
 def sharing_no_memory(node: fx.Node, line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:
     """Where a cut would part a result from an argument whose memory it had, and one of them changes."""
     results, details = [node, *(each for each in node.users if each.target is operator.getitem)], info(node)
@@ -172,13 +190,13 @@ def in_the_same_memory(
     return run
 
 
-def leaving_the_same(line: Any, module: nn.Module, callee: Callable[..., Any]) -> Callable[..., Any]:
-    """For a call with `SidePlaces`."""
-
+def leaving_the_same(
+    line: Any, places: SidePlaces, module: nn.Module, callee: Callable[..., Any]
+) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
         result = callee(*args, **kwargs)
-        if not line.call.places.are_the_same(module, given, (args, kwargs), result):
+        if not places.are_the_same(module, given, (args, kwargs), result):
             raise StagecutError(
                 f"{line.target} left other tensors for its caller ({line.site[1]}) in a branch that lowering "
                 "did not take. Return them, or leave a `.clone()` under the same keys in every branch."

@@ -21,12 +21,15 @@ from stagecut.compiler.execution.leaf_checks import (
     leaving_the_same,
     sharing_no_memory,
     telling_nothing_new,
+    with_the_same_twins,
 )
 from stagecut.compiler.execution.uncounted_writes import may_write_uncounted, noting_writes
 from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
+
+_ASK_FOR_SIZE = {"shape", "size", "numel", "len"}
 
 
 def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: bool) -> Callable[..., Any]:
@@ -43,13 +46,24 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
     line = call.line if node.op == "call_module" else None
     if line and line.parent and line.parent.path in call.script.lessons.comparing:
         callee = handing_back_the_same(line, callee)
+    if call.line and call.line.call.all_names and call.script.may_branch(call.line):
+        callee = with_the_same_twins(call.line, call.returned, callee)
     line = line if line and (call.opaque or line.call.depends_on_state) else None
     if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, callee)
     if line and line.call.all_names:
         callee = in_the_same_memory(node, line, call.returned, sharing_no_memory(node, line, callee))
+    side_outputs = [
+        side_output if call.returned + index in items else None
+        for index, side_output in enumerate(call.side_outputs)
+    ]
+    outside = call.script.names_outside(line) if line and line.parent else set()
+    # The others only fill what the Python has kept.
+    named = [bool(each and (each.kind != "attribute" or each.key in outside)) for each in side_outputs]
     if line and line.parent and line.call.places:
-        callee = leaving_the_same(line, model.get_submodule(line.target), callee)
+        used = {str(each.key) for each in side_outputs if each and each.kind == "attribute"}
+        if places := line.call.places.read_by(outside, used):
+            callee = leaving_the_same(line, places, model.get_submodule(line.target), callee)
     unseen = line or (call.line if call.opaque else None)
     if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
@@ -70,17 +84,11 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
     is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
     if call.optional or not (call.flat or is_unsure):
         return callee  # type: ignore[no-any-return]
-    side_outputs = [
-        side_output if call.returned + index in items else None
-        for index, side_output in enumerate(call.side_outputs)
-    ]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]
     counted = [each for each in side_outputs if each and each.count is not None]
     # The IR has the shapes of index 0, and other ranks may have smaller ones.
     has_fixed_shapes = is_unsure and not info(node).varies
-    reads_sizes = bool(
-        counted and line and line.parent and line.parent.call.names & {"shape", "size", "numel", "len"}
-    )
+    reads_sizes = bool(counted and line and line.parent and line.parent.call.names & _ASK_FOR_SIZE)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
@@ -101,7 +109,8 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
         if not call.flat:
             return result
         left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
-        if reads_sizes and has_fixed_shapes and not _fit(left, expected[call.returned :]):
+        sized = [each if is_named else None for each, is_named in zip(left, named, strict=True)]
+        if reads_sizes and has_fixed_shapes and not _fit(sized, expected[call.returned :]):
             raise _other_shapes(node, "left", left, expected[call.returned :])
         return (*tensors, *left)
 

@@ -58,7 +58,8 @@ class Likeness:
             self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))
         return self._own_keys[path]
 
-    def _value(self, value: Any, path: str) -> Any:
+    def _value(self, value: Any, path: str, around: frozenset[int] = frozenset()) -> Any:
+        """`around` has the ids of the containers that it is in, which it may lead back to."""
         if isinstance(value, int | float | str | None):
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
@@ -78,7 +79,7 @@ class Likeness:
                 tied_outside and id(value),
                 tags,
             )
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, list | tuple | dict) and id(value) not in around:
             keys, items, attributes = parts_of(value)
             factory = value.default_factory if isinstance(value, defaultdict) else None
             parts = (*items, *(each for _, each in attributes), factory)
@@ -86,7 +87,7 @@ class Likeness:
                 type(value),
                 tuple((type(each), each) for each in keys or ()),
                 tuple(dict(attributes)),
-                tuple(self._value(each, path) for each in parts if each is not value),
+                tuple(self._value(each, path, around | {id(value)}) for each in parts if each is not value),
             )
         if isinstance(value, types.MethodType) and self._paths.get(id(value.__self__)) == path:
             return value.__func__

@@ -50,8 +50,7 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         if func.__self__.__name__ == "requires_grad":
             return torch.Tensor.requires_grad_, "requires_grad_", args, {}
         return setattr, "setattr", (args[0], func.__self__.__name__, args[1]), {}
-    # With another tensor in the memo, the two copies may have to share memory.
-    if name == "__deepcopy__" and not any(isinstance(each, torch.Tensor) for each in args[1].values()):
+    if name == "__deepcopy__":
         return deep_copy, "deep_copy", args[:1], {}
     if name in _REWRITTEN:
         func = _REWRITTEN[name]

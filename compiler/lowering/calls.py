@@ -105,8 +105,8 @@ class CallRecorder:
         given = result
         if find_side_output:
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
-            if frame.guesses or frame.has_state:
-                replaced = self._apart(frame, replaced)
+            if (frame.guesses or frame.has_state) and not trace.keeps_identity:
+                replaced = _apart(replaced)
             if any(new is not old for new, old in zip(replaced, results, strict=True)):
                 results, result = replaced, unflatten(layout, replaced)
         if frame.opaque:
@@ -176,17 +176,6 @@ class CallRecorder:
                 trace.scribe.role(alias).varies_with = varies_with
             return alias
         return tensor
-
-    def _apart(self, frame: Frame, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        """One tensor in two places of a result may be two in another branch."""
-        firsts = {id(each): place for place, each in reversed(list(enumerate(results)))}
-        if len(firsts) < len(results) and self.trace.keeps_identity and frame.parent:
-            frame.parent.give_up(
-                f"it may ask whether two results of {frame.origin.path} are one ({frame.origin.source})"
-            )
-        return [
-            each if firsts[id(each)] == place else each.view_as(each) for place, each in enumerate(results)
-        ]
 
     def emit(
         self, op: str, target: Any, layout: Any, ending: Ending, needs_graph: bool, line: Line | None
@@ -264,8 +253,6 @@ class CallRecorder:
                     [*args, *kwargs.values()], code, context, scribe.journal, scribe.script
                 ):
                     caller.give_up(cause)
-                if line and frame.guesses and len(set(map(id, found := tensors_in(result)))) < len(found):
-                    caller.give_up(f"{line.site[2]} returns one tensor twice, and branches ({line.site[1]})")
                 if line and frame.guesses and holds_values(flatten(result)[1], line.arguments):
                     caller.give_up(
                         f"{line.site[2]} returns Python values that tensors may decide ({line.site[1]})"
@@ -311,6 +298,12 @@ class CallRecorder:
             lessons.whole.setdefault("", Reason.of(reason, "Return it from forward."))
             frame.side_inputs = []
         return LOSS in lessons.rehearsed and not frame.opaque
+
+
+def _apart(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One tensor in two places of a result may be two in another branch."""
+    firsts = {id(each): place for place, each in reversed(list(enumerate(results)))}
+    return [each if firsts[id(each)] == place else each.view_as(each) for place, each in enumerate(results)]
 
 
 def _is_a_result(node: fx.Node) -> bool:

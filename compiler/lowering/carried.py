@@ -57,9 +57,8 @@ class CarriedTensors:
             if role in script.batch and not self._sites[role] and self._trace.writes[storage_id(tensor)]:
                 cause = f"it keeps a tensor of the batch, and writes to a view of it ({line.call.source})"
                 self._lessons.whole.setdefault("", Reason.of(cause, "Keep a `.clone()`."))
-            if line.kind == "module" and any(
-                each != line.path and is_under(each, line.path) for each in blocks
-            ):
+            holds_blocks = any(each != line.path and is_under(each, line.path) for each in blocks)
+            if line.kind == "module" and (holds_blocks or not line.path):
                 cause = _LATE_WRITES if writes_late else self._why_no_copy(tensor, role, line, kept)
                 self._kept[role] = line, cause
                 if not cause:

@@ -77,6 +77,7 @@ class FunctionWatcher:
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             ENTER_NO_GRAD: self._no_grad,
+            torch.nn.Parameter.__new__.__code__: self._new_parameter,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_WRITERS, self._writer),
             **dict.fromkeys(CONVERSIONS, self._conversion),
@@ -185,6 +186,16 @@ class FunctionWatcher:
             else:
                 builder.may_differ |= builder.builds_mask
                 self.trace.scribe.role(value).seems_fake = isinstance(value, FakeTensor)
+
+    def _new_parameter(self, frame: FrameType) -> Callable[[Any], None]:
+        """torch makes other calls for a fake tensor than for a plain one, so rehearsals need fakes."""
+        lines, start = self.trace.scribe.script.lines, len(self.trace.scribe.script.lines)
+
+        def mark(result: Any) -> None:
+            for role in (each for line in lines[start:] for each in (*line.inputs, *line.results)):
+                role.seems_fake = True
+
+        return mark
 
     def _tolist(self, frame: FrameType) -> None:
         """Reads known values in one call, with one guard. A fake tensor reads them one by one."""

@@ -25,11 +25,11 @@ from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.feedback import learn_from_feedback
 from stagecut.compiler.lowering.functions import FunctionWatcher
 from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged, hooks_on
+from stagecut.compiler.lowering.irreversible import refuse_irreversible
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.repetition import Repetition
-from stagecut.compiler.lowering.scribe import refuse_taking
-from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Line, Script
+from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads, forbid_shared_arrays
@@ -47,8 +47,7 @@ from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.dispatch import FAKE_TENSOR_LOGGER, no_torch_function
 from stagecut.compiler.private.modules import BUFFERS, backward_hooks, forward_hooks, forward_pre_hooks
-from stagecut.compiler.python_state.iterators import FORGETFUL
-from stagecut.compiler.python_state.names import calls_method
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.signals import signals_deferred
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.structure import Branch, flatten, layout_key, renumbered, tensors_in, unflatten
@@ -225,7 +224,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     lowered.script.in_backward += session.backward_hooks
     learn_from_backward(lowered.script, lessons)
     learn_from_hooks(lowered.script, lessons)
-    _refuse_taken_items(lowered.script)
+    refuse_irreversible(lowered.script)
     has_changes = any(line.call.changes for line in lowered.script.calls())
     if lessons.size() != known or not (modules.keeps_values or has_changes):
         return
@@ -234,32 +233,31 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
         return
     # Only a second run shows whether what the first one kept is read again.
     opaque = modules.opaque
+    created = journal.watch_gains(each for line in lowered.script.calls() for each in line.call.changes)
     modules.restart()
     again = _record(session, microbatch, with_loss)
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
-    _refuse_taken_items(again.script)
+    refuse_irreversible(again.script)
     if lessons.size() == known:
-        Sharing(lowered.script, again.script, journal, session.setting.skeleton, lessons).learn()
+        sharing = Sharing(lowered.script, again.script, journal, session.setting.skeleton, created)
+        sharing.learn(functools.partial(_record_without, session, microbatch, with_loss))
         lessons.studied.add(sites)
 
 
-def _refuse_taken_items(script: Script) -> None:
-    moved = (
-        f"the {'set' if type(change.holder.value) is set else 'iterator'} "
-        f"`{min(change.names, default='')}` ({line.call.where(change.names)})"
-        for line in script.calls()
-        for change in line.call.changes
-        # Nothing puts back the place in a set at which `pop` goes on.
-        if not change.holder.reversible
-        or (type(change.holder.value) in FORGETFUL and not change.new)
-        or (type(change.holder.value) is set and _pops(line, change.names))
-    )
-    if source := next(moved, None):
-        refuse_taking(source)
-
-
-def _pops(line: Line, names: set[str]) -> bool:
-    return any(calls_method(code, names, "pop") for code in line.call.functions)
+def _record_without(
+    session: Session, microbatch: Any, with_loss: bool, changes: list[Change]
+) -> Script | None:
+    """A run in which each call finds these changes undone, as on a rank of its own. None if it fails."""
+    scribe = session.trace.scribe
+    scribe.forgotten = changes
+    scribe.forget()
+    session.modules.restart()
+    try:
+        return _record(session, microbatch, with_loss).script
+    except Exception:
+        return None
+    finally:
+        scribe.forgotten = []
 
 
 def _move_attributes(session: Session) -> bool:

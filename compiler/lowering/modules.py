@@ -35,9 +35,9 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import BackwardCode, Line
-from stagecut.compiler.lowering.side_places import SidePlaces
+from stagecut.compiler.lowering.side_places import SidePlaces, viewed
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
-from stagecut.compiler.lowering.tensor_state import has_gaps, keep_gaps, note_handles
+from stagecut.compiler.lowering.tensor_state import GAPS, has_gaps, keep_what_it_minds, note_handles
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
@@ -251,6 +251,8 @@ class ModuleRecorder:
                     trains = any(each.requires_grad for each in (*frame.inputs, *module.parameters()))
                     result = trace.fresh(frame.inputs[0], trains and frame.context.grad)
                 return result
+        if frame.origin.path in trace.scribe.lessons.handing_back:
+            args, kwargs = viewed(args, kwargs)
         given = [*args, *kwargs.values()]
         if self.fake_model.in_bf16 and frame.origin.path:
             args, kwargs = cast_arguments(module, args, kwargs)
@@ -359,7 +361,8 @@ class ModuleRecorder:
         names = line.call.all_names
         # Code that goes on to make it contiguous computes the same either way.
         if "is_contiguous" in names and "contiguous" not in names:
-            keep_gaps(self.trace, ending.frame.inputs)
+            line.call.minds.add(GAPS)
+        keep_what_it_minds(self.trace, line, ending.frame.inputs)
         needs_graph |= any(name in names and read() != self._ambient[name] for name, read in _AMBIENT.items())
         self.calls.emit("call_module", line.target, layout, ending, needs_graph, line)
         for index, tensor in enumerate(tensors_in(ending.result)):

@@ -23,7 +23,7 @@ from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_m
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
-from stagecut.compiler.lowering.tensor_state import TensorState, note_handles
+from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
@@ -50,6 +50,8 @@ _SIZE_READS = {
     "unbind",
     "nbytes",
 }
+#: Their arguments alone say how many results they have.
+_SECTIONS = ("tensor_split", "hsplit", "vsplit", "dsplit")
 _RESHAPE_IN_PLACE = ("resize_as_", "set_")
 _RANK_READS = ("dim", "ndim", "ndimension")
 #: Values decide their shapes, though fake tensors do not say so when they fail.
@@ -92,6 +94,8 @@ class OperationRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, scribe = self.trace, self.trace.scribe
         with trace.paused():
+            if func is torch.Tensor.__deepcopy__:
+                self._state.note_deep_copy(*args)
             func, name, args, kwargs = as_recorded(func, args, kwargs)
             if name == "data_ptr" and not trace.running_for_real:
                 raise NotImplementedError("it takes a tensor's address")
@@ -183,7 +187,7 @@ class OperationRecorder(TorchFunctionMode):
             self._has_squeezed = True
             if inputs[0].numel() == 1:
                 self._fix_shape(inputs[0])
-        reads_size = name in _SIZE_READS or name.endswith(("split", "chunk"))
+        reads_size = name in _SIZE_READS or (name.endswith(("split", "chunk")) and name not in _SECTIONS)
         if name == "is_contiguous" and line.parent:
             reads_size = name in line.parent.call.names and "contiguous" not in line.parent.call.names
         if (reads_size or (self._has_squeezed and name in _RANK_READS)) and inputs:
@@ -216,6 +220,8 @@ class OperationRecorder(TorchFunctionMode):
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
         except Exception as error:
             trace.attributes.note_failure(inputs, error)
+            if name == "view" and line.parent:
+                line.parent.call.minds.add(GAPS)
             if trace.running_for_real:
                 raise
             guards = len(trace.guards)
@@ -255,6 +261,8 @@ class OperationRecorder(TorchFunctionMode):
         if func is add_hook:
             observed.written.add(~storage_id(inputs[0]))
         results = tensors_in(result)
+        if isinstance(result, FakeTensor) and any(isinstance(each, np.ndarray) for each in leaves(layout)):
+            result.constant = None  # It would answer `item` with no guard, though the array may change.
         if name not in _SAME_IN_A_DUMMY:
             trace.attributes.note_call(name, inputs, results, bool(observed.written))
         # It has no other purpose than an effect, as an assertion or a logging operator has.

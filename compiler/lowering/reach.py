@@ -41,6 +41,7 @@ class Reach:
         self._script = script
         #: What built-in functions write to.
         self._written: set[str] = set()
+        self._followed: set[Any] = set()
         self._journal = Journal(script.authors, script.lessons.rewritten, looks_ahead=True)
         for code in without:
             self._journal.pass_over(code)
@@ -132,6 +133,16 @@ class Reach:
         """By default without the tables of buffers, which `tensors` has."""
         found = self._journal.holders().items()
         return {key: each for key, each in found if with_buffers or not self._journal.is_buffers(each)}
+
+    def first_changes(self) -> list[Change]:
+        """Those in places that have changed for the first time, as when a first call makes an object."""
+        changes = [each for each in self._journal.changes() if each.place not in self._followed]
+        self._followed.update(each.place for each in changes)
+        return changes
+
+    def follow(self, changes: list[Change]) -> None:
+        """Watches the objects that they have put in place."""
+        self._journal.watch_gains(changes)
 
     def tensors(self) -> Iterator[tuple[str, str, Callable[[], Any]]]:
         """The lasting tensors that it names: the graph's name for each, the user's, and a getter."""

@@ -31,6 +31,7 @@ from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
 from stagecut.compiler.lowering.script import RESULT, Line, Script, modes
+from stagecut.compiler.lowering.side_places import viewed
 from stagecut.compiler.lowering.stand_ins import StandIns
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import unobserved
@@ -44,12 +45,15 @@ from stagecut.compiler.python_state.contents import Cache
 from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.profiling import profiled, unwatched
 from stagecut.compiler.python_state.timeline import edits_in
+from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_PATCHES_FORWARD = (ASSIGNS + "forward", "patch", *SET_BY_ANY_NAME)
 
 
 class _Stop(BaseException):
@@ -78,6 +82,7 @@ class Rehearsal(TorchFunctionMode):
         self._borrowing = 0
         self._borrowed: list[Change] = []
         self._checkpoint_calls: Counter[Line | None] = Counter()
+        self._forwards: dict[nn.Module, Any] = {}
         self._applying: list[tuple[FrameType, Line]] = []
 
     def run(self, objective: Objective, microbatch: Any) -> Outcome:
@@ -107,6 +112,9 @@ class Rehearsal(TorchFunctionMode):
             self._journal.watch(microbatch, deep=True)
         hook = profiled(self._event) if self._watched else contextlib.nullcontext()
         with _staged(self._script, self._module), self, hook:
+            with unwatched():
+                modules = self._script.modules.values() if self._watched else ()
+                self._forwards = {each: vars(each).get("forward") for each in modules}
             output = model(*args, **kwargs)
             if objective.loss is not None and self._lines[self._next].target == LOSS:
                 result = self._loss(objective.loss, output, batch)
@@ -164,6 +172,8 @@ class Rehearsal(TorchFunctionMode):
             for each in module.modules() if line.call.opaque and not self._watched else ():
                 self._journal.watch(each, deep=True)
             (self._journal.watch if self._watched else self._journal.watch_library_module)(module)
+        if path in self._script.lessons.handing_back:
+            args, kwargs = viewed(args, kwargs)
         if self._script.in_bf16 and path:
             args, kwargs = cast_arguments(module, args, kwargs)
         with hooks_cued(self._script, path, self._hook):
@@ -235,11 +245,10 @@ class Rehearsal(TorchFunctionMode):
         if call.runs_itself or not call.entered:
             self._match(line, arguments)
         if (call.runs_itself or not call.entered) and self._watched and not self._borrowing:
-            script = self._script
-            if call.entered or script.may_steer or script.written or self._journal.ran_methods:
-                with unwatched():
-                    self._note_edits()
-                self._outcome.times[line] = len(self._outcome.edits)
+            with unwatched():
+                self._note_edits()
+                self._note_patches(line)
+            self._outcome.times[line] = len(self._outcome.edits)
             self._held_before = len(self._output.held)
         if not call.entered:
             self._next = line.end
@@ -254,6 +263,7 @@ class Rehearsal(TorchFunctionMode):
     def _note_edits(self) -> None:
         changes, owners = self._journal.take(), self._journal.owners
         self._note_new(changes)
+        self._note_new_structure(changes)
         # The graph itself has what the glue does to buffers and hooks. A stand-in is of no use to a block.
         attributes = (
             each
@@ -271,6 +281,24 @@ class Rehearsal(TorchFunctionMode):
             is_kept = isinstance(change.holder, Cache) or self._is_the_graphs(change)
             if not is_kept and not change.names <= self._script.written:
                 self._outcome.note(f"the code has begun to change {min(change.names)}")
+
+    def _note_new_structure(self, changes: list[Change]) -> None:
+        """No timeline shows a call the buffers and hooks that the glue lends it."""
+        script, journal = self._script, self._journal
+        for change in changes:
+            if (module := journal.hooked(change)) is not None and module not in script.hooked:
+                self._outcome.note(f"the code has begun to change the hooks of a {type(module).__name__}")
+            elif journal.is_buffer(change):
+                assigned = ((script.modules[path], name) for _, path, name, _ in script.assigned)
+                if (journal.owners[id(change.holder.value)], change.key) not in assigned:
+                    self._outcome.note(f"the code has begun to assign the buffer {change.key}")
+
+    def _note_patches(self, line: Line) -> None:
+        """Nor another `forward`. If lowering had seen that, the call would not run itself."""
+        if line.kind == "module" and not self._journal.named.isdisjoint(_PATCHES_FORWARD):
+            for each in self._script.modules[line.target].modules():
+                if vars(each).get("forward") is not self._forwards.get(each):
+                    self._outcome.note(f"the code has begun to replace a forward in {line.target}")
 
     def _is_the_graphs(self, change: Change) -> bool:
         """The graph assigns buffers, and has all that a library's code does with its modules' attributes."""

@@ -4,19 +4,20 @@ import functools
 import types
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from stagecut.compiler.errors import Reason, Unsupported
+from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import PYTHON_STATE, Context, Effects, NodeInfo, Origin, info, join_path
 from stagecut.compiler.graph.primitives import carry_of, keep
 from stagecut.compiler.graph.state_names import unnamed
 from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
+from stagecut.compiler.lowering.irreversible import refuse_taking
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, CallFacts, Lessons, Line, Role, Script, modes
@@ -72,6 +73,8 @@ class Scribe:
         self._trace, self.lessons = trace, lessons
         self.output = HeldOutput(lambda reason: trace.frame.give_up(reason), only_text=True)
         self.journal = ThoroughJournal(trace.fake_model.skeleton.authors, lessons.rewritten, self.output)
+        #: Changes that are taken back as each call ends.
+        self.forgotten: list[Change] = []
         self.restart()
 
     def restart(self) -> None:
@@ -310,6 +313,14 @@ class Scribe:
         line.call.all_names |= line.call.names
         if line.parent:
             line.parent.call.all_names |= line.call.all_names
+        if line.call.changes and self.forgotten:
+            self.forget({each.place for each in line.call.changes})
+
+    def forget(self, places: Container[Any] | None = None) -> None:
+        for change in reversed(self.forgotten):
+            if places is None or change.place in places:
+                change.undo()
+        self.journal.take()
 
     def note_changes(self) -> None:
         """Puts what Python has changed since the last look on the account of the call in progress."""
@@ -320,6 +331,8 @@ class Scribe:
         self.current.call.changes += changes
         self._trace.forbid_reuse()
         for change in changes:
+            if (module := self.journal.hooked(change)) is not None:
+                self.script.hooked.add(module)
             if isinstance(change.holder, LibraryAttribute):
                 where = self.current.call.where(change.names)
                 self._trace.frame.give_up(f"it replaces a library's {change.key} ({where})")
@@ -344,13 +357,6 @@ class Scribe:
         if self.journal.knows(generator):
             self.script.generators[name] = generator
         return name
-
-
-def refuse_taking(source: str) -> None:
-    raise Unsupported(
-        f"The model takes items from {source}, and lowering cannot put them back. "
-        "Count with a number, index a list, or take the item in the training loop and pass it in."
-    )
 
 
 def _stores_text(change: Change) -> bool:

@@ -91,6 +91,8 @@ class Lessons:
     followed: set[str] = field(default_factory=set)
     #: The modules whose code asks whether two tensors are one object.
     comparing: set[str] = field(default_factory=set)
+    #: Modules that may branch, and have left one tensor as argument, result and attribute.
+    handing_back: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
     block_changes: int = 0
 
@@ -102,7 +104,7 @@ class Lessons:
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
-        outdating += len(self.comparing) + len(self.switched)
+        outdating += len(self.comparing) + len(self.switched) + len(self.handing_back)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 
@@ -192,6 +194,8 @@ class CallFacts:
     guarded: set[str] = field(default_factory=set)
     #: It, or a call inside, takes a cross-entropy whose targets the host counts.
     counts_targets: bool = False
+    #: What it, or a call inside, asks of a tensor that a copy would answer otherwise.
+    minds: set[str] = field(default_factory=set)
     #: It turns a tensor that has no values into text.
     shows_tensor: bool = False
     #: The hooks and custom functions that it leaves for the backward pass.
@@ -285,8 +289,8 @@ class Script:
     checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
-    #: Whether it has code that changes state which it was not seen to change.
-    may_steer: bool = False
+    #: The modules that it adds hooks to, or takes hooks from.
+    hooked: set[nn.Module] = field(default_factory=set)
     with_loss: bool = True
     #: Modules that it converts to the dtype and device that they have.
     converted: set[nn.Module] = field(default_factory=set)
@@ -307,6 +311,15 @@ class Script:
                 if each.call:
                     yield each
                     yield from self.calls_in([each.call.original] if each.call.original else [])
+
+    def names_outside(self, line: Line) -> set[str]:
+        """Those in the code around a call, and in `loss=`. The script must be complete."""
+        others = [*list(line.outward())[1:], *self._losses]
+        return {name for each in others for name in each.call.names}
+
+    @functools.cached_property
+    def _losses(self) -> list[Line]:
+        return [line for line in self.calls() if line.target == LOSS]
 
     def may_branch(self, line: Line) -> bool:
         """Whether values, or its own state, may take this call where lowering did not go."""

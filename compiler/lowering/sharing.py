@@ -7,6 +7,7 @@ before the step. So if one call reads what another writes, both must be rehearse
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, L
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
+from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS
@@ -31,12 +33,22 @@ _CAPTURE = "Hand the value to the hook or function as an argument, or in a local
 
 
 class Sharing:
-    """Learns from two runs in a row. What only the first one changed is a cache, which any rank can fill."""
+    """Learns from two runs in a row.
+
+    What only the first one changed is a *cache*, which any rank can fill, if no call needs it filled.
+    """
 
     def __init__(
-        self, first: Script, second: Script, journal: Journal, skeleton: Skeleton, lessons: Lessons
+        self, first: Script, second: Script, journal: Journal, skeleton: Skeleton, created: set[Holder]
     ) -> None:
-        self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, lessons
+        """`created` are the objects that the first run made. Only the second shows what changes them."""
+        self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
+        self._created, self._steady, self._firsts = created, doings(second), doings(first)
+        for key in self._firsts.keys() & self._steady.keys() if created else ():
+            changes = self._steady[key][0].call.changes
+            self._firsts[key][0].call.changes += [each for each in changes if each.holder in created]
+        #: The places that only the first run changed, and that are no caches.
+        self._published: set[Any] = set()
         self._calls, self.differing = first.calls(), _differing(first, second)
         later = [each for line in second.calls() for each in line.call.changes]
         self._second = second.calls()
@@ -46,7 +58,8 @@ class Sharing:
         self._backward = Reach.of_backward(first.in_backward, first)
         self._left_by = functools.cache(lambda line: Reach.of_backward(line.call.in_backward, first))
 
-    def learn(self) -> None:
+    def learn(self, run_without: Callable[[list[Change]], Script | None]) -> None:
+        self._find_published(run_without)
         for writer in self._calls:
             for change in {(each.holder, each.key): each for each in writer.call.changes}.values():
                 self._script.written |= change.names
@@ -56,11 +69,37 @@ class Sharing:
                     self._keep_whole(
                         writer, writer, change.names, "its cache forgets results that differ each time"
                     )
-        for line in self._second:
-            if again := next(filter(_counts, line.call.checkpointed), None):
+        checkpointed = {line: line.call.checkpointed for line in self._second}
+        for line in self._calls:
+            checkpointed[line] = [each for each in line.call.checkpointed if each.place in self._published]
+        for line, changes in checkpointed.items():
+            if again := next(filter(_counts, changes), None):
                 name = min(again.names, default="an object")
                 cause = f"checkpoint changes {name} a second time"
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
+
+    def _find_published(self, run_without: Callable[[list[Change]], Script | None]) -> None:
+        """The graph follows tensors, so this is for Python values that other code may read."""
+        twice = {each.place for line in self._calls for each in line.call.checkpointed}
+        suspects = [
+            change
+            for writer in self._calls
+            if not any(map(holds_fakes, writer.call.changes))
+            for change in writer.call.changes
+            if (change.holder, change.key) not in self._again and not isinstance(change.holder, Cache | Draws)
+            if change.holder.can_redo and change.holder.reversible
+            if change.place in twice
+            or any(each is not writer and self._may_read(each, change) for each in self._calls)
+        ]
+        if not suspects:
+            return
+        if (script := run_without(suspects)) is None:
+            self._published = {each.place for each in suspects}
+            return
+        for key, (line, done) in doings(script).items():
+            if key in self._steady and self._steady[key][1] != done:
+                reader = self._firsts.get(key, (line,))[0]
+                self._published |= {each.place for each in suspects if self._may_read(reader, each)}
 
     def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
         """Whether it may lose entries, which nothing can put back, that would not come out the same again."""
@@ -85,7 +124,7 @@ class Sharing:
                 self._keep_whole(
                     writer, self._calls[0], change.names, f"it writes to a tensor through {name}"
                 )
-        matters = not change.is_log or writer in self.differing
+        matters = not change.is_log or writer in self.differing or change.place in self._published
         for line in writer.outward() if matters else ():
             line.call.depends_on_state = True
         for line in self._calls:
@@ -102,7 +141,7 @@ class Sharing:
         is_once = (change.holder, change.key) not in self._again and not (
             counts and _replaces_something(change)
         )
-        if is_once and not follows_values:
+        if is_once and not follows_values and change.place not in self._published:
             if not self._is_handed_on(writer, change):
                 return
             if holds_fakes(change) and not writer.is_in_leaf:
@@ -243,10 +282,12 @@ class Sharing:
             if not each.holds(other)
         ]
         is_closed = any(each.call.opaque for each in apart)
-        if reader not in self.differing and self._only_writes(reader, change, is_closed):
+        is_read = reader in self.differing or change.place in self._published
+        if not is_read and self._only_writes(reader, change, is_closed):
             return
         are_apart = all(not each.holds(other) for each, other in ((writer, reader), (reader, writer)))
-        if isinstance(change.holder, Draws) and are_apart and all(map(_is_in_leaf, (writer, reader))):
+        is_named = isinstance(change.holder, Draws) and change.holder not in self._created
+        if is_named and are_apart and all(map(_is_in_leaf, (writer, reader))):
             self._lessons.ties_leaves = True
             return  # Both draw where they run, and no cut falls between them.
         if is_closed:

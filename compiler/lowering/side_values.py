@@ -103,7 +103,8 @@ def holds_traced_objects(value: Any, depth: int = 0) -> bool:
         return True
     inside: Sequence[Any] = ()
     if isinstance(value, Branch):
-        inside, depth = [*value.items, *(item for _, item in value.attributes)], depth - 1
+        inside = [*value.items, *(item for _, item in value.attributes), value.default_factory]
+        depth -= 1
     elif isinstance(value, types.MethodType):
         inside = [value.__self__]
     elif isinstance(value, functools.partial):

@@ -26,6 +26,8 @@ _LATE_HOOK = "register_post_accumulate_grad_hook"
 #: No node stands for what they do, and a fake tensor does not answer as the real one would.
 _OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
 _ASK_A_NODE = {"__name__", "__class__", "name", "next_functions", "type"}
+#: Why no cut may fall just before a call.
+GAPS, HISTORY = "is a slice whose gaps in memory count", "has a grad_fn that the code looks into"
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
@@ -58,6 +60,9 @@ class TensorState:
         own = line.parent.call.names if line.parent and name == "is_contiguous" else ()
         if name in own and "contiguous" not in own and line.inputs[0] in (batch := trace.scribe.script.batch):
             trace.scribe.script.must_be_dense.setdefault(batch.index(line.inputs[0]), line.site[1])
+        is_buffer = name in own and line.inputs[0].name and not isinstance(inputs[0], torch.nn.Parameter)
+        if is_buffer and "contiguous" not in own:
+            trace.frame.give_up(f"it asks how {line.inputs[0].name} lies in memory ({line.site[1]})")
         if name in _OUTSIDE_THE_GRAPH and line.parent and name in line.parent.call.names:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
         if name == "storage_offset" and line.inputs[0] in trace.scribe.script.batch:
@@ -65,8 +70,14 @@ class TensorState:
         is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
         if is_asked and name == "grad_fn" and line.parent and line.parent.call.names & _ASK_A_NODE:
             trace.frame.give_up(f"it looks into a grad_fn ({line.site[1]})")
+            line.parent.call.minds.add(HISTORY)
+        if name == "stride" and line.parent and name in line.parent.call.names:
+            line.parent.call.minds.add(GAPS)
         if is_asked and trace.tracked(inputs[0]).may_not_train:
             trace.frame.give_up(f"it reads {name}, which a branch on values decides ({line.site[1]})")
+        if name == "add_hook" and line.inputs[0].name and line.parent and "remove" in line.parent.call.names:
+            # The next microbatch's rehearsal would remove it before this one's backward pass.
+            trace.frame.give_up(f"it sets and removes hooks on {line.inputs[0].name} ({line.site[1]})")
         if name in ("setattr", "add_hook", _LATE_HOOK):
             self._writes(line, {storage_id(inputs[0])})
             trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
@@ -102,7 +113,7 @@ class TensorState:
         if name in ("as_strided", BASE) and (
             has_gaps(inputs[0]) or inputs[0].nbytes < inputs[0].untyped_storage().nbytes()
         ):
-            _keep_from_cuts(self._trace.views_of(inputs[0]), "is a slice whose gaps in memory count")
+            _keep_from_cuts(self._trace.views_of(inputs[0]), GAPS)
         is_activation = (
             name == "data"
             and inputs[0].requires_grad
@@ -126,6 +137,12 @@ class TensorState:
                 self._trace.frame,
                 line,
             )
+
+    def note_deep_copy(self, tensor: torch.Tensor, memo: dict[int, Any]) -> None:
+        """A graph copies each tensor by itself, where `deepcopy` keeps views together."""
+        copied = (each for each in memo.get(id(memo), ()) if isinstance(each, torch.Tensor))
+        if storage_id(tensor) in map(storage_id, copied):
+            self._trace.frame.give_up(f"it deep-copies tensors that share memory ({self._trace.own_line()})")
 
     def _note_casts(self, line: Line, inputs: list[torch.Tensor], result: Any, written: set[int]) -> None:
         """Autocast casts a weight once in its region, and a graph enters a new region for each call."""
@@ -210,11 +227,15 @@ def note_handles(trace: Trace, values: Iterable[Any]) -> None:
         trace.frame.give_up(f"it hands a hook's handle to code that runs later ({trace.own_line()})")
 
 
-def keep_gaps(trace: Trace, tensors: list[torch.Tensor]) -> None:
-    """For the arguments of a call that asks about them. A slice crosses a cut without its gaps."""
-    _keep_from_cuts(
-        [trace.tracked(each) for each in tensors if has_gaps(each)], "is a slice whose gaps in memory count"
-    )
+def keep_what_it_minds(trace: Trace, line: Line, arguments: list[torch.Tensor]) -> None:
+    """As a call ends. A tensor crosses a cut without its gaps, and without its `grad_fn`."""
+    minds = line.call.minds | (line.call.original or line).call.minds
+    if line.parent:
+        line.parent.call.minds |= minds
+    for reason in sorted(minds):
+        _keep_from_cuts(
+            [trace.tracked(each) for each in arguments if reason != GAPS or has_gaps(each)], reason
+        )
 
 
 def _keep_from_cuts(tensors: list[Tracked], reason: str) -> None:

@@ -66,6 +66,8 @@ SCOPES = {
     ("torch._functorch.eager_transforms", "jvp"): "calls a torch.func transform",
     ("torch._functorch.eager_transforms", "grad_increment_nesting"): "calls a torch.func transform",
     ("torch.nn.utils.parametrize", "cached"): CACHES_WEIGHTS,
+    ("torch.nn.modules.module", "register_module_forward_hook"): "sets a hook on all modules",
+    ("torch.nn.modules.module", "register_module_forward_pre_hook"): "sets a hook on all modules",
     ("warnings", "simplefilter"): _MAKES_ERRORS,
     ("warnings", "filterwarnings"): _MAKES_ERRORS,
     ("numpy._core._ufunc_config", "errstate.__init__"): _MAKES_ERRORS,

@@ -10,7 +10,7 @@ import os
 import random
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,6 @@ class Journal(Walk):
         """With `looks_ahead`, each helper function that can be reached counts as if it had run."""
         super().__init__(authors, rewritten)
         self._output, self._looks_ahead = output, looks_ahead
-        #: Whether a library's method has run on an object that it watches.
-        self.ran_methods = False
         self._lookaheads: dict[int, Lookahead] = {}
         self._takes_items = False
         #: The ids of the iterators that those draw from.
@@ -129,7 +127,6 @@ class Journal(Walk):
     def _library_method(self, subject: Any, names: Collection[str]) -> None:
         """It may change what lies behind the attributes that it names."""
         if holder := self._of_libraries.get(id(subject)):
-            self.ran_methods = True
             new = holder.value.keys() & names
             self._authors.used_by_methods.setdefault(type(subject), set()).update(new)
             self._follow([(holder.value[each], name) for each in new for name in [*holder.names] or [each]])
@@ -204,6 +201,20 @@ class Journal(Walk):
 
     def is_buffer(self, change: Change) -> bool:
         return self.is_buffers(change.holder)
+
+    def hooked(self, change: Change) -> nn.Module | None:
+        """The module whose hooks it changes, if any."""
+        return self.owners.get(id(change.holder.value)) if isinstance(change.key, int) else None
+
+    def watch_gains(self, changes: Iterable[Change]) -> set[Holder]:
+        """Watches the objects that these have put in reach, and returns the holders that are new."""
+        known = set(self._first)
+        for change in changes:
+            holder = change.holder
+            is_cache = isinstance(holder, contents.Cache)
+            gained = holder.results() if is_cache else holder.gained(change.old, change.new, change.key)  # type: ignore[attr-defined]
+            self._follow([(each, name) for each in gained for name in change.names])
+        return self._first.keys() - known
 
     def is_buffers(self, holder: Holder) -> bool:
         owner = self.owners.get(id(holder.value))

@@ -16,15 +16,16 @@ _SAYS = ("print", "warn", "warning", "warning_once", "debug", "info", "error", "
 _RETURN_NOTHING = ("append", "extend", "update", "__setitem__", "print", "debug", "info", "add_scalar")
 _ACTS = frozenset({"register_hook", "retain_grad", "random"})
 _LEGACY_CLASS = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
+_FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
 @functools.lru_cache(maxsize=4096)
 def names_used(code: CodeType) -> frozenset[str]:
     constants = [item for each in code.co_consts for item in (each if type(each) is tuple else (each,))]
-    texts = [
-        each for text in constants if type(text) is str for each in text.split(".") if each.isidentifier()
-    ]
+    strings = [each for each in constants if type(each) is str]
+    paths = strings + [field for each in strings for field in _FORMAT_FIELD.findall(each)]
+    texts = [each for path in paths for each in path.split(".") if each.isidentifier()]
     stores = [each for each in _steps(code) if each.opname in _STORES]
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]

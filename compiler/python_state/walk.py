@@ -194,7 +194,10 @@ class Walk(Ledger):
             if holder := file_holder(value):
                 self._add(holder, Holder)
             return []
-        if package_of(kind.__module__) in NOT_FOLLOWED or issubclass(kind, logging.Logger):
+        if issubclass(kind, logging.Logger):
+            self._add(holders.Accessed(value, lambda: value.level, value.setLevel), Holder)
+            return []
+        if package_of(kind.__module__) in NOT_FOLLOWED:
             return []
         is_module = issubclass(kind, types.ModuleType)
         if is_module and self._authors.is_own(value.__name__):
@@ -233,7 +236,7 @@ class Walk(Ledger):
             found += zip(value.__closure__ or (), code.co_freevars, strict=True)
             defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
             found += [(each, code.co_name) for each in defaults]
-        elif kind in CONTAINERS or kind is tuple or isinstance(value, contents.GENERATORS):
+        elif kind in CONTAINERS or kind is tuple or self._is_plain_generator(value):
             return found
         if kind is types.FunctionType or self._authors.is_own(kind.__module__):
             special = "__defaults__" if kind is types.FunctionType else "__class__"
@@ -267,6 +270,9 @@ class Walk(Ledger):
             if patches or is_assigned:
                 self._add(holders.LibraryAttribute(library, name), name)
         return found
+
+    def _is_plain_generator(self, value: Any) -> bool:
+        return isinstance(value, contents.GENERATORS) and not self._authors.is_own(type(value).__module__)
 
     def _is_data(self, value: Any) -> bool:
         home, authors = type(value).__module__, self._authors

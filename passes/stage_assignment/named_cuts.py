@@ -41,7 +41,8 @@ def why_no_cuts(ir: IR, groups: list[Group], pieces: int) -> str:
     has_leaf = False
     for group in groups:
         call = ir.info(group.anchor).call if group.anchor else None
-        if call and call.opaque and any(is_under(block, group.path) for block in ir.repeated_blocks()):
+        holds_blocks = not group.path or any(is_under(block, group.path) for block in ir.repeated_blocks())
+        if call and call.opaque and holds_blocks:
             reasons.append(f"{group.path or 'The model'} is one leaf because {call.opaque}.")
             reasons.append(call.fix)
             has_leaf = True

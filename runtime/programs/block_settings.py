@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from stagecut.compiler.lowering.script import Script
+from stagecut.compiler.private.modules import CHILDREN
 from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, depends_on
 
 
@@ -29,6 +31,10 @@ class BlockSettings:
         self._assigned = {
             name for name in script.written if ASSIGNS + name in script.calls()[0].call.all_names
         }
+        changes = [change for line in script.calls() for change in line.call.changes]
+        on_modules = {each.key for each in changes if _is_on_a_module(each)}
+        #: The attributes that it changes only on other objects, so that a module's own may be a setting.
+        self._elsewhere = {each.key for each in changes} - on_modules
         modules = [script.modules[line.path] for line in skipped]
         self._is_read = functools.cache(
             lambda names: any(depends_on(code, names) for code, _ in script.functions)
@@ -50,6 +56,8 @@ class BlockSettings:
             old = change.old.get(change.key) if isinstance(change.old, dict) else None
             is_attached = change.key is not None and old is None
             names = change.names - (self._assigned if is_attached else self._script.written) - {"training"}
+            if _is_on_a_module(change):
+                names |= change.names & self._elsewhere
             values: list[Any] = change.holder.gained(change.old, change.new, change.key)
             if change.is_log and not any(map(callable, values)) and not self._is_read(frozenset(names)):
                 continue
@@ -65,6 +73,10 @@ class BlockSettings:
     def _is_new_code(self, value: Any) -> bool:
         code = getattr(value, "__code__", None)
         return callable(value) and not any(code is each for each, _ in self._script.functions)
+
+
+def _is_on_a_module(change: Change) -> bool:
+    return isinstance(change.holder.value, dict) and CHILDREN in change.holder.value
 
 
 def _is_switch(old: Any, new: Any) -> bool:

@@ -27,7 +27,7 @@ from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.python_state.holders import cell_value, identical
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import ASSIGNS, names_changed
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.parts import attributes_of
 from stagecut.compiler.structure import Given
 from stagecut.runtime.batches import Microbatch, checksum, digest
@@ -69,7 +69,6 @@ class Check:
         self._rematerialised = {
             call.line for node in Flow(ir.graph).rematerialised if (call := info(node).call)
         }
-        self._losses = [line for line in self.script.calls() if line.target == LOSS]
         self._computes = False
         self._keepers = {
             node.args[0]: piece.index
@@ -125,9 +124,6 @@ class Check:
             if line.call.names and not any(each.call.runs_itself for each in line.outward())
         ]
         self.glue_names = {name for line in self.glue for name in line.call.names}
-        script.may_steer = any(
-            names_changed(code) - script.written for line in entered for code in line.call.functions
-        )
         # The user's code may call any module's `forward` directly. A library's leaves the skipped ones alone.
         skipped = (
             [] if self.watched else [line for line in met if line.kind == "module" and not line.call.entered]
@@ -136,6 +132,8 @@ class Check:
         hidden -= {line.target for line in entered}
         script.exposed = [module for path, module in script.modules.items() if path not in hidden]
         self._lines = [line for line in script.lines if line.parent is None or line.parent.call.entered]
+        given = (each for line in self._lines if self.watched for each in leaves(line.arguments))
+        self._arrays = [(each, each.shape) for each in given if isinstance(each, np.ndarray)]
         # What one call's recording stands for is right while the others' attributes stay as they are.
         paths = {each for line in shared for each in self._skeleton.subtree(line.target)}
         self._alike = {path: attributes_of(script.modules[path]) for path in paths}
@@ -165,8 +163,7 @@ class Check:
             return False
         if ASSIGNS in names:
             assigned |= names & self.script.containers
-        readers = [*list(line.outward())[1:], *self._losses]
-        return any(not assigned.isdisjoint(each.call.names) for each in readers)
+        return not assigned.isdisjoint(self.script.names_outside(line))
 
     def run(self, microbatch: Microbatch) -> Outcome:
         if self._fallback:
@@ -177,6 +174,8 @@ class Check:
             )
         if problem := next(filter(None, (each.problem() for each in self._settings)), None):
             return Outcome(Journal(self.script.authors), problem=problem)
+        if any(each.shape != shape for each, shape in self._arrays):
+            return Outcome(Journal(self.script.authors), problem="an array was resized")
         modules = self.script.modules
         if unlike := {
             path for path, old in self._alike.items() if not identical(old, attributes_of(modules[path]))
@@ -195,7 +194,14 @@ class Check:
                 carry.piece = piece
         return outcome
 
-    def require_dense(self, microbatch: Microbatch) -> None:
+    def require_plain(self, microbatch: Microbatch) -> None:
+        """A step has copies of the batch's tensors, without their gaps and attributes."""
+        for tags in filter(None, map(vars, microbatch.tensors)):
+            if named := tags.keys() & self.script.lines[0].call.all_names:
+                raise StagecutError(
+                    f"A tensor of the batch has the attribute {min(named)}, which the model names, and a "
+                    "step has only a copy without it. Pass that value in the batch."
+                )
         for place, source in self.script.must_be_dense.items():
             if not microbatch.tensors[place].is_contiguous():
                 raise StagecutError(

@@ -299,7 +299,7 @@ class Choice:
         """Each program with a watch on the targets, if their count may be stale."""
         self._recounts = []
         for place, (microbatch, variant) in enumerate(zip(microbatches, variants, strict=True)):
-            variant.check.require_dense(microbatch)
+            variant.check.require_plain(microbatch)
             variant.check.uses.require_apart(microbatch.tensors)
             if (leaf := variant.check.hides_targets) and variant.targets and not microbatch.is_weighed:
                 self._recounts.append(recount := Recount(variant.targets, microbatch))

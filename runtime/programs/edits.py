@@ -23,6 +23,7 @@ from stagecut.compiler.private.tensors import HOOKS_OF
 
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
 _HOOKS = operator.itemgetter(*HOOK_TABLES)
+_SHAPE = operator.attrgetter("shape")
 _TRAINING = operator.itemgetter("training")
 
 
@@ -38,7 +39,7 @@ class Edits:
         self._modules = list(self._skeleton.modules.values())
         self._kinds = list(dict.fromkeys(type(each) for each in self._modules))
         self._weights = list(self._skeleton.model.parameters())
-        self._ids = self._identities()
+        self._ids, self._shapes = self._identities(), list(map(_SHAPE, self._weights))
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
 
@@ -67,6 +68,9 @@ class Edits:
 
     def follow(self) -> bool:
         """Says whether the model has changed."""
+        if list(map(_SHAPE, self._weights)) != self._shapes:
+            named = zip(self._skeleton.model.named_parameters(), self._shapes, strict=False)
+            _refuse(next((name for (name, each), old in named if each.shape != old), "A weight"), "resized")
         if self._identities() == self._ids:
             return False
         for path, before in self._before.items():
@@ -75,13 +79,17 @@ class Edits:
                 old, new = before.get(name), now.get(name)
                 if old is not new and (_has_weights(old) or _has_weights(new)):
                     verb = "added" if old is None else "removed" if new is None else "replaced"
-                    raise StagecutError(
-                        f"{join_path(path, name)} was {verb} after the Pipeline took the model over, and "
-                        "weights cannot move now. Undo that, or make the edit before `compile`. To go on "
-                        "from here, load pipe.full_state_dict() into a new model, edit that, and compile it."
-                    )
+                    _refuse(join_path(path, name), verb)
         self._accept()
         return True
+
+
+def _refuse(name: str, verb: str) -> None:
+    raise StagecutError(
+        f"{name} was {verb} after the Pipeline took the model over, and weights cannot move now. Undo that, "
+        "or make the edit before `compile`. To go on from here, load pipe.full_state_dict() into a new "
+        "model, edit that, and compile it."
+    )
 
 
 def _members(module: nn.Module) -> dict[str, Any]:

@@ -8,14 +8,14 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.private.tensors import has_values
+from stagecut.compiler.private.tensors import gradient_hooks, has_values
 from stagecut.compiler.python_state.holders import ABSENT, Attributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.timeline import edits_in
@@ -35,13 +35,29 @@ class Kept:
     recomputes: bool = False
 
 
+class _TensorState(NamedTuple):
+    tensor: torch.Tensor
+    values: torch.Tensor
+    trains: bool
+    hooks: dict[int, Any]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_TensorState":
+        return cls(tensor, tensor.detach().clone(), tensor.requires_grad, dict(gradient_hooks(tensor) or ()))
+
+    def restore(self) -> None:
+        # Through `data`, since autograd would refuse a saved tensor whose version has moved on.
+        self.tensor.data.copy_(self.values)
+        if self.tensor.requires_grad != self.trains:
+            self.tensor.requires_grad_(self.trains)
+
+
 @dataclass
 class _Left:
     """For one forward pass, the states that later ones have replaced. Each change comes with a name."""
 
     changes: dict[Any, tuple[Change, str]] = field(default_factory=dict)
-    #: Each tensor with its values and its `requires_grad`.
-    tensors: dict[str, tuple[torch.Tensor, torch.Tensor, bool]] = field(default_factory=dict)
+    tensors: dict[str, _TensorState] = field(default_factory=dict)
 
 
 class Leftovers:
@@ -67,10 +83,13 @@ class Leftovers:
     def _forward(self, action: Action) -> Iterator[None]:
         kept, waiting = self._kept[action.piece], self._waiting[action.piece]
         readers = kept.readers if waiting else []
+        if len(waiting) == 1 and (made := [each for reach in readers for each in reach.first_changes()]):
+            for reach in readers:
+                reach.follow(made)
         before = [{each: each.read() for each in reach.holders(True).values()} for reach in readers]
         if fresh := [each for each in waiting.values() if not each.tensors]:
             found = {name: find() for name, find in kept.tensors.items()}
-            tensors = {name: _state_of(each) for name, each in found.items() if has_values(each)}
+            tensors = {name: _TensorState.of(each) for name, each in found.items() if has_values(each)}
             for left in fresh:
                 left.tensors = tensors
         yield
@@ -88,7 +107,8 @@ class Leftovers:
                 for change, name in left.changes.values():
                     stack.enter_context(self._taken_back(change, name, self._kept[action.piece].recomputes))
                 for name, state in left.tensors.items():
-                    stack.enter_context(self._holding(name, *state))
+                    stack.enter_context(self._holding(name, state))
+                    stack.enter_context(_with_hooks(state.tensor, state.hooks))
             yield
 
     @contextlib.contextmanager
@@ -104,15 +124,15 @@ class Leftovers:
             holder.write(latest, keys)
 
     @contextlib.contextmanager
-    def _holding(self, name: str, tensor: torch.Tensor, values: torch.Tensor, trains: bool) -> Iterator[None]:
-        _, latest, trains_now = _state_of(tensor)
-        fits = latest.shape == values.shape
-        _set(tensor, values if fits else latest, trains)
+    def _holding(self, name: str, state: _TensorState) -> Iterator[None]:
+        tensor, values, latest = state.tensor, state.values, _TensorState.of(state.tensor)
+        fits = tensor.shape == values.shape
+        (state if fits else state._replace(values=latest.values)).restore()
         try:
             yield
             self._conflicts.append((name, fits and ((tensor != values) & (values == values)).any()))
         finally:
-            _set(tensor, latest, trains_now)
+            latest.restore()
 
     def verify(self) -> None:
         """After the step."""
@@ -146,12 +166,19 @@ def _is_replaced(change: Change, recomputes: bool) -> bool:
     return is_dropped or (recomputes and bool(tensors_in(now))) or same_value(now, change.old[change.key])
 
 
-def _state_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    return tensor, tensor.detach().clone(), tensor.requires_grad
-
-
-def _set(tensor: torch.Tensor, values: torch.Tensor, trains: bool) -> None:
-    # Through `data`, since autograd would refuse a saved tensor whose version has moved on.
-    tensor.data.copy_(values)
-    if tensor.requires_grad != trains:
-        tensor.requires_grad_(trains)
+@contextlib.contextmanager
+def _with_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> Iterator[None]:
+    """A hook that removes itself meanwhile stays removed."""
+    table = gradient_hooks(tensor)
+    if table is None or table.keys() == hooks.keys():
+        yield
+        return
+    latest = dict(table)
+    table.clear()
+    table.update(hooks)
+    try:
+        yield
+    finally:
+        removed = hooks.keys() - table.keys()
+        table.clear()
+        table.update({key: each for key, each in latest.items() if key not in removed})

@@ -114,6 +114,7 @@ class Execution:
         is_trial = torch.is_grad_enabled() and self.goal is not Goal.TRAIN_STEP
         with (
             self.store.forward(piece.index),
+            _explaining_late_writes() if flight.received else contextlib.nullcontext(),
             reporting_to(functools.partial(self.metrics.add, run.share)),
             self._without_effects(run) if is_trial or not run.share else contextlib.nullcontext(),
             contextlib.nullcontext()
@@ -200,6 +201,21 @@ class Execution:
             yield
         for buffer, before in saved:
             buffer.copy_(before)
+
+
+@contextlib.contextmanager
+def _explaining_late_writes() -> Iterator[None]:
+    """What a piece receives is a leaf to autograd, unless lowering saw a write to it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not ("leaf Variable" in str(error) and "in-place" in str(error)):
+            raise
+        raise StagecutError(
+            "The model has begun to write in place to a weight, or to a tensor from before a cut. Compute a "
+            "new tensor, as with inplace=False, or write in place from the first call on.\n"
+            + "\n".join(getattr(error, "__notes__", ()))
+        ) from error
 
 
 def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:

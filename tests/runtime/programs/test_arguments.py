@@ -1,13 +1,15 @@
 """A block finds in its arguments what it finds in the plain model."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
 
 import pytest
 import torch
 
-from tests.support.plain import WIDTH, Block, Stack
-from tests.support.research import Case, matches, net
+import stagecut as sc
+from tests.support.plain import WIDTH, Block, Stack, rows
+from tests.support.research import Case, compiled, matches, net
 
 
 def handing(arguments, factor):
@@ -91,3 +93,66 @@ def input_as_the_last_keyword():
 )
 def test_right(case):
     matches(case, 2, steps=2)
+
+
+def with_gaps(result):
+    return torch.cat([result, result], 1)[:, :WIDTH]
+
+
+def strides_of_a_slice():
+    return Case(net(block=lambda self, x, result: with_gaps(result * WIDTH / x.stride(0))))
+
+
+def view_that_a_slice_lacks():
+    def block(self, x, result):
+        with contextlib.suppress(RuntimeError):
+            result = result + x.view(-1).mean()
+        return with_gaps(result)
+
+    return Case(net(block=block))
+
+
+def history():
+    return Case(
+        net(block=lambda self, x, result: result * (0.5 if "Mul" in type(x.grad_fn).__name__ else 1.0))
+    )
+
+
+@pytest.mark.parametrize("case", [strides_of_a_slice, view_that_a_slice_lacks, history])
+def test_no_cut_hides_what_a_block_asks_of_its_argument(case, ranks):
+    ranks.run(2, matches, case, 2, 1)
+
+
+def test_a_write_in_place_that_begins_behind_a_cut_is_refused():
+    def build():
+        model = net(block=lambda self, x, result: result)
+        for block in model.blocks:
+            block.norm = torch.nn.Hardtanh()
+        return Case(
+            model, edit=lambda step: [setattr(each.norm, "inplace", step > 0) for each in model.blocks]
+        )
+
+    case = build()
+    pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
+    pipe.train_step(rows())
+    case.edit(1)
+    with pytest.raises(sc.StagecutError, match="begun to write in place"):
+        pipe.train_step(rows())
+
+
+def test_an_attribute_of_a_tensor_in_the_batch_is_refused():
+    def forward(self, x, y, gain):
+        return Stack.forward(self, x, y) * getattr(gain, "weight", 1.0)
+
+    (gain := torch.ones(())).weight = 0.5
+    with pytest.raises(sc.StagecutError, match="has the attribute weight"):
+        matches(lambda: Case(net(forward=forward), batch=lambda step: (*rows(), gain)), 1)
+
+
+def test_each_microbatch_has_its_own_copy_of_a_value_that_repeats():
+    def forward(self, x, y, gain, options):
+        return Stack.forward(self, x, y) * gain.mul_(0.5) * options.pop("gain", 1.0)
+
+    case = Case(net(forward=forward), batch=lambda step: (*rows(), torch.tensor(3.0), {"gain": 0.2}))
+    pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
+    torch.testing.assert_close(pipe.train_step(case.batch(0)), Stack()(*rows()).detach() * 0.3)

@@ -144,3 +144,80 @@ def handle_that_a_hook_removes():
 def test_refused(case, message):
     with pytest.raises(sc.StagecutError, match=message):
         matches(case, 2, steps=1)
+
+
+def with_features(layer, term):
+    def forward(self, x, y):
+        return Stack.forward(self, x, y) / x.size(0) + sum(term(each) for each in self.blocks) / 10
+
+    return Case(net(forward=forward, block=layer), lowerings=4)
+
+
+def output_of_a_block_that_skipped_itself():
+    def layer(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        self.features = x if self.calls % 2 else result
+        return self.features
+
+    return with_features(layer, lambda block: block.features.square().mean())
+
+
+def indices_that_nobody_reads():
+    def layer(self, x, result):
+        self.chosen = (result > 0).nonzero()
+        self.balance = result.square().mean() if len(self.chosen) else result.sum()
+        return result
+
+    return with_features(layer, lambda block: block.balance)
+
+
+def metrics_beside_the_models_own():
+    def layer(self, x, result):
+        self.metrics = {"mean": result.mean().detach(), "max": result.max().detach()}
+        if result.mean() > 0:
+            self.metrics["min"] = result.min().detach()
+        return result
+
+    def forward(self, x, y):
+        loss = Stack.forward(self, x, y)
+        self.metrics = {"loss": loss.detach()}
+        return loss
+
+    return Case(net(forward=forward, block=layer), lowerings=4)
+
+
+def one_result_twice(second=lambda result, calls: result):
+    def layer(self, x, result):
+        self.calls = getattr(self, "calls", 0) + 1
+        return result, second(result, self.calls)
+
+    def run(self, x):
+        skips = []
+        for block in self.blocks:
+            x, skip = block(x)
+            if block is not self.blocks[-1]:
+                skips.append(skip)
+        return x + sum(skips)
+
+    model = net(run, layer)
+    for block in model.blocks:
+        block.calls = 0
+    return Case(model, lowerings=4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        output_of_a_block_that_skipped_itself,
+        indices_that_nobody_reads,
+        metrics_beside_the_models_own,
+        one_result_twice,
+    ],
+)
+def test_what_a_branching_block_leaves(case):
+    matches(case, 2, steps=2)
+
+
+def test_one_result_that_becomes_two_is_refused():
+    with pytest.raises(sc.StagecutError, match="returned one tensor twice"):
+        matches(lambda: one_result_twice(lambda result, calls: result * 2 if calls > 2 else result), 2)

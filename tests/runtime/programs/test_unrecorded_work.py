@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -224,3 +225,84 @@ def test_backward_passes_that_leave_a_shared_list_as_they_found_it_are_refused()
     program = sc.compile(model, passes, example=rows(2), target=sc.Target(schedule="zbv"))
     with pytest.raises(sc.StagecutError, match="changed box"):
         sc.Pipeline(program, microbatches=2).train_step(rows())
+
+
+def scaled_by(factor, edit=lambda step: None, **attributes):
+    return Case(
+        net(lambda self, x: Stack.run(self, x) * factor(self, x), **attributes), edit=edit, lowerings=4
+    )
+
+
+def refilled_scalar_array():
+    progress = np.array(0.0)
+    return scaled_by(lambda self, x: 0.5 if torch.tensor(progress).item() else 1.0, progress.fill)
+
+
+def resized_array():
+    gains = np.ones(1, "f")
+    return scaled_by(
+        lambda self, x: 1 / torch.tensor(gains).numel(), lambda step: gains.resize(step + 1, refcheck=False)
+    )
+
+
+def frozen_parameter_made_in_forward():
+    return scaled_by(lambda self, x: torch.nn.Parameter(torch.arange(8.0) / 8, requires_grad=False))
+
+
+def deep_copy_of_two_tensors():
+    return scaled_by(lambda self, x: sum(copy.deepcopy([x.detach() + 1, x.detach().tanh()])))
+
+
+def sections_of_selected_rows():
+    return scaled_by(lambda self, x: x[x[:, 0] >= x[:, 0].mean()].tensor_split(2, dim=1)[1].mean())
+
+
+def settings_that_lead_back_to_their_parent():
+    settings = {"model": {"gain": 0.5}}
+    settings["model"]["parent"] = settings
+    model = net(block=lambda self, x, result: result * self.settings["gain"])
+    for block in model.blocks:
+        block.settings = settings["model"]
+    return Case(model)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        refilled_scalar_array,
+        resized_array,
+        frozen_parameter_made_in_forward,
+        deep_copy_of_two_tensors,
+        sections_of_selected_rows,
+        settings_that_lead_back_to_their_parent,
+    ],
+)
+def test_right_when_cut(case):
+    matches(case, 2, steps=2)
+
+
+def test_a_weight_that_is_resized_between_steps_is_refused():
+    def build():
+        case = scaled_by(lambda self, x: self.gains.mean(0), gains=torch.nn.Parameter(torch.ones(2, 8)))
+        case.edit = lambda step: setattr(case.model.gains, "data", case.model.gains.data[: 2 - step])
+        return case
+
+    with pytest.raises(sc.StagecutError, match="gains was resized"):
+        matches(build, 2, steps=2)
+
+
+def test_a_read_through_a_format_string_is_seen():
+    def block(self, x, result):
+        if not result.abs().max() < 1e3:
+            self.gain = 2.0
+        return result
+
+    def run(self, x):
+        return Stack.run(self, x) * float("{first.gain}".format_map({"first": self.blocks[0]}))
+
+    model = net(run, block)
+    for each in model.blocks:
+        each.gain = 1.0
+    pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
+    with pytest.raises(sc.StagecutError, match="changed gain during the step"):
+        pipe.train_step(tuple(each * 1e4 for each in rows()))
