@@ -12,19 +12,28 @@ from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.python_state.contents import Draws
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.timeline import edits_in
 from stagecut.compiler.structure import flatten, tensors_in
 
 _VALUES = (int, float, str, np.generic, enum.Enum)
 
 
 class Retrial(Rehearsal):
-    """`from_the_start`, the `changes` hold throughout. Otherwise they come at the calls that name them."""
+    """It makes `changes`, which are among the `audited` ones.
+
+    `from_the_start`, they hold throughout. Otherwise they come at the calls that name them.
+    """
 
     def __init__(
-        self, script: Script, computes: bool, changes: Sequence[Change], from_the_start: bool
+        self,
+        script: Script,
+        computes: bool,
+        audited: Sequence[Change],
+        changes: Sequence[Change],
+        from_the_start: bool,
     ) -> None:
         super().__init__(script, True, computes)
-        self._changes, self._from_the_start = changes, from_the_start
+        self._audited, self._changes, self._from_the_start = audited, changes, from_the_start
         self._asked: list[list[Any]] = []
 
     def arguments(self, objective: Objective, microbatch: Any) -> list[list[Any]]:
@@ -58,8 +67,17 @@ class Retrial(Rehearsal):
         """Nothing of this run is kept, but what the glue has stored counts."""
         others = {each.place for each in (*self._changes, *self._borrowed)}
         stored = [each for each in self._journal.changes() if each.place not in others]
+        stored = [each for each in stored if not any(_is_beside(each, other) for other in self._audited)]
         gained = [each.holder.gained(each.old, each.new, each.key) for each in stored]
         gained += [[repr(each.new)] for each in stored if isinstance(each.holder, Draws)]
         places = {id(each): place for place, each in enumerate(self._stand_ins.tensors.values())}
         gained.append([places.get(id(each)) for each in tensors_in(gained)])
         self._asked.append([each for each in leaves(flatten(gained)[1]) if isinstance(each, _VALUES)])
+
+
+def _is_beside(one: Change, other: Change) -> bool:
+    """Whether both add to one list, or set other keys of one dict."""
+    if one.place != other.place:
+        return False
+    ours, theirs = ({each.key for each in edits_in([change])} for change in (one, other))
+    return (one.is_log and other.is_log) or ours.isdisjoint(theirs)

@@ -19,7 +19,7 @@ from stagecut.compiler.lowering.calls import holds_values
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes, is_state
-from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
+from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Role, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
@@ -43,7 +43,7 @@ class Sharing:
     ) -> None:
         """`created` are the objects that the first run made. Only the second shows what changes them."""
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
-        self._created, self._steady, self._firsts = created, doings(second), doings(first)
+        self._created, self._steady, self._firsts = created, _computations(second), doings(first)
         for key in self._firsts.keys() & self._steady.keys() if created else ():
             changes = self._steady[key][0].call.changes
             self._firsts[key][0].call.changes += [each for each in changes if each.holder in created]
@@ -96,7 +96,7 @@ class Sharing:
         if (script := run_without(suspects)) is None:
             self._published = {each.place for each in suspects}
             return
-        for key, (line, done) in doings(script).items():
+        for key, (line, done) in _computations(script).items():
             if key in self._steady and self._steady[key][1] != done:
                 reader = self._firsts.get(key, (line,))[0]
                 self._published |= {each.place for each in suspects if self._may_read(reader, each)}
@@ -386,11 +386,30 @@ def _differing(first: Script, second: Script) -> set[Line]:
     return {line for key, (line, done) in ours.items() if key not in theirs or theirs[key][1] != done}
 
 
-def doings(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
-    """For each call, the site and the numbers of each call that it makes."""
+def _computations(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
+    """The `doings` that reach a result."""
+    used = {role for line in script.calls() for role in line.results}
+    counted = set()
+    for line in reversed(script.lines):
+        if _computes(used, line):
+            used.update(line.inputs)
+            counted.add(line)
+    return doings(script, counted.__contains__)
+
+
+def _computes(used: set[Role], line: Line) -> bool:
+    """Filling a cache may look at a shape, or compute with constants."""
+    is_effect = bool(line.call) or line.site[2] in ("set_item", "add_hook") or line.site[2].endswith("_")
+    return is_effect or any(not role.pure or role in used for role in line.results)
+
+
+def doings(
+    script: Script, counts: Callable[[Line], bool] = lambda _: True
+) -> dict[Any, tuple[Line, list[Any]]]:
+    """For each call, the site and the numbers of each call that it makes and that `counts`."""
     done: dict[Line, list[Any]] = {line: [] for line in script.calls()}
     for line in script.lines:
-        if line.parent:
+        if line.parent and counts(line):
             done[line.parent].append((line.site[1:], _numbers(line.arguments)))
     seen: Counter[Any] = Counter()
     found = {}

@@ -84,7 +84,7 @@ class SidePlaces:
     def _keys(self, module: nn.Module) -> dict[Attribute, list[Any]]:
         """Tensors are read by position, so a dict that is made anew must have them in the same order."""
         return {
-            place: list(each)
+            place: [key for key, item in each.items() if tensors_in(item)]
             for place, count in self.attributes.items()
             if isinstance(each := _at(module, *place), dict) and len(tensors_in(each)) == count > 1
         }

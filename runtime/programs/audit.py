@@ -73,7 +73,7 @@ class Audit:
         try:
             for change in undone:
                 change.undo()
-            return self._check.retry(self._microbatch, made, from_the_start)
+            return self._check.retry(self._microbatch, changes, made, from_the_start)
         finally:
             for change in now:
                 change.redo()

@@ -209,9 +209,11 @@ class Check:
                     "This one is not contiguous, and a step has only a contiguous copy. Pass `.contiguous()`."
                 )
 
-    def retry(self, microbatch: Microbatch, changes: list[Change], from_the_start: bool) -> list[Any]:
+    def retry(
+        self, microbatch: Microbatch, audited: list[Change], changes: list[Change], from_the_start: bool
+    ) -> list[Any]:
         """What the glue asks for if the calls that run themselves make these changes."""
-        asked = Retrial(self.script, self._computes, changes, from_the_start).arguments(
+        asked = Retrial(self.script, self._computes, audited, changes, from_the_start).arguments(
             self._objective, microbatch.value
         )
         return [repr(list(map(_described, call))) for call in asked]

@@ -221,3 +221,13 @@ def test_what_a_branching_block_leaves(case):
 def test_one_result_that_becomes_two_is_refused():
     with pytest.raises(sc.StagecutError, match="returned one tensor twice"):
         matches(lambda: one_result_twice(lambda result, calls: result * 2 if calls > 2 else result), 2)
+
+
+def test_a_number_beside_the_tensors_that_a_block_leaves_may_come_and_go():
+    def layer(self, x, result):
+        self.terms = {"mean": result.mean(), "max": result.max()}
+        if result.mean() > 0:
+            self.terms["is_positive"] = True
+        return result
+
+    matches(lambda: with_features(layer, lambda block: block.terms["max"]), 2, steps=2)
