@@ -36,7 +36,9 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
     old, caller = line.call.old_objects, line.parent.call.names if line.parent else set()
     # What the caller may ask a result for.
     tags = {name for name in caller if ASSIGNS + name in line.call.all_names}
-    asked = [(names, read) for names, read in _SETTINGS if names & caller]
+    # Every later call depends on the grad mode.
+    needed = caller | ({"set_grad_enabled"} & line.call.all_names if line.parent else set())
+    asked = [(names, read) for names, read in _SETTINGS if names & needed]
     reached = Reach.of_all([line], info(node).call.script).names if asked else set()  # type: ignore[union-attr]
     settings = [read for names, read in asked if names & reached]
     # Other calls may have a copy of these, as of the batch or a mask.

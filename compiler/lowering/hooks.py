@@ -5,9 +5,7 @@ Any other hook is *traced*, as a part of its module's forward.
 """
 
 import contextlib
-import dis
 import functools
-import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +25,7 @@ from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_ho
 from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import acts, branches
+from stagecut.compiler.python_state.names import acts, branches, returns_something
 from stagecut.compiler.structure import flatten, layout_key
 
 
@@ -72,7 +70,8 @@ class HookRecorder:
         kind = _kind(call)
         if kind not in self._acting:
             code = Reach(self._trace.scribe.script, [(kind[0], space)], [call.hook]).functions
-            self._acting[kind] = _may_return(call) or (any(map(branches, code)) and any(map(acts, code)))
+            may_return = returns_something(kind[0]) and branches(kind[0])
+            self._acting[kind] = may_return or (any(map(branches, code)) and any(map(acts, code)))
         return self._acting[kind]
 
     def _record(self, call: HookCall, place: Any, module: nn.Module, /, *arguments: Any) -> Any:
@@ -158,6 +157,14 @@ def hooks_cued(script: Script, path: str, cue: Callable[..., None]) -> Iterator[
                 hooks[key] = hook
 
 
+def may_steer(module: nn.Module, hook: Any, table: Any) -> bool:
+    """Whether a hook in this table of the module may do more than look at the forward pass."""
+    function = _function_of(hook)
+    if function is None or not (table is forward_hooks(module) or table is forward_pre_hooks(module)):
+        return True
+    return returns_something(function.__code__) or acts(function.__code__)
+
+
 def hooks_on(weight: torch.Tensor) -> list[Any]:
     """Those that see its gradient, other than the runtime's own."""
     before, after = gradient_hooks(weight), post_accumulate_hooks(weight)
@@ -188,15 +195,3 @@ def _kind(call: HookCall) -> tuple[types.CodeType, bool]:
     function = _function_of(call.hook)
     assert function is not None
     return function.__code__, call.path == ""
-
-
-def _may_return(call: HookCall) -> bool:
-    """Whether its code has branches and a result, so that one call does not show what another returns."""
-    steps = list(dis.get_instructions(_kind(call)[0]))
-    results = [
-        step if step.opname == "RETURN_CONST" else before
-        for before, step in itertools.pairwise(steps)
-        if step.opname in ("RETURN_VALUE", "RETURN_CONST")
-    ]
-    is_none = all("CONST" in each.opname and each.argval is None for each in results)
-    return not is_none and branches(_kind(call)[0])

@@ -5,7 +5,7 @@ from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.python_state.iterators import FORGETFUL
 from stagecut.compiler.python_state.names import calls_method, depends_on, where_used
 
-_STATISTICS = {"cache_info"}
+_STATISTICS = {"hits", "misses", "currsize"}
 
 
 def refuse_irreversible(script: Script) -> None:
@@ -23,7 +23,7 @@ def refuse_irreversible(script: Script) -> None:
     if source := next(moved, None):
         refuse_taking(source)
     for code, _ in script.functions:
-        if _STATISTICS.intersection(code.co_names) and depends_on(code, _STATISTICS):
+        if "cache_info" in code.co_names and depends_on(code, _STATISTICS):
             raise Unsupported(
                 f"The model computes with a cache's statistics ({where_used([code], _STATISTICS)}), which "
                 "lowering changes. Count in an attribute, or read them in the training loop."

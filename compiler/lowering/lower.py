@@ -419,6 +419,13 @@ def _prepare_retry(session: Session, error: Exception) -> None:
     if failure is None or failure[0] is not error:
         session.trace.scribe.output.release()
         raise error
+    if isinstance(error, KeyError) and (
+        name := session.fake_model.names.get(id(next(iter(error.args), None)))
+    ):
+        raise Unsupported(
+            f"The model looks {name} up in a dict that has tensors for keys, and lowering runs on other "
+            "tensors. Use names for keys, as `named_parameters()` gives them."
+        ) from error
     # A call may fail only because its caller went on with a made-up value.
     blamed = next((frame for frame in _outward(failure[1]) if frame.guesses), failure[1])
     origin = blamed.origin

@@ -67,7 +67,7 @@ class Reach:
         for name, value in (context or {}).items():
             reach._journal.watch(value, name)
         for value in (value for each in code for value in each.handed if reach.has_code):
-            reach._journal.watch(value, "")
+            reach._journal.watch(value, "root" if isinstance(value, types.FunctionType) else "")
         return reach
 
     @classmethod

@@ -53,7 +53,7 @@ from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-_PATCHES_FORWARD = (ASSIGNS + "forward", "patch", *SET_BY_ANY_NAME)
+_PATCHES_FORWARD = (ASSIGNS + "forward", ASSIGNS + "__class__", "patch", *SET_BY_ANY_NAME)
 
 
 class _Stop(BaseException):
@@ -114,7 +114,7 @@ class Rehearsal(TorchFunctionMode):
         with _staged(self._script, self._module), self, hook:
             with unwatched():
                 modules = self._script.modules.values() if self._watched else ()
-                self._forwards = {each: vars(each).get("forward") for each in modules}
+                self._forwards = {each: _code_of(each) for each in modules}
             output = model(*args, **kwargs)
             if objective.loss is not None and self._lines[self._next].target == LOSS:
                 result = self._loss(objective.loss, output, batch)
@@ -283,10 +283,13 @@ class Rehearsal(TorchFunctionMode):
                 self._outcome.note(f"the code has begun to change {min(change.names)}")
 
     def _note_new_structure(self, changes: list[Change]) -> None:
-        """No timeline shows a call the buffers and hooks that the glue lends it."""
+        """No timeline shows a call the buffers and hooks that the glue lends it, or its own state."""
         script, journal = self._script, self._journal
         for change in changes:
-            if (module := journal.hooked(change)) is not None and module not in script.hooked:
+            if journal.place_of(change) in script.of_leaves:
+                self._outcome.note(f"the code between blocks has begun to set {change.key}")
+            elif (module := journal.hooked(change)) is not None and module not in script.hooked:
+                script.lessons.hooks_late = True
                 self._outcome.note(f"the code has begun to change the hooks of a {type(module).__name__}")
             elif journal.is_buffer(change):
                 assigned = ((script.modules[path], name) for _, path, name, _ in script.assigned)
@@ -294,11 +297,16 @@ class Rehearsal(TorchFunctionMode):
                     self._outcome.note(f"the code has begun to assign the buffer {change.key}")
 
     def _note_patches(self, line: Line) -> None:
-        """Nor another `forward`. If lowering had seen that, the call would not run itself."""
+        """Nor another `forward` or class, or a tensor's attribute. Lowering would have opened the call."""
         if line.kind == "module" and not self._journal.named.isdisjoint(_PATCHES_FORWARD):
             for each in self._script.modules[line.target].modules():
-                if vars(each).get("forward") is not self._forwards.get(each):
+                if (now := _code_of(each)) != self._forwards.get(each, now):
                     self._outcome.note(f"the code has begun to replace a forward in {line.target}")
+        for role in line.inputs if line.call.all_names else ():
+            tags = getattr(self._stand_ins.tensors.get(role), "__dict__", None)
+            if tags and not (role.name or role.seems_fake) and role.outside is None:
+                for name in tags.keys() & line.call.all_names:
+                    self._outcome.note(f"the code has begun to set {name} on a tensor ({line.site[1]})")
 
     def _is_the_graphs(self, change: Change) -> bool:
         """The graph assigns buffers, and has all that a library's code does with its modules' attributes."""
@@ -396,6 +404,10 @@ def _staged(script: Script, on_call: Callable[..., Any]) -> Iterator[None]:
             yield
     finally:
         _set_attributes(before)
+
+
+def _code_of(module: nn.Module) -> tuple[type, Any]:
+    return type(module), vars(module).get("forward")
 
 
 def _set_attributes(settings: list[tuple[nn.Module, str, Any]]) -> None:

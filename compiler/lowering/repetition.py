@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any
 
 from stagecut.compiler.errors import Unsupported
+from stagecut.compiler.lowering.doings import doings
 from stagecut.compiler.lowering.script import Script
-from stagecut.compiler.lowering.sharing import doings
 from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.python_state.journal import Journal
 

@@ -59,6 +59,11 @@ class Retrial(Rehearsal):
             self._make_changes()
         return goes_in
 
+    def _note_new_structure(self, changes: list[Change]) -> None:
+        """It has made those of the leaves itself."""
+        made = {each.place for each in self._changes}
+        super()._note_new_structure([each for each in changes if each.place not in made])
+
     def _make_changes(self) -> None:
         for change in self._changes:
             change.redo()

@@ -25,6 +25,7 @@ def scope_of(frame: FrameType, authors: Authors) -> str | None:
         return None
     subject = frame.f_locals.get("self")
     has_author = isinstance(subject, TorchFunctionMode | TorchDispatchMode | saved_tensors_hooks)
+    has_author = has_author and type(subject) is not saved_tensors_hooks
     subject = getattr(subject, "pack_hook", subject)
     # torch's own modes and hooks, such as those of `checkpoint` and `save_on_cpu`, change no value.
     if has_author and not authors.is_own(getattr(subject, "__module__", "__main__")):

@@ -329,6 +329,9 @@ class Scribe:
         if not changes or not self.current:
             return
         self.current.call.changes += changes
+        self.current.call.assigns.update(
+            self.journal.place_of(each) for each in changes if type(each.key) is str
+        )
         self._trace.forbid_reuse()
         for change in changes:
             if (module := self.journal.hooked(change)) is not None:

@@ -91,6 +91,8 @@ class Lessons:
     followed: set[str] = field(default_factory=set)
     #: The modules whose code asks whether two tensors are one object.
     comparing: set[str] = field(default_factory=set)
+    #: Whether the glue has begun to set hooks on modules after its first call.
+    hooks_late: bool = False
     #: Modules that may branch, and have left one tensor as argument, result and attribute.
     handing_back: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
@@ -189,6 +191,8 @@ class CallFacts:
     #: Those of the calls inside too.
     all_names: set[str] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
+    #: The attributes among those, each as its object's id and its name.
+    assigns: set[tuple[int, str]] = field(default_factory=set)
     changes_arguments: bool = False
     #: The buffers and tensor attributes whose values it reads under a guard.
     guarded: set[str] = field(default_factory=set)
@@ -289,6 +293,8 @@ class Script:
     checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
+    #: The attributes that only calls which run themselves were seen to set, as in `CallFacts.assigns`.
+    of_leaves: set[tuple[int, str]] = field(default_factory=set)
     #: The modules that it adds hooks to, or takes hooks from.
     hooked: set[nn.Module] = field(default_factory=set)
     with_loss: bool = True

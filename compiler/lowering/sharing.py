@@ -6,7 +6,6 @@ before the step. So if one call reads what another writes, both must be rehearse
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +15,20 @@ import torch
 from stagecut.compiler.errors import Reason, fix_for
 from stagecut.compiler.lowering.arguments import leaves, same_value
 from stagecut.compiler.lowering.calls import holds_values
+from stagecut.compiler.lowering.doings import (
+    can_be_forgotten,
+    computations,
+    computing_otherwise,
+    differing,
+    doings,
+    fills_tensors,
+    is_filled_otherwise,
+)
+from stagecut.compiler.lowering.hooks import may_steer
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import holds_fakes, is_state
-from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Role, Script
+from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
@@ -43,13 +52,13 @@ class Sharing:
     ) -> None:
         """`created` are the objects that the first run made. Only the second shows what changes them."""
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
-        self._created, self._steady, self._firsts = created, _computations(second), doings(first)
+        self._created, self._steady, self._firsts = created, computations(second), doings(first)
         for key in self._firsts.keys() & self._steady.keys() if created else ():
             changes = self._steady[key][0].call.changes
             self._firsts[key][0].call.changes += [each for each in changes if each.holder in created]
         #: The places that only the first run changed, and that are no caches.
         self._published: set[Any] = set()
-        self._calls, self.differing = first.calls(), _differing(first, second)
+        self._calls, self.differing = first.calls(), differing(first, second)
         later = [each for line in second.calls() for each in line.call.changes]
         self._second = second.calls()
         self._again = {(each.holder, each.key) for each in later}
@@ -63,7 +72,7 @@ class Sharing:
         for writer in self._calls:
             for change in {(each.holder, each.key): each for each in writer.call.changes}.values():
                 self._script.written |= change.names
-                if not isinstance(change.holder, Cache):
+                if not isinstance(change.holder, Cache) or change.place in self._published:
                     self._learn(writer, change)
                 elif self._forgets_draws(writer, change.holder):
                     self._keep_whole(
@@ -79,27 +88,32 @@ class Sharing:
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
 
     def _find_published(self, run_without: Callable[[list[Change]], Script | None]) -> None:
-        """The graph follows tensors, so this is for Python values that other code may read."""
         twice = {each.place for line in self._calls for each in line.call.checkpointed}
-        suspects = [
-            change
-            for writer in self._calls
-            if not any(map(holds_fakes, writer.call.changes))
-            for change in writer.call.changes
-            if (change.holder, change.key) not in self._again and not isinstance(change.holder, Cache | Draws)
-            if change.holder.can_redo and change.holder.reversible
-            if change.place in twice
-            or any(each is not writer and self._may_read(each, change) for each in self._calls)
-        ]
+        readers, suspects = {}, []
+        for writer in self._calls:
+            once = [each for each in writer.call.changes if (each.holder, each.key) not in self._again]
+            # The graph follows tensors, and a number beside them tells for which size they are.
+            for change in () if any(map(fills_tensors, once)) else filter(can_be_forgotten, once):
+                found = [each for each in self._calls if each is not writer and self._may_read(each, change)]
+                if (
+                    self._backward.sees(change)
+                    and self._backward.depends_on(change.names)
+                    and not change.is_log
+                ):
+                    self._published.add(change.place)
+                elif found or change.place in twice:
+                    readers[change.place] = found
+                    suspects.append(change)
         if not suspects:
             return
-        if (script := run_without(suspects)) is None:
-            self._published = {each.place for each in suspects}
-            return
-        for key, (line, done) in _computations(script).items():
-            if key in self._steady and self._steady[key][1] != done:
-                reader = self._firsts.get(key, (line,))[0]
-                self._published |= {each.place for each in suspects if self._may_read(reader, each)}
+        third = run_without(suspects)
+        # A call that the first run lacks shared an alike one's recording there.
+        unsure = [self._firsts.get(key, (line,))[0] for key, line in computing_otherwise(third, self._steady)]
+        for change in suspects:
+            is_read = any(self._reach(each).depends_on(change.names) for each in readers[change.place])
+            is_other = third is None or (is_read and is_filled_otherwise(third, change))
+            if is_other or any(self._may_read(each, change) for each in unsure):
+                self._published.add(change.place)
 
     def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
         """Whether it may lose entries, which nothing can put back, that would not come out the same again."""
@@ -254,15 +268,24 @@ class Sharing:
         """Whether a call may read what the code around it changes."""
         inside = [each for each in self._calls if line.holds(each)]
         # One that cannot be opened may add to the same log, and a hook that was set on it may only listen.
-        if line.call.opaque and (
-            isinstance(change.key, int) or any(_writes(each, change) for each in inside)
-        ):
+        if line.call.opaque and any(_writes(each, change) for each in inside):
+            return False
+        if line.is_in_leaf and self._only_listens(change):
             return False
         owner, skeleton = self._journal.owners.get(id(change.holder.value)), self._skeleton
         below = skeleton.subtree(line.target) if line.kind == "module" else ()
         return any(skeleton.modules[each] is owner for each in below) or any(
             self._may_read(each, change) for each in inside
         )
+
+    def _only_listens(self, change: Change) -> bool:
+        """Or else it is a hook that is there from the first call on, and stays."""
+        if (module := self._journal.hooked(change)) is None:
+            return False
+        changes = (each for line in self._calls for each in line.call.changes if each.place == change.place)
+        is_lent = self._lessons.hooks_late or any(change.key in each.old for each in changes)
+        hook = change.new.get(change.key) or change.old[change.key]
+        return not (is_lent and may_steer(module, hook, change.holder.value))
 
     def _may_read(self, line: Line, change: Change) -> bool:
         """A call that writes to another module's attribute or container of that name means its own."""
@@ -378,47 +401,3 @@ def _rehearse(line: Line, other: Line, lessons: Lessons) -> None:
     for each in line.outward():
         if not each.holds(other) and (each.kind == "module" or each.target == LOSS) and each.target:
             lessons.rehearsed.add(each.target)
-
-
-def _differing(first: Script, second: Script) -> set[Line]:
-    """The calls of the first run whose own Python did something else in the second."""
-    ours, theirs = doings(first), doings(second)
-    return {line for key, (line, done) in ours.items() if key not in theirs or theirs[key][1] != done}
-
-
-def _computations(script: Script) -> dict[Any, tuple[Line, list[Any]]]:
-    """The `doings` that reach a result."""
-    used = {role for line in script.calls() for role in line.results}
-    counted = set()
-    for line in reversed(script.lines):
-        if _computes(used, line):
-            used.update(line.inputs)
-            counted.add(line)
-    return doings(script, counted.__contains__)
-
-
-def _computes(used: set[Role], line: Line) -> bool:
-    """Filling a cache may look at a shape, or compute with constants."""
-    is_effect = bool(line.call) or line.site[2] in ("set_item", "add_hook") or line.site[2].endswith("_")
-    return is_effect or any(not role.pure or role in used for role in line.results)
-
-
-def doings(
-    script: Script, counts: Callable[[Line], bool] = lambda _: True
-) -> dict[Any, tuple[Line, list[Any]]]:
-    """For each call, the site and the numbers of each call that it makes and that `counts`."""
-    done: dict[Line, list[Any]] = {line: [] for line in script.calls()}
-    for line in script.lines:
-        if line.parent and counts(line):
-            done[line.parent].append((line.site[1:], _numbers(line.arguments)))
-    seen: Counter[Any] = Counter()
-    found = {}
-    for line in done:
-        seen[line.target] += 1
-        found[line.target, seen[line.target]] = line, done[line.call.original or line]
-    return found
-
-
-def _numbers(layout: Any) -> list[Any]:
-    values = [each.example if isinstance(each, Given) else each for each in leaves(layout)]
-    return [each for each in values if isinstance(each, int | float)]

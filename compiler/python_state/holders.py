@@ -161,6 +161,17 @@ class Accessed(Holder):
         self._write(state)
 
 
+class LoggerLevel(Holder):
+    """What decides whether a logger is enabled."""
+
+    def read(self) -> Any:
+        return self.value.level, self.value.disabled, self.value.manager.disable
+
+    def write(self, state: Any, keys: Collection[Any]) -> None:
+        level, self.value.disabled, self.value.manager.disable = state
+        self.value.setLevel(level)
+
+
 class Variable(Holder):
     """A closure's cell, or a context variable."""
 

@@ -175,8 +175,13 @@ class Journal(Walk):
                 self._found_weight(tensor)
 
     def _found_weight(self, weight: torch.Tensor) -> None:
-        if self._looks_ahead:
-            self._add(holders.SomeAttributes(vars(weight), lambda name, _: name in self.named), dict)
+        prefix = "" if self._looks_ahead else ASSIGNS
+        self._add(holders.SomeAttributes(vars(weight), lambda name, _: prefix + name in self.named), dict)
+
+    def _found_class(self, kind: type) -> None:
+        # No code names it, and a branch that has not run may apply it.
+        if self._looks_ahead and issubclass(kind, torch.autograd.Function):
+            self.watch(vars(kind).get("backward"), "backward")
 
     def expect_with_nested(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.expect(code, space)
@@ -201,6 +206,10 @@ class Journal(Walk):
 
     def is_buffer(self, change: Change) -> bool:
         return self.is_buffers(change.holder)
+
+    def place_of(self, change: Change) -> tuple[int, Any]:
+        """The same in lowering and afterwards, though the fake model has tables of its own."""
+        return id(self.owners.get(id(change.holder.value), change.holder.value)), change.key
 
     def hooked(self, change: Change) -> nn.Module | None:
         """The module whose hooks it changes, if any."""

@@ -13,7 +13,17 @@ _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 _ADDS_ITEMS = ("append", "extend", "insert", "update", "setdefault")
 _CHANGES = (*_ADDS_ITEMS, "appendleft", "pop", "popleft", "clear", "remove", "__setitem__")
 _SAYS = ("print", "warn", "warning", "warning_once", "debug", "info", "error", "log", "write", "add_scalar")
-_RETURN_NOTHING = ("append", "extend", "update", "__setitem__", "print", "debug", "info", "add_scalar")
+_RETURN_NOTHING = (
+    "append",
+    "extend",
+    "update",
+    "__setitem__",
+    "setattr",
+    "print",
+    "debug",
+    "info",
+    "add_scalar",
+)
 _ACTS = frozenset({"register_hook", "retain_grad", "random"})
 _LEGACY_CLASS = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
@@ -62,6 +72,16 @@ def calls_method(code: CodeType, names: Collection[str], method: str) -> bool:
     """Of an object with one of these names."""
     pairs = itertools.pairwise(_steps(code))
     return any(_is_load(one) and one.argval in names and other.argval == method for one, other in pairs)
+
+
+def returns_something(code: CodeType) -> bool:
+    """Other than None."""
+    results = (
+        step if step.opname == "RETURN_CONST" else before
+        for before, step in itertools.pairwise(_steps(code))
+        if step.opname in ("RETURN_VALUE", "RETURN_CONST")
+    )
+    return not all("CONST" in each.opname and each.argval is None for each in results)
 
 
 def branches(code: CodeType) -> bool:

@@ -172,6 +172,9 @@ class Walk(Ledger):
     def _found_weight(self, weight: torch.Tensor) -> None:
         """It belongs to a module that has been found."""
 
+    def _found_class(self, kind: type) -> None:
+        """It is the user's."""
+
     def _named_overlooked(self, value: Any, name: str) -> None:
         """Code names a value that is not watched in full."""
 
@@ -195,7 +198,7 @@ class Walk(Ledger):
                 self._add(holder, Holder)
             return []
         if issubclass(kind, logging.Logger):
-            self._add(holders.Accessed(value, lambda: value.level, value.setLevel), Holder)
+            self._add(holders.LoggerLevel(value), Holder)
             return []
         if package_of(kind.__module__) in NOT_FOLLOWED:
             return []
@@ -210,6 +213,7 @@ class Walk(Ledger):
             for base in value.__mro__:
                 if self._authors.is_own(base.__module__) and (id(base), type) not in self._holders:
                     self._add(holders.ClassAttributes(base), type)
+                    self._found_class(base)
                     found += self._behind_names(vars(base), False)
             return found
         if issubclass(kind, nn.Module):

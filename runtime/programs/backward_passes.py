@@ -17,11 +17,12 @@ from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.dispatch import python_behind
 from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
-from stagecut.compiler.python_state.names import names_changed
+from stagecut.compiler.python_state.names import ASSIGNS, names_changed
 from stagecut.runtime.programs.leftovers import Kept
 
 #: A write through these leaves a tensor's version as it is.
 UNCOUNTED = frozenset({"data", "numpy"})
+_FREEZES = {"requires_grad_", ASSIGNS + "requires_grad"}
 #: With these, forward code may leave any part of itself for the backward pass, also in an unseen branch.
 _LEAVE_CODE = frozenset(
     {"apply", "register_hook", "register_prehook", "register_multi_grad_hook", "saved_tensors_hooks"}
@@ -114,6 +115,7 @@ class BackwardPasses:
                 writes = not through_data or any(
                     "data" in names_changed(code) for code in each.call.functions
                 )
+                writes = writes or not _FREEZES.isdisjoint(each.call.names)
                 if (each.call.guesses or each.call.depends_on_state) and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))

@@ -123,6 +123,9 @@ class Check:
             for line in entered
             if line.call.names and not any(each.call.runs_itself for each in line.outward())
         ]
+        inside = set(script.calls_in(self._by_itself))
+        script.of_leaves = {each for line in inside for each in line.call.assigns}
+        script.of_leaves -= {each for line in calls if line not in inside for each in line.call.assigns}
         self.glue_names = {name for line in self.glue for name in line.call.names}
         # The user's code may call any module's `forward` directly. A library's leaves the skipped ones alone.
         skipped = (

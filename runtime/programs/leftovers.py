@@ -168,7 +168,7 @@ def _is_replaced(change: Change, recomputes: bool) -> bool:
 
 @contextlib.contextmanager
 def _with_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> Iterator[None]:
-    """A hook that removes itself meanwhile stays removed."""
+    """What the backward pass itself adds or removes stays so."""
     table = gradient_hooks(tensor)
     if table is None or table.keys() == hooks.keys():
         yield
@@ -180,5 +180,6 @@ def _with_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> Iterator[None]:
         yield
     finally:
         removed = hooks.keys() - table.keys()
+        latest |= {key: each for key, each in table.items() if key not in hooks}
         table.clear()
         table.update({key: each for key, each in latest.items() if key not in removed})

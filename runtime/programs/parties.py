@@ -17,7 +17,7 @@ from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.modules import children_of, forward_hooks, forward_pre_hooks
+from stagecut.compiler.private.modules import CHILDREN, children_of, forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import has_values, version_of
 from stagecut.compiler.python_state.contents import Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
@@ -154,7 +154,9 @@ class Parties:
             # No bytecode of the user's shows that a module reads its own settings.
             parties |= (callers := self._callers.get(table, set()))
             readers |= callers
-        if names <= self._script.written and not self._is_one_sided(names, writers, readers):
+        # Another object may have an attribute of that name. A module's may be that of an alike one.
+        is_seen = type(change.key) is not str or change.place in self._seen_changing or CHILDREN in change.old
+        if is_seen and names <= self._script.written and not self._is_one_sided(names, writers, readers):
             # Lowering has dealt with what the forward pass changes.
             parties = parties if any(each.is_backward for each in writers) else set()
             parties = {each for each in parties if each.is_backward}
