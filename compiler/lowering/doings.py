@@ -66,6 +66,9 @@ def fills_tensors(change: Change) -> bool:
 
 
 def can_be_forgotten(change: Change) -> bool:
+    """Not a new attribute that is None. The audit sees whether something else takes its place."""
+    if type(change.key) is str and change.key not in change.old and change.new.get(change.key) is None:
+        return False
     return change.holder.can_redo and change.holder.reversible and not isinstance(change.holder, Draws)
 
 

@@ -312,7 +312,7 @@ class Walk(Ledger):
         children = attributes[CHILDREN]
         for table in filter(None, (children, attributes[PARAMETERS])):
             ways = (*_REPLACES, *(ASSIGNS + name for name in table))
-            found += self._behind_names(dict.fromkeys(ways, holders.Attributes(table)), False)
+            found += self._behind_names(dict.fromkeys(ways, holders.Attributes(table)), deep)
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         if (is_list and self._spaces) or not self.named.isdisjoint(_ANY_CHILD):
             return found + [(child, "") for child in children.values()]

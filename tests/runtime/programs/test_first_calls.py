@@ -28,6 +28,37 @@ def first_writer_wins():
     return scaled(lambda block: table.setdefault("gain", block.gain))
 
 
+def first_writer_of_an_array():
+    table = {}
+    return scaled(lambda block: torch.from_numpy(table.setdefault("gain", np.full(8, block.gain, "f"))))
+
+
+def first_writer_of_a_seed():
+    table = {}
+
+    def factor(block):
+        block.last = block.norm.weight.detach() * 2
+        return torch.rand(8, generator=torch.Generator().manual_seed(table.setdefault("seed", block.place)))
+
+    return scaled(factor)
+
+
+def first_writer_in_a_cached_dict():
+    table = functools.cache(dict)
+    return scaled(lambda block: table().setdefault("gain", block.gain))
+
+
+def items_that_each_block_takes_once():
+    free = [0.7, 0.8, 0.9, 1.0]
+
+    def factor(block):
+        if not hasattr(block, "taken"):
+            block.taken = free.pop()
+        return block.taken
+
+    return scaled(factor)
+
+
 def order_of_first_calls():
     seen = []
 
@@ -164,6 +195,10 @@ def true_cache_in_leaves():
     "case",
     [
         first_writer_wins,
+        first_writer_of_an_array,
+        first_writer_of_a_seed,
+        first_writer_in_a_cached_dict,
+        items_that_each_block_takes_once,
         order_of_first_calls,
         flag_that_the_last_block_sets,
         flag_that_the_glue_read_before,
@@ -206,3 +241,18 @@ def test_a_caches_statistics_are_refused():
     model = net(lambda self, x: Stack.run(self, x) * gain() / (1 + gain.cache_info().hits))
     with pytest.raises(sc.StagecutError, match="a cache's statistics"):
         compiled(Case(model), 1)
+
+
+def test_a_value_that_another_blocks_backward_pass_reads_is_no_cache():
+    shared = SimpleNamespace(gain=1.0)
+
+    def block(self, x, result):
+        if self is model.blocks[-1]:
+            shared.gain = 0.5
+        else:
+            result.register_hook(lambda gradient: gradient * shared.gain)
+        return result
+
+    model = net(block=block)
+    with pytest.raises(sc.StagecutError, match="gain, which the backward pass reads"):
+        compiled(Case(model), 2)

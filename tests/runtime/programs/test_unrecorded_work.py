@@ -306,3 +306,10 @@ def test_a_read_through_a_format_string_is_seen():
     pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
     with pytest.raises(sc.StagecutError, match="changed gain during the step"):
         pipe.train_step(tuple(each * 1e4 for each in rows()))
+
+
+def test_a_dict_with_weights_for_keys_is_refused_by_name():
+    case = scaled_by(lambda self, x: importance[self.head.bias])
+    importance = {case.model.head.bias: 0.5}
+    with pytest.raises(sc.StagecutError, match=r"looks head\.bias up in a dict"):
+        compiled(case, 1)
