@@ -94,12 +94,12 @@ class Sharing:
             once = [each for each in writer.call.changes if (each.holder, each.key) not in self._again]
             # The graph follows tensors, and a number beside them tells for which size they are.
             for change in () if any(map(fills_tensors, once)) else filter(can_be_forgotten, once):
-                found = [each for each in self._calls if each is not writer and self._may_read(each, change)]
-                if (
-                    self._backward.sees(change)
-                    and self._backward.depends_on(change.names)
-                    and not change.is_log
-                ):
+                # Every rank runs the model's own forward.
+                others = (
+                    [] if writer is self._calls[0] else [each for each in self._calls if each is not writer]
+                )
+                found = [each for each in others if self._may_read(each, change)]
+                if any(self._reads_in_backward(each, change) for each in others if not writer.holds(each)):
                     self._published.add(change.place)
                 elif found or change.place in twice:
                     readers[change.place] = found
@@ -114,6 +114,11 @@ class Sharing:
             is_other = third is None or (is_read and is_filled_otherwise(third, change))
             if is_other or any(self._may_read(each, change) for each in unsure):
                 self._published.add(change.place)
+
+    def _reads_in_backward(self, line: Line, change: Change) -> bool:
+        if change.is_log or not line.call.in_backward:
+            return False
+        return self._left_by(line).sees(change) and self._left_by(line).depends_on(change.names)
 
     def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
         """Whether it may lose entries, which nothing can put back, that would not come out the same again."""

@@ -176,6 +176,18 @@ def generator_with_a_counter():
     return Case(model, state=lambda: schedule.calls, lowerings=4)
 
 
+def constants_for_their_own_hooks():
+    def hooked(module, result):
+        module.share = 0.5
+        result.register_hook(lambda gradient: gradient * module.share)
+        return result
+
+    return Case(
+        net(lambda self, x: hooked(self, Stack.run(self, x)), lambda self, x, result: hooked(self, result)),
+        lowerings=4,
+    )
+
+
 def true_cache_in_leaves():
     """A cut could not part blocks that cannot be opened, if they shared state."""
     slopes = {}
@@ -210,6 +222,7 @@ def true_cache_in_leaves():
         lazy_counter,
         lazy_counter_that_a_hook_reads,
         generator_with_a_counter,
+        constants_for_their_own_hooks,
         true_cache_in_leaves,
     ],
 )
