@@ -48,7 +48,9 @@ def computations(script: Script) -> Doings:
         if is_effect or any(not role.pure or role in used for role in line.results):
             used.update(line.inputs)
             plain = (each for each in _arguments(line) if isinstance(each, _PLAIN))
-            described[line] = line.site[1:], list(map(_comparable, plain))
+            # An alike call's children have other paths.
+            name = line.site[2].removeprefix(line.site[0])
+            described[line] = line.site[1], name, list(map(_comparable, plain))
     return doings(script, described.get)
 
 

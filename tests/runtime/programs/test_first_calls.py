@@ -230,17 +230,27 @@ def test_right_on_ranks(case, ranks):
     ranks.run(2, matches, case, 2, 2)
 
 
+def checkpointed(self, x):
+    for block in self.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
 def flag_under_checkpoint():
     def factor(block):
         gain, block.gain = block.gain, 1.0
         return torch.tensor(gain)
 
-    def run(self, x):
-        for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False)
-        return x
+    return scaled(factor, run=checkpointed)
 
-    return scaled(factor, run=run)
+
+def test_a_cache_under_checkpoint_can_be_cut():
+    def block(self, x, result):
+        if not hasattr(self, "gain"):
+            self.gain = x.shape[1] ** -0.5
+        return result * self.gain
+
+    matches(lambda: Case(net(checkpointed, block), lowerings=4), 2, steps=2)
 
 
 def test_a_first_call_under_checkpoint_stays_whole():
