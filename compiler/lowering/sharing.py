@@ -94,6 +94,8 @@ class Sharing:
             once = [each for each in writer.call.changes if (each.holder, each.key) not in self._again]
             # The graph follows tensors, and a number beside them tells for which size they are.
             for change in () if any(map(fills_tensors, once)) else filter(can_be_forgotten, once):
+                if self._journal.is_librarys(change):
+                    continue
                 # Every rank runs the model's own forward.
                 others = (
                     [] if writer is self._calls[0] else [each for each in self._calls if each is not writer]
@@ -160,7 +162,11 @@ class Sharing:
         is_once = (change.holder, change.key) not in self._again and not (
             counts and _replaces_something(change)
         )
-        if is_once and not follows_values and change.place not in self._published:
+        # A library fills in an attribute at the first use, as torch does for an operator.
+        is_lazy = (
+            type(change.key) is str and change.key not in change.old and self._journal.is_librarys(change)
+        )
+        if is_once and (is_lazy or not follows_values) and change.place not in self._published:
             if not self._is_handed_on(writer, change):
                 return
             if holds_fakes(change) and not writer.is_in_leaf:

@@ -207,6 +207,15 @@ class Journal(Walk):
     def is_buffer(self, change: Change) -> bool:
         return self.is_buffers(change.holder)
 
+    def is_librarys(self, change: Change) -> bool:
+        """Whether it is in or behind an attribute of a library's object that the user's code never names."""
+        for holder in self._of_libraries.values():
+            if holder is change.holder:
+                return change.key not in self.named
+            if names := {name for name, each in holder.value.items() if each is change.holder.value}:
+                return names.isdisjoint(self.named)
+        return False
+
     def place_of(self, change: Change) -> tuple[int, Any]:
         """The same in lowering and afterwards, though the fake model has tables of its own."""
         return id(self.owners.get(id(change.holder.value), change.holder.value)), change.key

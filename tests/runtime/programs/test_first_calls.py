@@ -2,6 +2,7 @@
 
 import functools
 import random
+import uuid
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -188,6 +189,14 @@ def constants_for_their_own_hooks():
     )
 
 
+def operator_in_leaves():
+    @torch.library.custom_op(f"stagecut_tests::sign_{uuid.uuid4().hex}", mutates_args=())
+    def sign(x: torch.Tensor) -> torch.Tensor:
+        return x.sign()
+
+    return Case(net(block=lambda self, x, result: result * sign(x.detach()) if x.isfinite().all() else x))
+
+
 def true_cache_in_leaves():
     """A cut could not part blocks that cannot be opened, if they shared state."""
     slopes = {}
@@ -223,6 +232,7 @@ def true_cache_in_leaves():
         lazy_counter_that_a_hook_reads,
         generator_with_a_counter,
         constants_for_their_own_hooks,
+        operator_in_leaves,
         true_cache_in_leaves,
     ],
 )
