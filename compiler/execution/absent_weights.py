@@ -1,7 +1,4 @@
-"""Stops a branch that lowering did not take from using a weight or a gradient that this rank lacks.
-
-torch would not always object: a product with a meta tensor returns memory that nothing has filled.
-"""
+"""Stops a branch that lowering did not take from using a weight that ZeRO-3 has not gathered for it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,33 +46,13 @@ def reaches_other_weights(line: Any, script: Any) -> bool:
 
 def with_present_weights(model: nn.Module, line: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     message = (
-        f"{line.site[2]} has begun to read {{}}, which this rank does not have ({line.call.source}). Compute "
-        "that term from the start, with a factor of zero."
+        f"{line.site[2]} has begun to read {{}}, which ZeRO-3 does not gather for it ({line.call.source}). "
+        "Compute that term from the start, with a factor of zero."
     )
     with _Refusing(model, _is_absent, message):
         return callee(*args, **kwargs)
 
 
-class _NoGradients(TorchFunctionMode):
-    def __init__(self, line: Any) -> None:
-        super().__init__()
-        self._line = line
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is torch.Tensor.grad and isinstance(args[0], nn.Parameter):
-            raise StagecutError(
-                f"{self._line.site[2]} has begun to read a weight's gradient "
-                f"({self._line.call.where({'grad'})}), which a stage fills in another order than the plain "
-                "model. Read it in the training loop."
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def without_gradients(line: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _NoGradients(line):
-        return callee(*args, **kwargs)
-
-
 def _is_absent(weight: nn.Parameter) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
-    return weight.is_meta or (is_plain and not has_values(weight))
+    return is_plain and not has_values(weight)

@@ -65,7 +65,10 @@ class Interpreter:
         copies: Collection[fx.Node] = (),
     ) -> None:
         changing = frozenset(name for node in nodes for name in info(node).effects.state)
-        binder = _Binder(environment, context, {*inputs, *nodes}, set(outputs), weights, changing=changing)
+        gathers = bool(weights and weights[0].gathers)
+        binder = _Binder(
+            environment, context, {*inputs, *nodes}, set(outputs), weights, changing=changing, gathers=gathers
+        )
         early = [node for node in nodes if node in invariant]
         late = [node for node in nodes if node not in invariant]
         self._first = binder.generate([], early, early)
@@ -131,6 +134,8 @@ class _Binder:
     nested: bool = False
     #: The state that the piece writes to.
     changing: frozenset[str] = frozenset()
+    #: Whether a weight is whole only for the length of its unit's call.
+    gathers: bool = False
 
     def generate(
         self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
@@ -148,8 +153,8 @@ class _Binder:
         inputs = body.find_nodes(op="placeholder")
         nodes = [each for each in body.nodes if each in needed and each.op != "placeholder"]
         context = replace(info(node).context, recompute=recompute or self.context.recompute)
-        binder = _Binder(
-            self.environment, context, {*inputs, *nodes}, set(outputs), nested=True, changing=self.changing
+        binder = replace(
+            self, context=context, present={*inputs, *nodes}, exported=set(outputs), weights=None, nested=True
         )
         return binder.generate(inputs, nodes, outputs if call.flat else outputs[0])
 
@@ -165,8 +170,9 @@ class _Binder:
             function = overridden(self.body(node, recompute), node, self.environment)
             arguments = (tensor_inputs(node), {})
         elif call:
-            function = call_leaf(self.environment, node, used_items(node, self.present), self.nested)
-            if call.line and call.line.target == LOSS and self.weights and self.weights[0].gathers:
+            items = used_items(node, self.present)
+            function = call_leaf(self.environment, node, items, self.nested, self.gathers)
+            if call.line and call.line.target == LOSS and self.weights and self.gathers:
                 function = functools.partial(without_weights, model, function)
         else:
             function, arguments = self._operation(node)

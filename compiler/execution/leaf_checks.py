@@ -49,13 +49,7 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         and not specs(each)[0].requires_grad
         and place not in info(node).effects.writes
     ]
-    # A hook on one of these would see only a part of its gradient.
-    parted = [
-        place
-        for place, each in enumerate(tensor_inputs(node))
-        if place not in info(node).effects.hooks and info(each).piece != info(node).piece
-        if len({info(user).piece for user in each.users}) > 1
-    ]
+    parted = parted_arguments(node)
     by_value = line.call.guesses and "data" in line.call.all_names
     # Anything else that it returns has made its caller a leaf, or is rehearsed.
     compares_values = bool(line.call.opaque)
@@ -109,6 +103,16 @@ def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) ->
         )
 
     return run
+
+
+def parted_arguments(node: fx.Node) -> list[int]:
+    """The places of those on which a hook would see only a part of the gradient."""
+    return [
+        place
+        for place, each in enumerate(tensor_inputs(node))
+        if place not in info(node).effects.hooks and info(each).piece != info(node).piece
+        if len({info(user).piece for user in each.users}) > 1
+    ]
 
 
 def handing_back_the_same(line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:

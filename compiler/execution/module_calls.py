@@ -12,30 +12,35 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.absent_weights import (
     reaches_other_weights,
     with_present_weights,
-    without_gradients,
 )
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
     handing_back_the_same,
     in_the_same_memory,
     leaving_the_same,
+    parted_arguments,
     sharing_no_memory,
     telling_nothing_new,
     with_the_same_twins,
 )
+from stagecut.compiler.execution.partial_gradients import USES_GRADIENTS, without_partial_gradients
 from stagecut.compiler.execution.uncounted_writes import may_write_uncounted, noting_writes
 from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
 
 _ASK_FOR_SIZE = {"shape", "size", "numel", "len"}
 
 
-def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: bool) -> Callable[..., Any]:
+def call_leaf(
+    environment: Environment, node: fx.Node, items: set[int], nested: bool, gathers: bool
+) -> Callable[..., Any]:
     """`items` are the parts of a flat result that someone uses; other side values come back as None.
 
-    If `nested`, the node is in the body of another call.
+    If `nested`, the node is in the body of another call. If ZeRO-3 `gathers`, only its own weights are whole.
     """
     model, call, expected = environment.model, info(node).call, specs(node)
     assert call is not None
@@ -65,15 +70,13 @@ def call_leaf(environment: Environment, node: fx.Node, items: set[int], nested: 
         if places := line.call.places.read_by(outside, used):
             callee = leaving_the_same(line, places, model.get_submodule(line.target), callee)
     unseen = line or (call.line if call.opaque else None)
-    if unseen and unseen.call.all_names and reaches_other_weights(unseen, call.script):
+    has_code = bool(call.line and call.line.call.all_names)
+    if unseen and has_code and gathers and reaches_other_weights(unseen, call.script):
         callee = functools.partial(with_present_weights, model, unseen, callee)
-    if (
-        call.line
-        and node.op == "call_module"
-        and "grad" in call.line.call.all_names
-        and (nested or any(info(each).piece for each in node.graph.nodes))
-    ):
-        callee = functools.partial(without_gradients, call.line, callee)
+    if call.line and has_code and (node.op == "call_module" or call.line.target == LOSS):
+        names = Reach.of_all([unseen], call.script).names if unseen else call.line.call.all_names
+        if names & USES_GRADIENTS and (nested or any(info(each).piece for each in node.graph.nodes)):
+            callee = functools.partial(without_partial_gradients, call.line, parted_arguments(node), callee)
     if call.line and "data" in call.line.call.all_names and may_write_uncounted(call.line, call.script):
         foreseen = call.script.weights.intersection(info(node).effects.state)
         callee = functools.partial(noting_writes, model, foreseen, callee)

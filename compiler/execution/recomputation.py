@@ -1,6 +1,7 @@
 """Runs a call without keeping its activations, so that nobody can tell that it runs twice."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from stagecut.compiler.graph.nodes import NodeInfo
 from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.private.modules import buffers_of, parameters_of
+from stagecut.compiler.python_state.names import catches
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
 
@@ -30,7 +32,7 @@ def recomputed(
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
     watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
     # A branch on values may change what lowering did not see it change.
-    recorded = call.script.calls_in([call.line]) if call.line else ()
+    recorded = list(call.script.calls_in([call.line])) if call.line else []
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
     names = [*effects.state, *(name for name in effects.reads if name in changing and not kind_of(name))]
@@ -49,6 +51,11 @@ def recomputed(
         if kind_of(name) and type(find()) is torch.Tensor and not find().requires_grad:
             outside[name] = find()
     modules = list(model.get_submodule(call.path).modules()) if watches else []
+    # torch ends the second run early with an error, which TorchScript or an `except` would not let through.
+    is_scripted = any(each.call.runs_kernels for each in recorded)
+    stops_early = not (is_scripted or any(catches(code) for each in recorded for code in each.call.functions))
+    if is_scripted:
+        function = functools.partial(_unoptimised, function)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors, layout = flatten((args, kwargs))
@@ -79,9 +86,15 @@ def recomputed(
                 stack.enter_context(_as_before(sites, state, generators))
                 return function(*args, **kwargs)
 
-        return checkpoint(attempt, *overwritable(tensors), use_reentrant=False)
+        return checkpoint(attempt, *overwritable(tensors), use_reentrant=False, early_stop=stops_early)
 
     return run
+
+
+def _unoptimised(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript may rewrite a function between two calls, and then saves other tensors."""
+    with torch.jit.optimized_execution(False):
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ class Likeness:
                 type(value),
                 tuple((type(each), each) for each in keys or ()),
                 tuple(dict(attributes)),
-                tuple(self._value(each, path, around | {id(value)}) for each in parts if each is not value),
+                tuple(self._value(each, path, around | {id(value)}) for each in parts),
             )
         if isinstance(value, types.MethodType) and self._paths.get(id(value.__self__)) == path:
             return value.__func__

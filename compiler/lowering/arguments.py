@@ -135,6 +135,11 @@ def leaves(layout: Any) -> list[Any]:
     return [each for item in (*layout.items, *dict(layout.attributes).values()) for each in leaves(item)]
 
 
+def examples(layout: Any) -> list[Any]:
+    """Its leaves, with the value that lowering saw in place of each `Given`."""
+    return [each.example if isinstance(each, Given) else each for each in leaves(layout)]
+
+
 def captured_by(hook: Any) -> list[torch.Tensor]:
     """The tensors that a function holds."""
     parts = [hook, getattr(hook, "__defaults__", None), getattr(hook, "__kwdefaults__", None)]

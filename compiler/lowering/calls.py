@@ -19,7 +19,7 @@ from stagecut.compiler.graph.nodes import (
     set_info,
 )
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
-from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.arguments import examples, leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
@@ -27,7 +27,7 @@ from stagecut.compiler.lowering.side_values import holds_traced_objects, survivo
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import Given, Slot, flatten, tensors_in, unflatten
+from stagecut.compiler.structure import Slot, flatten, tensors_in, unflatten
 
 _SHARES = "it shares state with a call that cannot be opened: "
 
@@ -323,8 +323,7 @@ def holds_numbers(layout: Any) -> bool:
 
 def holds_values(layout: Any, arguments: Any) -> bool:
     """Whether it has anything but tensors, None, and objects that are among the arguments."""
-    given = (each.example if isinstance(each, Given) else each for each in leaves(arguments))
-    known = {id(None), *(id(each) for each in given if not isinstance(each, int | float | str))}
+    known = {id(None), *(id(each) for each in examples(arguments) if not isinstance(each, int | float | str))}
     return any(type(each) is not Slot and id(each) not in known for each in leaves(layout))
 
 

@@ -27,6 +27,8 @@ def learn_from_feedback(script: Script, lessons: Lessons) -> None:
     writers: list[tuple[Line | None, Reach]] = [(None, Reach.of_backward(script.in_backward, script))]
     writers += [(line, reach(line)) for line in own if readers and line.is_in_leaf and not line.call.original]
     for writer, writing in writers:
+        if writer and script.may_branch(writer):
+            _learn_from_patches(writer, writing, script, lessons)
         seen = script.written if writer else set()
         evident = (writing.may_change() if writer else writing.changes()) - seen
         for reader in readers:
@@ -44,3 +46,11 @@ def learn_from_feedback(script: Script, lessons: Lessons) -> None:
                         f"it reads {name}, which {author} ({reader.call.where({name})})", IN_THE_LOOP
                     )
                     lessons.whole.setdefault("", reason)
+
+
+def _learn_from_patches(writer: Line, writing: Reach, script: Script, lessons: Lessons) -> None:
+    """No journal shows that a module has another `forward`, since lowering sets that itself."""
+    own = set(script.modules[writer.path].modules()) if writer.kind == "module" else set()
+    if ASSIGNS + "forward" in writing.names and not writing.modules() <= own:
+        cause = f"{writer.site[2]} may replace another module's forward ({writing.where({'forward'})})"
+        lessons.whole.setdefault("", Reason.of(cause, "Do that in the training loop."))

@@ -157,7 +157,7 @@ def hooks_cued(script: Script, path: str, cue: Callable[..., None]) -> Iterator[
                 hooks[key] = hook
 
 
-def may_steer(module: nn.Module, hook: Any, table: Any) -> bool:
+def may_interfere(module: nn.Module, hook: Any, table: Any) -> bool:
     """Whether a hook in this table of the module may do more than look at the forward pass."""
     function = _function_of(hook)
     if function is None or not (table is forward_hooks(module) or table is forward_pre_hooks(module)):

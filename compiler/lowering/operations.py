@@ -74,7 +74,7 @@ _SAME_IN_A_DUMMY = {
 }  # fmt: skip
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 _PACKED = (*_PACKING, "lstm", "gru", "rnn_tanh", "rnn_relu")
-_CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "detach_"}
+_CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "retain_grad", "detach_"}
 _CALLS_PYTHON = ("apply_", "map_", "map2_")
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 
@@ -122,6 +122,8 @@ class OperationRecorder(TorchFunctionMode):
                 scribe.calling_operator(*python_behind(func))
             if is_inner:
                 scribe.script.lines.pop()
+                if scribe.current:
+                    scribe.current.call.runs_kernels = True
             if not is_inner and any(type(each) is not FakeTensor for each in inputs):
                 inputs = list(map(trace.safe, inputs))
                 args, kwargs = unflatten(layout, inputs)
@@ -256,9 +258,10 @@ class OperationRecorder(TorchFunctionMode):
         switched = line.inputs[0].name if name == "requires_grad_" else None
         if switched and trained != [inputs[0].requires_grad]:
             trace.scribe.lessons.switched.add(switched)
+            trace.tracked(inputs[0]).may_not_train |= any(each.guesses for each in trace.frames())
         if name in _CHANGES_AUTOGRAD and (not switched or switched in trace.scribe.lessons.switched):
             observed.written.add(storage_id(inputs[0]))
-        if func is add_hook:
+        if name in ("add_hook", "retain_grad"):
             observed.written.add(~storage_id(inputs[0]))
         results = tensors_in(result)
         if isinstance(result, FakeTensor) and any(isinstance(each, np.ndarray) for each in leaves(layout)):
@@ -294,7 +297,8 @@ class OperationRecorder(TorchFunctionMode):
             effects,
             random=observed.random,
             unread=unread,
-            kept=acts,
+            # The code may make a call only to see whether it fails.
+            kept=acts or target is not func,
             state=(*effects.state, *generators, *self._variables),
             saves_state=any(each.requires_grad for each in results)
             and not effects.state

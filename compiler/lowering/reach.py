@@ -12,7 +12,7 @@ from torch import nn
 
 from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.state_names import outside_name
-from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.arguments import examples
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
@@ -28,7 +28,6 @@ from stagecut.compiler.python_state.names import (
     where_used,
 )
 from stagecut.compiler.python_state.walk import CONTAINERS
-from stagecut.compiler.structure import Given
 
 _HOOKS_OWN = "what a hook adds to"
 
@@ -84,14 +83,15 @@ class Reach:
         functions = {
             code: space for each in recorded if each.call for code, space in each.call.functions.items()
         }
-        values = [each for line in calls for each in (line.call.callee, *leaves(line.arguments))]
-        roots = [each.example if isinstance(each, Given) else each for each in values]
+        roots = [each for line in calls for each in (line.call.callee, *examples(line.arguments))]
         hooks = {getattr(each.function, "__code__", None) for each in script.in_backward}
         return cls(script, functions.items(), roots if functions else [], hooks)
 
     def _note_built_in(self, hook: Any) -> None:
         """A hook such as `log.append` or `partial(setattr, module, "grad")` has no bytecode to tell by."""
-        if isinstance(hook, types.BuiltinMethodType) and isinstance(hook.__self__, CONTAINERS):
+        if isinstance(hook, types.BuiltinMethodType) and isinstance(
+            hook.__self__, (*CONTAINERS, torch.Tensor)
+        ):
             name, subject = _HOOKS_OWN, hook.__self__
         elif isinstance(hook, functools.partial) and [type(each) for each in hook.args[1:]] == [str]:
             if isinstance(hook.func, types.FunctionType) and self._script.authors.is_own(
@@ -146,7 +146,7 @@ class Reach:
 
     def tensors(self) -> Iterator[tuple[str, str, Callable[[], Any]]]:
         """The lasting tensors that it names: the graph's name for each, the user's, and a getter."""
-        others, owners = dict(self._journal.tensors), set(self._journal.owners.values())
+        others, owners = dict(self._journal.tensors), self.modules()
         for path, module in self._script.modules.items() if owners else ():
             for table in (buffers_of(module), vars(module)) if module in owners else ():
                 for name in table.keys() & self.names:
@@ -156,10 +156,14 @@ class Reach:
         for tensor, name in others.values():
             yield outside_name(tensor), name, functools.partial(operator.getitem, (tensor,), 0)
 
-    def weights(self) -> Iterator[torch.Tensor]:
+    def modules(self) -> set[nn.Module]:
+        return set(self._journal.owners.values())
+
+    def weights(self, recurse: bool = False) -> Iterator[torch.Tensor]:
+        """With `recurse`, also those that only a module's own methods lead to, as `zero_grad` does."""
         yield from (each for each, _ in self._journal.tensors.values() if isinstance(each, nn.Parameter))
-        for module in set(self._journal.owners.values()):
-            yield from module.parameters(recurse=False)
+        for module in self.modules():
+            yield from module.parameters(recurse)
 
     def can_tell_modules_apart(self) -> bool:
         """Whether it may act on which module or weight it has, as in `self in TAPS`, not on attributes."""

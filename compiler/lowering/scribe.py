@@ -44,6 +44,9 @@ _STORES = {*SENDS, "execute"}
 _SAYS = {"print", "debug", "info", "warning"}
 #: They would not show the output that is held back.
 _READ_BACK = {"tell", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
+#: A leaf that runs apart from the glue has none of the glue's frames above it.
+_OF_CALLERS = {"_getframe", "f_back", "stack", "getouterframes", "walk_stack"}
+_VARIABLES = {"f_locals", "getargvalues"}
 
 
 class Tracing(Protocol):
@@ -120,6 +123,10 @@ class Scribe:
         if may_compare_results(frame.f_code):
             self.lessons.comparing.add(line.path)
         self._note_class_tests(frame)
+        names = frame.f_code.co_names
+        if not _OF_CALLERS.isdisjoint(names) and not _VARIABLES.isdisjoint(names):
+            cause = f"code in it reads its callers' variables ({line.call.where(_VARIABLES)})"
+            self.lessons.whole.setdefault("", Reason.of(cause, "Pass those values as arguments."))
 
     def _note_class_tests(self, frame: types.FrameType) -> None:
         """As it begins and as it ends, since the variable may have a tensor at only one of the two."""

@@ -204,6 +204,8 @@ class CallFacts:
     shows_tensor: bool = False
     #: The hooks and custom functions that it leaves for the backward pass.
     in_backward: list[BackwardCode] = field(default_factory=list)
+    #: It runs kernels that no torch function stands for, as TorchScript does.
+    runs_kernels: bool = False
     #: It calls torch's `checkpoint`, so some of its code runs again in the backward pass.
     checkpoints: bool = False
     #: If it may take another branch, the lasting objects that its arguments lead to, by id.

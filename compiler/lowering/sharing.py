@@ -4,29 +4,22 @@ A call that runs itself does so on one rank, in the middle of a step. Rehearsed 
 before the step. So if one call reads what another writes, both must be rehearsed.
 """
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from stagecut.compiler.errors import Reason, fix_for
-from stagecut.compiler.lowering.arguments import leaves, same_value
+from stagecut.compiler.lowering.arguments import examples, same_value
+from stagecut.compiler.lowering.caches import RunWithout, published
 from stagecut.compiler.lowering.calls import holds_values
-from stagecut.compiler.lowering.doings import (
-    can_be_forgotten,
-    computations,
-    computing_otherwise,
-    differing,
-    doings,
-    fills_tensors,
-    is_filled_otherwise,
-)
-from stagecut.compiler.lowering.hooks import may_steer
+from stagecut.compiler.lowering.doings import differing, numbered
+from stagecut.compiler.lowering.hooks import may_interfere
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.readers import Readers
 from stagecut.compiler.lowering.scribe import holds_fakes, is_state
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.model.objective import LOSS
@@ -36,7 +29,6 @@ from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS
-from stagecut.compiler.structure import Given
 
 _CAPTURE = "Hand the value to the hook or function as an argument, or in a local variable."
 
@@ -52,23 +44,25 @@ class Sharing:
     ) -> None:
         """`created` are the objects that the first run made. Only the second shows what changes them."""
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
-        self._created, self._steady, self._firsts = created, computations(second), doings(first)
-        for key in self._firsts.keys() & self._steady.keys() if created else ():
-            changes = self._steady[key][0].call.changes
-            self._firsts[key][0].call.changes += [each for each in changes if each.holder in created]
+        self._created, self._second, seconds = created, second, numbered(second)
+        for key, line in numbered(first).items() if created else ():
+            changes = seconds[key].call.changes if key in seconds else ()
+            line.call.changes += [each for each in changes if each.holder in created]
         #: The places that only the first run changed, and that are no caches.
         self._published: set[Any] = set()
         self._calls, self.differing = first.calls(), differing(first, second)
         later = [each for line in second.calls() for each in line.call.changes]
-        self._second = second.calls()
         self._again = {(each.holder, each.key) for each in later}
         first.written |= {name for each in later for name in each.names}
-        self._reach = functools.cache(lambda line: Reach.of(line, first))
+        self._readers = Readers(first, journal)
         self._backward = Reach.of_backward(first.in_backward, first)
-        self._left_by = functools.cache(lambda line: Reach.of_backward(line.call.in_backward, first))
 
-    def learn(self, run_without: Callable[[list[Change]], Script | None]) -> None:
-        self._find_published(run_without)
+    def learn(self, run_without: RunWithout) -> None:
+        once = {
+            line: [each for each in line.call.changes if (each.holder, each.key) not in self._again]
+            for line in self._calls
+        }
+        self._published = published(self._script, self._second, once, self._readers, run_without)
         for writer in self._calls:
             for change in {(each.holder, each.key): each for each in writer.call.changes}.values():
                 self._script.written |= change.names
@@ -78,7 +72,7 @@ class Sharing:
                     self._keep_whole(
                         writer, writer, change.names, "its cache forgets results that differ each time"
                     )
-        checkpointed = {line: line.call.checkpointed for line in self._second}
+        checkpointed = {line: line.call.checkpointed for line in self._second.calls()}
         for line in self._calls:
             checkpointed[line] = [each for each in line.call.checkpointed if each.place in self._published]
         for line, changes in checkpointed.items():
@@ -86,41 +80,6 @@ class Sharing:
                 name = min(again.names, default="an object")
                 cause = f"checkpoint changes {name} a second time"
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
-
-    def _find_published(self, run_without: Callable[[list[Change]], Script | None]) -> None:
-        twice = {each.place for line in self._calls for each in line.call.checkpointed}
-        readers, suspects = {}, []
-        for writer in self._calls:
-            once = [each for each in writer.call.changes if (each.holder, each.key) not in self._again]
-            # The graph follows tensors, and a number beside them tells for which size they are.
-            for change in () if any(map(fills_tensors, once)) else filter(can_be_forgotten, once):
-                if self._journal.is_librarys(change):
-                    continue
-                # Every rank runs the model's own forward.
-                others = (
-                    [] if writer is self._calls[0] else [each for each in self._calls if each is not writer]
-                )
-                found = [each for each in others if self._may_read(each, change)]
-                if any(self._reads_in_backward(each, change) for each in others if not writer.holds(each)):
-                    self._published.add(change.place)
-                elif found or change.place in twice:
-                    readers[change.place] = found
-                    suspects.append(change)
-        if not suspects:
-            return
-        third = run_without(suspects)
-        # A call that the first run lacks shared an alike one's recording there.
-        unsure = [self._firsts.get(key, (line,))[0] for key, line in computing_otherwise(third, self._steady)]
-        for change in suspects:
-            is_read = any(self._reach(each).depends_on(change.names) for each in readers[change.place])
-            is_other = third is None or (is_read and is_filled_otherwise(third, change))
-            if is_other or any(self._may_read(each, change) for each in unsure):
-                self._published.add(change.place)
-
-    def _reads_in_backward(self, line: Line, change: Change) -> bool:
-        if change.is_log or not line.call.in_backward:
-            return False
-        return self._left_by(line).sees(change) and self._left_by(line).depends_on(change.names)
 
     def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
         """Whether it may lose entries, which nothing can put back, that would not come out the same again."""
@@ -151,6 +110,8 @@ class Sharing:
         for line in self._calls:
             if line is not writer and writer.holds(line) and self._is_steered(line, change):
                 _rehearse(line, writer, lessons)
+        if writer.is_in_leaf and (module := self._journal.configured(change)) is not None:
+            self._keep_with_calls_of(module, writer, change.names, name)
         # Made-up values are the same in both runs, and real ones are not.
         follows_values = any(each.call.guesses for each in writer.outward()) and not holds_fakes(change)
         # Whether something else takes the place of None, the audit of the step sees.
@@ -202,8 +163,16 @@ class Sharing:
         ):
             _rehearse(writer, writer.parent, lessons)
         for reader in self._calls:
-            if reader is not writer and self._may_read(reader, change):
+            if reader is not writer and self._readers.may_read(reader, change):
                 self._pair(writer, reader, change, name)
+
+    def _keep_with_calls_of(self, module: nn.Module, writer: Line, names: set[str], name: str) -> None:
+        """Their recordings have the setting that a leaf left in lowering, whatever it does in a step."""
+        members = set(module.children()) if isinstance(module, nn.ModuleList | nn.ModuleDict) else set()
+        for line in self._calls:
+            if line.kind == "module" and not line.holds(writer) and line.call.callee in {module, *members}:
+                cause = f"code in it that needs real values sets {name} of {line.target}"
+                self._keep_whole(writer, line, names, cause, UNSHARE)
 
     def _backward_readers(self, writer: Line, change: Change) -> list[Line]:
         """The calls that must run with the writer. A hook that has a nearer one means that one's entry."""
@@ -215,7 +184,7 @@ class Sharing:
         ]
         readers = [writer]
         for line in self._calls:
-            if line.call.in_backward and self._left_by(line).sees(change):
+            if line.call.in_backward and self._readers.left_by(line).sees(change):
                 around = (each for each in line.outward() if any(map(each.holds, (writer, *others))))
                 readers += [line] * next(around, line).holds(writer)
         return readers
@@ -229,18 +198,18 @@ class Sharing:
 
     def _may_begin_to_talk(self, line: Line) -> bool:
         """Whether its own state may take it into a branch that changes what other calls name."""
-        unseen = self._reach(line).may_change() - self._script.written
+        unseen = self._readers.reach(line).may_change() - self._script.written
         return any(each.call.names & unseen for each in self._calls if each.holds(line) and each is not line)
 
     def _learn_of_tensors(self, writer: Line, change: Change, name: str) -> None:
         """The graph carries those that are read, so what is left is code that no recording shows."""
         for line in self._calls:
             is_unseen = line.target == LOSS and (line.call.opaque or self._lessons.skips_loss)
-            if is_unseen and not line.holds(writer) and self._may_read(line, change):
+            if is_unseen and not line.holds(writer) and self._readers.may_read(line, change):
                 if not self._only_writes(line, change, True):
                     cause = f"loss= needs real values and may read its {name}"
                     self._keep_whole(writer, line, change.names, cause, "Return it from forward.")
-            elif line.target == LOSS and not line.holds(writer) and self._may_read(line, change):
+            elif line.target == LOSS and not line.holds(writer) and self._readers.may_read(line, change):
                 # Its rehearsal would end at the first value that it reads, and so miss a later term.
                 is_cut_short = any(each.guessed for each in self._script.lines[line.index : line.end])
                 if is_cut_short and not self._only_writes(line, change, True):
@@ -251,18 +220,23 @@ class Sharing:
             elif change.is_log and line.holds(writer) and line is not writer and self._clears(line, change):
                 if not _is_in_leaf(writer):
                     _rehearse(writer, line, self._lessons)
-                elif self._reach(line).only_fills(change, may_clear=True):
+                elif self._readers.reach(line).only_fills(change, may_clear=True):
                     cause = f"it clears {name}, which a leaf in it fills"
                     self._keep_whole(line, writer, change.names, cause, UNSHARE)
 
     def _may_read_unseen(self, line: Line, writer: Line, change: Change) -> bool:
         is_apart = not (line.holds(writer) or writer.holds(line))
-        if not (is_apart and self._may_read(line, change)) or self._only_writes(line, change, True):
+        if not (is_apart and self._readers.may_read(line, change)) or self._only_writes(line, change, True):
             return False
-        return self._reach(line).depends_on(change.names)
+        return self._readers.reach(line).depends_on(change.names)
 
     def _clears(self, line: Line, change: Change) -> bool:
-        later = (each for other in self._second if other.target == line.target for each in other.call.changes)
+        later = (
+            each
+            for other in self._second.calls()
+            if other.target == line.target
+            for each in other.call.changes
+        )
         return any(each.holder is change.holder and not each.is_log for each in later)
 
     def _only_writes(self, line: Line, change: Change, is_closed: bool) -> bool:
@@ -273,7 +247,9 @@ class Sharing:
             )
             return is_closed and any(map(holds_fakes, own))
         is_table = is_closed and isinstance(change.holder.value, dict)
-        return (change.is_log or is_table) and self._reach(line).only_fills(change, may_clear=is_table)
+        return (change.is_log or is_table) and self._readers.reach(line).only_fills(
+            change, may_clear=is_table
+        )
 
     def _is_steered(self, line: Line, change: Change) -> bool:
         """Whether a call may read what the code around it changes."""
@@ -286,7 +262,7 @@ class Sharing:
         owner, skeleton = self._journal.owners.get(id(change.holder.value)), self._skeleton
         below = skeleton.subtree(line.target) if line.kind == "module" else ()
         return any(skeleton.modules[each] is owner for each in below) or any(
-            self._may_read(each, change) for each in inside
+            self._readers.may_read(each, change) for each in inside
         )
 
     def _only_listens(self, change: Change) -> bool:
@@ -296,17 +272,7 @@ class Sharing:
         changes = (each for line in self._calls for each in line.call.changes if each.place == change.place)
         is_lent = self._lessons.hooks_late or any(change.key in each.old for each in changes)
         hook = change.new.get(change.key) or change.old[change.key]
-        return not (is_lent and may_steer(module, hook, change.holder.value))
-
-    def _may_read(self, line: Line, change: Change) -> bool:
-        """A call that writes to another module's attribute or container of that name means its own."""
-        if not line.call.names:
-            return False
-        places = {each.holder for each in line.call.changes if each.names & change.names}
-        if change.holder in places:
-            return True
-        is_below = id(change.holder.value) in self._journal.owners or change.key is None
-        return not (places and is_below) and self._reach(line).sees(change)
+        return not (is_lent and may_interfere(module, hook, change.holder.value))
 
     def _pair(self, writer: Line, reader: Line, change: Change, name: str) -> None:
         apart = [
@@ -378,7 +344,7 @@ def _is_in_leaf(line: Line) -> bool:
 
 
 def _has_view(line: Line, array: Any) -> bool:
-    values = (each.example if isinstance(each, Given) else each for each in leaves(line.arguments))
+    values = examples(line.arguments)
     return any(isinstance(each, np.ndarray) and np.may_share_memory(each, array) for each in values)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stagecut.compiler.private.modules import BUFFERS, buffers_of
+from stagecut.compiler.private.modules import BUFFERS, buffers_of, children_of
 from stagecut.compiler.python_state import contents, holders
 from stagecut.compiler.python_state.ages import begin_run, is_old
 from stagecut.compiler.python_state.authors import Authors, package_of
@@ -223,6 +223,18 @@ class Journal(Walk):
     def hooked(self, change: Change) -> nn.Module | None:
         """The module whose hooks it changes, if any."""
         return self.owners.get(id(change.holder.value)) if isinstance(change.key, int) else None
+
+    def configured(self, change: Change) -> nn.Module | None:
+        """The module whose child, or whose setting that no code of the user's need name, it changes."""
+        table = change.holder.value
+        parent = next((each for each in self.owners.values() if children_of(each) is table), None)
+        if parent is not None:
+            return parent
+        owner = self.owners.get(id(table))
+        if owner is None or table is not vars(owner) or change.key not in change.old:
+            return None
+        is_librarys = not self._authors.is_own(type(owner).forward.__module__)
+        return owner if is_librarys or change.key == "training" else None
 
     def watch_gains(self, changes: Iterable[Change]) -> set[Holder]:
         """Watches the objects that these have put in reach, and returns the holders that are new."""

@@ -271,13 +271,17 @@ def _variables(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
+def catches(code: CodeType) -> bool:
+    """Whether it has an `except` or a `suppress`."""
+    kinds = [each.opname for each in _steps(code)]
+    has_except = "CHECK_EXC_MATCH" in kinds or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(kinds)
+    return has_except or "suppress" in code.co_names
+
+
 def is_in_try(frame: FrameType) -> bool:
-    """Whether an `except` or a `suppress` of the function may catch what it is calling."""
-    kinds = [each.opname for each in _steps(frame.f_code)]
-    catches = "CHECK_EXC_MATCH" in kinds or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(kinds)
-    catches = catches or "suppress" in frame.f_code.co_names
+    """Whether one of those may catch what the function is calling."""
     covered = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
-    return catches and any(each.start <= frame.f_lasti < each.end for each in covered)
+    return catches(frame.f_code) and any(each.start <= frame.f_lasti < each.end for each in covered)
 
 
 def truth_that_passes(frame: FrameType) -> bool | None:

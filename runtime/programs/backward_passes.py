@@ -15,9 +15,9 @@ from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.dispatch import python_behind
+from stagecut.compiler.private.dispatch import FakeTensor, python_behind
 from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
-from stagecut.compiler.python_state.names import ASSIGNS, names_changed
+from stagecut.compiler.python_state.names import ASSIGNS, acts, names_changed
 from stagecut.runtime.programs.leftovers import Kept
 
 #: A write through these leaves a tensor's version as it is.
@@ -106,6 +106,27 @@ class BackwardPasses:
         found = {name: script.finder(name) for name in written if self._zero < 3 or name not in self.users}
         tensors = {name: find for name, find in found.items() if find}
         return Kept(readers, tensors, checkpoints) if readers or tensors else None
+
+    def names_of(self, weights: Iterable[Any]) -> set[str]:
+        """Of those that some piece uses."""
+        wanted = set(map(id, weights))
+        found = zip(self.users, self._places, strict=True)
+        return {name for name, (table, key) in found if id(table.get(key)) in wanted}
+
+    def foreign_weights(self, piece: int, reach: Reach, recurse: bool = False) -> set[str]:
+        """Those of other pieces that the code can get at."""
+        weights = list(reach.weights(recurse)) if reach.has_code else []
+        # A closure from lowering has the fake model's, and that of a step may have any.
+        is_any = recurse and any(isinstance(each, FakeTensor) for each in weights)
+        names = self.users if is_any else self.names_of(weights)
+        return {name for name in names if piece not in self.users[name]}
+
+    def steppable_weights(self, piece: int, reach: Reach) -> set[str]:
+        """Those that the code of its backward pass may write to, as an optimizer in a hook does."""
+        if not ("step" in reach.names or any(map(acts, reach.functions))):
+            return set()
+        hooked = {name for name in self._hooks or () if piece in self.users[name]}
+        return hooked | self.names_of(reach.weights())
 
     def writable_weights(self, piece: Piece, through_data: bool = False) -> Iterator[str]:
         """Those of the user's leaves with branches that lowering did not take."""

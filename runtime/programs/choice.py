@@ -18,7 +18,7 @@ from stagecut.runtime.batches import Microbatch, digest
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.leftovers import Leftovers
-from stagecut.runtime.programs.party import runs_in_turns
+from stagecut.runtime.programs.party import Party, runs_in_turns
 from stagecut.runtime.programs.recounts import Recount, require_right_weights
 from stagecut.runtime.programs.state_uses import contested, require_one_place
 from stagecut.runtime.programs.unseen_draws import DrawWatch
@@ -108,13 +108,14 @@ class Choice:
             functools.partial(runs_in_turns, steps),
         )
 
-        watches = list(filter(None, (check.parties.around_backward for check in checks)))
+        watches = list(filter(None, (check.parties.around for check in checks)))
 
         @contextlib.contextmanager
         def watched(action: Action) -> Iterator[None]:
             with leftovers.around(action), draws.around(action), contextlib.ExitStack() as stack:
-                for each in watches if action.kind is not Kind.FORWARD else ():
-                    stack.enter_context(each.get(action.piece, contextlib.nullcontext)())
+                party = Party(action.piece, action.kind is not Kind.FORWARD)
+                for around in (each for program in watches for each in program.get(party, ())):
+                    stack.enter_context(around())
                 yield
 
         try:

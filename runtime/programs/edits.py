@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from itertools import chain, compress, repeat
 from typing import Any
 
+import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
@@ -24,6 +25,7 @@ from stagecut.compiler.private.tensors import HOOKS_OF
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
 _HOOKS = operator.itemgetter(*HOOK_TABLES)
 _SHAPE = operator.attrgetter("shape")
+_DTYPE = operator.attrgetter("dtype")
 _TRAINING = operator.itemgetter("training")
 
 
@@ -40,6 +42,7 @@ class Edits:
         self._kinds = list(dict.fromkeys(type(each) for each in self._modules))
         self._weights = list(self._skeleton.model.parameters())
         self._ids, self._shapes = self._identities(), list(map(_SHAPE, self._weights))
+        self._dtypes = list(map(_DTYPE, self._weights))
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
 
@@ -71,6 +74,12 @@ class Edits:
         if list(map(_SHAPE, self._weights)) != self._shapes:
             named = zip(self._skeleton.model.named_parameters(), self._shapes, strict=False)
             _refuse(next((name for (name, each), old in named if each.shape != old), "A weight"), "resized")
+        if (dtypes := list(map(_DTYPE, self._weights))) != self._dtypes:
+            for (name, each), old in zip(self._skeleton.model.named_parameters(), self._dtypes, strict=False):
+                # Under bf16 a frozen weight gets its fp32 master when it begins to train.
+                if each.dtype != old and (old, each.dtype) != (torch.bfloat16, torch.float32):
+                    _refuse(name, f"converted to {each.dtype}")
+            self._dtypes = dtypes
         if self._identities() == self._ids:
             return False
         for path, before in self._before.items():

@@ -4,6 +4,7 @@ What one party changes, another must not depend on. Lowering has made sure of th
 took. This finds the others, by what a step really changed.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttri
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
+from stagecut.runtime.programs.fences import fenced
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
 from stagecut.runtime.programs.passing_changes import Around, PassingChanges
@@ -88,7 +90,8 @@ class Parties:
         self._before: dict[Holder, Any] = {}
         self._by_key: dict[Any, Holder] = {}
         self.passing = PassingChanges()
-        self.around_backward: dict[int, Around] = {}
+        #: What goes around each party's code.
+        self.around: dict[Party, list[Around]] = {}
         self.kept_for_backward: dict[int, Kept] = {}
         #: The names in code that may write to a tensor and leave its version as it is.
         self.written_unseen: set[str] = set()
@@ -180,6 +183,8 @@ class Parties:
         names = {name.rpartition(".")[2] for name in _names_of(change)} or _ADDS_HOOK
         lines = [self._reaches[each].where(names) for each in sorted(parties - {EARLY})]
         where = next(filter(None, lines), "") or where_used(dict(self._script.functions), names)
+        hooks = (code for each in parties if each.is_backward for code in self._reaches[each].functions)
+        where = where or next((f"{code.co_filename}:{code.co_firstlineno}" for code in hooks), None)
         other = "the code between blocks" if EARLY in parties else "code of another stage or pass"
         raise StagecutError(
             f"The step changed {min(change.names, default=_HOOKS)} in code that lowering did not see run "
@@ -238,11 +243,19 @@ class Parties:
         for line in self._by_themselves:
             if line.call.all_names and script.may_branch(line):
                 line.call.around = self.passing.watch(line, Reach.of_all([line], script), matters)
-        self.around_backward = {
-            party.piece: around
-            for party, reach in self._reaches.items()
-            if party.is_backward and (around := self.passing.watch(party, reach, matters))
-        }
+        self.around = defaultdict(list, {party: [fence] for party, fence in self._fences()})
+        for party, reach in self._reaches.items():
+            if party.is_backward and (around := self.passing.watch(party, reach, matters)):
+                self.around[party].append(around)
+
+    def _fences(self) -> Iterator[tuple[Party, Around]]:
+        for piece in self._pieces:
+            foreign: frozenset[str] = frozenset()
+            # Forward code may leave any part of itself for the backward pass.
+            for party in (Party(piece.index), Party(piece.index, True)):
+                foreign |= self._backward.foreign_weights(piece.index, self._reaches[party], recurse=True)
+                if foreign:
+                    yield party, functools.partial(fenced, self._script.modules[""], foreign)
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""
@@ -264,10 +277,10 @@ class Parties:
             for name in reached.keys() if handed and party in backward else ():
                 if name.rpartition(".")[2] in handed and Party(piece.index) in readers.get(name, ()):
                     writers[name].add(party)
-            for name in self._backward.writable_weights(piece) if self._watches_weights else ():
-                if len(users := self._backward.users[name]) > 1 and (found := self._script.finder(name)):
-                    reached[name], readers[name] = (found, name), set(map(Party, users))
-                    writers[name].add(Party(piece.index))
+        for party, name in self._weight_writers() if self._watches_weights else ():
+            if found := self._script.finder(name):
+                reached[name], readers[name] = (found, name), set(map(Party, self._backward.users[name]))
+                writers[name].add(party)
         for party, reach in (*self._guessing.items(), *((each, self._reaches[each]) for each in backward)):
             # The graph has the writes to these, but not every read.
             for name, shown, find in reach.tensors():
@@ -276,6 +289,19 @@ class Parties:
         for name in reached.keys() - self._foreseen.keys():
             by_value = any(not UNCOUNTED.isdisjoint(self._reaches[each].names) for each in writers[name])
             yield _Tensor(*reached[name], by_value), writers[name] | readers.get(name, set())
+
+    def _weight_writers(self) -> Iterator[tuple[Party, str]]:
+        """Who may write to a weight that another party reads."""
+        passes = self._backward
+        for piece in self._pieces:
+            forward, backward = Party(piece.index), Party(piece.index, True)
+            names = {name for name in passes.writable_weights(piece) if len(passes.users[name]) > 1}
+            if forward in self._guessing:
+                # A rank may have several pieces, and so another's weights.
+                names |= passes.foreign_weights(piece.index, self._guessing[forward])
+            yield from ((forward, name) for name in names)
+            steppable = passes.steppable_weights(piece.index, self._reaches[backward])
+            yield from ((backward, name) for name in steppable)
 
     def _readers(self) -> dict[str, set[Party]]:
         readers: dict[str, set[Party]] = defaultdict(set)

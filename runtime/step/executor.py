@@ -16,9 +16,11 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.execution.lockstep import each_rank
 from stagecut.compiler.execution.mirrored import mirror
+from stagecut.compiler.execution.partial_gradients import mark_as_received
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.ir.effects import effects_muted
 from stagecut.compiler.ir.reports import reporting_to
+from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.rng import forked_torch_rng
@@ -28,6 +30,7 @@ from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.programs.choice import AroundActions
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.step.call import as_tensor
+from stagecut.runtime.step.late_writes import writes_to_received_explained, writes_to_saved_explained
 from stagecut.runtime.step.metrics import StepMetrics
 from stagecut.runtime.step.steps import Goal, MicrobatchRun
 from stagecut.runtime.step.stopwatch import Mark, Phase
@@ -65,6 +68,8 @@ class Execution:
         #: Each piece's invariant values, for the shape that it saw last.
         self._prepared: dict[int, tuple[Interpreter, list[Any]]] = {}
         self._finished: Counter[int] = Counter()
+        #: The pieces that have run a forward pass before an earlier one's backward pass.
+        self._ahead: set[int] = set()
 
     def run(self, steps: Sequence[Action | Exchange], around: AroundActions) -> None:
         using_weights = (each for each in steps if isinstance(each, Action) and each.kind != Kind.WEIGHT_GRAD)
@@ -108,13 +113,14 @@ class Execution:
                 assert value is not None
                 if spec_of(node).requires_grad:
                     flight.received.setdefault(source, []).append(value.requires_grad_())
+                    mark_as_received(value)
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
         # A forward that has gradients enabled and no backward will be run again.
         is_trial = torch.is_grad_enabled() and self.goal is not Goal.TRAIN_STEP
         with (
             self.store.forward(piece.index),
-            _explaining_late_writes() if flight.received else contextlib.nullcontext(),
+            writes_to_received_explained() if flight.received else contextlib.nullcontext(),
             reporting_to(functools.partial(self.metrics.add, run.share)),
             self._without_effects(run) if is_trial or not run.share else contextlib.nullcontext(),
             contextlib.nullcontext()
@@ -124,6 +130,9 @@ class Execution:
             outputs = iter(interpreter(*inputs, prepared=self._prepared[piece.index][1]))
         for target, nodes in piece.sends.items():
             sent = [_as_compiled(next(outputs), node) for node in nodes]
+            if run.variant.check.script.functions:
+                for value, node in zip(sent, nodes, strict=True):
+                    _require_plain(value, node, run.variant.check.script, self.transport.is_local(target))
             self.transport.put(
                 Transfer(piece.index, target, action.microbatch, False), [each.detach() for each in sent]
             )
@@ -136,6 +145,8 @@ class Execution:
             flight.results = results
         if self.goal is Goal.TRAIN_STEP:
             self._in_flight[action.piece, action.microbatch] = flight
+            if (action.piece, action.microbatch - 1) in self._in_flight:
+                self._ahead.add(action.piece)
 
     def _backward(self, action: Action) -> None:
         key = (action.piece, action.microbatch)
@@ -161,6 +172,8 @@ class Execution:
             last = not split and self._finish(action.piece)
             stack.enter_context(self.store.backward(action.piece, last, split))
             stack.enter_context(run.variant.in_backward())
+            if action.piece in self._ahead:
+                stack.enter_context(writes_to_saved_explained())
             if torch.is_autocast_enabled(self.device.type):
                 stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if split:
@@ -203,21 +216,6 @@ class Execution:
             buffer.copy_(before)
 
 
-@contextlib.contextmanager
-def _explaining_late_writes() -> Iterator[None]:
-    """What a piece receives is a leaf to autograd, unless lowering saw a write to it."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not ("leaf Variable" in str(error) and "in-place" in str(error)):
-            raise
-        raise StagecutError(
-            "The model has begun to write in place to a weight, or to a tensor from before a cut. Compute a "
-            "new tensor, as with inplace=False, or write in place from the first call on.\n"
-            + "\n".join(getattr(error, "__notes__", ()))
-        ) from error
-
-
 def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
     if not (tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device, copy=copy).contiguous()
@@ -247,3 +245,14 @@ def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
             f"lowering cannot see: {fix}."
         )
     return value
+
+
+def _require_plain(value: torch.Tensor, node: fx.Node, script: Script, is_local: bool) -> None:
+    """Only its values cross a cut. On one rank it also keeps its class."""
+    tags = vars(value).keys() & script.lines[0].call.all_names
+    if tags or (script.authors.is_own(type(value).__module__) and not is_local):
+        what = f"has the attribute {min(tags)}" if tags else f"is a {type(value).__name__}"
+        raise StagecutError(
+            f"A tensor from {info(node).origin.path or 'the model'} ({info(node).origin.source}) {what}, and "
+            "only its values would cross the cut. Return plain tensors that say the same, or cut elsewhere."
+        )

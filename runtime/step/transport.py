@@ -43,6 +43,9 @@ class Transport:
         self._inbox: dict[Transfer, _Message] = {}
         self._sent: dict[Transfer, _Message] = {}
 
+    def is_local(self, piece: int) -> bool:
+        return self._ranks[piece] == self._mesh.rank
+
     def put(self, transfer: Transfer, values: Values) -> None:
         self._outbox[transfer] = values
 
