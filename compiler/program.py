@@ -232,6 +232,11 @@ class Compilation:
                 f"The model switches requires_grad of {name} in forward, but with ZeRO-3 a call has only a "
                 "copy of it. Do that between steps, or use ZeRO-2."
             )
+        for name, what in ir.lowered.script.held_weights.items() if zero.weights else ():
+            raise StagecutError(
+                f"With ZeRO-3, {name} is whole only for the length of a call, but the model {what}. Use a "
+                "`.clone()` of it, or ZeRO-2."
+            )
         for name, source in ir.lowered.script.written_weights.items():
             has_master = zero.optimizer or self.placement.layouts[name].cast == torch.bfloat16
             if zero.weights or (has_master and self.skeleton.is_trainable(name)):

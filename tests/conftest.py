@@ -51,6 +51,7 @@ SLOW = {
     "runtime/programs/test_unrecorded_work.py",
     "runtime/sharding/test_all_axes.py",
     "runtime/sharding/test_axes.py",
+    "runtime/sharding/test_users_code.py",
     "searching/test_search.py",
     "trainer/test_trainer.py",
     "trainer/test_trl.py",

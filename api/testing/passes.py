@@ -13,6 +13,7 @@ from torch import nn
 from stagecut.compiler.errors import PassError, StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.lockstep import AllRanks
+from stagecut.compiler.model.layouts import UNSHARDED
 from stagecut.compiler.model.objective import Objective, own_loss, plain_batch
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.program import Program
@@ -169,7 +170,7 @@ class _OneProcess:
     device: torch.device
     local_stages: range
     world_size = replicas = 1
-    gathers = False
+    divides = UNSHARDED
 
     def call(self, unit: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
-from stagecut.compiler.errors import printable
+from stagecut.compiler.errors import StagecutError, printable
 from stagecut.compiler.execution.absent_weights import without_weights
 from stagecut.compiler.execution.codegen import Statement, call_method, failed_nodes, generate, read_attribute
 from stagecut.compiler.execution.environment import Environment
@@ -23,7 +23,9 @@ from stagecut.compiler.graph.nodes import Context, info
 from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.graph.switches import with_switches
+from stagecut.compiler.model.layouts import UNSHARDED, Zero
 from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.dispatch import mark_as_parameter
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.python_state.timeline import Moments
 from stagecut.compiler.structure import GIVEN
@@ -32,7 +34,7 @@ from stagecut.compiler.structure import GIVEN
 class Weights(Protocol):
     """Makes a unit's parameters present for the length of a call."""
 
-    gathers: bool
+    divides: Zero
 
     def call(self, unit: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
@@ -65,9 +67,9 @@ class Interpreter:
         copies: Collection[fx.Node] = (),
     ) -> None:
         changing = frozenset(name for node in nodes for name in info(node).effects.state)
-        gathers = bool(weights and weights[0].gathers)
+        zero = weights[0].divides if weights else UNSHARDED
         binder = _Binder(
-            environment, context, {*inputs, *nodes}, set(outputs), weights, changing=changing, gathers=gathers
+            environment, context, {*inputs, *nodes}, set(outputs), weights, changing=changing, zero=zero
         )
         early = [node for node in nodes if node in invariant]
         late = [node for node in nodes if node not in invariant]
@@ -134,8 +136,7 @@ class _Binder:
     nested: bool = False
     #: The state that the piece writes to.
     changing: frozenset[str] = frozenset()
-    #: Whether a weight is whole only for the length of its unit's call.
-    gathers: bool = False
+    zero: Zero = UNSHARDED
 
     def generate(
         self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
@@ -171,8 +172,8 @@ class _Binder:
             arguments = (tensor_inputs(node), {})
         elif call:
             items = used_items(node, self.present)
-            function = call_leaf(self.environment, node, items, self.nested, self.gathers)
-            if call.line and call.line.target == LOSS and self.weights and self.gathers:
+            function = call_leaf(self.environment, node, items, self.nested, self.zero)
+            if call.line and call.line.target == LOSS and self.weights and self.zero.weights:
                 function = functools.partial(without_weights, model, function)
         else:
             function, arguments = self._operation(node)
@@ -198,7 +199,7 @@ class _Binder:
             function = _in_context(details.context, self.environment.device.type, function)
         if self.weights and (unit := unit_name(self.weights[1], node)):
             weights = self.weights[0]
-            if is_weight(node) and weights.gathers:
+            if is_weight(node) and self.zero.weights:
                 function = functools.partial(_copied, function)
             function = functools.partial(_with_weights, weights, unit, function)
         return node, function, arguments
@@ -267,7 +268,13 @@ def _in_context(context: Context, device_type: str, function: Callable[..., Any]
 def _state(path: str, holder: Any, name: str) -> Any:
     """The Python of a later microbatch may have put another tensor there already."""
     given = GIVEN.get()
-    return given[path] if path in given else getattr(holder, name)
+    value = given[path] if path in given else getattr(holder, name)
+    if value.is_meta:
+        raise StagecutError(
+            f"{path} is a meta tensor on this rank. Make it on pipe.device: a weight's own device is `meta` "
+            "on the ranks that do not have it."
+        )
+    return value
 
 
 def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -296,7 +303,11 @@ def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def _copied(read: Callable[..., torch.Tensor], /, *args: Any) -> torch.Tensor:
-    return read(*args).clone()
+    """A callee that is handed it may ask for its tags, and whether it is a parameter."""
+    clone = (weight := read(*args)).clone()
+    vars(clone).update(vars(weight))
+    mark_as_parameter(clone)
+    return clone
 
 
 def _with_weights(

@@ -9,10 +9,6 @@ import torch
 from torch import fx, nn
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.execution.absent_weights import (
-    reaches_other_weights,
-    with_present_weights,
-)
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
     handing_back_the_same,
@@ -28,6 +24,7 @@ from stagecut.compiler.execution.uncounted_writes import may_write_uncounted, no
 from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
@@ -36,11 +33,11 @@ _ASK_FOR_SIZE = {"shape", "size", "numel", "len"}
 
 
 def call_leaf(
-    environment: Environment, node: fx.Node, items: set[int], nested: bool, gathers: bool
+    environment: Environment, node: fx.Node, items: set[int], nested: bool, zero: Zero
 ) -> Callable[..., Any]:
     """`items` are the parts of a flat result that someone uses; other side values come back as None.
 
-    If `nested`, the node is in the body of another call. If ZeRO-3 `gathers`, only its own weights are whole.
+    If `nested`, the node is in the body of another call. `zero` says what is sharded.
     """
     model, call, expected = environment.model, info(node).call, specs(node)
     assert call is not None
@@ -69,14 +66,14 @@ def call_leaf(
         used = {str(each.key) for each in side_outputs if each and each.kind == "attribute"}
         if places := line.call.places.read_by(outside, used):
             callee = leaving_the_same(line, places, model.get_submodule(line.target), callee)
-    unseen = line or (call.line if call.opaque else None)
-    has_code = bool(call.line and call.line.call.all_names)
-    if unseen and has_code and gathers and reaches_other_weights(unseen, call.script):
-        callee = functools.partial(with_present_weights, model, unseen, callee)
-    if call.line and has_code and (node.op == "call_module" or call.line.target == LOSS):
-        names = Reach.of_all([unseen], call.script).names if unseen else call.line.call.all_names
-        if names & USES_GRADIENTS and (nested or any(info(each).piece for each in node.graph.nodes)):
-            callee = functools.partial(without_partial_gradients, call.line, parted_arguments(node), callee)
+    if call.line and call.line.call.all_names and (node.op == "call_module" or call.line.target == LOSS):
+        is_open = not (line or call.opaque)
+        names = call.line.call.all_names if is_open else Reach.of_all([call.line], call.script).names
+        is_cut = nested or any(info(each).piece for each in node.graph.nodes)
+        if names & USES_GRADIENTS and (is_cut or zero.optimizer):
+            callee = functools.partial(
+                without_partial_gradients, call.line, parted_arguments(node), zero.weights, callee
+            )
     if call.line and "data" in call.line.call.all_names and may_write_uncounted(call.line, call.script):
         foreseen = call.script.weights.intersection(info(node).effects.state)
         callee = functools.partial(noting_writes, model, foreseen, callee)

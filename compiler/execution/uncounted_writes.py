@@ -1,6 +1,6 @@
 """Notes the writes to weights that go through `.data`, and so leave a weight's version as it is."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from stagecut.compiler.python_state.names import acts
 _WRITTEN = "_stagecut_written"
 
 
-class _Watch(TorchFunctionMode):
+class DataWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         #: Each weight with a `.data` that was taken of it, or with None if that was assigned.
@@ -25,6 +25,12 @@ class _Watch(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.data and isinstance(args[0], nn.Parameter):
             self.taken.append((args[0], result))
         return result
+
+    def mark_written(self, foreseen: Container[int] = ()) -> None:
+        """Other than the weights with these ids."""
+        for weight, data in self.taken:
+            if (data is None or version_of(data)) and id(weight) not in foreseen:
+                vars(weight)[_WRITTEN] = True
 
 
 def may_write_uncounted(line: Any, script: Any) -> bool:
@@ -37,12 +43,10 @@ def noting_writes(
     model: nn.Module, foreseen: Collection[str], callee: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Lowering has dealt with the writes to the `foreseen` weights."""
-    with _Watch() as watch:
+    with DataWatch() as watch:
         result = callee(*args, **kwargs)
-    if written := [weight for weight, data in watch.taken if data is None or version_of(data)]:
-        known = {id(model.get_parameter(name)) for name in foreseen}
-        for weight in (each for each in written if id(each) not in known):
-            vars(weight)[_WRITTEN] = True
+    if watch.taken:
+        watch.mark_written({id(model.get_parameter(name)) for name in foreseen})
     return result
 
 

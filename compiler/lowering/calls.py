@@ -166,7 +166,15 @@ class CallRecorder:
             return result
         places = [place for place, each in enumerate(frame.inputs + frame.side_inputs) if each is tensor]
         is_handed_back = places and places[0] not in writes and (frame.opaque or not trace.keeps_identity)
-        if is_handed_back or id(tensor) in trace.fake_model.names:
+        name = trace.fake_model.names.get(id(tensor))
+        if (
+            name
+            and not places
+            and frame.parent
+            and frame.parent.origin.path in trace.scribe.lessons.comparing
+        ):
+            frame.parent.give_up(f"it compares tensors, and a call returns {name} ({frame.origin.source})")
+        if is_handed_back or name:
             # Whether a module hands back its own input may differ at run time.
             alias = tensor.view_as(tensor)
             trace.set_expression(alias, trace.expression(tensor))

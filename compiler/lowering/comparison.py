@@ -12,6 +12,7 @@ from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
+from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import LASTING, Branch, Given, Slot, flatten, parts_of
@@ -55,7 +56,7 @@ class Comparison:
         kind = type(expected)
         if kind is Slot:
             role = line.inputs[expected.index]
-            if self._tensors.get(role, self) is not value:
+            if self._tensors.get(role, self) is not (value := current(value)):
                 self._meet(line, role, value)
         elif kind is Branch:
             self._compare_parts(line, expected, value)

@@ -37,7 +37,13 @@ from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.side_places import SidePlaces, viewed
 from stagecut.compiler.lowering.side_values import held_elsewhere, side_output_finder
-from stagecut.compiler.lowering.tensor_state import GAPS, has_gaps, keep_what_it_minds, note_handles
+from stagecut.compiler.lowering.tensor_state import (
+    GAPS,
+    has_gaps,
+    keep_what_it_minds,
+    note_handles,
+    note_held_weight,
+)
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
@@ -187,6 +193,7 @@ class ModuleRecorder:
             if line.call.changes_arguments and not frame.opaque:
                 steered = steered or bool(tensors_in(leaves(layout)))
             self._note_ending(line, ending, layout)
+            self._note_held_weights(line, ending)
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
@@ -238,6 +245,19 @@ class ModuleRecorder:
         ending.replaced |= frame.guesses > 0
         if (frame.opaque or frame.has_state) and call.all_names:
             call.old_objects = self.trace.scribe.local_objects.old_ones(leaves(layout))
+
+    def _note_held_weights(self, line: Line, ending: Ending) -> None:
+        trace, source = self.trace, line.call.source
+        # The glue has copies under ZeRO-3.
+        is_glue = line.parent is None and not ending.frame.opaque
+        for tensor in () if is_glue else ending.outputs[len(tensors_in(ending.result)) :]:
+            if id(tensor) not in self.fake_model.names and line.call.changes:
+                note_held_weight(
+                    trace, tensor, f"keeps a view of it ({line.call.where(line.call.changes[0].names)})"
+                )
+        for tensor in ending.frame.inputs if line.target in trace.scribe.lessons.comparing else ():
+            if id(tensor) in self.fake_model.names:
+                note_held_weight(trace, tensor, f"hands it to code that compares tensors ({source})")
 
     def _run(self, module: nn.Module, frame: Frame, routed: bool, args: Any, kwargs: Any) -> Any:
         trace = self.trace

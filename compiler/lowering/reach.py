@@ -14,6 +14,7 @@ from stagecut.compiler.graph.nodes import join_path
 from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import examples
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
+from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import SETS_SHARED, Journal
@@ -156,12 +157,16 @@ class Reach:
         for tensor, name in others.values():
             yield outside_name(tensor), name, functools.partial(operator.getitem, (tensor,), 0)
 
+    def keys(self) -> Iterator[Any]:
+        return self._journal.keys()
+
     def modules(self) -> set[nn.Module]:
         return set(self._journal.owners.values())
 
     def weights(self, recurse: bool = False) -> Iterator[torch.Tensor]:
         """With `recurse`, also those that only a module's own methods lead to, as `zero_grad` does."""
-        yield from (each for each, _ in self._journal.tensors.values() if isinstance(each, nn.Parameter))
+        found = (current(each) for each, _ in self._journal.tensors.values())
+        yield from (each for each in found if isinstance(each, nn.Parameter))
         for module in self.modules():
             yield from module.parameters(recurse)
 

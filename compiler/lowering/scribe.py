@@ -21,6 +21,7 @@ from stagecut.compiler.lowering.irreversible import refuse_taking
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, CallFacts, Lessons, Line, Role, Script, modes
+from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import storage_id
@@ -197,7 +198,7 @@ class Scribe:
             self.lessons.skips_loss = True
 
     def role(self, tensor: torch.Tensor, varies: bool = False) -> Role:
-        trace = self._trace
+        trace, tensor = self._trace, current(tensor)
         tracked = trace.tracked(tensor)
         if tracked.role is None:
             role = tracked.role = self._new_role(tensor)

@@ -78,6 +78,8 @@ class TensorState:
         if name == "add_hook" and line.inputs[0].name and line.parent and "remove" in line.parent.call.names:
             # The next microbatch's rehearsal would remove it before this one's backward pass.
             trace.frame.give_up(f"it sets and removes hooks on {line.inputs[0].name} ({line.site[1]})")
+        if name in ("numpy", "__array__"):
+            note_held_weight(trace, inputs[0], f"takes an array of it ({line.site[1]})")
         if name in ("setattr", "add_hook", _LATE_HOOK):
             self._writes(line, {storage_id(inputs[0])})
             trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
@@ -219,6 +221,12 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def note_held_weight(trace: Trace, tensor: torch.Tensor, what: str) -> None:
+    """If the tensor has a weight's memory, which ZeRO-3 frees."""
+    if (name := trace.state_storages.get(storage_id(tensor))) in trace.fake_model.skeleton.parameters:
+        trace.scribe.script.held_weights.setdefault(str(name), what)
 
 
 def note_handles(trace: Trace, values: Iterable[Any]) -> None:

@@ -45,6 +45,7 @@ from stagecut.compiler.lowering.observer import KernelObserver
 from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Lessons, Role
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.dispatch import (
     FakeTensor,
     is_transformed,
@@ -184,7 +185,7 @@ class Trace:
 
     def safe(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake in place of a real tensor, since torch would write to the real one."""
-        fake_model = self.fake_model
+        fake_model, tensor = self.fake_model, current(tensor)
         if self.running_for_real or type(tensor) is FakeTensor:
             return tensor
         if id(tensor) not in fake_model.counterparts:
@@ -213,7 +214,7 @@ class Trace:
         """It is real on one rank and a stand-in on the others. A list must stay the same object."""
         if isinstance(value, torch.Tensor | tuple) and any(map(carry_of, tensors_in(value))):
             return map_tensors(lambda each: self.safe(each) if carry_of(each) else each, value)
-        return value
+        return current(value)
 
     def expire(self) -> None:
         """A fake tensor that something still holds must never pass for a result."""
@@ -313,7 +314,7 @@ class Trace:
         return node
 
     def node_for(self, tensor: torch.Tensor) -> fx.Node:
-        frame, tracked = self.frame, self.tracked(tensor)
+        frame, tracked = self.frame, self.tracked(tensor := current(tensor))
         if frame in tracked.nodes:
             if tracked.unreachable:
                 frame.give_up(tracked.unreachable)

@@ -174,3 +174,6 @@ class Zero(NamedTuple):
     def keeps_whole_weights(self) -> bool:
         """Whether whole weights stay, and are gathered anew after the optimizer's step."""
         return self.optimizer and not self.weights
+
+
+UNSHARDED = Zero.of(0, 1)

@@ -64,11 +64,16 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[Non
 def install_overrides(environment: Any) -> None:
     for path, overrides in environment.overrides.items():
         module = environment.model.get_submodule(path)
-        forward = own = module.forward
+        # Its class, or that one's `forward`, may be another later.
+        forward = own = vars(module).get("forward") or types.MethodType(_forward_of_class, module)
         for each in overrides:
             forward = each.apply(module, forward, environment)
         if forward is not own:
             set_forward(module, forward)
+
+
+def _forward_of_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
 
 
 def is_overridden(module: nn.Module) -> bool:

@@ -80,3 +80,8 @@ def base_call(module: nn.Module) -> Callable[..., Any]:
 def hooked_forward(module: nn.Module) -> Callable[..., Any]:
     """The forward with its hooks, even if a function under `CALL` has taken the call over."""
     return module._call_impl
+
+
+def has_node_hooks(module: nn.Module) -> bool:
+    """`register_backward_hook` puts them on the node of the module's last operation."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook

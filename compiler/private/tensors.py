@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -87,11 +89,27 @@ def local_of(distributed: Any) -> Tensor:
     return distributed._local_tensor
 
 
+def set_local(distributed: Any, local: Tensor) -> None:
+    distributed._local_tensor = local
+
+
 def distributed_like(local: Tensor, other: Any) -> Any:
     """A DTensor that is laid out as `other` is. `from_local` takes several times as long."""
-    return type(other)(local, other._spec, requires_grad=False)
+    return DTensor(local, other._spec, requires_grad=False)
 
 
 def adopt_part(distributed: Any, other: Any) -> None:
     """Assigning to a DTensor's `data` leaves its own part and its dtype's record as they were."""
     distributed._local_tensor, distributed._spec = other._local_tensor, other._spec
+
+
+def allow_foreach(subclass: type) -> None:
+    """Optimizers choose their foreach kernels only for the classes in this list, which DTensor joins too."""
+    _foreach_supported_types.append(subclass)  # type: ignore[arg-type]
+
+
+def run_backward(roots: Any, grad_tensors: Any, **options: Any) -> None:
+    """`torch.autograd.backward` sets the torch function modes aside. Here hooks run within them."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(grad_tensors), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

@@ -258,6 +258,12 @@ class Journal(Walk):
             if isinstance(holder, holders.Attributes):
                 yield from (state[name] for name in self.named & state.keys())
 
+    def keys(self) -> Iterator[Any]:
+        """Those of the dicts that it has found, and the members of the sets."""
+        for value in self._seen.values():
+            if isinstance(value, dict | set | frozenset) and not contents.is_large(value):
+                yield from dict.keys(value) if isinstance(value, dict) else value
+
     def containers(self) -> set[str]:
         """The names of the lists, dicts and the like that it watches."""
         return {name for each in self._first if isinstance(each.value, CONTAINERS) for name in each.names}

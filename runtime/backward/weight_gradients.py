@@ -4,6 +4,7 @@ Autograd makes a weight-sized tensor for every microbatch and then adds it. Writ
 saves that, and putting the product off is the split backward of zero-bubble schedules.
 """
 
+import inspect
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +26,8 @@ from stagecut.runtime.backward.interception import Intercept, is_plain_autograd,
 from stagecut.runtime.backward.products import MatrixProduct, Product, RowSums
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+#: The globals of torch's own `forward`, which the user may have replaced.
+_OF_LINEAR = vars(nn.modules.linear)
 
 
 #: Says whether a weight's product, of those operands, may be put off.
@@ -60,7 +63,8 @@ class PendingProducts:
                         "place during or after the backward. Use a schedule that does not split the "
                         "backward, such as '1f1b'."
                     )
-                if _takes_direct_writes(weight):
+                # A hook that has been set since the backward is not for this gradient.
+                if weight.grad is None or _is_plain(weight.grad):
                     product.add_to(weight)
                 else:
                     weight.backward(product.whole(weight))
@@ -88,8 +92,9 @@ class WeightGradients:
     def forward_of(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         """For a layer that runs its own forward."""
         function = None if "forward" in module.__dict__ else type(module).forward
-        if function is nn.Linear.forward or function in self._transposed_forwards:
-            return partial(self._run_linear, module, function in self._transposed_forwards, forward)
+        is_torchs = function is nn.Linear.forward and getattr(function, "__globals__", None) is _OF_LINEAR
+        if is_torchs or function in self._transposed_forwards:
+            return partial(self._run_linear, module, function, not is_torchs, forward)
         return partial(self._run_intercepted, forward)
 
     def operation(self, function: Any) -> Any:
@@ -98,9 +103,9 @@ class WeightGradients:
         return function if handler is None else partial(offer, handler, function)
 
     @contextmanager
-    def enabled(self) -> Iterator[None]:
+    def enabled(self, is_on: bool = True) -> Iterator[None]:
         """Goes around a whole step, since a checkpointed block must take the same path when it runs again."""
-        previous, self._enabled = self._enabled, True
+        previous, self._enabled = self._enabled, is_on
         try:
             yield
             if not previous and any(self._handed_out):
@@ -127,9 +132,17 @@ class WeightGradients:
         return is_plain_autograd() and self._enabled
 
     def _run_linear(
-        self, module: nn.Module, transposed: bool, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self,
+        module: nn.Module,
+        function: Any,
+        transposed: bool,
+        inner: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        if self._active() and len(args) == 1 and not kwargs:
+        is_patched = type(module).forward is not function or not inspect.isbuiltin(functional.linear)
+        if self._active() and len(args) == 1 and not (kwargs or is_patched):
             # Reading `module.weight` would run a parametrization, which may have side effects.
             held = parameters_of(module)
             if "weight" in held and "bias" in held:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.partial_gradients import USES_GRADIENTS
 from stagecut.compiler.graph.dataflow import nested, own_parameters
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.graph.primitives import add_hook
@@ -15,14 +16,17 @@ from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.dispatch import FakeTensor, python_behind
-from stagecut.compiler.private.modules import global_backward_hooks, parameters_of
+from stagecut.compiler.private.dispatch import FakeTensor, no_subclass_torch_function, python_behind
+from stagecut.compiler.private.modules import global_backward_hooks, has_node_hooks, parameters_of
 from stagecut.compiler.python_state.names import ASSIGNS, acts, names_changed
 from stagecut.runtime.programs.leftovers import Kept
+from stagecut.runtime.programs.party import Party
 
 #: A write through these leaves a tensor's version as it is.
 UNCOUNTED = frozenset({"data", "numpy"})
 _FREEZES = {"requires_grad_", ASSIGNS + "requires_grad"}
+#: With these, forward code may see a layer's node or saved tensors, or change a weight before its backward.
+_SEES_NODES = {"register_prehook", "saved_tensors_hooks", "queue_callback", ASSIGNS + "data", *_FREEZES}
 #: With these, forward code may leave any part of itself for the backward pass, also in an unseen branch.
 _LEAVE_CODE = frozenset(
     {"apply", "register_hook", "register_prehook", "register_multi_grad_hook", "saved_tensors_hooks"}
@@ -53,7 +57,8 @@ class BackwardPasses:
     def has_changed(self) -> bool:
         """Whether the hooks on weights are other than at the last call."""
         weights = zip(self.users, (table.get(key) for table, key in self._places), strict=True)
-        hooks = {name: own for name, each in weights if each is not None and (own := hooks_on(each))}
+        with no_subclass_torch_function():
+            hooks = {name: own for name, each in weights if each is not None and (own := hooks_on(each))}
         before, self._hooks = self._hooks, hooks
         return hooks != before
 
@@ -107,6 +112,17 @@ class BackwardPasses:
         tensors = {name: find for name, find in found.items() if find}
         return Kept(readers, tensors, checkpoints) if readers or tensors else None
 
+    def needs_autograd(self, reaches: Mapping[Party, Reach]) -> bool:
+        """Whether the user's code could tell that a layer's backward is split, or is put off."""
+        script = self._script
+        if script.scopes or (script.in_backward and any(map(has_node_hooks, script.modules.values()))):
+            return True
+        return any(
+            reach.names & (USES_GRADIENTS | UNCOUNTED if party.is_backward else _SEES_NODES)
+            or reach.names >= {"grad_fn", "register_hook"}
+            for party, reach in reaches.items()
+        )
+
     def names_of(self, weights: Iterable[Any]) -> set[str]:
         """Of those that some piece uses."""
         wanted = set(map(id, weights))
@@ -136,7 +152,7 @@ class BackwardPasses:
                 writes = not through_data or any(
                     "data" in names_changed(code) for code in each.call.functions
                 )
-                writes = writes or not _FREEZES.isdisjoint(each.call.names)
+                writes = writes or not each.call.names.isdisjoint({*_FREEZES, "register_hook"})
                 if (each.call.guesses or each.call.depends_on_state) and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.execution.partial_gradients import USES_GRADIENTS
 from stagecut.compiler.graph.nodes import info
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.modules import CHILDREN, children_of, forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import has_values, version_of
@@ -25,7 +27,7 @@ from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttri
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
-from stagecut.runtime.programs.fences import fenced
+from stagecut.runtime.programs.fences import ShardedBackward, fenced
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
 from stagecut.runtime.programs.passing_changes import Around, PassingChanges
@@ -59,7 +61,9 @@ class _Tensor(Holder):
 
 
 class Parties:
-    def __init__(self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]]) -> None:
+    def __init__(
+        self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]], is_sharded: bool
+    ) -> None:
         """`lines` has each piece's calls that run themselves."""
         self._script, self._pieces, self._lines = ir.lowered.script, pieces, lines
         subtree, is_own = ir.setting.skeleton.subtree, self._script.authors.is_own
@@ -69,7 +73,9 @@ class Parties:
         }
         self._backward = BackwardPasses(self._script, pieces, lines, ir.target.zero)
         #: With ZeRO, gathering changes the weights during a step.
-        self._watches_weights = not ir.target.zero
+        self._watches_weights, self._is_sharded = not ir.target.zero, is_sharded
+        #: Whether any of the user's code runs in a step, and whether it could tell a split backward.
+        self.has_users_code = self.needs_autograd = False
         #: What more than one party can reach, with those parties.
         self._shared: dict[Holder, set[Party]] = {}
         self._reaches: dict[Party, Reach] = {}
@@ -95,6 +101,17 @@ class Parties:
         self.kept_for_backward: dict[int, Kept] = {}
         #: The names in code that may write to a tensor and leave its version as it is.
         self.written_unseen: set[str] = set()
+
+    @functools.cached_property
+    def may_use_any_weight(self) -> bool:
+        """Whether code that no recording shows can get at a weight outside its own call."""
+        script = self._script
+        hooks = [line for line in script.calls() if line.kind == "hook"]
+        for line in (*hooks, *filter(script.may_branch, self._by_themselves)):
+            own = set(map(id, script.modules[line.path].parameters())) if line.target != LOSS else set()
+            if not own.issuperset(map(id, Reach.of_all([line], script).weights(recurse=True))):
+                return True
+        return False
 
     def _note_structure(self) -> None:
         script = self._script
@@ -243,19 +260,26 @@ class Parties:
         for line in self._by_themselves:
             if line.call.all_names and script.may_branch(line):
                 line.call.around = self.passing.watch(line, Reach.of_all([line], script), matters)
-        self.around = defaultdict(list, {party: [fence] for party, fence in self._fences()})
+        self.around = defaultdict(list)
+        for party, fence in self._fences():
+            self.around[party].append(fence)
+        self.has_users_code = any(each.has_code for each in self._reaches.values())
+        self.needs_autograd = self._backward.needs_autograd(self._reaches)
         for party, reach in self._reaches.items():
             if party.is_backward and (around := self.passing.watch(party, reach, matters)):
                 self.around[party].append(around)
 
     def _fences(self) -> Iterator[tuple[Party, Around]]:
+        script = self._script
         for piece in self._pieces:
             foreign: frozenset[str] = frozenset()
             # Forward code may leave any part of itself for the backward pass.
             for party in (Party(piece.index), Party(piece.index, True)):
                 foreign |= self._backward.foreign_weights(piece.index, self._reaches[party], recurse=True)
                 if foreign:
-                    yield party, functools.partial(fenced, self._script.modules[""], foreign)
+                    yield party, functools.partial(fenced, script.modules[""], foreign, script.device)
+            if self._is_sharded and self._reaches[party].names & {*USES_GRADIENTS, "data"}:
+                yield party, ShardedBackward
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""

@@ -17,9 +17,11 @@ from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.model.former_weights import refuse_tables_by_identity
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
 from stagecut.compiler.partition.placing import unit_calls
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.schedules import Link
@@ -102,9 +104,10 @@ class Variants:
 
     def mode(self) -> Hashable:
         """What decides how the blocks were lowered, and so what no rehearsal sees."""
-        if self._edits.follow():
-            self.forget()
-        return Context.current(self._mesh.device.type), self._edits.settings()
+        with no_subclass_torch_function():  # It looks at every weight, also those of other ranks.
+            if self._edits.follow():
+                self.forget()
+            return Context.current(self._mesh.device.type), self._edits.settings()
 
     def key(self, microbatch: Microbatch, with_loss: bool, mode: Hashable) -> Hashable:
         return mode, self._compilation.skeleton.frozen, with_loss, microbatch.signature
@@ -149,7 +152,9 @@ class Variants:
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
-        lowered, check = ir.lowered, Check(ir, pieces)
+        lowered, check = ir.lowered, Check(ir, pieces, self._weights.divides.optimizer)
+        script = lowered.script
+        refuse_tables_by_identity(script.modules[""], Reach.of_all(script.lines[:1], script).keys())
         if self.has_peers:
             self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)

@@ -18,6 +18,7 @@ from stagecut.runtime.sharding.collectives import gather_rows, wait_for
 from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.split import Split
 from stagecut.runtime.sharding.sums import ShardSum
+from stagecut.runtime.sharding.valueless import NAME, Released
 
 #: From this many elements for each rank, a collective of its own costs less than a copy into a shared one.
 _ALONE_ELEMENTS = 1 << 20
@@ -161,6 +162,8 @@ class GatheredBucket(Bucket):
     def __init__(self, specs: dict[str, Spec], units: frozenset[str], device: torch.device) -> None:
         super().__init__(specs, units, device)
         self._is_held = False
+        #: While it is guarded, the class that each member has when it is whole.
+        self._kinds: dict[Held, type] = {}
         # No view can be made of a storage once it is freed.
         self.storage = next(iter(self._wholes.values())).untyped_storage()
         self._nbytes = self.storage.nbytes()
@@ -198,6 +201,23 @@ class GatheredBucket(Bucket):
             wait_for(works)
         self._is_held = False
         self.storage.resize_(0)
+        for held in self._kinds:
+            held.working.__class__ = Released
+
+    def gather(self) -> None:
+        super().gather()
+        self._restore_classes()
+
+    def guard(self, is_on: bool) -> None:
+        """While it is on, a member refuses to be used unless it has been gathered. Begin when it is not."""
+        self._restore_classes()
+        self._kinds = {held: type(held.working) for held in self.members if is_on}
+        for held in self._kinds:
+            held.working.__class__, vars(held.working)[NAME] = Released, held.shard.info.name
+
+    def _restore_classes(self) -> None:
+        for held, kind in self._kinds.items():
+            held.working.__class__ = kind
 
 
 def group_specs(

@@ -93,7 +93,7 @@ class Held:
             self.cast = local
         self.working.grad_dtype = dtype
         master = self.layout.distribute(local.to("cpu" if on_host else local.device, dtype))
-        public.data = master
+        torch.Tensor.data.__set__(public, master)  # type: ignore[attr-defined]
         if isinstance(master, DTensor):
             assert isinstance(public, DTensor)
             adopt_part(public, master)
@@ -105,6 +105,9 @@ class Held:
             # The model may read and set tags on its weights.
             self.working.__dict__ = self.public.__dict__
             self.install(self.working)
+            if trained and self.layout.split is not None:
+                # A gather leaves it as it is, and the model may key a cache by it.
+                torch.autograd.graph.increment_version(self.working)
         if train and trained:
             if is_apart:
                 self._share_hooks()
@@ -136,6 +139,17 @@ class Held:
             self.working.grad = kept
         else:
             self.total = kept
+
+    def adopt_stray_gradient(self) -> None:
+        """The model may have the master in a list of its own, and so compute with that too."""
+        if self.public.grad is not None and self.working is not self.public and not self.is_offloaded:
+            stray, self.public.grad = local_part(self.public.grad), None
+            if stray.shape != self.working.shape:
+                raise StagecutError(
+                    f"The model computed with a shard of {self.shard.info.name}, through a list or a closure "
+                    "that was made after the Pipeline. Take the weight from its module in `forward`."
+                )
+            self.working.grad = stray if self.working.grad is None else self.working.grad + stray
 
     def take_gradient(self, dense: bool = True) -> torch.Tensor:
         """The working tensor's gradient, or zeros if there is none. Transfers need it `dense`."""

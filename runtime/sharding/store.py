@@ -52,7 +52,7 @@ class ParameterStore:
         """
         require_choice("zero", zero, (0, 1, 2, 3))
         self._model, self._placement, self._mesh, self._offload = model, placement, mesh, offload
-        divides = Zero.of(zero, mesh.zero_ranks)
+        self.divides = divides = Zero.of(zero, mesh.zero_ranks)
         #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
         self.follows_route = divides.gradients
         #: Whether a parameter has values only inside `call` and its backward.
@@ -155,6 +155,12 @@ class ParameterStore:
         for held in self._held.values():
             held.begin_step(train)
 
+    def expect_users_code(self, is_on: bool) -> None:
+        """It may use a weight at any time, so that one which is not gathered must refuse."""
+        for bucket in self._buckets if self.gathers else ():
+            if isinstance(bucket, GatheredBucket):
+                bucket.guard(is_on)
+
     def follow(self, route: Sequence[Unit]) -> None:
         """Under `follows_route`: the calls that forward passes will make from now on. Each may skip some."""
         if self._sweep is not None:
@@ -228,6 +234,8 @@ class ParameterStore:
         if self._early is not None:
             self._early.finish()
         trained = [held for held in self._held.values() if held.public.requires_grad]
+        for held in trained:
+            held.adopt_stray_gradient()
         produced, unreduced = self._agree(trained)
         if self._early is not None:
             self._early.wait_in_future(unreduced)
@@ -270,6 +278,7 @@ class ParameterStore:
 
     def abort_step(self) -> None:
         """A failed training step drops every gradient, since its part cannot be told from the rest."""
+        self.expect_users_code(False)
         for held in self._held.values():
             if self._training:
                 held.total = held.earlier = held.working.grad = held.public.grad = None

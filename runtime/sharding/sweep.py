@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from stagecut.compiler.model.placement import Unit
-from stagecut.compiler.private.tensors import base_of, next_node_number, node_number
+from stagecut.compiler.private.tensors import base_of, gradient_hooks, next_node_number, node_number
 from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.sharding.bucket import Bucket, GatheredBucket
@@ -36,6 +36,14 @@ def call_with_backward_hook(
     for node in nodes:
         if node is not None and node_number(node) >= first_node:
             node.register_prehook(lambda _: hook())
+    # A tensor's own hooks run before those of its node.
+    for tensor in filter(gradient_hooks, tensors_in(result)):
+        if tensor.grad_fn is not None and node_number(tensor.grad_fn) >= first_node:
+            hooks = gradient_hooks(tensor)
+            own = list(hooks.items())
+            hooks.clear()
+            tensor.register_hook(lambda _: hook())
+            hooks.update(own)
     return result
 
 

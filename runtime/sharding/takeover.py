@@ -3,13 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.model.former_weights import note_other_ids, retire
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.modules import BUFFERS, parameters_of
 from stagecut.compiler.private.tensors import (
@@ -26,20 +27,11 @@ from stagecut.runtime.sharding.held import Held, Site
 from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard, WeightSource
+from stagecut.runtime.sharding.sharded_weight import ShardedWeight
+from stagecut.runtime.sharding.valueless import NAME, Absent
 
 #: Gives the memory of a split parameter.
 Allocator = Callable[[str], Room]
-
-
-class _Replaced(nn.Parameter):
-    """What an old parameter becomes if it cannot turn into its shard, so that no optimizer idles on it."""
-
-    @property  # type: ignore[misc]
-    def grad(self) -> NoReturn:  # type: ignore[override]
-        raise StagecutError(
-            "This parameter was replaced when the Pipeline took the model over, so it gets no gradient. "
-            "Build the optimizer from pipe.parameters()."
-        )
 
 
 def sites_by_tensor(model: nn.Module, table_name: str) -> dict[int, list[Site]]:
@@ -57,8 +49,9 @@ def _site(model: nn.Module, name: str) -> Site:
     return parameters_of(model.get_submodule(path)), key
 
 
-def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
+def _become(model: nn.Module, name: str, data: torch.Tensor) -> nn.Parameter:
     """Gives the original object new contents, so that an optimizer which has it still trains."""
+    original, (path, _, key) = model.get_parameter(name), name.rpartition(".")
     original.grad = None
     if type(data) is torch.Tensor and data.device.type == original.device.type:
         original.data = data
@@ -69,9 +62,7 @@ def _become(original: nn.Parameter, data: torch.Tensor) -> nn.Parameter:
         torch.utils.swap_tensors(original, replacement)
     except RuntimeError:
         # It has to become a DTensor, or a view, a weak reference or an autograd graph still refers to it.
-        original.data = original.new_empty(0)
-        if not data.is_meta:
-            original.__class__ = _Replaced
+        retire(original, model.get_submodule(path), key)
         return replacement
     return original
 
@@ -147,7 +138,8 @@ class Takeover:
         kind, (dtype, compute_dtype) = type(original), self.dtypes(name)
         values = self._agreed_values(name, original) if self._source is None else None
         if layout is None:
-            absent = _become(original, torch.empty(info.shape, dtype=dtype, device="meta"))
+            absent = _become(self._model, name, torch.empty(info.shape, dtype=dtype, device="meta"))
+            absent.__class__, vars(absent)[NAME] = Absent, name
             for table, key in sites:
                 table[key] = absent
             return None
@@ -171,7 +163,9 @@ class Takeover:
         elif values is not None:
             layout.held.read(values, local)
 
-        working = public = _become(original, layout.distribute(local))
+        working = public = _become(self._model, name, layout.distribute(local))
+        if layout.device_mesh is not None:
+            public.__class__ = ShardedWeight  # type: ignore[assignment]
         # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
         set_gradient_hooks(public, hooks[0])
         set_post_accumulate_hooks(public, hooks[1])
@@ -183,6 +177,7 @@ class Takeover:
                 working.grad_dtype = dtype
         held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, cast)
         held.install(public)
+        note_other_ids(public, {id(original), id(public)} - {id(working)})
         return held
 
     def _agreed_values(self, name: str, original: nn.Parameter) -> torch.Tensor | None:

@@ -169,11 +169,18 @@ class Engine:
                 StepMetrics(mesh, self._loss_dtype),
             )
             try:
-                store.begin_step(train, all(self._is_as_planned(run.variant) for run in runs))
+                parties = {run.variant.check.parties for run in runs}
+                strays = store.divides.keeps_whole_weights and any(
+                    each.may_use_any_weight for each in parties
+                )
+                store.begin_step(train, not strays and all(self._is_as_planned(run.variant) for run in runs))
                 steps = self._steps(len(runs), _all_links(runs), train) if runs else ()
-                with self.weight_gradients.enabled(), self.planner.audited(steps) as around:
+                with self.planner.audited(steps) as around:
+                    store.expect_users_code(any(each.has_users_code for each in parties))
                     written = self.planner.written_tensors(runs)
-                    execution.run(steps, around)
+                    with self.weight_gradients.enabled(not any(each.needs_autograd for each in parties)):
+                        execution.run(steps, around)
+                    store.expect_users_code(False)
                 self._watch.note("the end of the step")
                 mark(Phase.REDUCE, None)
                 store.end_step(train)

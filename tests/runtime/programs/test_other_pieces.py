@@ -201,7 +201,18 @@ def variable_of_a_caller():
     return Case(net(run, block))
 
 
+def weight_that_a_block_returns():
+    def run(self, x):
+        for each in self.blocks:
+            x, weight = each(x)
+            x = x / 2 if weight is each.norm.weight else x
+        return x
+
+    return Case(net(run, lambda self, x, result: (result, self.norm.weight)))
+
+
 REFUSED_WHEN_CUT = [
+    (weight_that_a_block_returns, f"a call returns blocks.0.norm.weight .*{HERE}"),
     (guessed_slope, f"sets negative_slope of last .*{HERE}"),
     (guessed_mode, f"sets training of last .*{HERE}"),
     (guessed_child, f"sets dropout of blocks.3 .*{HERE}"),
@@ -239,7 +250,8 @@ def test_a_retained_gradient_has_the_parts_of_both_sides_of_a_cut():
             arguments[0].retain_grad()
             kept.append(arguments[0])
 
-        model = net(with_a_skip, tap=nn.Linear(WIDTH, WIDTH))
+        model = net(with_a_skip)
+        model.tap = nn.Linear(WIDTH, WIDTH)
         model.tap.register_forward_pre_hook(keep)
         return Case(model, state=lambda: [each.grad for each in kept])
 
@@ -290,7 +302,7 @@ def results_of_a_subclass():
 
 @pytest.mark.parametrize(
     ("case", "message"),
-    [(feedback_alignment, f"reads head.weight .*{HERE}"), (results_of_a_subclass, "is a Halved")],
+    [(feedback_alignment, f"uses head.weight .*{HERE}"), (results_of_a_subclass, "is a Halved")],
 )
 def test_right_on_one_rank_and_refused_on_two(ranks, case, message):
     matches(case, 2, steps=2)

@@ -709,7 +709,7 @@ def step_with_an_absent_weight():
     model.blocks[3] = Last()
     pipe = sc.Pipeline(compiled(Case(model), 2), microbatches=2)
     pipe.train_step(rows())
-    with pytest.raises(sc.StagecutError, match=r"reads embed\.weight .*does not have"):
+    with pytest.raises(sc.StagecutError, match=r"uses embed\.weight .*does not have"):
         pipe.train_step(rows())
 
 

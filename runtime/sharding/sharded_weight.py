@@ -1,0 +1,109 @@
+"""The DTensors that users get as parameters. A plain one loses some writes without a word."""
+
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
+from stagecut.compiler.private.tensors import allow_foreach, local_of, set_local, storage_id
+
+_IS_COPY = "_stagecut_is_copy"
+_WRITES = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_VIEWS = {"__get__", "detach", "narrow", "select"}
+
+
+class _Indexed(DTensor):
+    """Rows of the sharded dimension are gathered, so that a write to them would be lost."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        part = super().__getitem__(index)
+        return _part_of(self, part) if _gives_a_view(index) else part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _refuse_if_copy(self[index] if _gives_a_view(index) else self)
+        super().__setitem__(index, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copied = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copied).update({name: each for name, each in vars(self).items() if name != _IS_COPY})
+        return copied
+
+
+class ShardedWeight(_Indexed):
+    """It has no `__torch_function__`, which an optimizer would pay for in every call."""
+
+    __slots__ = ()
+
+    def detach(self) -> torch.Tensor:
+        return self._alias(super().detach())
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return _part_of(self, self._alias(torch.Tensor.data.__get__(self)))  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """torch would change only the wrapper. The shard's memory stays, so the old values move out."""
+        if not isinstance(value, DTensor) or (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise StagecutError(
+                "A sharded weight keeps its shape and dtype, and its `data` takes only a DTensor. To give it "
+                "whole values, assign `distribute_tensor(values, weight.device_mesh, weight.placements)`."
+            )
+        with torch.no_grad():
+            new, old = local_of(value.redistribute(placements=self.placements)), local_of(self)
+            if not new.is_set_to(old):
+                new, shard = new.clone(), old.data
+                old.data = old.clone()
+                set_local(self, shard.copy_(new))
+
+    def _alias(self, alias: torch.Tensor) -> torch.Tensor:
+        """All have one object for the shard, through which they can be given the old values."""
+        set_local(alias, local_of(self))
+        return alias
+
+
+class _Part(_Indexed):
+    """The `data` of a sharded weight, or some of its rows."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, subject = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("tensor")
+        with no_subclass_torch_function():
+            if not isinstance(subject, cls):
+                return func(*args, **(kwargs or {}))
+            if (name.endswith("_") and not name.endswith("__")) or name in _WRITES:
+                _refuse_if_copy(subject)
+            result = func(*args, **(kwargs or {}))
+            return _part_of(subject, result) if name in _VIEWS else result
+
+
+def _gives_a_view(index: Any) -> bool:
+    items = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(each, int | slice | EllipsisType | None) for each in items)
+
+
+def _part_of(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    if type(part) is DTensor:
+        if _IS_COPY in vars(whole) or storage_id(local_of(part)) != storage_id(local_of(whole)):
+            vars(part)[_IS_COPY] = True
+        part.__class__ = _Part
+    return part
+
+
+def _refuse_if_copy(tensor: torch.Tensor) -> None:
+    if _IS_COPY in vars(tensor):
+        raise StagecutError(
+            "These rows of a sharded weight are a gathered copy, so a write to them would be lost. Edit "
+            "`whole = weight.full_tensor()`, and then assign "
+            "`weight.data = distribute_tensor(whole, weight.device_mesh, weight.placements)`."
+        )
+
+
+allow_foreach(ShardedWeight)

@@ -1,0 +1,108 @@
+"""Classes for weights that have no values here, since torch would compute with them all the same.
+
+An update from a meta tensor does nothing, and a read of freed memory ends the process.
+"""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
+from stagecut.compiler.private.tensors import tree_map_only
+from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.structure import tensors_in
+
+NAME = "_stagecut_name"
+#: What needs no values of a tensor.
+WITHOUT_VALUES = frozenset(
+    {
+        "shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "dtype", "element_size", "device",
+        "layout", "requires_grad", "is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_meta",
+        "is_sparse", "is_nested", "is_leaf", "is_inference", "is_contiguous", "stride", "grad_fn", "__hash__",
+    }
+)  # fmt: skip
+#: The attributes of a tensor that are views of it.
+_VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+
+
+def use_of(func: Any) -> str:
+    """The name of a torch function, or of the attribute that it gets or sets."""
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name
+    attribute: str = func.__self__.__name__
+    return "requires_grad_" if (name, attribute) == ("__set__", "requires_grad") else attribute
+
+
+def users_line() -> str:
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        package = package_of(frame.f_globals.get("__name__"))
+        if package not in ("torch", "stagecut") and package not in sys.stdlib_module_names:
+            return f"{frame.f_code.co_filename}:{number}"
+    return "a library's code"
+
+
+class _FromAbsent(torch.Tensor):
+    """A meta tensor that follows from another rank's weight. It may be written to, but not read."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_subclass_torch_function():
+            use, kwargs = use_of(func), kwargs or {}
+            if use in WITHOUT_VALUES:
+                return func(*args, **kwargs)
+            is_write = use.endswith("_") and not use.endswith("__")
+            is_write = is_write or use.startswith("__i") or func.__name__ in ("__set__", "__setitem__")
+            for operands in _operands(use, args, kwargs):
+                absent = [each for each in operands if isinstance(each, _FromAbsent)]
+                is_mixed = any(each.ndim and not each.is_meta for each in operands[1:])
+                if absent and (not operands[0].is_meta or (is_mixed and not is_write)):
+                    raise StagecutError(
+                        f"{use} is given {vars(absent[0]).get(NAME, 'a weight')} ({users_line()}), which "
+                        "another rank has. Keep both tensors on one stage, or take its value from "
+                        "pipe.full_state_dict()."
+                    )
+            result = func(*args, **kwargs)
+            source = next(each for each in tensors_in((args, kwargs)) if isinstance(each, _FromAbsent))
+            return tree_map_only(torch.Tensor, lambda each: _derived(each, source), result)
+
+
+def _operands(use: str, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
+    """The tensors that meet. A `_foreach` function is a call for each place in its lists."""
+    if use.startswith("_foreach"):
+        lists = (each for each in args if isinstance(each, list | tuple))
+        return [tensors_in(each) for each in zip(*lists, strict=False)]
+    return [tensors_in((args, kwargs))]
+
+
+def _derived(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is torch.Tensor and tensor.is_meta:
+        tensor.__class__, vars(tensor)[NAME] = _FromAbsent, vars(source).get(NAME, "a weight")
+    return tensor
+
+
+class Absent(_FromAbsent, nn.Parameter):
+    """A weight of another rank."""
+
+
+class Released(nn.Parameter):
+    """A weight that ZeRO-3 has not gathered at the moment. The runtime still sums its gradient."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        use = use_of(func)
+        is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__") and use not in _VIEWS
+        is_alike = use.startswith("new_") or use.endswith("_like")
+        if not (is_attribute or is_alike or use in WITHOUT_VALUES or use in ("backward", "register_hook")):
+            weight = next(each for each in tensors_in((args, kwargs)) if type(each) is cls)
+            raise StagecutError(
+                f"A hook, a backward or a branch that lowering did not take uses {vars(weight)[NAME]} "
+                f"({users_line()}) while ZeRO-3 has not gathered it. Read it in `forward` from the start and "
+                "hand on a `.clone()`, or use ZeRO-2."
+            )
+        with no_subclass_torch_function():
+            return func(*args, **(kwargs or {}))

@@ -1,0 +1,339 @@
+"""The user's hooks, lists and training loop use weights that ZeRO has replaced, sharded or freed."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import distribute_tensor
+
+import stagecut as sc
+from tests.support.oracle import assert_same, gradients, reference_step, split
+from tests.support.plain import WIDTH, Block, Fp32Loss, Stack, rows
+from tests.support.research import Case, compiled, error, matches, net, prediction
+
+HERE = "test_users_code.py:"
+
+
+def on_replicas(build, zero, steps=3):
+    """Both replicas get the same batch. A hook sees the gradient of one of four microbatches."""
+    ours, reference = build(), build()
+    pipe = sc.Pipeline(compiled(ours, 1), microbatches=2, zero=zero)
+    for step in range(steps):
+        ours.edit(step)
+        loss = pipe.train_step(ours.batch(step))
+        reference.edit(step)
+        expected = reference_step(reference.model, 2 * split(reference.batch(step), 2), loss=reference.loss)
+        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-6)
+        assert_same(pipe.full_gradients(), gradients(reference.model))
+        for parameters in (pipe.parameters(), reference.model.parameters()):
+            optimizer = torch.optim.SGD(parameters, lr=0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same(pipe.full_state_dict(), reference.model.state_dict())
+
+
+def with_a_teacher(student):
+    def forward(self, x, y):
+        return F.mse_loss(self.head(self.run(self.embed(x))), self.teacher(y))
+
+    model = net(forward=forward)
+    model.teacher = copy.deepcopy(getattr(model, student)).requires_grad_(False)
+
+    def edit(step):
+        for slow, fast in zip(model.teacher.parameters(), getattr(model, student).parameters(), strict=True):
+            slow.data = slow.data * 0.5 + fast.data * 0.5
+
+    return Case(model, edit=edit)
+
+
+def moving_average():
+    return with_a_teacher("head")
+
+
+def weights_that_are_swapped_and_put_back():
+    model = net()
+
+    def edit(step):
+        first, second = model.blocks[0].linear.weight, model.blocks[1].linear.weight
+        first.data, second.data = second.data, first.data
+        saved = model.head.state_dict()
+        model.head.weight.data = torch.zeros_like(model.head.weight)
+        model.head.load_state_dict(saved)
+        model.head.bias.data -= 0.1
+
+    return Case(model, edit=edit)
+
+
+def rows_that_are_edited_whole():
+    model = net()
+
+    def edit(step):
+        weight = model.head.weight
+        if not hasattr(weight, "full_tensor"):
+            weight.data[5] = 0
+            return
+        whole = weight.full_tensor().detach()
+        whole[5] = 0
+        weight.data = distribute_tensor(whole, weight.device_mesh, weight.placements)
+
+    return Case(model, edit=edit)
+
+
+def list_from_before_the_pipeline():
+    model = net()
+    weights = list(model.head.parameters())
+
+    def edit(step):
+        for each in weights:
+            each.requires_grad_(step != 1)
+            each.data = each.data * 0.9
+
+    return Case(model, edit=edit)
+
+
+def hook_that_closes_over_its_weight():
+    model = net()
+    weight = model.head.weight
+    weight.register_hook(lambda gradient: gradient / (1 + weight.detach().norm()))
+    return Case(model)
+
+
+def with_lists_of_weights(model):
+    for each in model.blocks:
+        each.decayed = [each.linear.weight]
+    return model
+
+
+def decay(self, x, result):
+    return result + sum(each.square().mean() for each in self.decayed)
+
+
+def list_in_a_block():
+    return Case(with_lists_of_weights(net(block=decay)))
+
+
+def list_in_the_glue():
+    model = net(
+        lambda self, x: Stack.run(self, x) + self.decayed[0].square().mean() + self.head.weight.mean()
+    )
+    model.decayed = [model.head.weight]
+    return Case(model, lowerings=4)
+
+
+def hook_on_a_result_that_reads_its_weight():
+    def block(self, x, result):
+        result.register_hook(lambda gradient: gradient / (1 + self.linear.weight.detach().norm()))
+        return result
+
+    return Case(net(block=block))
+
+
+def weight_with_a_tag_as_an_argument():
+    def run(self, x):
+        for each in self.blocks:
+            x = each(x, self.embed.bias)
+        return x
+
+    model = net(run)
+    model.embed.bias.gain = 0.1
+    kind = type(model.blocks[0])
+    kind.forward = lambda self, x, bias: Block.forward(self, x) + bias * getattr(bias, "gain", 1.0)
+    return Case(model)
+
+
+def cache_by_version():
+    def block(self, x, result):
+        if self.version != self.linear.weight._version:
+            self.version, self.gain = self.linear.weight._version, self.linear.weight.abs().max().item()
+        return result * (1 + self.gain)
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.version, each.gain = None, 0.0
+    return Case(model)
+
+
+def late_use_of_a_later_weight():
+    def block(self, x, result):
+        is_due = result.abs().sum() > 0 and model.step == 2 and self is model.blocks[0]
+        return result + F.linear(result, model.head.weight) if is_due else result
+
+    model = net(block=block, step=0)
+    return Case(model, edit=lambda step: setattr(model, "step", step))
+
+
+def all_match():
+    for zero in (2, 3):
+        for case in (
+            moving_average,
+            weights_that_are_swapped_and_put_back,
+            rows_that_are_edited_whole,
+            list_from_before_the_pipeline,
+            hook_that_closes_over_its_weight,
+            list_in_a_block,
+            list_in_the_glue,
+            hook_on_a_result_that_reads_its_weight,
+            weight_with_a_tag_as_an_argument,
+        ):
+            on_replicas(case, zero)
+    on_replicas(cache_by_version, 2)
+    on_replicas(late_use_of_a_later_weight, 2)
+
+
+def test_right_under_zero(ranks):
+    ranks.run(2, all_match)
+
+
+def hook_that_reads_another_blocks_weight():
+    model = net()
+    model.head.weight.register_hook(lambda gradient: gradient * model.blocks[0].linear.weight.norm())
+    return Case(model)
+
+
+def hook_that_clips_its_block():
+    def clip(block, *gradients):
+        nn.utils.clip_grad_norm_(block.parameters(), 0.01)
+
+    model = net()
+    model.blocks[2].register_full_backward_hook(clip)
+    return Case(model)
+
+
+def hook_that_counts_in_a_frozen_weight():
+    def block(self, x, result):
+        def count(gradient):
+            self.count.data.add_(1)
+
+        x.register_hook(count)
+        return result
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.count = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+    return Case(model)
+
+
+def block_that_keeps_a_view():
+    def block(self, x, result):
+        self.last = self.linear.weight.detach()
+        return result
+
+    return Case(net(block=block))
+
+
+def block_that_takes_an_array():
+    return Case(net(block=lambda self, x, result: result * float(self.norm.weight.detach().numpy().max())))
+
+
+def table_by_identity():
+    model = net(block=lambda self, x, result: result * self.gains.get(id(self.linear.weight), 1.0))
+    for each in model.blocks:
+        each.gains = {id(each.linear.weight): 0.5}
+    return Case(model)
+
+
+def late_gradient_penalty():
+    def forward(self, x, y):
+        hidden = self.embed(x)
+        return self.head(self.run(hidden)), hidden
+
+    def loss(output, microbatch):
+        value = error(output[0], microbatch)
+        if value.item() > 0.01:
+            return value + torch.autograd.grad(value, output[1], create_graph=True)[0].norm()
+        return value
+
+    return Case(net(forward=forward), loss)
+
+
+def refusals_that_leave_the_job_whole():
+    for case, message in [
+        (block_that_keeps_a_view, f"keeps a view of it .*{HERE}"),
+        (block_that_takes_an_array, f"takes an array of it .*{HERE}"),
+        (table_by_identity, "by its identity"),
+    ]:
+        with pytest.raises(sc.StagecutError, match=message):
+            on_replicas(case, 3)
+    model = net()
+    sc.Pipeline(compiled(Case(model), 1), zero=3)
+    weight = model.head.weight
+    for write in (
+        lambda: weight[1].zero_(),
+        lambda: weight.data[1].detach().zero_(),
+        lambda: weight.data.__setitem__(slice(2), weight[2:4]),
+    ):
+        with torch.no_grad(), pytest.raises(sc.StagecutError, match="gathered copy"):
+            write()
+    with pytest.raises(sc.StagecutError, match="takes only a DTensor"):
+        weight.data = torch.zeros(WIDTH, WIDTH)
+    weight.data[:, 0].zero_()
+    assert not weight.full_tensor()[:, 0].any()
+    assert torch.equal(copy.deepcopy(weight).full_tensor(), weight.full_tensor())
+
+
+def test_refused_before_a_step(ranks):
+    ranks.run(2, refusals_that_leave_the_job_whole)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (hook_that_reads_another_blocks_weight, f"uses blocks.0.linear.weight .*{HERE}.*not gathered"),
+        (hook_that_clips_its_block, f"uses a weight's `.grad` .*{HERE}"),
+        (hook_that_counts_in_a_frozen_weight, "wrote to its parameter blocks.0.count"),
+        (late_gradient_penalty, "weights that ZeRO-3 has freed"),
+    ],
+)
+def test_refused_in_a_step(ranks, case, message):
+    with pytest.raises(sc.StagecutError, match=message):
+        ranks.run(2, on_replicas, case, 3)
+
+
+def test_a_list_that_has_the_master_adds_to_its_gradient():
+    def gradients_with(listed):
+        class Layer(Block):
+            def forward(self, x):
+                weight = self.decayed[0] if listed else self.linear.weight
+                return super().forward(x) + weight.bfloat16().square().mean()
+
+        model = with_lists_of_weights(Fp32Loss(block=Layer))
+        pipe = sc.Pipeline(compiled(Case(model), 1), microbatches=1, precision="bf16")
+        pipe.train_step(rows())
+        return pipe.full_gradients()
+
+    ours, expected = gradients_with(True), gradients_with(False)
+    for name, each in expected.items():
+        torch.testing.assert_close(ours[name], each, rtol=2**-7, atol=2**-9 * each.abs().max())
+
+
+def loss_that_asks_a_weight_for_the_device():
+    def loss(output, microbatch):
+        mixed = F.linear(output, torch.eye(WIDTH, device=next(model.parameters()).device))
+        return error(mixed, microbatch) if output.sum().item() < 1e9 else output.sum()
+
+    model = net(forward=prediction)
+    return Case(model, loss)
+
+
+def on_stages():
+    matches(loss_that_asks_a_weight_for_the_device, 2, steps=2)
+    matches(list_in_a_block, 2, steps=2)
+    model = net()
+    pipe = sc.Pipeline(compiled(Case(model), 2))
+    own, other = (model.head, model.embed) if pipe.stage else (model.embed, model.head)
+    for update in (
+        lambda: own.weight.data.mul_(0.5).add_(other.weight.data, alpha=0.5),
+        lambda: own.weight.add_(0.5 * other.weight),
+        lambda: torch._foreach_lerp_([own.weight], [other.weight], 0.5),
+    ):
+        with torch.no_grad(), pytest.raises(sc.StagecutError, match=f"weight .*{HERE}.*another rank has"):
+            update()
+    with torch.no_grad():
+        torch._foreach_lerp_([own.weight, other.weight], [own.weight, other.weight], 0.5)
+        other.weight.copy_(torch.zeros(WIDTH, WIDTH))
+
+
+def test_the_weights_of_another_rank_are_not_computed_with(ranks):
+    ranks.run(2, on_stages)
