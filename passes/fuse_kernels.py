@@ -1,4 +1,5 @@
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +67,24 @@ def _is_unconfigured(module: nn.Module) -> bool:
         return False
     own = vars(module).keys() - vars(nn.Module()).keys()
     named = getattr(getattr(module.forward, "__code__", None), "co_names", ())
-    return all(name.startswith("_") for name in own) and vars(module).keys().isdisjoint(named)
+    is_bare = all(name.startswith("_") for name in own) and vars(module).keys().isdisjoint(named)
+    on_class = (getattr(type(module), name) for name in named if hasattr(type(module), name))
+    return is_bare and all(map(_is_fixed, (type(module).forward, *on_class)))
+
+
+def _is_fixed(value: Any, depth: int = 4) -> bool:
+    """Whether it is code that leads only to modules, other such code, and constants in capitals."""
+    if not inspect.isfunction(value):
+        return inspect.ismodule(value) or inspect.isbuiltin(value)
+    found = inspect.getclosurevars(value)
+    reached = [
+        each for name, each in {**found.globals, **found.nonlocals}.items() if not _is_constant(name, each)
+    ]
+    return depth > 0 and all(_is_fixed(each, depth - 1) for each in reached)
+
+
+def _is_constant(name: str, value: Any) -> bool:
+    return name.isupper() and isinstance(value, int | float)
 
 
 def _is_tanh_gelu(module: nn.Module) -> bool:
@@ -75,15 +93,17 @@ def _is_tanh_gelu(module: nn.Module) -> bool:
         actual = module.forward(probe.clone())
     except TypeError:
         return False
-    return torch.allclose(actual, _gelu(module.forward, probe), rtol=0, atol=1e-9)
+    return torch.allclose(actual, functional.gelu(probe, approximate="tanh"), rtol=0, atol=1e-9)
 
 
 def _fuse_gelu(module: nn.Module, forward: Callable[..., Any], environment: Any) -> Callable[..., Any]:
-    return functools.partial(_gelu, forward)
+    return functools.partial(_gelu, module, type(module).forward, forward)
 
 
-def _gelu(spelled_out: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _gelu(
+    module: nn.Module, checked: Any, spelled_out: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Spelled out, it takes eight passes over a block's widest activation, and keeps four."""
-    if len(args) != 1 or kwargs:
+    if len(args) != 1 or kwargs or type(module).forward is not checked:
         return spelled_out(*args, **kwargs)
     return functional.gelu(args[0], approximate="tanh")

@@ -284,7 +284,11 @@ def _at_its_moment(line: Any, function: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _watched(facts: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with facts.around() if facts.around else contextlib.nullcontext():
+    if not facts.around:
+        return function(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for each in facts.around:
+            stack.enter_context(each())
         return function(*args, **kwargs)
 
 

@@ -9,9 +9,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stagecut.compiler.execution.replay import Replay
 from stagecut.compiler.graph.nodes import NodeInfo
 from stagecut.compiler.graph.state_names import kind_of, outside_name
+from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.scribe import OUTPUTS
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.python_state.names import catches
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
@@ -35,6 +38,9 @@ def recomputed(
     recorded = list(call.script.calls_in([call.line])) if call.line else []
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
+    code = Reach.of_all([call.line], call.script).names if call.line and call.line.call.all_names else set()
+    replays = "next" in code or not OUTPUTS.isdisjoint(code)
+    watches = watches or replays
     names = [*effects.state, *(name for name in effects.reads if name in changing and not kind_of(name))]
     names += [name for name, _ in model.get_submodule(call.path).named_buffers(call.path)] if branches else ()
     # An edit may switch running statistics on, and a library's layer inside a block is not lowered again.
@@ -65,6 +71,7 @@ def recomputed(
         first_call, given = [(args, kwargs)], GIVEN.get()
         journal = call.script.journal(*modules, args, kwargs) if watches else None
         python = journal.snapshot() if journal else {}
+        replay = Replay(call.script, [*modules, *leaves(layout)], journal) if journal and replays else None
 
         def overwritable(inputs: Any) -> list[torch.Tensor]:
             return [each.clone() if place in effects.writes else each for place, each in enumerate(inputs)]
@@ -84,6 +91,8 @@ def recomputed(
                     stack.callback(setattr, tensor, "data", tensor.data)
                     tensor.data = before.clone()
                 stack.enter_context(_as_before(sites, state, generators))
+                if replay:
+                    stack.enter_context(replay.again())
                 return function(*args, **kwargs)
 
         return checkpoint(attempt, *overwritable(tensors), use_reentrant=False, early_stop=stops_early)

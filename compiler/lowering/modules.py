@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagecut.compiler.errors import Unsupported
 from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
-from stagecut.compiler.graph.state_names import kind_of
+from stagecut.compiler.graph.state_names import in_words, kind_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
@@ -293,6 +294,12 @@ class ModuleRecorder:
                 each.stale = (
                     f"{frame.origin.path} writes to its argument in place ({frame.origin.source}), but under "
                     "bf16 it gets a cast copy, and the caller reads the original. Pass it a bf16 tensor."
+                )
+            name = self.trace.state_storages.get(storage_id(argument))
+            if name and storage_id(cast) in frame.written:
+                raise Unsupported(
+                    f"{frame.origin.path} writes to {in_words(name)} in place ({frame.origin.source}), but "
+                    "under bf16 it gets a cast copy. Pass it after the layer's input."
                 )
 
     def _note_tags(self, line: Line | None, frame: Frame | None, tensors: Iterable[Any]) -> None:

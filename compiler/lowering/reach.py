@@ -21,6 +21,7 @@ from stagecut.compiler.python_state.journal import SETS_SHARED, Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import (
     ASSIGNS,
+    asks_identity,
     depends_on,
     fills_an_argument,
     names_changed,
@@ -158,7 +159,10 @@ class Reach:
             yield outside_name(tensor), name, functools.partial(operator.getitem, (tensor,), 0)
 
     def keys(self) -> Iterator[Any]:
-        return self._journal.keys()
+        """The values by which its code may tell one object from another."""
+        yield from self._journal.keys()
+        if any(map(asks_identity, self.functions)):
+            yield from self._journal.held()
 
     def modules(self) -> set[nn.Module]:
         return set(self._journal.owners.values())

@@ -33,6 +33,7 @@ from stagecut.compiler.python_state.names import (
     compared_by_identity,
     first_argument,
     may_compare_results,
+    names_used,
 )
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.senders import SENDS
@@ -43,6 +44,8 @@ from stagecut.compiler.structure import Given, flatten
 _OFTEN = 3
 _STORES = {*SENDS, "execute"}
 _SAYS = {"print", "debug", "info", "warning"}
+#: Code that names one of these may print, log or send.
+OUTPUTS = frozenset({*_STORES, *_SAYS})
 #: They would not show the output that is held back.
 _READ_BACK = {"tell", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
 #: A leaf that runs apart from the glue has none of the glue's frames above it.
@@ -124,7 +127,10 @@ class Scribe:
         if may_compare_results(frame.f_code):
             self.lessons.comparing.add(line.path)
         self._note_class_tests(frame)
-        names = frame.f_code.co_names
+        names, kinds = frame.f_code.co_names, self._trace.fake_model.skeleton.weight_classes
+        if kinds and "isinstance" in names and not kinds.isdisjoint(names_used(frame.f_code)):
+            cause = f"it asks for a weight's class ({line.call.where(kinds)})"
+            self._trace.frame.give_up(Reason.of(cause, "Set an attribute on such weights, and ask for that."))
         if not _OF_CALLERS.isdisjoint(names) and not _VARIABLES.isdisjoint(names):
             cause = f"code in it reads its callers' variables ({line.call.where(_VARIABLES)})"
             self.lessons.whole.setdefault("", Reason.of(cause, "Pass those values as arguments."))
@@ -353,7 +359,7 @@ class Scribe:
 
     def may_send(self, line: Line) -> bool:
         """Whether the call may print, log or send. Its code tells, since often only one rank does."""
-        return bool(line.call.names) and not Reach.of(line, self.script).names.isdisjoint((*_STORES, *_SAYS))
+        return bool(line.call.names) and not Reach.of(line, self.script).names.isdisjoint(OUTPUTS)
 
     def python_state(self, line: Line, runs_itself: bool) -> list[str]:
         """Names for the Python state that a call changes. Each rank has its own copy of a generator."""

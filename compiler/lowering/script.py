@@ -25,6 +25,7 @@ from stagecut.compiler.python_state.authors import Authors
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import where_used
+from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.structure import Given
 
 #: Where a call is made: the path of the module around it, the line of source, and what is called.
@@ -239,7 +240,7 @@ class CallFacts:
     runs_itself: bool = False
     entered: bool = False
     #: What goes around it when it runs itself.
-    around: Callable[[], AbstractContextManager[None]] | None = None
+    around: Sequence[Callable[[], AbstractContextManager[Any]]] = ()
 
     def where(self, names: Collection[str]) -> str:
         """The line of the user's code that assigns one of these names, or else uses one."""
@@ -351,9 +352,9 @@ class Script:
         """Whether the user's code gets the model's output, and not only its loss."""
         return not self.with_loss or any(line.target == LOSS for line in self.calls())
 
-    def journal(self, *roots: Any, deep: bool = False) -> Journal:
+    def journal(self, *roots: Any, deep: bool = False, output: HeldOutput | None = None) -> Journal:
         """Watches what the same functions can reach from these objects."""
-        journal = Journal(self.authors, self.lessons.rewritten)
+        journal = Journal(self.authors, self.lessons.rewritten, output)
         for code, space in self.functions:
             journal.expect(code, space)
         for root in roots:

@@ -29,6 +29,12 @@ class _Former(nn.Parameter):
             func = getattr(type(args[0]), name)
         return func(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(current(self), name, value)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(current(self), memo)
 
@@ -45,7 +51,8 @@ class _Former(nn.Parameter):
 def retire(weight: nn.Parameter, module: nn.Module, key: str) -> None:
     """Frees its memory. From now on it stands for that parameter of the module."""
     weight.data = weight.new_empty(0)
-    weight.__class__, vars(weight)[_SITE] = _Former, (module, key)
+    weight.__dict__ = {_SITE: (module, key)}
+    weight.__class__ = _Former
 
 
 def current(value: Any) -> Any:
@@ -63,11 +70,11 @@ def note_other_ids(weight: nn.Parameter, ids: set[int]) -> None:
 
 
 def refuse_tables_by_identity(model: nn.Module, keys: Iterable[Any]) -> None:
-    """`keys` are those of the sets and dicts that the model's code can get at."""
+    """`keys` are the values by which the model's code may tell a weight."""
     ids = {key if type(key) is int else id(key() if isinstance(key, weakref.ref) else key) for key in keys}
     for name, weight in model.named_parameters() if ids else ():
         if not ids.isdisjoint(vars(weight).get(_OTHER_IDS, ())):
             raise StagecutError(
-                f"The model's code can look {name} up in a set or a dict by its identity, but with ZeRO or "
-                "bf16 a step has another object. Use the weights' names for keys, or set an attribute on it."
+                f"The model's code can tell {name} by its identity, in a set, a dict or a list, but with "
+                "ZeRO or bf16 a step has another object. Use the weights' names, or set an attribute on it."
             )

@@ -61,6 +61,9 @@ class Skeleton:
         }
         self._vouched = tuple(vouched)
         self.authors = Authors(map(type, self.modules.values()), self._vouched)
+        kinds = {base for each in model.parameters() for base in type(each).__mro__}
+        #: The names of the user's subclasses of `Parameter`. No fake or sharded weight has such a class.
+        self.weight_classes = {each.__name__ for each in kinds if self.authors.is_own(each.__module__)}
         self._find_indices()
         self.expert_candidates = expert_candidates(self.modules, names)
         self.routers = {

@@ -68,7 +68,7 @@ class Lookahead(Holder):
 
     def take(self, *default: Any) -> Any:
         self._taken += 1
-        return next(itertools.islice(_copy(self.value), self._taken - 1, None), *default)
+        return next(itertools.islice(copy_of(self.value), self._taken - 1, None), *default)
 
     def commit(self) -> None:
         for _ in range(self._taken):
@@ -90,13 +90,13 @@ def can_look_ahead(iterator: Any) -> bool:
             return False
         held += [part for part in gc.get_referents(each) if not isinstance(part, type)]
     try:
-        _copy(iterator)
+        copy_of(iterator)
     except TypeError:
         return False
     return True
 
 
-def _copy(iterator: Any) -> Any:
+def copy_of(iterator: Any) -> Any:
     if type(iterator) is itertools.count:
         parts = repr(iterator).removeprefix("count(").removesuffix(")").split(", ")
         return itertools.count(*(int(each) if each.lstrip("-").isdigit() else float(each) for each in parts))

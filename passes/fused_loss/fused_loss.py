@@ -174,10 +174,20 @@ def _check_head(ir: IR, head: fx.Node) -> None:
         raise _NotExact(f"the logits come from {head.target} ({type(module).__name__}), not a plain Linear")
     if has_hooks(module):
         raise _NotExact(f"{head.target} has hooks")
+    if not _is_one_linear(ir, head):
+        raise _NotExact(f"a patch of torch or a hook on all modules changes what {head.target} computes")
     if ir.info(head).effects.state:
         raise _NotExact("the code keeps the logits")
     if specs(head)[0].dtype == torch.float16:
         raise _NotExact("float16 gradients would underflow before the loss is scaled")
+
+
+def _is_one_linear(ir: IR, head: fx.Node) -> bool:
+    """Apart from casts, as under bf16."""
+    call = ir.info(head).call
+    steps = [node for node in (call.body.nodes if call else ()) if node.op.startswith("call")]
+    names = [operation_name(node.target) for node in steps]
+    return [name for name in names if name not in _CASTS] == ["linear"]
 
 
 def _check_surroundings(ir: IR, chain: list[fx.Node], loss: fx.Node) -> None:

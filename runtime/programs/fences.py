@@ -1,4 +1,4 @@
-"""Keeps the user's code that no recording shows away from other pieces' weights, and from ZeRO's gradients.
+"""Keeps the user's code that no recording shows away from weights and gradients that it would get wrong.
 
 A weight of another piece gets another class while a piece runs, which costs the piece's own calls nothing.
 """
@@ -14,6 +14,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.uncounted_writes import DataWatch
+from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import run_backward
 from stagecut.compiler.python_state.authors import package_of
@@ -23,6 +24,7 @@ from stagecut.runtime.sharding.valueless import WITHOUT_VALUES, Absent, use_of, 
 _FENCE = "_stagecut_fence"
 #: These would come at another time than in the plain model, even if this rank has the weight.
 _OUT_OF_ORDER = frozenset({"grad", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"})
+_SAME_IN_A_SLICE = WITHOUT_VALUES - {"shape", "size", "numel", "nelement", "__len__", "stride"}
 
 
 class _Fenced(nn.Parameter):
@@ -55,24 +57,36 @@ def fenced(model: nn.Module, names: Collection[str], device: torch.device) -> It
             del vars(weights[name])[_FENCE]
 
 
-class ShardedBackward(DataWatch):
-    """Goes around a backward pass under ZeRO, which has copies of the weights and takes their gradients."""
+class PartsOnly(DataWatch):
+    """Goes around the user's code, or a backward pass, on a rank that has only parts of some weights.
 
-    def __init__(self) -> None:
+    It refuses any use of the `slices`. If `is_sharded`, ZeRO has copied the weights and takes `.grad` away.
+    """
+
+    def __init__(self, model: nn.Module, slices: Collection[str], is_sharded: bool) -> None:
         super().__init__()
-        self._has_begun = False
+        self._slices = {id(model.get_parameter(name)): name for name in slices}
+        self._is_sharded, self._has_begun = is_sharded, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.backward and not self._has_begun:
+        if func is torch.autograd.backward and not (self._has_begun or _is_users_call()):
             self._has_begun = True
             with self:
                 run_backward(*args, **kwargs)
-            return self.mark_written()
-        if use_of(func) == "grad" and args and isinstance(args[0], nn.Parameter) and _is_users_call():
+            return self.mark_written() if self._is_sharded else None
+        use = use_of(func)
+        is_gradient = use == "grad" and bool(args) and isinstance(args[0], nn.Parameter)
+        if self._is_sharded and is_gradient and _is_users_call():
             raise StagecutError(
                 f"A hook or a backward uses a weight's `.grad` ({users_line()}), but with ZeRO that is set "
                 "only as a step ends. Do that after train_step. pipe.clip_grad_norm_ clips all gradients."
             )
+        for tensor in tensors_in((args, kwargs)) if self._slices and use not in _SAME_IN_A_SLICE else ():
+            if (name := self._slices.get(id(current(tensor)))) and _is_users_call():
+                raise StagecutError(
+                    f"A hook, a backward or a branch that lowering did not take uses {name} "
+                    f"({users_line()}), of which this rank has only a slice. Read it in `forward`."
+                )
         return super().__torch_function__(func, types, args, kwargs)
 
 

@@ -27,7 +27,7 @@ from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttri
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
-from stagecut.runtime.programs.fences import ShardedBackward, fenced
+from stagecut.runtime.programs.fences import PartsOnly, fenced
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
 from stagecut.runtime.programs.passing_changes import Around, PassingChanges
@@ -62,7 +62,7 @@ class _Tensor(Holder):
 
 class Parties:
     def __init__(
-        self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]], is_sharded: bool
+        self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]], is_sharded: bool, has_peers: bool
     ) -> None:
         """`lines` has each piece's calls that run themselves."""
         self._script, self._pieces, self._lines = ir.lowered.script, pieces, lines
@@ -74,6 +74,8 @@ class Parties:
         self._backward = BackwardPasses(self._script, pieces, lines, ir.target.zero)
         #: With ZeRO, gathering changes the weights during a step.
         self._watches_weights, self._is_sharded = not ir.target.zero, is_sharded
+        #: The weights of which a rank has only a slice. One process has them whole.
+        self._slices = {name for name, each in ir.layouts.items() if each.sliced} if has_peers else set()
         #: Whether any of the user's code runs in a step, and whether it could tell a split backward.
         self.has_users_code = self.needs_autograd = False
         #: What more than one party can reach, with those parties.
@@ -140,7 +142,7 @@ class Parties:
         if self._backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
             self._survey()
         if trains:
-            self._backward.refuse_parted_hooks()
+            self._backward.refuse_parted_hooks(self._slices)
         self._before = {holder: holder.read() for holder in self._shared}
         self.passing.clear()
 
@@ -259,7 +261,9 @@ class Parties:
 
         for line in self._by_themselves:
             if line.call.all_names and script.may_branch(line):
-                line.call.around = self.passing.watch(line, Reach.of_all([line], script), matters)
+                reach = Reach.of_all([line], script)
+                arounds = self.passing.watch(line, reach, matters), self._without_slices(line, reach)
+                line.call.around = list(filter(None, arounds))
         self.around = defaultdict(list)
         for party, fence in self._fences():
             self.around[party].append(fence)
@@ -268,6 +272,13 @@ class Parties:
         for party, reach in self._reaches.items():
             if party.is_backward and (around := self.passing.watch(party, reach, matters)):
                 self.around[party].append(around)
+
+    def _without_slices(self, line: Line, reach: Reach) -> Around | None:
+        """A rule may have given a call slices of its own weights."""
+        own = line.call.callee.parameters() if line.kind == "module" else ()
+        slices = self._slices and self._slices & self._backward.names_of(reach.weights())
+        slices = slices and slices - self._backward.names_of(own)
+        return functools.partial(PartsOnly, self._script.modules[""], slices, False) if slices else None
 
     def _fences(self) -> Iterator[tuple[Party, Around]]:
         script = self._script
@@ -278,8 +289,11 @@ class Parties:
                 foreign |= self._backward.foreign_weights(piece.index, self._reaches[party], recurse=True)
                 if foreign:
                     yield party, functools.partial(fenced, script.modules[""], foreign, script.device)
-            if self._is_sharded and self._reaches[party].names & {*USES_GRADIENTS, "data"}:
-                yield party, ShardedBackward
+            reach = self._reaches[party]
+            slices = self._slices & self._backward.names_of(reach.weights()) if self._slices else set()
+            is_sharded = self._is_sharded and not reach.names.isdisjoint({*USES_GRADIENTS, "data"})
+            if slices or is_sharded:
+                yield party, functools.partial(PartsOnly, script.modules[""], slices, is_sharded)
 
     def _tensors(self) -> Iterator[tuple[Holder, set[Party]]]:
         """Those that the graph does not write to, and that the user's code could."""

@@ -152,9 +152,10 @@ class Variants:
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
-        lowered, check = ir.lowered, Check(ir, pieces, self._weights.divides.optimizer)
+        lowered, check = ir.lowered, Check(ir, pieces, self._weights.divides.optimizer, self.has_peers)
         script = lowered.script
-        refuse_tables_by_identity(script.modules[""], Reach.of_all(script.lines[:1], script).keys())
+        outermost = [line for line in script.calls() if line.parent is None]
+        refuse_tables_by_identity(script.modules[""], Reach.of_all(outermost, script).keys())
         if self.has_peers:
             self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)

@@ -41,8 +41,9 @@ class Held:
     earlier: torch.Tensor | None = None
     #: Whether `total` has more in it than the zeros that stand in for a missing gradient.
     produced: bool = False
-    #: Of `working`, when the step began.
+    #: Of `working` and of `public`, when the step began.
     version: int = 0
+    public_version: int = 0
     #: Whether the step before this one left it a gradient.
     published: bool = False
 
@@ -105,7 +106,8 @@ class Held:
             # The model may read and set tags on its weights.
             self.working.__dict__ = self.public.__dict__
             self.install(self.working)
-            if trained and self.layout.split is not None:
+            before, self.public_version = self.public_version, version_of(self.public)
+            if self.layout.split is not None and (trained or before != self.public_version):
                 # A gather leaves it as it is, and the model may key a cache by it.
                 torch.autograd.graph.increment_version(self.working)
         if train and trained:

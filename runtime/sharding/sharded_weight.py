@@ -1,5 +1,7 @@
 """The DTensors that users get as parameters. A plain one loses some writes without a word."""
 
+import functools
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any
 
@@ -8,11 +10,16 @@ from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
-from stagecut.compiler.private.tensors import allow_foreach, local_of, set_local, storage_id
+from stagecut.compiler.private.tensors import allow_foreach, distributed_like, local_of, set_local, storage_id
+from stagecut.compiler.structure import tensors_in
 
 _IS_COPY = "_stagecut_is_copy"
 _WRITES = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
-_VIEWS = {"__get__", "detach", "narrow", "select"}
+#: In the plain model these give views.
+_VIEWS = (
+    "narrow", "select", "chunk", "split", "tensor_split", "unbind", "diagonal", "view", "reshape", "flatten",
+    "unflatten", "squeeze", "unsqueeze", "t", "transpose", "permute",
+)  # fmt: skip
 
 
 class _Indexed(DTensor):
@@ -33,6 +40,12 @@ class _Indexed(DTensor):
         vars(copied).update({name: each for name, each in vars(self).items() if name != _IS_COPY})
         return copied
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file gets a plain DTensor, which `torch.load` knows, without the rest of its bucket."""
+        plain = distributed_like(local_of(self).clone(), self).requires_grad_(self.requires_grad)
+        vars(plain).update(vars(self))
+        return plain.__reduce_ex__(protocol)
+
 
 class ShardedWeight(_Indexed):
     """It has no `__torch_function__`, which an optimizer would pay for in every call."""
@@ -40,7 +53,10 @@ class ShardedWeight(_Indexed):
     __slots__ = ()
 
     def detach(self) -> torch.Tensor:
-        return self._alias(super().detach())
+        """`Module.to` and `nn.Parameter` need it to have the same class."""
+        alias = self._alias(super().detach())
+        alias.__class__ = ShardedWeight
+        return alias
 
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
@@ -74,14 +90,23 @@ class _Part(_Indexed):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, subject = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("tensor")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with no_subclass_torch_function():
-            if not isinstance(subject, cls):
-                return func(*args, **(kwargs or {}))
-            if (name.endswith("_") and not name.endswith("__")) or name in _WRITES:
-                _refuse_if_copy(subject)
-            result = func(*args, **(kwargs or {}))
-            return _part_of(subject, result) if name in _VIEWS else result
+            subject = args[0] if args else kwargs.get("tensor")
+            is_write = (name.endswith("_") and not name.endswith("__")) or name in _WRITES
+            for each in tensors_in([subject if is_write else None, kwargs.get("out")]):
+                _refuse_if_copy(each)
+            result = func(*args, **kwargs)
+            is_view = isinstance(subject, cls) and (name in _VIEWS or name in ("__get__", "detach"))
+            return _part_of(subject, result) if is_view else result
+
+
+def _watched(name: str) -> Callable[..., Any]:
+    @functools.wraps(method := getattr(torch.Tensor, name))
+    def view(self: ShardedWeight, *args: Any, **kwargs: Any) -> Any:
+        return _part_of(self, method(self, *args, **kwargs))
+
+    return view
 
 
 def _gives_a_view(index: Any) -> bool:
@@ -89,12 +114,12 @@ def _gives_a_view(index: Any) -> bool:
     return all(isinstance(each, int | slice | EllipsisType | None) for each in items)
 
 
-def _part_of(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
-    if type(part) is DTensor:
+def _part_of(whole: Any, result: Any) -> Any:
+    for part in (each for each in tensors_in(result) if type(each) is DTensor):
         if _IS_COPY in vars(whole) or storage_id(local_of(part)) != storage_id(local_of(whole)):
             vars(part)[_IS_COPY] = True
         part.__class__ = _Part
-    return part
+    return result
 
 
 def _refuse_if_copy(tensor: torch.Tensor) -> None:
@@ -106,4 +131,6 @@ def _refuse_if_copy(tensor: torch.Tensor) -> None:
         )
 
 
+for _name in _VIEWS:
+    setattr(ShardedWeight, _name, _watched(_name))
 allow_foreach(ShardedWeight)

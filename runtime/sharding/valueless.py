@@ -70,6 +70,20 @@ class _FromAbsent(torch.Tensor):
             source = next(each for each in tensors_in((args, kwargs)) if isinstance(each, _FromAbsent))
             return tree_map_only(torch.Tensor, lambda each: _derived(each, source), result)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copied = memo[id(self)] = self._plain()
+        copied.__class__ = type(self)
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def _plain(self) -> torch.Tensor:
+        plain = torch.empty(self.shape, dtype=self.dtype, device="meta", requires_grad=self.requires_grad)
+        plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+        vars(plain).update(vars(self))
+        return plain
+
 
 def _operands(use: str, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
     """The tensors that meet. A `_foreach` function is a call for each place in its lists."""

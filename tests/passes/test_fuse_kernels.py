@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from stagecut.passes import FuseKernels, StageAssignment, TensorParallel
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.plain import Block, Stack, rows
+from tests.support.research import Case, matches, net
 
 
 class Gelu(nn.Module):
@@ -85,3 +87,33 @@ def test_a_mock_that_wraps_a_forward_changes_no_gradient():
     rotary = type(model.model.rotary_emb)
     with mock.patch.object(rotary, "forward", autospec=True, side_effect=rotary.forward):
         trial.step(batch)
+
+
+@pytest.mark.parametrize("edit", ["class attribute", "closure", "forward"])
+def test_an_activation_that_is_edited_later_is_followed(edit):
+    def case():
+        settings = SimpleNamespace(scale=1.0)
+
+        class ByClass(Gelu):
+            scale = 1.0
+
+            def forward(self, x):
+                return Gelu.forward(self, x * self.scale)
+
+        class ByClosure(Gelu):
+            def forward(self, x):
+                return Gelu.forward(self, x * settings.scale)
+
+        kind, owner, name, value = {
+            "class attribute": (ByClass, ByClass, "scale", 2.0),
+            "closure": (ByClosure, settings, "scale", 2.0),
+            "forward": (plain := type("Plain", (Gelu,), {}), plain, "forward", lambda self, x: x.relu()),
+        }[edit]
+        model = net()
+        for each in model.blocks:
+            each.dropout = kind()
+        return Case(
+            model, edit=lambda step: step and setattr(owner, name, value), passes=[FuseKernels()], lowerings=4
+        )
+
+    matches(case, 1, steps=2)

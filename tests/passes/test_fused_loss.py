@@ -126,3 +126,16 @@ def test_no_whole_logits_and_no_extra_product():
 
     plain, fused = watched(), watched(FusedLoss())
     assert (plain.rows, fused.rows, fused.work) == (12, 3, plain.work)
+
+
+def test_a_head_that_a_patch_of_torch_changes_is_left_as_it_is(monkeypatch):
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight, bias: linear(x, weight.sign(), bias))
+    program = sc.compile(
+        classifier(),
+        passes_for(1, extra=[FusedLoss(5)]),
+        example=BATCH,
+        loss=lambda logits, microbatch: flat(logits, microbatch[1]),
+        loss_keys=[1],
+    )
+    assert "a patch of torch" in str(program.plan)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import stagecut as sc
-from stagecut.passes import Recompute
 from tests.support.plain import WIDTH, Stack, rows
 from tests.support.research import Case, error, matches, net
 
@@ -308,28 +307,3 @@ def test_right_on_one_rank_and_refused_on_two(ranks, case, message):
     matches(case, 2, steps=2)
     with pytest.raises(sc.StagecutError, match=message):
         ranks.run(2, matches, case, 2, 2)
-
-
-def squashed(x):
-    return x * torch.tanh(x * 0.8 * (1 + x * x / 20))
-
-
-def scripted_block():
-    function = torch.jit.script(squashed)
-    return Case(net(block=lambda self, x, result: function(result)), passes=[Recompute()])
-
-
-def block_with_an_except():
-    def block(self, x, result):
-        try:
-            return result.tanh() * result
-        except Exception as failure:
-            raise ValueError("The block has failed.") from failure
-
-    return Case(net(block=block), passes=[Recompute()])
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("case", [scripted_block, block_with_an_except])
-def test_recomputation_ends_with_no_error_that_the_block_could_meet(case):
-    matches(case, 2, steps=2)

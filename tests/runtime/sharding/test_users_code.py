@@ -1,6 +1,7 @@
 """The user's hooks, lists and training loop use weights that ZeRO has replaced, sharded or freed."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import distribute_tensor
 
 import stagecut as sc
+from stagecut.passes import TensorParallel
 from tests.support.oracle import assert_same, gradients, reference_step, split
 from tests.support.plain import WIDTH, Block, Fp32Loss, Stack, rows
 from tests.support.research import Case, compiled, error, matches, net, prediction
@@ -164,6 +166,47 @@ def late_use_of_a_later_weight():
     return Case(model, edit=lambda step: setattr(model, "step", step))
 
 
+def tags_through_an_old_list():
+    model = net(lambda self, x: Stack.run(self, x) * self.head.weight.gain * self.old[0].gain)
+    model.old, model.head.weight.gain = [model.head.weight], 1.0
+    return Case(model, edit=lambda step: setattr(model.old[0], "gain", 1 - step / 10), lowerings=4)
+
+
+def weight_of_a_subclass():
+    class Decayed(nn.Parameter):
+        pass
+
+    def run(self, x):
+        return Stack.run(self, x) + sum(
+            each.mean() for each in self.parameters() if isinstance(each, Decayed)
+        )
+
+    return Case(net(run, gain=Decayed(torch.ones(WIDTH))))
+
+
+def conversions_and_copies_of_the_state():
+    model, saved = net(), {}
+
+    def edit(step):
+        model.float()
+        if step:
+            model.load_state_dict(saved)
+        else:
+            saved.update(copy.deepcopy(model.state_dict()))
+            torch.save(model.state_dict(), file := io.BytesIO())
+            file.seek(0)
+            assert torch.load(file, weights_only=True).keys() == saved.keys()
+
+    return Case(model, edit=edit)
+
+
+def frozen_cache_by_version():
+    case = cache_by_version()
+    weights = [each.linear.weight.requires_grad_(False) for each in case.model.blocks]
+    case.edit = lambda step: [each.mul_(0.7) for each in weights]
+    return case
+
+
 def all_match():
     for zero in (2, 3):
         for case in (
@@ -176,9 +219,13 @@ def all_match():
             list_in_the_glue,
             hook_on_a_result_that_reads_its_weight,
             weight_with_a_tag_as_an_argument,
+            tags_through_an_old_list,
+            weight_of_a_subclass,
+            conversions_and_copies_of_the_state,
         ):
             on_replicas(case, zero)
     on_replicas(cache_by_version, 2)
+    on_replicas(frozen_cache_by_version, 2)
     on_replicas(late_use_of_a_later_weight, 2)
 
 
@@ -234,6 +281,16 @@ def table_by_identity():
     return Case(model)
 
 
+def list_by_identity():
+    def loss(output, microbatch):
+        decayed = (each for each in model.head.parameters() if not any(each is other for other in spared))
+        return error(output, microbatch) + sum(each.square().sum() for each in decayed)
+
+    model = net(forward=prediction)
+    spared = [model.head.weight]
+    return Case(model, loss)
+
+
 def late_gradient_penalty():
     def forward(self, x, y):
         hidden = self.embed(x)
@@ -253,6 +310,7 @@ def refusals_that_leave_the_job_whole():
         (block_that_keeps_a_view, f"keeps a view of it .*{HERE}"),
         (block_that_takes_an_array, f"takes an array of it .*{HERE}"),
         (table_by_identity, "by its identity"),
+        (list_by_identity, "by its identity"),
     ]:
         with pytest.raises(sc.StagecutError, match=message):
             on_replicas(case, 3)
@@ -261,6 +319,10 @@ def refusals_that_leave_the_job_whole():
     weight = model.head.weight
     for write in (
         lambda: weight[1].zero_(),
+        lambda: weight.chunk(2)[1].zero_(),
+        lambda: weight.data.view(2, 4, WIDTH)[1].zero_(),
+        lambda: model.state_dict()["head.weight"][0].zero_(),
+        lambda: torch.mul(weight.data[:2], 3, out=weight.data[:2]),
         lambda: weight.data[1].detach().zero_(),
         lambda: weight.data.__setitem__(slice(2), weight[2:4]),
     ):
@@ -308,6 +370,58 @@ def test_a_list_that_has_the_master_adds_to_its_gradient():
         torch.testing.assert_close(ours[name], each, rtol=2**-7, atol=2**-9 * each.abs().max())
 
 
+def test_a_write_to_a_buffer_that_bf16_casts_is_refused():
+    class Tally(nn.LayerNorm):
+        def forward(self, total, x):
+            total += 1
+            return super().forward(x)
+
+    model = net(lambda self, x: self.tally(self.total, Stack.run(self, x)), tally=Tally(WIDTH))
+    model.register_buffer("total", torch.zeros(()))
+    with pytest.raises(sc.StagecutError, match="tally writes to total in place"):
+        sc.Pipeline(compiled(Case(model), 1), precision="bf16").train_step(rows())
+
+
+class Wide(Block):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.Tanh(), nn.Linear(2 * WIDTH, WIDTH))
+
+
+class Hooked(Stack):
+    hook = None
+
+    def run(self, x):
+        if self.hook:
+            x.register_hook(self.hook)
+        return super().run(x)
+
+
+def divided(on_a_weight=None, on_a_value=None):
+    model = Hooked(block=Wide)
+    if on_a_weight:
+        model.blocks[0].linear[0].weight.register_hook(on_a_weight)
+    if on_a_value:
+        model.hook = lambda gradient: gradient * on_a_value(model.blocks[0].linear[0].weight)
+    return Case(model, passes=[TensorParallel(2)])
+
+
+def with_slices(kind):
+    cases = {
+        "clamp": lambda: divided(on_a_weight=lambda gradient: gradient.clamp(-0.01, 0.01)),
+        "normalise": lambda: divided(on_a_weight=lambda gradient: gradient / gradient.norm()),
+        "shape": lambda: divided(on_a_value=lambda weight: weight.shape[0]),
+    }
+    matches(cases[kind], 1, steps=2)
+
+
+def test_only_a_hook_that_treats_all_elements_alike_gets_a_slice(ranks):
+    ranks.run(2, with_slices, "clamp")
+    for kind in ("normalise", "shape"):
+        with pytest.raises(sc.StagecutError, match=f"{HERE}.*only a slice"):
+            ranks.run(2, with_slices, kind)
+
+
 def loss_that_asks_a_weight_for_the_device():
     def loss(output, microbatch):
         mixed = F.linear(output, torch.eye(WIDTH, device=next(model.parameters()).device))
@@ -320,6 +434,7 @@ def loss_that_asks_a_weight_for_the_device():
 def on_stages():
     matches(loss_that_asks_a_weight_for_the_device, 2, steps=2)
     matches(list_in_a_block, 2, steps=2)
+    matches(conversions_and_copies_of_the_state, 2, steps=2)
     model = net()
     pipe = sc.Pipeline(compiled(Case(model), 2))
     own, other = (model.head, model.embed) if pipe.stage else (model.embed, model.head)
