@@ -66,7 +66,7 @@ def current(value: Any) -> Any:
 def note_other_ids(weight: nn.Parameter, ids: set[int]) -> None:
     """Those of the objects that stand for it, other than the one that the modules have in a step."""
     if ids:
-        vars(weight)[_OTHER_IDS] = frozenset(ids)
+        vars(weight)[_OTHER_IDS] = tuple(ids)
 
 
 def refuse_tables_by_identity(model: nn.Module, keys: Iterable[Any]) -> None:

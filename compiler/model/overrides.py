@@ -76,6 +76,9 @@ def _forward_of_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
+_forward_of_class.__name__ = "forward"  # A method is pickled by its name.
+
+
 def is_overridden(module: nn.Module) -> bool:
     return own_forward(module) is not module.__dict__.get("forward")
 

@@ -19,12 +19,12 @@ from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import run_backward
 from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.sharding.valueless import WITHOUT_VALUES, Absent, use_of, users_line
+from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Absent, use_of, users_line
 
 _FENCE = "_stagecut_fence"
 #: These would come at another time than in the plain model, even if this rank has the weight.
 _OUT_OF_ORDER = frozenset({"grad", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"})
-_SAME_IN_A_SLICE = WITHOUT_VALUES - {"shape", "size", "numel", "nelement", "__len__", "stride"}
+_SAME_IN_A_SLICE = WITHOUT_VALUES - SIZES
 
 
 class _Fenced(nn.Parameter):

@@ -6,11 +6,19 @@ from types import EllipsisType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
-from stagecut.compiler.private.tensors import allow_foreach, distributed_like, local_of, set_local, storage_id
+from stagecut.compiler.private.tensors import (
+    adopt_part,
+    allow_foreach,
+    distributed_like,
+    local_of,
+    set_local,
+    storage_id,
+)
 from stagecut.compiler.structure import tensors_in
 
 _IS_COPY = "_stagecut_is_copy"
@@ -38,6 +46,7 @@ class _Indexed(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copied = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update({name: each for name, each in vars(self).items() if name != _IS_COPY})
+        copied.__class__ = ShardedWeight
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -65,6 +74,9 @@ class ShardedWeight(_Indexed):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """torch would change only the wrapper. The shard's memory stays, so the old values move out."""
+        if isinstance(value, DTensor) and not isinstance(self, nn.Parameter):
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            return adopt_part(self, value)  # An alias leaves the weight as it is.
         if not isinstance(value, DTensor) or (value.shape, value.dtype) != (self.shape, self.dtype):
             raise StagecutError(
                 "A sharded weight keeps its shape and dtype, and its `data` takes only a DTensor. To give it "

@@ -12,19 +12,21 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
-from stagecut.compiler.private.tensors import tree_map_only
+from stagecut.compiler.private.tensors import VERSION, tree_map_only
 from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.structure import tensors_in
 
 NAME = "_stagecut_name"
+SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "storage_offset"})
 #: What needs no values of a tensor.
-WITHOUT_VALUES = frozenset(
-    {
-        "shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "dtype", "element_size", "device",
-        "layout", "requires_grad", "is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_meta",
-        "is_sparse", "is_nested", "is_leaf", "is_inference", "is_contiguous", "stride", "grad_fn", "__hash__",
-    }
-)  # fmt: skip
+WITHOUT_VALUES = SIZES | {
+    "dim", "ndim", "ndimension", "dtype", "element_size", "itemsize", "device", "get_device", "layout",
+    "requires_grad", "is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_meta", "is_sparse",
+    "is_quantized", "is_nested", "is_leaf", "is_inference", "is_contiguous", "is_same_size", "grad_fn",
+    "__hash__", "_has_compatible_shallow_copy_type", VERSION,
+}  # fmt: skip
+#: These need none of their second argument.
+_SHAPED_BY = ("view_as", "expand_as", "reshape_as")
 #: The attributes of a tensor that are views of it.
 _VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 
@@ -53,7 +55,7 @@ class _FromAbsent(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_subclass_torch_function():
             use, kwargs = use_of(func), kwargs or {}
-            if use in WITHOUT_VALUES:
+            if use in WITHOUT_VALUES or (use in _SHAPED_BY and not args[0].is_meta):
                 return func(*args, **kwargs)
             is_write = use.endswith("_") and not use.endswith("__")
             is_write = is_write or use.startswith("__i") or func.__name__ in ("__set__", "__setitem__")
@@ -63,8 +65,8 @@ class _FromAbsent(torch.Tensor):
                 if absent and (not operands[0].is_meta or (is_mixed and not is_write)):
                     raise StagecutError(
                         f"{use} is given {vars(absent[0]).get(NAME, 'a weight')} ({users_line()}), which "
-                        "another rank has. Keep both tensors on one stage, or take its value from "
-                        "pipe.full_state_dict()."
+                        "another rank has. Loop over pipe.named_parameters(), keep both tensors on one "
+                        "stage, or take its value from pipe.full_state_dict()."
                     )
             result = func(*args, **kwargs)
             source = next(each for each in tensors_in((args, kwargs)) if isinstance(each, _FromAbsent))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -189,6 +190,8 @@ def conversions_and_copies_of_the_state():
 
     def edit(step):
         model.float()
+        for alias in model.state_dict().values():
+            alias.data = alias.data * 0
         if step:
             model.load_state_dict(saved)
         else:
@@ -332,7 +335,9 @@ def refusals_that_leave_the_job_whole():
         weight.data = torch.zeros(WIDTH, WIDTH)
     weight.data[:, 0].zero_()
     assert not weight.full_tensor()[:, 0].any()
-    assert torch.equal(copy.deepcopy(weight).full_tensor(), weight.full_tensor())
+    average = copy.deepcopy(weight)
+    average.data = average.data + weight.data
+    assert torch.equal(average.full_tensor(), 2 * weight.full_tensor())
 
 
 def test_refused_before_a_step(ranks):
@@ -368,6 +373,16 @@ def test_a_list_that_has_the_master_adds_to_its_gradient():
     ours, expected = gradients_with(True), gradients_with(False)
     for name, each in expected.items():
         torch.testing.assert_close(ours[name], each, rtol=2**-7, atol=2**-9 * each.abs().max())
+
+
+def test_a_model_under_bf16_and_its_weights_can_be_pickled():
+    model = Fp32Loss()
+    pipe = sc.Pipeline(compiled(Case(model), 1), precision="bf16")
+    pipe.train_step(rows())
+    assert_same(pickle.loads(pickle.dumps(model)).state_dict(), model.state_dict())
+    torch.save(dict(model.named_parameters()), file := io.BytesIO())
+    file.seek(0)
+    assert_same(torch.load(file, weights_only=True), dict(model.named_parameters()))
 
 
 def test_a_write_to_a_buffer_that_bf16_casts_is_refused():
@@ -448,6 +463,10 @@ def on_stages():
     with torch.no_grad():
         torch._foreach_lerp_([own.weight, other.weight], [own.weight, other.weight], 0.5)
         other.weight.copy_(torch.zeros(WIDTH, WIDTH))
+    assert torch.ones(WIDTH).expand_as(other.weight).nbytes == other.weight.nbytes
+    whole = copy.deepcopy(other).to_empty(device="cpu")
+    assert type(whole.weight) is nn.Parameter
+    assert whole.weight.is_cpu
 
 
 def test_the_weights_of_another_rank_are_not_computed_with(ranks):
