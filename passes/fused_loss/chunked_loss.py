@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from stagecut.compiler import StagecutError
+
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -111,6 +113,11 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise StagecutError(
+                "The loss is differentiated twice, as by autograd.grad in the model, and FusedLoss has its "
+                "gradients only once. Leave that pass out."
+            )
         # With no other reference left, autograd can take them as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if each is None else each.mul_(scale) for each in gradients), None, None, None

@@ -25,7 +25,7 @@ from stagecut.runtime.programs.party import Party
 #: A write through these leaves a tensor's version as it is.
 UNCOUNTED = frozenset({"data", "numpy"})
 _FREEZES = {"requires_grad_", ASSIGNS + "requires_grad"}
-_NOT_ELEMENTWISE = {ASSIGNS, "norm", "vector_norm", "normalize", "sum", "mean", "std", "max", "amax", "svd"}
+_REDUCTIONS = {"norm", "vector_norm", "normalize", "sum", "mean", "std", "max", "amax", "svd"}
 #: With these, forward code may see a layer's node or saved tensors, or change a weight before its backward.
 _SEES_NODES = {"register_prehook", "saved_tensors_hooks", "queue_callback", ASSIGNS + "data", *_FREEZES}
 #: With these, forward code may leave any part of itself for the backward pass, also in an unseen branch.
@@ -80,11 +80,12 @@ class BackwardPasses:
     def _require_elementwise(self, name: str, hooks: Reach) -> None:
         """One that only looks may see a slice. One that changes it must not ask where an element lies."""
         changes = any(returns_something(code) or acts(code) for code in hooks.functions)
-        if changes and hooks.names & _NOT_ELEMENTWISE:
+        reduces = any(_REDUCTIONS.intersection(code.co_names) for code in hooks.functions)
+        if changes and (reduces or ASSIGNS in hooks.names):
             where = f"{hooks.functions[0].co_filename}:{hooks.functions[0].co_firstlineno}"
             raise StagecutError(
-                f"A hook on {name} indexes or reduces its gradient ({where}), of "
-                "which this rank has only a slice. pipe.clip_grad_norm_ clips the whole gradients."
+                f"A hook on {name} indexes or reduces its gradient ({where}), of which this rank has only a "
+                "slice. pipe.clip_grad_norm_ clips the whole gradients."
             )
         self._elementwise.add(name)
 
@@ -129,7 +130,10 @@ class BackwardPasses:
         # ZeRO-3 has a weight only during its calls, and refuses a model that is seen to write to one.
         found = {name: script.finder(name) for name in written if self._zero < 3 or name not in self.users}
         tensors = {name: find for name, find in found.items() if find}
-        return Kept(readers, tensors, checkpoints) if readers or tensors else None
+        may_hook = any("register_hook" in each.names for each in calls)
+        hooked = set(self.writable_weights(piece)) - written if may_hook else set()
+        weights = [find for find in map(script.finder, hooked) if find]
+        return Kept(readers, tensors, checkpoints, weights) if readers or tensors or weights else None
 
     def needs_autograd(self, reaches: Mapping[Party, Reach]) -> bool:
         """Whether the user's code could tell that a layer's backward is split, or is put off."""
@@ -171,7 +175,7 @@ class BackwardPasses:
                 writes = not through_data or any(
                     "data" in names_changed(code) for code in each.call.functions
                 )
-                writes = writes or not each.call.names.isdisjoint({*_FREEZES, "register_hook"})
+                writes = writes or not _FREEZES.isdisjoint(each.call.names)
                 if (each.call.guesses or each.call.depends_on_state) and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))

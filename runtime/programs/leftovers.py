@@ -33,6 +33,8 @@ class Kept:
     tensors: dict[str, Callable[[], Any]] = field(default_factory=dict)
     #: Whether the backward pass runs forward code again, which sets its tensors anew.
     recomputes: bool = False
+    #: Finds each other weight that a branch may set a hook on.
+    hooked: list[Callable[[], Any]] = field(default_factory=list)
 
 
 class _TensorState(NamedTuple):
@@ -58,6 +60,7 @@ class _Left:
 
     changes: dict[Any, tuple[Change, str]] = field(default_factory=dict)
     tensors: dict[str, _TensorState] = field(default_factory=dict)
+    hooks: list[tuple[torch.Tensor, dict[int, Any]]] = field(default_factory=list)
 
 
 class Leftovers:
@@ -69,6 +72,7 @@ class Leftovers:
             self._kept[piece].readers += kept.readers
             self._kept[piece].tensors |= kept.tensors
             self._kept[piece].recomputes |= kept.recomputes
+            self._kept[piece].hooked += kept.hooked
         #: By piece and microbatch, those whose backward pass is still to come.
         self._waiting: dict[int, dict[int, _Left]] = defaultdict(dict)
         #: What a backward pass may have changed while it saw an earlier state, and whether it did.
@@ -92,6 +96,9 @@ class Leftovers:
             tensors = {name: _TensorState.of(each) for name, each in found.items() if has_values(each)}
             for left in fresh:
                 left.tensors = tensors
+        for left in (each for each in waiting.values() if not each.hooks):
+            weights = (find() for find in kept.hooked)
+            left.hooks = [(each, dict(gradient_hooks(each) or ())) for each in weights]
         yield
         for reach, states in zip(readers, before, strict=True):
             for change in differences(states):
@@ -109,6 +116,8 @@ class Leftovers:
                 for name, state in left.tensors.items():
                     stack.enter_context(self._holding(name, state))
                     stack.enter_context(_with_hooks(state.tensor, state.hooks))
+                for weight, hooks in left.hooks:
+                    stack.enter_context(_with_hooks(weight, hooks))
             yield
 
     @contextlib.contextmanager

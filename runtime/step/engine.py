@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from stagecut.compiler.graph.nodes import info
-from stagecut.compiler.model.overrides import install_overrides
+from stagecut.compiler.model.overrides import SPLIT_BACKWARD, install_overrides
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.partition.placing import units_of
 from stagecut.compiler.program import Compilation
@@ -36,6 +37,7 @@ from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import DirectCalls
+from stagecut.runtime.programs.parties import Parties
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.collectives import as_bytes
 from stagecut.runtime.sharding.store import ParameterStore
@@ -178,7 +180,7 @@ class Engine:
                 with self.planner.audited(steps) as around:
                     store.expect_users_code(any(each.has_users_code for each in parties))
                     written = self.planner.written_tensors(runs)
-                    with self.weight_gradients.enabled(not any(each.needs_autograd for each in parties)):
+                    with self.weight_gradients.enabled(self._may_split_backward(parties)):
                         execution.run(steps, around)
                     store.expect_users_code(False)
                 self._watch.note("the end of the step")
@@ -195,6 +197,17 @@ class Engine:
         if goal is not Goal.FORWARD:
             self._publish(execution.metrics, train)
         return runs, execution.results
+
+    def _may_split_backward(self, parties: Collection[Parties]) -> bool:
+        if not any(each.needs_autograd for each in parties):
+            return True
+        if any(SPLIT_BACKWARD in each for each in self._compilation.ir.overrides.values()):
+            warnings.warn(
+                "This step goes without the plan's split backward, since the model's code could tell it: it "
+                "uses `.grad`, `.data`, `requires_grad_`, saved-tensor hooks, a mode, or hooks on nodes.",
+                stacklevel=1,
+            )
+        return False
 
     @torch.no_grad()
     def _publish(self, metrics: StepMetrics, train: bool) -> None:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stagecut as sc
 from stagecut.passes import FusedLoss
+from stagecut.passes.fused_loss.chunked_loss import ChunkedLoss
 from stagecut.testing import check_pass
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
@@ -139,3 +140,11 @@ def test_a_head_that_a_patch_of_torch_changes_is_left_as_it_is(monkeypatch):
         loss_keys=[1],
     )
     assert "a patch of torch" in str(program.plan)
+
+
+def test_a_second_backward_through_it_is_refused():
+    head, hidden = nn.Linear(3, CLASSES), torch.randn(4, 3, requires_grad=True)
+    loss = ChunkedLoss((), -100, "mean", torch.float32, 2)(head, hidden, torch.arange(4))
+    torch.autograd.grad(loss, hidden, retain_graph=True)
+    with pytest.raises(sc.StagecutError, match="differentiated twice"):
+        loss.backward()

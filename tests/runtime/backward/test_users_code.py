@@ -103,7 +103,12 @@ def hook_on_every_other_call():
     return wide(run)
 
 
-@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_step_says_that_it_goes_without_the_split():
+    with pytest.warns(UserWarning, match="without the plan's split backward"):
+        matches(hook_that_clips_its_block, 1, steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook", "ignore:This step goes without")
 @pytest.mark.parametrize(
     "case",
     [

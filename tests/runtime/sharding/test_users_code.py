@@ -423,7 +423,7 @@ def divided(on_a_weight=None, on_a_value=None):
 
 def with_slices(kind):
     cases = {
-        "clamp": lambda: divided(on_a_weight=lambda gradient: gradient.clamp(-0.01, 0.01)),
+        "clamp": lambda: divided(on_a_weight=lambda gradient: gradient.clamp(min=-0.01, max=0.01)),
         "normalise": lambda: divided(on_a_weight=lambda gradient: gradient / gradient.norm()),
         "shape": lambda: divided(on_a_value=lambda weight: weight.shape[0]),
     }
