@@ -54,6 +54,9 @@ def _become(model: nn.Module, name: str, data: torch.Tensor) -> nn.Parameter:
     original, (path, _, key) = model.get_parameter(name), name.rpartition(".")
     original.grad = None
     if type(data) is torch.Tensor and data.device.type == original.device.type:
+        if data.shape != original.shape and original.is_floating_point():
+            # An earlier graph may keep its accumulator, which has the old shape. Another dtype drops that.
+            original.data = original.new_empty(0, dtype=torch.promote_types(original.dtype, torch.cfloat))
         original.data = data
         return original
     replacement = nn.Parameter(data, original.requires_grad)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import distribute_tensor
+from torch.nn.utils import prune
 
 import stagecut as sc
 from stagecut.passes import TensorParallel
@@ -421,13 +422,24 @@ def divided(on_a_weight=None, on_a_value=None):
     return Case(model, passes=[TensorParallel(2)])
 
 
+def pruned():
+    case = divided()
+    prune.l1_unstructured(case.model.blocks[0].linear[0], "weight", 0.4)
+    return case
+
+
 def with_slices(kind):
     cases = {
+        "pruned": pruned,
         "clamp": lambda: divided(on_a_weight=lambda gradient: gradient.clamp(min=-0.01, max=0.01)),
         "normalise": lambda: divided(on_a_weight=lambda gradient: gradient / gradient.norm()),
         "shape": lambda: divided(on_a_value=lambda weight: weight.shape[0]),
     }
     matches(cases[kind], 1, steps=2)
+
+
+def test_a_weight_that_an_earlier_graph_has_can_be_sliced(ranks):
+    ranks.run(2, with_slices, "pruned")
 
 
 def test_only_a_hook_that_treats_all_elements_alike_gets_a_slice(ranks):
