@@ -160,9 +160,7 @@ class Reach:
 
     def keys(self) -> Iterator[Any]:
         """The values by which its code may tell one object from another."""
-        yield from self._journal.keys()
-        if any(map(asks_identity, self.functions)):
-            yield from self._journal.held()
+        return self._journal.keys(in_lists=any(asks_identity(code) for code, _ in self._script.functions))
 
     def modules(self) -> set[nn.Module]:
         return set(self._journal.owners.values())

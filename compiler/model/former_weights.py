@@ -65,6 +65,7 @@ def current(value: Any) -> Any:
 
 def note_other_ids(weight: nn.Parameter, ids: set[int]) -> None:
     """Those of the objects that stand for it, other than the one that the modules have in a step."""
+    vars(weight).pop(_OTHER_IDS, None)  # It may be a copy of one that another Pipeline has had.
     if ids:
         vars(weight)[_OTHER_IDS] = tuple(ids)
 

@@ -258,11 +258,17 @@ class Journal(Walk):
             if isinstance(holder, holders.Attributes):
                 yield from (state[name] for name in self.named & state.keys())
 
-    def keys(self) -> Iterator[Any]:
-        """Those of the dicts that it has found, and the members of the sets."""
-        for value in self._seen.values():
-            if isinstance(value, dict | set | frozenset) and not contents.is_large(value):
-                yield from dict.keys(value) if isinstance(value, dict) else value
+    def keys(self, in_lists: bool) -> Iterator[Any]:
+        """Those of the dicts that it has found, the members of the sets, and perhaps those of the lists."""
+        # All of an optimizer is watched, also where the code reads only its learning rate.
+        optimizers = [each for each in self._seen.values() if isinstance(each, torch.optim.Optimizer)]
+        unread = {id(each.state) for each in optimizers if "state" not in self.named}
+        if "params" not in self.named:
+            unread |= {id(group["params"]) for each in optimizers for group in each.param_groups}
+        kinds = (dict, set, frozenset, *([list, tuple] if in_lists else []))
+        for key, value in self._seen.items():
+            if isinstance(value, kinds) and key not in unread and not contents.is_large(value):
+                yield from dict.keys(value) if isinstance(value, dict) else parts(value, in_full=False)
 
     def containers(self) -> set[str]:
         """The names of the lists, dicts and the like that it watches."""

@@ -33,6 +33,8 @@ class Held:
     #: What the modules hold during a step. Its gradient always has the public parameter's dtype.
     working: nn.Parameter
     sites: list[Site]
+    #: What the model had before. It stays alive, so that its id means no other object.
+    original: nn.Parameter
     #: The memory from which the modules get this rank's part, if that is not `local` itself.
     cast: torch.Tensor | None = None
     #: The local gradient that the running step builds, until it is published.

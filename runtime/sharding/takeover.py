@@ -143,6 +143,7 @@ class Takeover:
         if layout is None:
             absent = _become(self._model, name, torch.empty(info.shape, dtype=dtype, device="meta"))
             absent.__class__, vars(absent)[NAME] = Absent, name
+            note_other_ids(absent, set())
             for table, key in sites:
                 table[key] = absent
             return None
@@ -178,7 +179,7 @@ class Takeover:
                 working.__class__ = kind  # The model may tell its weights apart by their class.
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
-        held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, cast)
+        held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, original, cast)
         held.install(public)
         note_other_ids(public, {id(original), id(public)} - {id(working)})
         return held

@@ -1,6 +1,7 @@
 """The user's hooks, lists and training loop use weights that ZeRO has replaced, sharded or freed."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -341,6 +342,20 @@ def refusals_that_leave_the_job_whole():
     assert torch.equal(average.full_tensor(), 2 * weight.full_tensor())
 
 
+def ids_stay_taken():
+    model = net()
+    ids = set(map(id, model.parameters()))
+    pipe = sc.Pipeline(compiled(Case(model), 1), zero=1)
+    gc.collect()
+    model.others = {nn.Parameter(torch.zeros(1)) for _ in range(1000)}
+    assert ids.isdisjoint(map(id, model.others))
+    assert ids.isdisjoint(map(id, pipe.parameters()))
+
+
+def test_no_new_object_is_taken_for_a_former_weight(ranks):
+    ranks.run(2, ids_stay_taken)
+
+
 def test_refused_before_a_step(ranks):
     ranks.run(2, refusals_that_leave_the_job_whole)
 
@@ -374,6 +389,23 @@ def test_a_list_that_has_the_master_adds_to_its_gradient():
     ours, expected = gradients_with(True), gradients_with(False)
     for name, each in expected.items():
         torch.testing.assert_close(ours[name], each, rtol=2**-7, atol=2**-9 * each.abs().max())
+
+
+def test_a_model_that_reads_its_optimizers_rate_has_no_table_by_identity():
+    class Rated(Fp32Loss):
+        def run(self, x):
+            rate = self.optimizers[0].param_groups[0]["lr"] if self.optimizers else 1.0
+            for each in self.blocks:
+                x = each(x) * (rate if each is self.blocks[0] else 1.0)
+            return x
+
+    model = Rated()
+    model.optimizers = []
+    pipe = sc.Pipeline(compiled(Case(model), 1), precision="bf16")
+    model.optimizers.append(optimizer := torch.optim.Adam(pipe.parameters(), lr=0.01))
+    pipe.train_step(rows())
+    optimizer.step()
+    assert pipe.train_step(rows(8)).isfinite()
 
 
 def test_a_model_under_bf16_and_its_weights_can_be_pickled():
