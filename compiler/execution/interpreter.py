@@ -173,7 +173,7 @@ class _Binder:
         elif call:
             items = used_items(node, self.present)
             function = call_leaf(self.environment, node, items, self.nested, self.zero)
-            if call.line and call.line.target == LOSS and self.weights and self.zero.weights:
+            if call.line and call.line.target == LOSS and self.zero.weights:
                 function = functools.partial(without_weights, model, function)
         else:
             function, arguments = self._operation(node)

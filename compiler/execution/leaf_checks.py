@@ -14,7 +14,6 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
@@ -31,16 +30,19 @@ _SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
 )
 
 
-def telling_nothing_new(node: fx.Node, line: Any, callee: Callable[..., Any]) -> Callable[..., Any]:
-    """`line` is the node's in the script. The caller's Python has run by the time that the callee does."""
+def telling_nothing_new(
+    node: fx.Node, line: Any, reached: set[str], callee: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The caller's Python has run by the time that the callee does.
+
+    `line` is the node's in the script, and `reached` has the names that the callee's code can use.
+    """
     old, caller = line.call.old_objects, line.parent.call.names if line.parent else set()
     # What the caller may ask a result for.
     tags = {name for name in caller if ASSIGNS + name in line.call.all_names}
     # Every later call depends on the grad mode.
     needed = caller | ({"set_grad_enabled"} & line.call.all_names if line.parent else set())
-    asked = [(names, read) for names, read in _SETTINGS if names & needed]
-    reached = Reach.of_all([line], info(node).call.script).names if asked else set()  # type: ignore[union-attr]
-    settings = [read for names, read in asked if names & reached]
+    settings = [read for names, read in _SETTINGS if names & needed and names & reached]
     # Other calls may have a copy of these, as of the batch or a mask.
     shared = [
         place

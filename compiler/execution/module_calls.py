@@ -48,12 +48,15 @@ def call_leaf(
     line = call.line if node.op == "call_module" else None
     if line and line.parent and line.parent.path in call.script.lessons.comparing:
         callee = handing_back_the_same(line, callee)
-    if call.line and call.line.call.all_names and call.script.may_branch(call.line):
+    has_code = bool(call.line and call.line.call.all_names)
+    reach = Reach.of_all([call.line], call.script) if call.line and has_code else None
+    branches = bool(call.line and has_code and call.script.may_branch(call.line))
+    if branches:
         callee = with_the_same_twins(call.line, call.returned, callee)
     line = line if line and (call.opaque or line.call.depends_on_state) else None
-    if line and line.call.all_names and (line.parent.call.names if line.parent else call.script.reads_output):
-        callee = telling_nothing_new(node, line, callee)
-    if line and line.call.all_names:
+    if line and reach and (line.parent.call.names if line.parent else call.script.reads_output):
+        callee = telling_nothing_new(node, line, reach.names, callee)
+    if line and has_code:
         callee = in_the_same_memory(node, line, call.returned, sharing_no_memory(node, line, callee))
     side_outputs = [
         side_output if call.returned + index in items else None
@@ -66,22 +69,21 @@ def call_leaf(
         used = {str(each.key) for each in side_outputs if each and each.kind == "attribute"}
         if places := line.call.places.read_by(outside, used):
             callee = leaving_the_same(line, places, model.get_submodule(line.target), callee)
-    if call.line and call.line.call.all_names and (node.op == "call_module" or call.line.target == LOSS):
-        is_open = not (line or call.opaque)
-        names = call.line.call.all_names if is_open else Reach.of_all([call.line], call.script).names
+    if call.line and reach and (node.op == "call_module" or call.line.target == LOSS):
+        names = reach.names if line or call.opaque else call.line.call.all_names
         is_cut = nested or any(info(each).piece for each in node.graph.nodes)
         if names & USES_GRADIENTS and (is_cut or zero.optimizer):
             callee = functools.partial(
                 without_partial_gradients, call.line, parted_arguments(node), zero.weights, callee
             )
-    if call.line and "data" in call.line.call.all_names and may_write_uncounted(call.line, call.script):
+    if reach and branches and may_write_uncounted(reach):
         foreseen = call.script.weights.intersection(info(node).effects.state)
         callee = functools.partial(noting_writes, model, foreseen, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
     callee = overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
-    is_unsure = bool(call.opaque or (call.line and call.line.call.all_names and node.op == "call_module"))
+    is_unsure = bool(call.opaque or (has_code and node.op == "call_module"))
     if call.optional or not (call.flat or is_unsure):
         return callee  # type: ignore[no-any-return]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]

@@ -38,8 +38,8 @@ def recomputed(
     recorded = list(call.script.calls_in([call.line])) if call.line else []
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
     watches = watches or branches or (bool(inside) and call.line.call.depends_on_state)
-    code = Reach.of_all([call.line], call.script).names if call.line and call.line.call.all_names else set()
-    replays = "next" in code or not OUTPUTS.isdisjoint(code)
+    reach = Reach.of_all(inside[:1], call.script)
+    replays = "next" in reach.names or not OUTPUTS.isdisjoint(reach.names)
     watches = watches or replays
     names = [*effects.state, *(name for name in effects.reads if name in changing and not kind_of(name))]
     names += [name for name, _ in model.get_submodule(call.path).named_buffers(call.path)] if branches else ()
@@ -53,7 +53,7 @@ def recomputed(
     weights = [name for name in effects.state if not _site(model, name)]
     outside = {outside_name(role.outside): role.outside for line in inside for role in line.inputs}
     outside = {name: each for name, each in outside.items() if name in (*effects.state, *changing)}
-    for name, _, find in Reach.of_all([call.line], call.script).tensors() if branches and call.line else ():
+    for name, _, find in reach.tensors() if branches else ():
         if kind_of(name) and type(find()) is torch.Tensor and not find().requires_grad:
             outside[name] = find()
     modules = list(model.get_submodule(call.path).modules()) if watches else []

@@ -33,10 +33,9 @@ class DataWatch(TorchFunctionMode):
                 vars(weight)[_WRITTEN] = True
 
 
-def may_write_uncounted(line: Any, script: Any) -> bool:
-    """Whether a call may branch, and has a function that both takes `.data` and writes to something."""
-    functions = Reach.of_all([line], script).functions if script.may_branch(line) else []
-    return any("data" in code.co_names and acts(code) for code in functions)
+def may_write_uncounted(reach: Reach) -> bool:
+    """Whether it has a function that both takes `.data` and writes to something."""
+    return any("data" in code.co_names and acts(code) for code in reach.functions)
 
 
 def noting_writes(

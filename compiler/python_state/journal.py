@@ -168,6 +168,10 @@ class Journal(Walk):
             self.expect_with_nested(function.__code__, function.__globals__)
         return name != "forward"
 
+    def _found_torch_function(self, name: str) -> None:
+        if self._looks_ahead:
+            self.use({name}, {})
+
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if self._looks_ahead:
             self.tensors[id(tensor)] = tensor, name

@@ -62,6 +62,7 @@ _ANY_CHILD = frozenset(
 NOT_FOLLOWED = ("stagecut", "concurrent", "threading", "queue", "multiprocessing", "asyncio")
 _PATCHES = frozenset({"setattr", "patch"})
 _RECORDS = (*CONTAINERS, types.SimpleNamespace, argparse.Namespace)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _BUILTINS = vars(builtins)
 #: Ways to replace a child or a parameter other than by its name.
 _REPLACES = ("setattr", "add_module", "register_module", "register_parameter", "set_submodule", ASSIGNS)
@@ -166,6 +167,9 @@ class Walk(Ledger):
         """It is the user's. Says whether it may run."""
         return True
 
+    def _found_torch_function(self, name: str) -> None:
+        """The code may have it under another name."""
+
     def _found_tensor(self, tensor: torch.Tensor, name: str) -> None:
         """The graph, not the walk, knows what is written to it."""
 
@@ -231,6 +235,8 @@ class Walk(Ledger):
             self._add(holder, Holder)
             if isinstance(holder, contents.Cache) and self._authors.is_own(value.__module__):
                 found += [(each, name) for each in holder.results()]
+        if kind in _FUNCTIONS and package_of(value.__module__) == "torch":
+            self._found_torch_function(value.__name__)
         if kind is types.FunctionType:
             if not self._authors.is_own(value.__globals__.get("__name__")):
                 return [(holders.cell_value(cell), name) for cell in value.__closure__ or ()]

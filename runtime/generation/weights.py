@@ -49,7 +49,7 @@ class PartWeights:
         self._divided = {
             name
             for name, layout in placement.layouts.items()
-            if layout.shardings or layout.owner or (store.gathers and layout.zero_dim is not None)
+            if layout.shardings or layout.owner or (store.divides.weights and layout.zero_dim is not None)
         }
         #: The attributes that the model may have set on them, and may read.
         self._tags = {name: vars(model.get_parameter(name)) for name in self._divided}

@@ -4,8 +4,6 @@ A weight of another piece gets another class while a piece runs, which costs the
 """
 
 import contextlib
-import sys
-import traceback
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,9 +15,9 @@ from stagecut.compiler.execution.uncounted_writes import DataWatch
 from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import run_backward
-from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Absent, use_of, users_line
+from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Absent
+from stagecut.runtime.torch_calls import is_users_call, use_of, users_line
 
 _FENCE = "_stagecut_fence"
 #: These would come at another time than in the plain model, even if this rank has the weight.
@@ -36,7 +34,7 @@ class _Fenced(nn.Parameter):
                 # As in `next(model.parameters()).device`.
                 return getattr(torch.empty(0, device=vars(args[0])[_FENCE][1]), use)
             for weight in tensors_in((args, kwargs)) if use not in WITHOUT_VALUES else ():
-                is_refused = _is_users_call() if use in _OUT_OF_ORDER else weight.is_meta
+                is_refused = is_users_call() if use in _OUT_OF_ORDER else weight.is_meta
                 if type(weight) is cls and is_refused:
                     raise _refusal(vars(weight)[_FENCE][0], use)
             return func(*args, **(kwargs or {}))
@@ -69,34 +67,25 @@ class PartsOnly(DataWatch):
         self._is_sharded, self._has_begun = is_sharded, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.backward and not (self._has_begun or _is_users_call()):
+        if func is torch.autograd.backward and not (self._has_begun or is_users_call()):
             self._has_begun = True
             with self:
                 run_backward(*args, **kwargs)
             return self.mark_written() if self._is_sharded else None
         use = use_of(func)
         is_gradient = use == "grad" and bool(args) and isinstance(args[0], nn.Parameter)
-        if self._is_sharded and is_gradient and _is_users_call():
+        if self._is_sharded and is_gradient and is_users_call():
             raise StagecutError(
                 f"A hook or a backward uses a weight's `.grad` ({users_line()}), but with ZeRO that is set "
                 "only as a step ends. Do that after train_step. pipe.clip_grad_norm_ clips all gradients."
             )
         for tensor in tensors_in((args, kwargs)) if self._slices and use not in _SAME_IN_A_SLICE else ():
-            if (name := self._slices.get(id(current(tensor)))) and _is_users_call():
+            if (name := self._slices.get(id(current(tensor)))) and is_users_call():
                 raise StagecutError(
                     f"A hook, a backward or a branch that lowering did not take uses {name} "
                     f"({users_line()}), of which this rank has only a slice. Read it in `forward`."
                 )
         return super().__torch_function__(func, types, args, kwargs)
-
-
-def _is_users_call() -> bool:
-    """Or else the runtime itself has made it. A mode or a class of ours may only have passed it on."""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        package = package_of(frame.f_globals.get("__name__"))
-        if package != "torch" and frame.f_code.co_name != "__torch_function__":
-            return package != "stagecut"
-    return False
 
 
 def _refusal(name: str, use: str) -> StagecutError:

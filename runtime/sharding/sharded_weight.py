@@ -20,9 +20,9 @@ from stagecut.compiler.private.tensors import (
     storage_id,
 )
 from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.torch_calls import is_in_place
 
 _IS_COPY = "_stagecut_is_copy"
-_WRITES = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 #: In the plain model these give views.
 _VIEWS = (
     "narrow", "select", "chunk", "split", "tensor_split", "unbind", "diagonal", "view", "reshape", "flatten",
@@ -105,8 +105,7 @@ class _Part(_Indexed):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with no_subclass_torch_function():
             subject = args[0] if args else kwargs.get("tensor")
-            is_write = (name.endswith("_") and not name.endswith("__")) or name in _WRITES
-            for each in tensors_in([subject if is_write else None, kwargs.get("out")]):
+            for each in tensors_in([subject if is_in_place(name) else None, kwargs.get("out")]):
                 _refuse_if_copy(each)
             result = func(*args, **kwargs)
             is_view = isinstance(subject, cls) and (name in _VIEWS or name in ("__get__", "detach"))

@@ -52,11 +52,8 @@ class ParameterStore:
         """
         require_choice("zero", zero, (0, 1, 2, 3))
         self._model, self._placement, self._mesh, self._offload = model, placement, mesh, offload
+        #: If it divides gradients, `call` and `backward` communicate, so all replicas run the same actions.
         self.divides = divides = Zero.of(zero, mesh.zero_ranks)
-        #: Whether all replicas must run the same actions, since `call` or `backward` communicates.
-        self.follows_route = divides.gradients
-        #: Whether a parameter has values only inside `call` and its backward.
-        self.gathers = divides.weights
 
         takeover = Takeover(model, placement, mesh, source, offload)
         layouts = LocalLayouts(placement, mesh, divides, offload)
@@ -78,7 +75,7 @@ class ParameterStore:
         self.without_master = [
             name for name in dtypes if name not in takeover.trained and (offload or self._is_rounded(name))
         ]
-        kind = GatheredBucket if self.gathers else WholeBucket
+        kind = GatheredBucket if divides.weights else WholeBucket
         self._buckets = buckets = [kind(*each, mesh.device) for each in group_specs(specs, placement.units)]
         owners = {name: bucket for bucket in buckets for name in bucket.specs}
         self._held = takeover.parameters(layouts, lambda name: owners[name].allocate(name))
@@ -88,11 +85,11 @@ class ParameterStore:
         self._summed_before_w = {
             held.working
             for bucket in buckets
-            if self.follows_route and not bucket.deferred
+            if divides.gradients and not bucket.deferred
             for held in bucket.members
         }
-        self._sweep = Sweep(placement.units, buckets) if self.follows_route else None
-        sums_once = mesh.zero_ranks > 1 and not self.follows_route
+        self._sweep = Sweep(placement.units, buckets) if divides.gradients else None
+        sums_once = mesh.zero_ranks > 1 and not divides.gradients
         self._early = EarlySums(self._held, buckets, placement, mesh) if sums_once else None
         self._watcher = self._sweep or self._early
         self._whole_weights = WholeWeights(buckets, placement, mesh) if divides.keeps_whole_weights else None
@@ -157,12 +154,12 @@ class ParameterStore:
 
     def expect_users_code(self, is_on: bool) -> None:
         """It may use a weight at any time, so that one which is not gathered must refuse."""
-        for bucket in self._buckets if self.gathers else ():
+        for bucket in self._buckets:
             if isinstance(bucket, GatheredBucket):
                 bucket.guard(is_on)
 
     def follow(self, route: Sequence[Unit]) -> None:
-        """Under `follows_route`: the calls that forward passes will make from now on. Each may skip some."""
+        """The calls that forward passes will make from now on. Each may skip some."""
         if self._sweep is not None:
             self._sweep.follow(route)
 

@@ -3,8 +3,6 @@
 An update from a meta tensor does nothing, and a read of freed memory ends the process.
 """
 
-import sys
-import traceback
 from typing import Any
 
 import torch
@@ -13,8 +11,8 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import VERSION, tree_map_only
-from stagecut.compiler.python_state.authors import package_of
 from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.torch_calls import is_in_place, use_of, users_line
 
 NAME = "_stagecut_name"
 SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "storage_offset"})
@@ -31,23 +29,6 @@ _SHAPED_BY = ("view_as", "expand_as", "reshape_as")
 _VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 
 
-def use_of(func: Any) -> str:
-    """The name of a torch function, or of the attribute that it gets or sets."""
-    name: str = getattr(func, "__name__", "")
-    if name not in ("__get__", "__set__"):
-        return name
-    attribute: str = func.__self__.__name__
-    return "requires_grad_" if (name, attribute) == ("__set__", "requires_grad") else attribute
-
-
-def users_line() -> str:
-    for frame, number in traceback.walk_stack(sys._getframe()):
-        package = package_of(frame.f_globals.get("__name__"))
-        if package not in ("torch", "stagecut") and package not in sys.stdlib_module_names:
-            return f"{frame.f_code.co_filename}:{number}"
-    return "a library's code"
-
-
 class _FromAbsent(torch.Tensor):
     """A meta tensor that follows from another rank's weight. It may be written to, but not read."""
 
@@ -57,8 +38,7 @@ class _FromAbsent(torch.Tensor):
             use, kwargs = use_of(func), kwargs or {}
             if use in WITHOUT_VALUES or (use in _SHAPED_BY and not args[0].is_meta):
                 return func(*args, **kwargs)
-            is_write = use.endswith("_") and not use.endswith("__")
-            is_write = is_write or use.startswith("__i") or func.__name__ in ("__set__", "__setitem__")
+            is_write = is_in_place(func.__name__) or func.__name__ == "__set__"
             for operands in _operands(use, args, kwargs):
                 absent = [each for each in operands if isinstance(each, _FromAbsent)]
                 is_mixed = any(each.ndim and not each.is_meta for each in operands[1:])

@@ -178,7 +178,7 @@ class StepPlanner:
             digests, routes = zip(*answers, strict=True)
             self._require_same(digests, _DIFFERENT_PROGRAMS)
         self._connect(variants)
-        if self._store.follows_route:
+        if self._store.divides.gradients:
             self._store.follow(self._routes.common(self._routes_of(variants), frozenset().union(*routes)))
         return [
             MicrobatchRun(variant, microbatch.tensors, microbatch.weight / total)
@@ -216,7 +216,7 @@ class StepPlanner:
         return work
 
     def _routes_of(self, variants: Iterable[Variant]) -> dict[int, Route]:
-        return {each.route_digest: each.route for each in variants if self._store.follows_route}
+        return {each.route_digest: each.route for each in variants if self._store.divides.gradients}
 
     def _connect(self, variants: list[Variant]) -> None:
         """Connects this host to those of the stages that it will exchange values with."""
@@ -247,7 +247,7 @@ class StepPlanner:
 
     def _fillers(self, real: list[Microbatch], counts: Sequence[int], goal: Goal) -> list[Microbatch]:
         """Copies of a real microbatch. One without targets would not do: zero times its NaN is NaN."""
-        needs_equal_counts = self._store.follows_route or self._mesh.expert_degree > 1
+        needs_equal_counts = self._store.divides.gradients or self._mesh.expert_degree > 1
         wanted = max(counts) if needs_equal_counts else len(real)
         if wanted and goal is Goal.TRAIN_STEP:
             wanted = max(wanted, self._fixed_count)

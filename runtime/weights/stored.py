@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stagecut.runtime.sharding.regions import Region
+from stagecut.runtime.torch_calls import is_in_place
 
 Reader = Callable[[Region, torch.Tensor], None]
 Conversion = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
@@ -82,7 +83,7 @@ class _Tracer(TorchFunctionMode):
         def option(position: int, keyword: str) -> int:
             return args[position] if len(args) > position else kwargs.get(keyword, 0)
 
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs:
+        if is_in_place(name) or "out" in kwargs:
             self._readers.clear()
         elif args and name in ("stack", "cat"):
             parts = [read for part in args[0] if (read := self.reader(part))]

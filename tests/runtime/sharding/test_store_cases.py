@@ -154,7 +154,7 @@ def takes_any_adam():
 def gathers_two_units_at_most():
     model, reference, seen = linears(5), linears(5), []
     store = chain_store(model, make_mesh(), zero=3)
-    assert store.gathers
+    assert store.divides.weights
 
     def count(*_):
         seen.append(sum(layer.weight.untyped_storage().nbytes() > 0 for layer in model))
