@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types
@@ -68,6 +68,29 @@ def post_accumulate_hooks(tensor: Tensor) -> Any:
 
 def set_post_accumulate_hooks(tensor: Tensor, hooks: Any) -> None:
     tensor._post_accumulate_grad_hooks = hooks
+
+
+def accumulator_hooks(weight: Tensor) -> list[Any]:
+    """Those on the node that adds to its `.grad`. Finding that node is slow, but it counts as a holder."""
+    if weight._use_count() == 1 or not weight.requires_grad:  # type: ignore[attr-defined]
+        return []
+    with torch.enable_grad():
+        node = get_gradient_edge(weight).node
+    with node.register_prehook(id) as before, node.register_hook(id) as after:
+        tables = (each.hooks_dict_ref() or {} for each in (before, after))
+        return [hook for table in tables for hook in table.values() if hook is not id]
+
+
+def group_of(hook: Any) -> int | None:
+    """Equal for the hooks that one call of `register_multi_grad_hook` has set. None for any other."""
+    if getattr(hook, "__globals__", None) is not vars(torch.autograd.graph):
+        return None
+    return id(dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))["fn"])
+
+
+def is_marked_as_parameter(tensor: Tensor) -> bool:
+    """`nn.Parameter` keeps a tensor's subclass, and only marks it."""
+    return bool(vars(tensor).get("_is_param"))
 
 
 def next_node_number() -> int:

@@ -18,6 +18,7 @@ from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.dispatch import FakeTensor, no_subclass_torch_function, python_behind
 from stagecut.compiler.private.modules import global_backward_hooks, has_node_hooks, parameters_of
+from stagecut.compiler.private.tensors import accumulator_hooks, group_of
 from stagecut.compiler.python_state.names import ASSIGNS, acts, names_changed, returns_something
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import Party
@@ -54,6 +55,7 @@ class BackwardPasses:
         places = (name.rpartition(".") for name in self.users)
         self._places = [(parameters_of(script.modules[path]), key) for path, _, key in places]
         self._hooks: dict[str, list[Any]] | None = None
+        self._hooks_accumulators = False
         #: The sliced weights whose hooks have been found to treat every element alike.
         self._elementwise: set[str] = set()
 
@@ -61,14 +63,25 @@ class BackwardPasses:
         """Whether the hooks on weights are other than at the last call."""
         weights = zip(self.users, (table.get(key) for table, key in self._places), strict=True)
         with no_subclass_torch_function():
-            hooks = {name: own for name, each in weights if each is not None and (own := hooks_on(each))}
+            found = {
+                name: (hooks_on(each), accumulator_hooks(each)) for name, each in weights if each is not None
+            }
+        hooks = {name: own + others for name, (own, others) in found.items() if own or others}
+        self._hooks_accumulators = any(others for _, others in found.values())
         before, self._hooks = self._hooks, hooks
         if hooks != before:
             self._elementwise.clear()
         return hooks != before
 
     def refuse_parted_hooks(self, slices: Container[str]) -> None:
+        groups: dict[int, set[int]] = {}
         for name, hooks in (self._hooks or {}).items():
+            for group in filter(None, map(group_of, hooks)):
+                if groups.setdefault(group, self.users[name]) != self.users[name]:
+                    raise StagecutError(
+                        f"A hook from register_multi_grad_hook waits for {name} and for a weight of another "
+                        "piece, and no backward pass has both. Do that work after train_step."
+                    )
             if name in slices and name not in self._elementwise:
                 self._require_elementwise(name, Reach.of_backward([*map(BackwardCode, hooks)], self._script))
         for name in (self._hooks or {}).keys() & self._parted:
@@ -138,7 +151,11 @@ class BackwardPasses:
     def needs_autograd(self, reaches: Mapping[Party, Reach]) -> bool:
         """Whether the user's code could tell that a layer's backward is split, or is put off."""
         script = self._script
-        if script.scopes or (script.in_backward and any(map(has_node_hooks, script.modules.values()))):
+        if (
+            self._hooks_accumulators
+            or script.scopes
+            or (script.in_backward and any(map(has_node_hooks, script.modules.values())))
+        ):
             return True
         return any(
             reach.names & (USES_GRADIENTS | UNCOUNTED if party.is_backward else _SEES_NODES)

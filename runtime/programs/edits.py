@@ -1,7 +1,7 @@
 """Notices modules, parameters and hooks that are replaced, added or removed between steps."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from itertools import chain, compress, repeat
 from typing import Any
 
@@ -32,8 +32,9 @@ _TRAINING = operator.itemgetter("training")
 class Edits:
     """Follows edits of modules without parameters. Others are refused, since weights cannot move."""
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        self._skeleton = skeleton
+    def __init__(self, skeleton: Skeleton, cast: Container[str]) -> None:
+        """`cast` names the weights that compute in bf16 whatever their own dtype is."""
+        self._skeleton, self._cast = skeleton, cast
         self._accept()
 
     def _accept(self) -> None:
@@ -77,7 +78,7 @@ class Edits:
         if (dtypes := list(map(_DTYPE, self._weights))) != self._dtypes:
             for (name, each), old in zip(self._skeleton.model.named_parameters(), self._dtypes, strict=False):
                 # Under bf16 a frozen weight gets its fp32 master when it begins to train.
-                if each.dtype != old and (old, each.dtype) != (torch.bfloat16, torch.float32):
+                if each.dtype != old and not (name in self._cast and each.dtype == torch.float32):
                     _refuse(name, f"converted to {each.dtype}")
             self._dtypes = dtypes
         if self._identities() == self._ids:

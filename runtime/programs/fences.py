@@ -16,7 +16,8 @@ from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import run_backward
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Absent
+from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Released
+from stagecut.runtime.sharding.weight_classes import add_class
 from stagecut.runtime.torch_calls import is_users_call, use_of, users_line
 
 _FENCE = "_stagecut_fence"
@@ -35,7 +36,7 @@ class _Fenced(nn.Parameter):
                 return getattr(torch.empty(0, device=vars(args[0])[_FENCE][1]), use)
             for weight in tensors_in((args, kwargs)) if use not in WITHOUT_VALUES else ():
                 is_refused = is_users_call() if use in _OUT_OF_ORDER else weight.is_meta
-                if type(weight) is cls and is_refused:
+                if isinstance(weight, _Fenced) and is_refused:
                     raise _refusal(vars(weight)[_FENCE][0], use)
             return func(*args, **(kwargs or {}))
 
@@ -43,14 +44,15 @@ class _Fenced(nn.Parameter):
 @contextlib.contextmanager
 def fenced(model: nn.Module, names: Collection[str], device: torch.device) -> Iterator[None]:
     weights = {name: model.get_parameter(name) for name in names}
-    kinds = {name: type(each) for name, each in weights.items() if type(each) in (nn.Parameter, Absent)}
+    kinds = {name: type(each) for name, each in weights.items() if not isinstance(each, _Fenced | Released)}
     for name in kinds:
-        weights[name].__class__, vars(weights[name])[_FENCE] = _Fenced, (name, device)
+        add_class(weights[name], _Fenced)
+        vars(weights[name])[_FENCE] = name, device
     try:
         yield
     finally:
         for name, kind in kinds.items():
-            if type(weights[name]) is _Fenced:  # ZeRO-3 may have released it meanwhile.
+            if isinstance(weights[name], _Fenced):  # ZeRO-3 may have released it meanwhile.
                 weights[name].__class__ = kind
             del vars(weights[name])[_FENCE]
 

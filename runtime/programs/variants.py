@@ -95,7 +95,9 @@ class Variants:
         self._compilation, self._mesh, self._weights = compilation, mesh, weights
         self._environment = environment
         self._cache: dict[Any, list[Variant]] = {}
-        self._edits = Edits(compilation.skeleton)
+        self._edits = Edits(
+            compilation.skeleton, {name for name, each in compilation.placement.layouts.items() if each.cast}
+        )
         self.lessons, self.authors = compilation.lessons, compilation.skeleton.authors
         self._homes = Homes(compilation.placement.piece_stages)
         self.recurrence = Recurrence()

@@ -19,6 +19,7 @@ from stagecut.runtime.sharding.held import Held, cast_masters
 from stagecut.runtime.sharding.split import Split
 from stagecut.runtime.sharding.sums import ShardSum
 from stagecut.runtime.sharding.valueless import NAME, Released
+from stagecut.runtime.sharding.weight_classes import add_class
 
 #: From this many elements for each rank, a collective of its own costs less than a copy into a shared one.
 _ALONE_ELEMENTS = 1 << 20
@@ -213,7 +214,8 @@ class GatheredBucket(Bucket):
         self._restore_classes()
         self._kinds = {held: type(held.working) for held in self.members if is_on}
         for held in self._kinds:
-            held.working.__class__, vars(held.working)[NAME] = Released, held.shard.info.name
+            add_class(held.working, Released)
+            vars(held.working)[NAME] = held.shard.info.name
 
     def _restore_classes(self) -> None:
         for held, kind in self._kinds.items():

@@ -9,10 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.tensors import (
+    accumulator_hooks,
     adopt_part,
     distributed_like,
     foreach_copy_,
     gradient_hooks,
+    group_of,
     post_accumulate_hooks,
     set_gradient_hooks,
     version_of,
@@ -48,6 +50,8 @@ class Held:
     public_version: int = 0
     #: Whether the step before this one left it a gradient.
     published: bool = False
+    #: Whether `original` had hooks on an accumulator that no step reaches.
+    lost_hooks: bool = False
 
     @property
     def public(self) -> nn.Parameter:
@@ -113,20 +117,28 @@ class Held:
                 # A gather leaves it as it is, and the model may key a cache by it.
                 torch.autograd.graph.increment_version(self.working)
         if train and trained:
-            if is_apart:
+            if is_apart or self.lost_hooks:
                 self._share_hooks()
             self._start_gradient()
         self.version, self.published = version_of(self.working), False
 
     def _share_hooks(self) -> None:
         """Users put hooks on the public parameter, and autograd reaches only the working one."""
+        hooks = gradient_hooks(self.public)
         if post_accumulate_hooks(self.public):
-            raise StagecutError(
-                f"{self.shard.info.name} has a post-accumulate hook, which would never run: with sharding, "
-                "bf16 or offload, its gradient is set only as a step ends. Do that work after train_step."
-            )
-        if gradient_hooks(self.working) is not gradient_hooks(self.public):
-            set_gradient_hooks(self.working, gradient_hooks(self.public))
+            self._refuse_hook("a post-accumulate hook")
+        if self.lost_hooks or accumulator_hooks(self.public):
+            self._refuse_hook("a hook on its accumulator")
+        if hooks and any(map(group_of, hooks.values())):
+            self._refuse_hook("a hook from register_multi_grad_hook")
+        if gradient_hooks(self.working) is not hooks:
+            set_gradient_hooks(self.working, hooks)
+
+    def _refuse_hook(self, kind: str) -> None:
+        raise StagecutError(
+            f"{self.shard.info.name} has {kind}, which would never run: with sharding, bf16 or offload, its "
+            "gradient is set only as a step ends. Do that work after train_step."
+        )
 
     def _start_gradient(self) -> None:
         """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""

@@ -6,7 +6,6 @@ from types import EllipsisType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
@@ -15,11 +14,13 @@ from stagecut.compiler.private.tensors import (
     adopt_part,
     allow_foreach,
     distributed_like,
+    is_marked_as_parameter,
     local_of,
     set_local,
     storage_id,
 )
 from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.sharding.weight_classes import add_class
 from stagecut.runtime.torch_calls import is_in_place
 
 _IS_COPY = "_stagecut_is_copy"
@@ -46,7 +47,7 @@ class _Indexed(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copied = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update({name: each for name, each in vars(self).items() if name != _IS_COPY})
-        copied.__class__ = ShardedWeight
+        add_class(copied, ShardedWeight, type(self))
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -64,7 +65,7 @@ class ShardedWeight(_Indexed):
     def detach(self) -> torch.Tensor:
         """`Module.to` and `nn.Parameter` need it to have the same class."""
         alias = self._alias(super().detach())
-        alias.__class__ = ShardedWeight
+        alias.__class__ = type(self)
         return alias
 
     @property  # type: ignore[override]
@@ -74,7 +75,7 @@ class ShardedWeight(_Indexed):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """torch would change only the wrapper. The shard's memory stays, so the old values move out."""
-        if isinstance(value, DTensor) and not isinstance(self, nn.Parameter):
+        if isinstance(value, DTensor) and not is_marked_as_parameter(self):
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
             return adopt_part(self, value)  # An alias leaves the weight as it is.
         if not isinstance(value, DTensor) or (value.shape, value.dtype) != (self.shape, self.dtype):

@@ -14,6 +14,7 @@ from stagecut.compiler.model.former_weights import note_other_ids, retire
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.modules import BUFFERS, parameters_of
 from stagecut.compiler.private.tensors import (
+    accumulator_hooks,
     gradient_hooks,
     post_accumulate_hooks,
     set_gradient_hooks,
@@ -29,6 +30,7 @@ from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sharded_weight import ShardedWeight
 from stagecut.runtime.sharding.valueless import NAME, Absent
+from stagecut.runtime.sharding.weight_classes import add_class
 
 #: Gives the memory of a split parameter.
 Allocator = Callable[[str], Room]
@@ -142,13 +144,15 @@ class Takeover:
         values = self._agreed_values(name, original) if self._source is None else None
         if layout is None:
             absent = _become(self._model, name, torch.empty(info.shape, dtype=dtype, device="meta"))
-            absent.__class__, vars(absent)[NAME] = Absent, name
+            add_class(absent, Absent, kind)
+            vars(absent)[NAME] = name
             note_other_ids(absent, set())
             for table, key in sites:
                 table[key] = absent
             return None
 
         hooks = gradient_hooks(original), post_accumulate_hooks(original)
+        on_accumulator = accumulator_hooks(original)
         if layout.split is not None:
             local, computed, cast = allocate(name)
         else:
@@ -169,7 +173,7 @@ class Takeover:
 
         working = public = _become(self._model, name, layout.distribute(local))
         if layout.device_mesh is not None:
-            public.__class__ = ShardedWeight  # type: ignore[assignment]
+            add_class(public, ShardedWeight, kind)
         # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
         set_gradient_hooks(public, hooks[0])
         set_post_accumulate_hooks(public, hooks[1])
@@ -180,6 +184,7 @@ class Takeover:
             if compute_dtype != dtype:
                 working.grad_dtype = dtype
         held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, original, cast)
+        held.lost_hooks = bool(on_accumulator) and not accumulator_hooks(working)
         held.install(public)
         note_other_ids(public, {id(original), id(public)} - {id(working)})
         return held

@@ -94,7 +94,7 @@ class Released(nn.Parameter):
         is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__") and use not in _VIEWS
         is_alike = use.startswith("new_") or use.endswith("_like")
         if not (is_attribute or is_alike or use in WITHOUT_VALUES or use in ("backward", "register_hook")):
-            weight = next(each for each in tensors_in((args, kwargs)) if type(each) is cls)
+            weight = next(each for each in tensors_in((args, kwargs)) if isinstance(each, Released))
             raise StagecutError(
                 f"A hook, a backward or a branch that lowering did not take uses {vars(weight)[NAME]} "
                 f"({users_line()}) while ZeRO-3 has not gathered it. Read it in `forward` from the start and "

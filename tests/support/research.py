@@ -61,8 +61,8 @@ def seed(step):
     torch.manual_seed(step)
 
 
-def matches(build, stages, steps=4, **options):
-    """Every loss, gradient, weight and buffer, and at the end the Python state."""
+def matches(build, stages, steps=4, replicas=1, **options):
+    """Every loss, gradient, weight and buffer, and at the end the Python state. Replicas get one batch."""
     ours, reference, lowered = build(), build(), []
     pipe = sc.Pipeline(compiled(ours, stages, lowered), microbatches=2, **options)
     for step in range(steps):
@@ -71,7 +71,8 @@ def matches(build, stages, steps=4, **options):
         loss = pipe.train_step(ours.batch(step))
         reference.edit(step)
         seed(step)
-        expected = reference_step(reference.model, split(reference.batch(step), 2), loss=reference.loss)
+        microbatches = replicas * split(reference.batch(step), 2)
+        expected = reference_step(reference.model, microbatches, loss=reference.loss)
         assert type(loss) is torch.Tensor
         torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-6)
         assert_same(pipe.full_gradients(), gradients(reference.model))

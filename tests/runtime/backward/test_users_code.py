@@ -91,6 +91,13 @@ def hook_that_clips_its_block():
     return case
 
 
+def hook_on_an_accumulator():
+    case = wide()
+    case.model.node = torch.autograd.graph.get_gradient_edge(case.model.blocks[1].down.weight).node
+    case.model.node.register_prehook(lambda gradients: halved(*gradients))
+    return case
+
+
 def hook_on_every_other_call():
     def run(self, x):
         self.calls += 1
@@ -115,6 +122,7 @@ def test_a_step_says_that_it_goes_without_the_split():
         class_that_changes,
         function_mode,
         hook_on_a_node,
+        hook_on_an_accumulator,
         old_backward_hook,
         weight_that_is_rounded_for_a_call,
         hook_that_clips_its_block,

@@ -140,6 +140,19 @@ def late_reset_of_statistics():
     return Case(net(run, norm=nn.BatchNorm1d(WIDTH), calls=0), lowerings=4)
 
 
+def late_penalty_under_another_name():
+    slope_of, case = torch.autograd.grad, late_gradient_penalty()
+
+    def loss(output, microbatch):
+        value = error(output[0], microbatch)
+        if value.item() > 20:
+            return value + slope_of(value, output[1], create_graph=True, materialize_grads=True)[0].norm()
+        return value
+
+    case.loss = loss
+    return case
+
+
 def late_gradient_penalty():
     def forward(self, x, y):
         hidden = self.embed(x)
@@ -227,6 +240,7 @@ REFUSED_WHEN_CUT = [
     (hook_that_steps_an_optimizer, "written to in place before the backward pass"),
     (late_reset_of_statistics, "written to in place before the backward pass"),
     (late_gradient_penalty, "would end at a cut"),
+    (late_penalty_under_another_name, "would end at a cut"),
     (late_retained_gradient, "retain the gradient of an argument"),
     (late_attribute_of_a_result, "has the attribute gain"),
     (call_that_only_tests, f"No `except` got this.*{HERE}"),

@@ -1,6 +1,7 @@
 """The user's hooks, lists and training loop use weights that ZeRO has replaced, sharded or freed."""
 
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -9,34 +10,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook
 from torch.distributed.tensor import distribute_tensor
 from torch.nn.utils import prune
 
 import stagecut as sc
 from stagecut.passes import TensorParallel
-from tests.support.oracle import assert_same, gradients, reference_step, split
+from tests.support.oracle import assert_same
 from tests.support.plain import WIDTH, Block, Fp32Loss, Stack, rows
 from tests.support.research import Case, compiled, error, matches, net, prediction
 
 HERE = "test_users_code.py:"
 
 
-def on_replicas(build, zero, steps=3):
-    """Both replicas get the same batch. A hook sees the gradient of one of four microbatches."""
-    ours, reference = build(), build()
-    pipe = sc.Pipeline(compiled(ours, 1), microbatches=2, zero=zero)
-    for step in range(steps):
-        ours.edit(step)
-        loss = pipe.train_step(ours.batch(step))
-        reference.edit(step)
-        expected = reference_step(reference.model, 2 * split(reference.batch(step), 2), loss=reference.loss)
-        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-6)
-        assert_same(pipe.full_gradients(), gradients(reference.model))
-        for parameters in (pipe.parameters(), reference.model.parameters()):
-            optimizer = torch.optim.SGD(parameters, lr=0.05)
-            optimizer.step()
-            optimizer.zero_grad()
-        assert_same(pipe.full_state_dict(), reference.model.state_dict())
+def on_replicas(build, zero):
+    matches(build, 1, steps=3, replicas=2, zero=zero)
 
 
 def with_a_teacher(student):
@@ -187,6 +175,42 @@ def weight_of_a_subclass():
     return Case(net(run, gain=Decayed(torch.ones(WIDTH))))
 
 
+def loop_that_picks_weights_by_their_class():
+    class Halved(nn.Parameter):
+        def halve(self):
+            self.data.mul_(0.5)
+
+    model = net()
+    for layer in (model.embed, model.head):
+        layer.weight = Halved(layer.weight.data)
+
+    def edit(step):
+        picked = [each for each in model.float().parameters() if isinstance(each, Halved)]
+        assert len(picked) == 2
+        for each in picked:
+            each.halve()
+
+    return Case(model, edit=edit)
+
+
+def accumulator_with_a_hook(at_step=None):
+    model = net()
+
+    def hook(step=None):
+        if step == at_step:
+            model.node = get_gradient_edge(model.head.weight).node
+            model.node.register_prehook(lambda gradients: (gradients[0] * 0.5,))
+
+    hook()
+    return Case(model, edit=hook)
+
+
+def hook_for_several_weights(other="head"):
+    model, calls = net(), []
+    register_multi_grad_hook([model.head.weight, getattr(model, other).bias], lambda _: calls.append(1))
+    return Case(model, state=lambda: len(calls))
+
+
 def conversions_and_copies_of_the_state():
     model, saved = net(), {}
 
@@ -226,6 +250,7 @@ def all_match():
             weight_with_a_tag_as_an_argument,
             tags_through_an_old_list,
             weight_of_a_subclass,
+            loop_that_picks_weights_by_their_class,
             conversions_and_copies_of_the_state,
         ):
             on_replicas(case, zero)
@@ -296,7 +321,7 @@ def list_by_identity():
     return Case(model, loss)
 
 
-def late_gradient_penalty():
+def penalty_that_lowering_misses():
     def forward(self, x, y):
         hidden = self.embed(x)
         return self.head(self.run(hidden)), hidden
@@ -365,13 +390,35 @@ def test_refused_before_a_step(ranks):
     [
         (hook_that_reads_another_blocks_weight, f"uses blocks.0.linear.weight .*{HERE}.*not gathered"),
         (hook_that_clips_its_block, f"uses a weight's `.grad` .*{HERE}"),
+        (accumulator_with_a_hook, "a hook on its accumulator"),
+        (functools.partial(accumulator_with_a_hook, 1), "a hook on its accumulator"),
+        (hook_for_several_weights, "a hook from register_multi_grad_hook"),
         (hook_that_counts_in_a_frozen_weight, "wrote to its parameter blocks.0.count"),
-        (late_gradient_penalty, "weights that ZeRO-3 has freed"),
+        (penalty_that_lowering_misses, "weights that ZeRO-3 has freed"),
     ],
 )
 def test_refused_in_a_step(ranks, case, message):
     with pytest.raises(sc.StagecutError, match=message):
         ranks.run(2, on_replicas, case, 3)
+
+
+def test_a_weight_of_another_rank_keeps_its_class(ranks):
+    ranks.run(2, matches, loop_that_picks_weights_by_their_class, 2)
+
+
+def test_a_hook_for_several_weights_needs_them_in_one_piece():
+    matches(hook_for_several_weights, 2)
+    with pytest.raises(sc.StagecutError, match="a weight of another piece"):
+        matches(functools.partial(hook_for_several_weights, "embed"), 2)
+
+
+def test_a_model_in_bf16_may_not_become_fp32_between_steps():
+    model = net().bfloat16()
+    case = Case(model, batch=lambda step: tuple(each.bfloat16() for each in rows(seed=step)))
+    pipe = sc.Pipeline(compiled(case, 1), microbatches=2)
+    model.float()
+    with pytest.raises(sc.StagecutError, match=r"converted to torch\.float32"):
+        pipe.train_step(case.batch(0))
 
 
 def test_a_list_that_has_the_master_adds_to_its_gradient():
