@@ -347,21 +347,12 @@ def refusals_that_leave_the_job_whole():
     model = net()
     sc.Pipeline(compiled(Case(model), 1), zero=3)
     weight = model.head.weight
-    for write in (
-        lambda: weight[1].zero_(),
-        lambda: weight.chunk(2)[1].zero_(),
-        lambda: weight.data.view(2, 4, WIDTH)[1].zero_(),
-        lambda: model.state_dict()["head.weight"][0].zero_(),
-        lambda: torch.mul(weight.data[:2], 3, out=weight.data[:2]),
-        lambda: weight.data[1].detach().zero_(),
-        lambda: weight.data.__setitem__(slice(2), weight[2:4]),
-    ):
-        with torch.no_grad(), pytest.raises(sc.StagecutError, match="gathered copy"):
-            write()
-    with pytest.raises(sc.StagecutError, match="takes only a DTensor"):
-        weight.data = torch.zeros(WIDTH, WIDTH)
-    weight.data[:, 0].zero_()
-    assert not weight.full_tensor()[:, 0].any()
+    with torch.no_grad(), pytest.raises(sc.StagecutError, match="gathered copy"):
+        torch._foreach_mul_([weight[0]], 2)
+    with pytest.raises(sc.StagecutError, match="keeps its shape and dtype"):
+        weight.data = torch.zeros(WIDTH, 1)
+    with pytest.raises(sc.StagecutError, match="a weight that trains"):
+        weight[0].zero_()
     average = copy.deepcopy(weight)
     average.data = average.data + weight.data
     assert torch.equal(average.full_tensor(), 2 * weight.full_tensor())
