@@ -23,6 +23,7 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.checkpoints import Checkpoints
+from stagecut.compiler.lowering.communication import COMMUNICATES, note_communication
 from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
@@ -80,6 +81,7 @@ class FunctionWatcher:
             torch.nn.Parameter.__new__.__code__: self._new_parameter,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_WRITERS, self._writer),
+            **dict.fromkeys(COMMUNICATES, lambda frame: note_communication(self.trace, frame)),
             **dict.fromkeys(CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
             **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),

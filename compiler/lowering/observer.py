@@ -18,6 +18,7 @@ from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.lowering.shortcuts import quick_result, tensors_among
 from stagecut.compiler.private.dispatch import TorchDispatchMode, schema_of
 from stagecut.compiler.private.tensors import storage_id
+from stagecut.compiler.structure import tensors_in
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _NO_TRAFFIC = ("empty", "detach", "_unsafe_view", "lift_fresh")
@@ -162,6 +163,8 @@ def written_by(kernel: Any, named: dict[str, Any]) -> list[torch.Tensor]:
     ]
     if (named.get("training") and "batch_norm" in kernel.__name__) or "update_stats" in kernel.__name__:
         names += ["running_mean", "running_var"]
+    if kernel.namespace == "c10d" and kernel.overloadpacket.__name__.endswith("_"):
+        return tensors_in(next(iter(named.values())))  # Their schemas do not say so.
     return tensors_among(map(named.get, names))
 
 

@@ -298,6 +298,8 @@ class Script:
     checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
+    #: The collectives that the model calls itself, each with the ranks of its group.
+    collectives: dict[str, list[int]] = field(default_factory=dict)
     #: The attributes that only calls which run themselves were seen to set, as in `CallFacts.assigns`.
     of_leaves: set[tuple[int, str]] = field(default_factory=set)
     #: The modules that it adds hooks to, or takes hooks from.

@@ -1,7 +1,7 @@
 """Finds the user's code that runs in each piece's backward pass, and the state that it may read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -15,18 +15,20 @@ from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
+from stagecut.compiler.model.axes import Axis
+from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.dispatch import FakeTensor, no_subclass_torch_function, python_behind
 from stagecut.compiler.private.modules import global_backward_hooks, has_node_hooks, parameters_of
 from stagecut.compiler.private.tensors import accumulator_hooks, group_of
-from stagecut.compiler.python_state.names import ASSIGNS, acts, names_changed, returns_something
+from stagecut.compiler.python_state.names import ASSIGNS, acts, names_changed
 from stagecut.runtime.programs.leftovers import Kept
+from stagecut.runtime.programs.partial_hooks import refuse_if_partial
 from stagecut.runtime.programs.party import Party
 
 #: A write through these leaves a tensor's version as it is.
 UNCOUNTED = frozenset({"data", "numpy"})
 _FREEZES = {"requires_grad_", ASSIGNS + "requires_grad"}
-_REDUCTIONS = {"norm", "vector_norm", "normalize", "sum", "mean", "std", "max", "amax", "svd"}
 #: With these, forward code may see a layer's node or saved tensors, or change a weight before its backward.
 _SEES_NODES = {"register_prehook", "saved_tensors_hooks", "queue_callback", ASSIGNS + "data", *_FREEZES}
 #: With these, forward code may leave any part of itself for the backward pass, also in an unseen branch.
@@ -56,8 +58,8 @@ class BackwardPasses:
         self._places = [(parameters_of(script.modules[path]), key) for path, _, key in places]
         self._hooks: dict[str, list[Any]] | None = None
         self._hooks_accumulators = False
-        #: The sliced weights whose hooks have been found to treat every element alike.
-        self._elementwise: set[str] = set()
+        #: The weights whose hooks may get a part of the gradient.
+        self._checked: set[str] = set()
 
     def has_changed(self) -> bool:
         """Whether the hooks on weights are other than at the last call."""
@@ -70,10 +72,10 @@ class BackwardPasses:
         self._hooks_accumulators = any(others for _, others in found.values())
         before, self._hooks = self._hooks, hooks
         if hooks != before:
-            self._elementwise.clear()
+            self._checked.clear()
         return hooks != before
 
-    def refuse_parted_hooks(self, slices: Container[str]) -> None:
+    def refuse_parted_hooks(self, layouts: Mapping[str, ParameterLayout], axes: Iterable[Axis]) -> None:
         groups: dict[int, set[int]] = {}
         for name, hooks in (self._hooks or {}).items():
             for group in filter(None, map(group_of, hooks)):
@@ -82,25 +84,15 @@ class BackwardPasses:
                         f"A hook from register_multi_grad_hook waits for {name} and for a weight of another "
                         "piece, and no backward pass has both. Do that work after train_step."
                     )
-            if name in slices and name not in self._elementwise:
-                self._require_elementwise(name, Reach.of_backward([*map(BackwardCode, hooks)], self._script))
+            if name in layouts and name not in self._checked:
+                code = Reach.of_backward([*map(BackwardCode, hooks)], self._script).functions
+                refuse_if_partial(name, code, layouts[name], axes)
+                self._checked.add(name)
         for name in (self._hooks or {}).keys() & self._parted:
             raise StagecutError(
                 f"{name} has a hook and is used in several {self._parted[name]}, so the hook would get other "
                 "parts of its gradient than in the plain model. Do the same to `.grad` after train_step."
             )
-
-    def _require_elementwise(self, name: str, hooks: Reach) -> None:
-        """One that only looks may see a slice. One that changes it must not ask where an element lies."""
-        changes = any(returns_something(code) or acts(code) for code in hooks.functions)
-        reduces = any(_REDUCTIONS.intersection(code.co_names) for code in hooks.functions)
-        if changes and (reduces or ASSIGNS in hooks.names):
-            where = f"{hooks.functions[0].co_filename}:{hooks.functions[0].co_firstlineno}"
-            raise StagecutError(
-                f"A hook on {name} indexes or reduces its gradient ({where}), of which this rank has only a "
-                "slice. pipe.clip_grad_norm_ clips the whole gradients."
-            )
-        self._elementwise.add(name)
 
     def reach(self, piece: Piece) -> Reach:
         script = self._script

@@ -46,7 +46,7 @@ _RESTLESS_BLOCKS = 6
 class Check:
     """Decides which calls of one program a rehearsal goes into, and runs rehearsals."""
 
-    def __init__(self, ir: IR, pieces: list[Piece], is_sharded: bool, has_peers: bool) -> None:
+    def __init__(self, ir: IR, pieces: list[Piece], is_sharded: bool, is_alone: bool) -> None:
         self.script, self._objective, self._lessons = (
             ir.lowered.script,
             ir.setting.objective,
@@ -55,7 +55,7 @@ class Check:
         self._skeleton = ir.setting.skeleton
         by_piece = {piece.index: list(_run_by_themselves(piece.nodes)) for piece in pieces}
         self._by_itself = {line for lines in by_piece.values() for line in lines}
-        self.parties = Parties(ir, pieces, by_piece, is_sharded, has_peers)
+        self.parties = Parties(ir, pieces, by_piece, is_sharded, is_alone)
         self.uses = StateUses(self.script, pieces, by_piece)
         #: The containers that those calls were seen to change, as places.
         self.spared = {

@@ -62,7 +62,7 @@ class _Tensor(Holder):
 
 class Parties:
     def __init__(
-        self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]], is_sharded: bool, has_peers: bool
+        self, ir: IR, pieces: list[Piece], lines: Mapping[int, list[Line]], is_sharded: bool, is_alone: bool
     ) -> None:
         """`lines` has each piece's calls that run themselves."""
         self._script, self._pieces, self._lines = ir.lowered.script, pieces, lines
@@ -74,8 +74,10 @@ class Parties:
         self._backward = BackwardPasses(self._script, pieces, lines, ir.target.zero)
         #: With ZeRO, gathering changes the weights during a step.
         self._watches_weights, self._is_sharded = not ir.target.zero, is_sharded
-        #: The weights of which a rank has only a slice. One process has them whole.
-        self._slices = {name for name, each in ir.layouts.items() if each.sliced} if has_peers else set()
+        #: One process has every weight whole.
+        self._layouts, self._axes = {} if is_alone else ir.layouts, ir.axes
+        #: The weights of which a rank has only a slice.
+        self._slices = {name for name, each in self._layouts.items() if each.sliced}
         #: Whether any of the user's code runs in a step, and whether it could tell a split backward.
         self.has_users_code = self.needs_autograd = False
         #: What more than one party can reach, with those parties.
@@ -142,7 +144,7 @@ class Parties:
         if self._backward.has_changed() or any(map(_leads_elsewhere, differences(self._before))):
             self._survey()
         if trains:
-            self._backward.refuse_parted_hooks(self._slices)
+            self._backward.refuse_parted_hooks(self._layouts, self._axes)
         self._before = {holder: holder.read() for holder in self._shared}
         self.passing.clear()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
@@ -17,6 +18,7 @@ from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
+from stagecut.compiler.model.axes import STAGE
 from stagecut.compiler.model.former_weights import refuse_tables_by_identity
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
@@ -154,10 +156,11 @@ class Variants:
         }
         origins = [info(node).origin.path for _, _, nodes in sends for node in nodes]
         modes = [module.training for module in self._compilation.skeleton.modules.values()]
-        lowered, check = ir.lowered, Check(ir, pieces, self._weights.divides.optimizer, self.has_peers)
+        lowered, check = ir.lowered, Check(ir, pieces, self._weights.divides.optimizer, self._mesh.alone)
         script = lowered.script
         outermost = [line for line in script.calls() if line.parent is None]
         refuse_tables_by_identity(script.modules[""], Reach.of_all(outermost, script).keys())
+        _refuse_collectives_across_stages(script, self._mesh)
         if self.has_peers:
             self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)
@@ -183,6 +186,15 @@ class Variants:
             _may_write_tensors(ir.lowered.script, state),
             bool(ir.reported),
         )
+
+
+def _refuse_collectives_across_stages(script: Script, mesh: Mesh) -> None:
+    for call, ranks in script.collectives.items():
+        if len({mesh.index(STAGE, rank) for rank in ranks}) > 1:
+            raise StagecutError(
+                f"The model calls torch.distributed.{call} on a group with ranks of several stages, which "
+                "never come to that line together. Give it a group of one stage's replicas, or use one stage."
+            )
 
 
 def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import distribute_tensor
 from torch.nn.utils import prune
 
 import stagecut as sc
-from stagecut.passes import TensorParallel
+from stagecut.passes import ContextParallel, TensorParallel
 from tests.support.oracle import assert_same
 from tests.support.plain import WIDTH, Block, Fp32Loss, Stack, rows
 from tests.support.research import Case, compiled, error, matches, net, prediction
@@ -517,6 +517,25 @@ def test_only_a_hook_that_treats_all_elements_alike_gets_a_slice(ranks):
     for kind in ("normalise", "shape"):
         with pytest.raises(sc.StagecutError, match=f"{HERE}.*only a slice"):
             ranks.run(2, with_slices, kind)
+
+
+def with_terms(is_linear):
+    def case():
+        model = net()
+        halved, clamped = lambda each: each.mul(0.5), lambda each: each.clamp(-0.01, 0.01)
+        model.head.weight.register_hook(halved if is_linear else clamped)
+        return Case(model, passes=[ContextParallel(2)], batch=tokens)
+
+    def tokens(step):
+        return tuple(each.view(4, -1, WIDTH) for each in rows(24, seed=step))
+
+    matches(case, 1, steps=2)
+
+
+def test_only_a_linear_hook_gets_a_term_of_a_gradient(ranks):
+    ranks.run(2, with_terms, True)
+    with pytest.raises(sc.StagecutError, match=f"uses clamp .*{HERE}.*only a term"):
+        ranks.run(2, with_terms, False)
 
 
 def loss_that_asks_a_weight_for_the_device():
