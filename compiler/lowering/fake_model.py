@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -40,6 +41,9 @@ class _BuffersAndIndices(dict[str, Any]):
         super().__setitem__(name, value)
 
     def __contains__(self, name: object) -> bool:
+        if name in self.indices and sys._getframe(1).f_code.co_name == "__setattr__":
+            self.on_read()
+            return False  # torch lets only a tensor be assigned to a buffer.
         return name in self.indices or super().__contains__(name)
 
     def __missing__(self, name: str) -> int:

@@ -72,6 +72,13 @@ def global_backward_hooks() -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def state_dict_code(module: nn.Module) -> list[Callable[..., Any]]:
+    """The methods and hooks that `state_dict` and `load_state_dict` run for it."""
+    tables = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    hooks = [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+    return [module._save_to_state_dict, module._load_from_state_dict, *hooks]
+
+
 def base_call(module: nn.Module) -> Callable[..., Any]:
     """`nn.Module.__call__`, without what a subclass adds to it."""
     return module._wrapped_call_impl

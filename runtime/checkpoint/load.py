@@ -12,6 +12,7 @@ from stagecut.runtime.checkpoint.base import Identities, merge_identities, own_i
 from stagecut.runtime.checkpoint.codec import unpack, unpack_sparse
 from stagecut.runtime.checkpoint.extra_state import extra_states_to_load
 from stagecut.runtime.checkpoint.folder import read_index, read_manifest
+from stagecut.runtime.checkpoint.load_code import run_load_code
 from stagecut.runtime.checkpoint.model import TrainingState, parts_to_load
 from stagecut.runtime.checkpoint.optimizer import OptimizerLoad
 from stagecut.runtime.checkpoint.parts import read_parts, read_whole
@@ -108,4 +109,5 @@ class _Load:
             self._optimizer.apply()
         for path, value in self._extra_states.items():
             self._state.model.get_submodule(path).set_extra_state(value)
+        run_load_code(self._state.model)
         (restore_generators if self._same_ranks else derive_generators)(self._generators, self._mesh)

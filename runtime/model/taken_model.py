@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -51,8 +51,25 @@ def begin_in_train_mode(model: nn.Module) -> None:
         for each in part.modules()
     ]
     model.train()
-    for module, training in spared:
-        module.training = training
+    _set_modes(spared)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _set_modes(modes: Sequence[tuple[nn.Module, bool]]) -> None:
+    """Parents come first. A module's own `train` may do more, such as take an adapter out of its weight."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+            module.training = training
 
 
 class DirectCalls:

@@ -284,6 +284,7 @@ class ParameterStore:
 
     def weights_changed(self) -> None:
         """Says that the shards were written to, so that whole copies are gathered again."""
+        torch.autograd.graph.increment_version([held.public for held in self._held.values()])
         self._frozen_writes = self._watch_frozen()
         if self._whole_weights is not None:
             self._whole_weights.forget()

@@ -36,7 +36,7 @@ from stagecut.runtime.job.agreement import barrier, gather_objects
 from stagecut.runtime.job.failures import FailureWatch
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.model.shared_memory import SharedMemory
-from stagecut.runtime.model.taken_model import DirectCalls
+from stagecut.runtime.model.taken_model import DirectCalls, in_eval_mode
 from stagecut.runtime.programs.parties import Parties
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.sharding.collectives import as_bytes
@@ -126,7 +126,7 @@ class Engine:
         with (
             self._direct_calls.allowed(),
             self._experts.gathered(),
-            self._evaluating(),
+            in_eval_mode(self._model),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
@@ -149,7 +149,7 @@ class Engine:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(with_grad))
             if not (train or is_call):
-                stack.enter_context(self._evaluating())
+                stack.enter_context(in_eval_mode(self._model))
             runs = self.planner.prepare(batch, goal, scale)
             if self._compilation.skeleton.frozen != self._frozen:
                 self._shared_memory.refuse_if_trained()
@@ -233,16 +233,6 @@ class Engine:
             for tensor in tensors:
                 dist.broadcast(as_bytes(tensor), self._last_rank, group=group)
         return tensors
-
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self._model.modules()]
-        self._model.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:

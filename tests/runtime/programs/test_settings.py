@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+import stagecut as sc
+from tests.support import research
 from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same, gradients, reference_step, split
@@ -80,3 +82,38 @@ def test_packed_positions_match_the_model_without_its_cache():
     trial.pipe.train_step(batch)
     reference_step(trial.reference, split(batch | {"use_cache": False}, 2))
     assert_same(trial.pipe.full_gradients(), gradients(trial.reference))
+
+
+def test_a_block_may_be_told_its_own_index():
+    def run(self, x):
+        for index, block in enumerate(self.blocks):
+            block.index = 3 - index
+            x = block(x)
+        return x
+
+    def case():
+        model = research.net(run, lambda self, x, result: result / (1 + self.index))
+        for index, block in enumerate(model.blocks):
+            block.index = index
+        return research.Case(model, lowerings=3)
+
+    research.matches(case, 2)
+
+
+def test_evaluation_ends_with_the_modules_own_train():
+    class Merging(torch.nn.Linear):
+        """It adds its adapter to its weight for evaluation."""
+
+        def train(self, mode=True):
+            if mode != self.training:
+                self.weight.data += -1 if mode else 1
+            return super().train(mode)
+
+    model = research.net()
+    model.head, model.embed = (Merging(8, 8) for _ in range(2))
+    model.embed.eval()
+    before = [each.weight.detach().clone() for each in (model.head, model.embed)]
+    pipe = sc.Pipeline(research.compiled(case := research.Case(model), 2), microbatches=2)
+    pipe.eval_step(case.batch(0))
+    assert (model.head.training, model.embed.training) == (True, False)
+    torch.testing.assert_close([model.head.weight, model.embed.weight], before)

@@ -1,0 +1,74 @@
+"""The model has code of its own for `state_dict` and `load_state_dict`."""
+
+import pytest
+import torch
+from torch import nn
+
+import stagecut as sc
+from tests.support.plain import Stack
+from tests.support.research import Case, compiled, net
+
+
+class Scale(nn.Module):
+    """It takes its scale from the first batch, unless it has been loaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_set = False
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("inverse", torch.ones(()), persistent=False)
+        self.register_load_state_dict_post_hook(lambda module, _: module.invert())
+
+    def invert(self):
+        self.inverse.copy_(1 / self.scale)
+
+    def forward(self, x):
+        if not self.is_set:
+            self.scale.copy_(x.detach().std())
+            self.invert()
+            self.is_set = True
+        return x * self.inverse.clone()
+
+    def _load_from_state_dict(self, *args):
+        self.is_set = True
+        super()._load_from_state_dict(*args)
+
+
+def pipeline(**options):
+    case = Case(net(lambda self, x: self.scaled(Stack.run(self, x)), scaled=Scale()))
+    return case, sc.Pipeline(compiled(case, options.pop("stages", 1)), microbatches=2, **options)
+
+
+def resumes(folder, options):
+    (case, saved), (_, loaded) = pipeline(**options), pipeline(**options)
+    saved.train_step(case.batch(0))
+    saved.save(folder)
+    loaded.load(folder)
+    assert loaded.train_step(case.batch(1)) == saved.train_step(case.batch(1))
+
+
+@pytest.mark.parametrize("options", [{"stages": 2}, {"zero": 3}])
+def test_it_runs_after_a_load(ranks, tmp_path, options):
+    ranks.run(2, resumes, tmp_path, options)
+
+
+def test_what_it_adds_to_the_state_dict_is_not_left_out_silently(tmp_path):
+    case, pipe = pipeline()
+    case.model.register_state_dict_post_hook(lambda module, state, *_: state.update(steps=torch.ones(())))
+    with pytest.warns(UserWarning, match="leaves out steps"):
+        pipe.save(tmp_path)
+    with pytest.warns(UserWarning, match="is loaded, but .*steps"):
+        pipe.load(tmp_path)
+
+
+def version_moves(folder):
+    model = net()
+    pipe = sc.Pipeline(compiled(Case(model), 1), zero=3)
+    pipe.save(folder)
+    before = model.head.weight._version
+    pipe.load(folder)
+    assert model.head.weight._version > before
+
+
+def test_a_cache_by_a_weights_version_can_tell_a_load(ranks, tmp_path):
+    ranks.run(2, version_moves, tmp_path)
