@@ -1,3 +1,4 @@
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +8,16 @@ import torch
 from torch import fx
 
 from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
-from stagecut.passes.private import compiler_settings
+from stagecut.passes.idle_results import detached, idle_results
+from stagecut.passes.private import backward_without_autocast, compiler_settings
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
 _MAX_COMPILATIONS = 64
 
 
-def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return call(*args, **kwargs)
+def _enter(idle: tuple[int, ...], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = call(*args, **kwargs)
+    return detached(result, idle) if idle else result
 
 
 class Compiled:
@@ -25,18 +28,23 @@ class Compiled:
         self._by_class: dict[type, Callable[..., Any]] = {}
 
     def wrap(self, ir: IR, node: fx.Node, label: str) -> None:
-        ir.wrap(node, self._for_class(ir.info(node).origin.module_class), label=label, compiles=True)
+        details = ir.info(node)
+        if details.call and details.call.opaque and details.effects.has_generator:
+            # torch.compile would repeat the first draw of a `random.Random`.
+            return ir.note(f"{details.origin.path} goes without {label}, since it draws outside torch.")
+        compiled = self._for_class(details.origin.module_class)
+        ir.wrap(node, functools.partial(compiled, idle_results(node)), label=label, compiles=True)
 
     def _for_class(self, kind: type) -> Callable[..., Any]:
         if kind not in self._by_class:
             # torch keeps and counts compilations on the code object, so each class gets its own.
             code = _enter.__code__.replace(co_name=f"enter_{kind.__name__}")
             function = torch.compile(types.FunctionType(code, _enter.__globals__), **self._options)
-            settings = compiler_settings(_MAX_COMPILATIONS)
+            settings, backward = compiler_settings(_MAX_COMPILATIONS), backward_without_autocast()
 
-            def compiled(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-                with settings:
-                    return function(call, *args, **kwargs)
+            def compiled(*args: Any, **kwargs: Any) -> Any:
+                with settings, backward:
+                    return function(*args, **kwargs)
 
             self._by_class[kind] = compiled
         return self._by_class[kind]

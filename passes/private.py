@@ -14,6 +14,13 @@ def compiler_settings(most_compilations: int) -> AbstractContextManager[Any]:
     return config.patch(recompile_limit=most_compilations, skip_nnmodule_hook_guards=False)
 
 
+def backward_without_autocast() -> AbstractContextManager[Any]:
+    """By default the backward is traced under the forward's autocast, also where that was switched off."""
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")
+
+
 def recomputing_freely() -> AbstractContextManager[Any]:
     """Within it the min-cut partitioner may recompute all but matrix products and random draws."""
     from torch._functorch import config

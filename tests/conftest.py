@@ -23,6 +23,7 @@ SLOW = {
     "passes/tensor_parallel/test_tensor_parallel.py",
     "passes/tensor_parallel/test_vocabulary.py",
     "passes/test_compile_blocks.py",
+    "passes/test_compile_users_code.py",
     "passes/test_expert_forms.py",
     "passes/test_expert_load.py",
     "passes/test_guide.py",

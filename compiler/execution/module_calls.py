@@ -45,6 +45,8 @@ def call_leaf(
     callee: Any = (
         base_call(model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
     )
+    compiles = any(each.compiles for each in info(node).overrides)
+    callee = overridden(callee, node, environment) if compiles else callee
     line = call.line if node.op == "call_module" else None
     if line and line.parent and line.parent.path in call.script.lessons.comparing:
         callee = handing_back_the_same(line, callee)
@@ -81,7 +83,7 @@ def call_leaf(
         callee = functools.partial(noting_writes, model, foreseen, callee)
     if line and line.call.uncaught:
         callee = refusing_errors(callee, line.call.uncaught)
-    callee = overridden(callee, node, environment)
+    callee = callee if compiles else overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
     is_unsure = bool(call.opaque or (has_code and node.op == "call_module"))
     if call.optional or not (call.flat or is_unsure):

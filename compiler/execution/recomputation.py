@@ -31,9 +31,10 @@ def recomputed(
     """`changing` names the state that any node of the piece writes to."""
     effects, call = details.effects, details.call
     assert call is not None
-    has_generator = any(kind_of(name) == "generator" for name in effects.state)
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
-    watches = bool(inside) and (has_generator or any(each.call and each.call.changes for each in inside))
+    watches = bool(inside) and (
+        effects.has_generator or any(each.call and each.call.changes for each in inside)
+    )
     # A branch on values may change what lowering did not see it change.
     recorded = list(call.script.calls_in([call.line])) if call.line else []
     branches = any(each.call.names and (each.call.guesses or each.guessed) for each in recorded)
@@ -60,6 +61,8 @@ def recomputed(
     # torch ends the second run early with an error, which TorchScript or an `except` would not let through.
     is_scripted = any(each.call.runs_kernels for each in recorded)
     stops_early = not (is_scripted or any(catches(code) for each in recorded for code in each.call.functions))
+    # The rest of the call may take back a write through `.data`, and so change what it has saved.
+    stops_early = stops_early and not (effects.state and "data" in reach.names)
     if is_scripted:
         function = functools.partial(_unoptimised, function)
 

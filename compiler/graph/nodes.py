@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from stagecut.compiler.errors import fix_for
+from stagecut.compiler.graph.state_names import kind_of
 
 _KEY = "stagecut"
 #: The last part of a name in `Effects.state` that stands for Python objects which a module changes.
@@ -81,6 +82,11 @@ class Effects:
     axes: tuple[str, ...] = ()
     #: It runs for its effect, whether or not anything uses its value.
     kept: bool = False
+
+    @property
+    def has_generator(self) -> bool:
+        """Whether it draws from one other than torch's global ones."""
+        return "generator" in map(kind_of, self.state)
 
     @property
     def named_state(self) -> list[str]:
@@ -208,6 +214,8 @@ class Override:
     optional: bool = False
     #: The module's graph does the same by itself.
     holds_in_graph: bool = False
+    #: It hands `forward` to a compiler, which must see none of the checks that go around a call.
+    compiles: bool = False
     #: What `ir.replace_node` was given.
     function: Callable[..., Any] | None = None
 

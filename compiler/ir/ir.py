@@ -350,7 +350,7 @@ class IR:
             raise StagecutError(
                 f"node {node.name} cannot be wrapped by {wrapper!r}. Wrap a module's call with a function."
             )
-        info(node).overrides += (wrapping(wrapper, self.author, label),)
+        info(node).overrides += (replace(wrapping(wrapper, self.author, label), compiles=compiles),)
         for path in self.setting.skeleton.subtree(info(node).origin.path) if compiles else ():
             self.overrides.discard(path, SPLIT_BACKWARD)
 

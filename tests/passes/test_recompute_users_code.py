@@ -30,6 +30,16 @@ def block_with_an_except():
     return Case(net(block=block), passes=[Recompute()])
 
 
+def test_recomputation_takes_noise_off_a_weight_again():
+    def block(self, x, result):
+        self.linear.weight.data.add_(0.1)
+        result = self.linear(result)
+        self.linear.weight.data.sub_(0.1)
+        return result
+
+    matches(lambda: Case(net(block=block), passes=[Recompute()]), 2, steps=2)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("case", [scripted_block, block_with_an_except])
 def test_recomputation_ends_with_no_error_that_the_block_could_meet(case):
