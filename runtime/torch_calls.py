@@ -1,8 +1,11 @@
 """What a `__torch_function__` can tell about the call that it is handed."""
 
+import functools
 import sys
 import traceback
 from typing import Any
+
+import torch
 
 from stagecut.compiler.python_state.authors import package_of
 
@@ -13,6 +16,14 @@ _IN_PLACE = frozenset({"__setitem__", *(f"__i{each}__" for each in _OPERATORS.sp
 def is_in_place(name: str) -> bool:
     """Whether the torch function of that name writes to its first argument."""
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.cache
+def has_tag(name: str, tag: torch.Tag) -> bool:
+    """Whether any form of the operator of that name has it."""
+    packet: Any = None if name.startswith("_") else getattr(torch.ops.aten, name.removesuffix("_"), None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if callable(packet) else []
+    return any(tag in each.tags for each in overloads)
 
 
 def use_of(func: Any) -> str:

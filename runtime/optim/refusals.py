@@ -16,12 +16,19 @@ from stagecut.runtime.optim.muon import Muon
 from stagecut.runtime.sharding.shard import Shard
 
 _PART_OF, _SLICE_OF, _CHECKED = "_stagecut_part_of", "_stagecut_slice_of", "_stagecut_checked"
+_ONE_OF_MANY = "_stagecut_one_of_many"
+_SCALERS_STEP = torch.amp.GradScaler.step.__code__
+
+
+def _is_divided(placement: Placement, mesh: Mesh) -> bool:
+    """Whether ranks have different parameters, of which not even a DTensor knows."""
+    layouts = placement.layouts.values()
+    return not mesh.alone and (mesh.stages > 1 or any(each.owner or each.sliced for each in layouts))
 
 
 def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
     """A pipeline never sees its optimizer, but LBFGS runs each training step from inside its own `step`."""
-    divided = mesh.stages > 1 or any(each.owner or each.sliced for each in placement.layouts.values())
-    if mesh.alone or not divided:
+    if not _is_divided(placement, mesh):
         return
     callers = traceback.walk_stack(sys._getframe())
     if any(frame.f_code.co_qualname == "LBFGS.step" for frame, _ in callers):
@@ -33,7 +40,11 @@ def refuse_lbfgs(placement: Placement, mesh: Mesh) -> None:
 
 def refuse_unfit_optimizers(shards: Mapping[str, Shard], placement: Placement, mesh: Mesh) -> None:
     """From now on, for the parameters that are divided among ranks."""
+    is_divided = _is_divided(placement, mesh)
     for name, shard in shards.items():
+        if is_divided:
+            setattr(shard.parameter, _ONE_OF_MANY, True)
+            _watch_optimizers()
         if any(each.is_shard() for each in getattr(shard.parameter, "placements", ())):
             setattr(shard.parameter, _PART_OF, name)
             _watch_optimizers()
@@ -52,8 +63,21 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     _refuse_adafactor(optimizer)
     if getattr(optimizer, _CHECKED, 0) != len(optimizer.param_groups):
         _refuse_bitsandbytes(optimizer)
+        _refuse_grad_scaler(optimizer)
         _refuse_whole_matrix_rules(optimizer)
         setattr(optimizer, _CHECKED, len(optimizer.param_groups))
+
+
+def _refuse_grad_scaler(optimizer: torch.optim.Optimizer) -> None:
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    scaler = next((each.f_locals["self"] for each in callers if each.f_code is _SCALERS_STEP), None)
+    is_local = scaler and scaler.is_enabled() and type(scaler).unscale_ is torch.amp.GradScaler.unscale_
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    if is_local and any(hasattr(each, _ONE_OF_MANY) for each in parameters):
+        raise StagecutError(
+            "GradScaler sees only this rank's gradients, so after an overflow some ranks would skip the step "
+            "and others take it. Use torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler, or bf16."
+        )
 
 
 def _refuse_bitsandbytes(optimizer: torch.optim.Optimizer) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
@@ -14,6 +15,7 @@ from stagecut.compiler.lowering.hooks import hooks_on
 from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.private.modules import (
+    BUFFERS,
     CHILDREN,
     HOOK_TABLES,
     PARAMETERS,
@@ -23,6 +25,7 @@ from stagecut.compiler.private.modules import (
 from stagecut.compiler.private.tensors import HOOKS_OF
 
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
+_BUFFERS = operator.itemgetter(BUFFERS)
 _HOOKS = operator.itemgetter(*HOOK_TABLES)
 _SHAPE = operator.attrgetter("shape")
 _DTYPE = operator.attrgetter("dtype")
@@ -70,6 +73,17 @@ class Edits:
             tuple(map(id, map(getattr, forwards, repeat("__code__"), map(type, forwards)))),
         )
 
+    def _refuse_sharded_buffers(self) -> None:
+        """One whose `data` was given a DTensor has no memory, and a read of it would end the process."""
+        for table in filter(None, map(_BUFFERS, map(vars, self._modules))):
+            for name, each in table.items():
+                is_hollow = type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta
+                if (is_hollow and each.numel() and not each.data_ptr()) or isinstance(each, DTensor):
+                    raise StagecutError(
+                        f"The buffer {name} was given what follows from a sharded weight. Call "
+                        "`.full_tensor()` on that first, on every replica."
+                    )
+
     def follow(self) -> bool:
         """Says whether the model has changed."""
         if list(map(_SHAPE, self._weights)) != self._shapes:
@@ -81,6 +95,7 @@ class Edits:
                 if each.dtype != old and not (name in self._cast and each.dtype == torch.float32):
                     _refuse(name, f"converted to {each.dtype}")
             self._dtypes = dtypes
+        self._refuse_sharded_buffers()
         if self._identities() == self._ids:
             return False
         for path, before in self._before.items():

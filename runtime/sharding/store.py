@@ -1,7 +1,7 @@
 """Owns a rank's parameters, and turns the gradients of a step into the whole job's."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from stagecut.compiler.errors import StagecutError, require_choice
 from stagecut.compiler.execution.uncounted_writes import was_written
 from stagecut.compiler.model.layouts import Zero
 from stagecut.compiler.model.placement import Placement, Unit
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.schedules import Action
 from stagecut.runtime.job.agreement import any_rank
@@ -27,6 +28,13 @@ from stagecut.runtime.sharding.sums import sum_shared_rows
 from stagecut.runtime.sharding.sweep import AddProducts, Sweep
 from stagecut.runtime.sharding.takeover import Takeover
 from stagecut.runtime.sharding.whole_weights import WholeWeights
+
+
+@contextmanager
+def _as_plain_tensors() -> Iterator[None]:
+    """The public parameters' class would cost a call of Python for each of their attributes."""
+    with no_subclass_torch_function():
+        yield
 
 
 class ParameterStore:
@@ -134,6 +142,7 @@ class ParameterStore:
             self.weights_changed()
 
     @torch.no_grad()
+    @_as_plain_tensors()
     def begin_step(self, train: bool, as_planned: bool = True) -> None:
         """`as_planned` says that each unit of the step reads only what the placement lists for it."""
         self._training = train
@@ -208,6 +217,7 @@ class ParameterStore:
             self._watcher.weight_gradients(piece, last, add_products)
 
     @torch.no_grad()
+    @_as_plain_tensors()
     def end_step(self, train: bool) -> None:
         for name, held in self._held.items():
             is_written = was_written(held.working) or version_of(held.working) != held.version

@@ -28,8 +28,8 @@ from stagecut.runtime.sharding.held import Held, Site
 from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard, WeightSource
-from stagecut.runtime.sharding.sharded_weight import ShardedWeight
-from stagecut.runtime.sharding.valueless import NAME, Absent
+from stagecut.runtime.sharding.sharded_tensor import ShardedTensor
+from stagecut.runtime.sharding.valueless import DEVICE, NAME, Absent
 from stagecut.runtime.sharding.weight_classes import add_class
 
 #: Gives the memory of a split parameter.
@@ -83,6 +83,10 @@ def agreed_buffer(
         value = gather_objects(own, mesh.host_group)[source]
         assert value is not None
         return value.to(buffer.device)
+    if buffer.is_meta and mesh.rank != source:  # It may have been computed from a weight of that stage.
+        buffer = torch.empty(buffer.shape, dtype=buffer.dtype, device=mesh.device)
+    if buffer.is_meta:
+        raise StagecutError(f"{name} is a meta tensor on the rank that uses it. Give it values there.")
     value = buffer.detach().clone(memory_format=torch.contiguous_format)
     broadcast(value, source, mesh.world_group)
     return value
@@ -145,7 +149,7 @@ class Takeover:
         if layout is None:
             absent = _become(self._model, name, torch.empty(info.shape, dtype=dtype, device="meta"))
             add_class(absent, Absent, kind)
-            vars(absent)[NAME] = name
+            vars(absent).update({NAME: name, DEVICE: self._mesh.device})
             note_other_ids(absent, set())
             for table, key in sites:
                 table[key] = absent
@@ -173,7 +177,7 @@ class Takeover:
 
         working = public = _become(self._model, name, layout.distribute(local))
         if layout.device_mesh is not None:
-            add_class(public, ShardedWeight, kind)
+            add_class(public, ShardedTensor, kind)
         # Autograd keeps hooks with a tensor's contents, which may be new. Assigning registers them again.
         set_gradient_hooks(public, hooks[0])
         set_post_accumulate_hooks(public, hooks[1])

@@ -12,9 +12,10 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import VERSION, tree_map_only
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.torch_calls import is_in_place, use_of, users_line
+from stagecut.runtime.torch_calls import has_tag, is_in_place, use_of, users_line
 
-NAME = "_stagecut_name"
+#: Tags with a weight's name, and with the device that it would have on this rank.
+NAME, DEVICE = "_stagecut_name", "_stagecut_device"
 SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "storage_offset"})
 #: What needs no values of a tensor.
 WITHOUT_VALUES = SIZES | {
@@ -48,6 +49,8 @@ class _FromAbsent(torch.Tensor):
                         "another rank has. Loop over pipe.named_parameters(), keep both tensors on one "
                         "stage, or take its value from pipe.full_state_dict()."
                     )
+            if is_write and (has_tag(use, torch.Tag.nondeterministic_seeded) or hasattr(nn.init, use)):
+                _draw_as_its_holder(func, args, kwargs)
             result = func(*args, **kwargs)
             source = next(each for each in tensors_in((args, kwargs)) if isinstance(each, _FromAbsent))
             return tree_map_only(torch.Tensor, lambda each: _derived(each, source), result)
@@ -67,6 +70,17 @@ class _FromAbsent(torch.Tensor):
         return plain
 
 
+def _draw_as_its_holder(func: Any, args: Any, kwargs: Any) -> None:
+    """Or else this rank's generator would fall behind, and a tied weight get other values in each copy."""
+
+    def filler(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=vars(tensor)[DEVICE])
+
+    if len(tensors := tensors_in((args, kwargs))) == 1 and DEVICE in vars(tensors[0]):
+        args, kwargs = tree_map_only(torch.Tensor, filler, (args, kwargs))
+        func(*args, **kwargs)
+
+
 def _operands(use: str, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
     """The tensors that meet. A `_foreach` function is a call for each place in its lists."""
     if use.startswith("_foreach"):
@@ -77,7 +91,8 @@ def _operands(use: str, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
 
 def _derived(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if type(tensor) is torch.Tensor and tensor.is_meta:
-        tensor.__class__, vars(tensor)[NAME] = _FromAbsent, vars(source).get(NAME, "a weight")
+        tensor.__class__ = _FromAbsent
+        vars(tensor).update((tag, vars(source)[tag]) for tag in (NAME, DEVICE) if tag in vars(source))
     return tensor
 
 

@@ -1,0 +1,210 @@
+"""The DTensor that the training loop gets for a weight, for its gradient, and for all that follows from them.
+
+A plain one drops a write to some rows, gives each shard the same draws, and reads one rank's term of a sum.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
+from stagecut.compiler.private.tensors import (
+    adopt_part,
+    allow_foreach,
+    distributed_like,
+    is_marked_as_parameter,
+    local_of,
+    set_local,
+    tree_map_only,
+)
+from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.sharding.gathered_calls import (
+    VIEW,
+    View,
+    is_copy,
+    is_term,
+    laid_out_like,
+    on_whole_tensors,
+    replicated,
+    view_of,
+    whole_of,
+    write_to_whole,
+)
+from stagecut.runtime.sharding.valueless import WITHOUT_VALUES
+from stagecut.runtime.sharding.weight_classes import add_class
+from stagecut.runtime.torch_calls import has_tag, is_in_place, use_of, users_line
+
+#: In the plain model these give views.
+_VIEWS = frozenset({
+    "narrow", "select", "chunk", "split", "tensor_split", "unbind", "diagonal", "view", "reshape", "flatten",
+    "unflatten", "ravel", "squeeze", "unsqueeze", "t", "transpose", "permute", "movedim", "view_as",
+    "reshape_as", "T", "mT",
+})  # fmt: skip
+_LEFT_TO_TORCH = WITHOUT_VALUES | {"requires_grad_", "detach_", "share_memory_", "data", "backward"}
+_READS = frozenset({
+    "item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__",
+})  # fmt: skip
+#: A DTensor does these where its rows are, as it does those that torch tags as pointwise.
+_ELEMENTWISE = {"copy_", "zero_", "fill_", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+
+
+class ShardedTensor(DTensor):
+    """What no rank can do by itself is done to the gathered tensors, and so is collective."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and not all(each is torch.Tensor or issubclass(each, DTensor) for each in types):
+            return NotImplemented  # The other class may have to refuse the call.
+        use, kwargs = use_of(func), kwargs or {}
+        if isinstance(out := kwargs.get("out"), torch.Tensor):
+            return out.copy_(func(*args, **kwargs | {"out": None}))
+        with no_subclass_torch_function():
+            if use in _LEFT_TO_TORCH:
+                return func(*args, **kwargs)
+            return _adopted(_call(use, func, args, kwargs))
+
+    def detach(self) -> torch.Tensor:
+        """`Module.to` and `nn.Parameter` need it to have the same class."""
+        with no_subclass_torch_function():
+            return self._alias(super().detach(), type(self))
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self._alias(torch.Tensor.data.__get__(self), ShardedTensor)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """torch would change only the wrapper. A weight's memory stays, so its old values move out."""
+        is_weight = is_marked_as_parameter(self)
+        if is_weight and (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise StagecutError(
+                f"A sharded weight keeps its shape and dtype, {tuple(self.shape)} and {self.dtype}. Make "
+                "such an edit before `compile`."
+            )
+        with torch.no_grad(), no_subclass_torch_function():
+            new = laid_out_like(value, self)
+            if not is_weight:
+                torch.Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+                vars(self).pop(VIEW, None)
+                adopt_part(self, new)
+            elif not local_of(new).is_set_to(old := local_of(self)):
+                values, shard = local_of(new).clone(), old.data
+                old.data = old.clone()
+                set_local(self, shard.copy_(values))
+
+    def _alias(self, alias: torch.Tensor, kind: type) -> torch.Tensor:
+        """All have one object for the shard, through which they can be given the old values."""
+        set_local(alias, local_of(self))
+        alias.__class__ = kind
+        if VIEW in vars(self):
+            vars(alias)[VIEW] = vars(self)[VIEW]
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copied = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copied).update(self._tags())
+        add_class(copied, ShardedTensor, type(self))
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file gets a plain DTensor, which `torch.load` knows, without the rest of its bucket."""
+        plain = distributed_like(local_of(self).clone(), self).requires_grad_(self.requires_grad)
+        vars(plain).update(self._tags())
+        return plain.__reduce_ex__(protocol)
+
+    def _tags(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != VIEW}
+
+
+def _call(use: str, func: Any, args: Any, kwargs: Any) -> Any:
+    if use == "grad" and args[1:] and isinstance(args[1], torch.Tensor):
+        return func(args[0], laid_out_like(args[1], args[0]))
+    if use == "grad" or "_foreach" in use or use.startswith("_fused"):
+        _refuse_copies(args[0] if is_in_place(use) and isinstance(args[0], list | tuple) else ())
+        return func(*args, **kwargs)
+    if use in _READS and not all(each.is_replicate() for each in args[0].placements):
+        raise StagecutError(
+            f"{use} ({users_line()}) reads what follows from a sharded weight or gradient, and would get "
+            "only this rank's part. Call `.full_tensor()` on it first, on every replica."
+        )
+    if args and isinstance(args[0], DTensor):
+        if use in _VIEWS or (use == "__getitem__" and _gives_a_view(args[1])):
+            return _viewed(args[0], lambda each: func(each, *args[1:], **kwargs))
+        if is_in_place(use):
+            return _write(use, func, args, kwargs)
+    if is_in_place(use):
+        if not args:  # The functions of `nn.init` pass it by its name, and need no `no_grad`.
+            return write_to_whole(func, (kwargs.pop(next(iter(kwargs))),), kwargs)
+        args, kwargs = tree_map_only(DTensor, whole_of, (args, kwargs))
+        return func(*args, **kwargs)
+    if not has_tag(use, torch.Tag.nondeterministic_seeded):
+        with contextlib.suppress(RuntimeError):
+            return _on_shards(func, args, kwargs)
+    return on_whole_tensors(func, args, kwargs, reads_values=not use.endswith("_like"))
+
+
+def _on_shards(func: Any, args: Any, kwargs: Any) -> Any:
+    """It fails alike on every rank if DTensor has no rule for the call."""
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor) and each.ndim]
+    like = next((each for each in args if isinstance(each, DTensor)), None)
+    if like is not None and not all(isinstance(each, DTensor) for each in tensors):
+        args, kwargs = replicated((args, kwargs), like)
+    return func(*args, **kwargs)
+
+
+def _write(use: str, func: Any, args: Any, kwargs: Any) -> Any:
+    is_elementwise = use in _ELEMENTWISE or has_tag(use, torch.Tag.pointwise)
+    if is_elementwise and not (is_copy(args[0]) or is_term(args[0])):
+        with contextlib.suppress(RuntimeError):
+            return _on_shards(func, args, kwargs)
+    if args[0].requires_grad and torch.is_grad_enabled():
+        raise StagecutError(f"{use} writes to a weight that trains ({users_line()}). Use `torch.no_grad()`.")
+    return write_to_whole(func, args, kwargs)
+
+
+def _adopted(result: Any) -> Any:
+    for each in result if isinstance(result, list | tuple) else (result,):
+        if type(each) is DTensor:
+            each.__class__ = ShardedTensor
+    return result
+
+
+def _gives_a_view(index: Any) -> bool:
+    items = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(each, int | slice | EllipsisType | None) for each in items)
+
+
+def _viewed(source: DTensor, take: Callable[[Any], Any]) -> Any:
+    """`take(source)`. A view of sharded rows is a gathered copy, so each keeps the way to it."""
+    base, outer = view_of(source)
+    try:
+        result = take(source)
+    except RuntimeError:
+        result = on_whole_tensors(take, (source,), {})
+
+    def of(place: int, whole: torch.Tensor) -> torch.Tensor:
+        return tensors_in(take(outer(whole)))[place]
+
+    for place, part in enumerate(tensors_in(result)):
+        if part is not source:
+            vars(part)[VIEW] = View(base, functools.partial(of, place))
+    return result
+
+
+def _refuse_copies(tensors: Any) -> None:
+    if any(map(is_copy, tensors)):
+        raise StagecutError(
+            "These rows of a sharded weight are a gathered copy, so a foreach function's write to them would "
+            "be lost. Write to each in a loop."
+        )
+
+
+allow_foreach(ShardedTensor)
