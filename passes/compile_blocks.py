@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import fx
 
-from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
-from stagecut.passes.idle_results import detached, idle_results
+from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches, specs
+from stagecut.passes.idle_results import detached, idle_results, watch_detached
 from stagecut.passes.private import backward_without_autocast, compiler_settings
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
@@ -32,8 +32,14 @@ class Compiled:
         if details.call and details.call.opaque and details.effects.has_generator:
             # torch.compile would repeat the first draw of a `random.Random`.
             return ir.note(f"{details.origin.path} goes without {label}, since it draws outside torch.")
-        compiled = self._for_class(details.origin.module_class)
-        ir.wrap(node, functools.partial(compiled, idle_results(node)), label=label, compiles=True)
+        if (
+            any(ir.info(each).effects.hooks for item in node.users for each in item.users)
+            and len(specs(node)) > 1
+        ):
+            # A compiled backward is one node, so the hook would miss what one result adds to another.
+            return ir.note(f"{details.origin.path} goes without {label}, since a result has a hook.")
+        compiled, idle = self._for_class(details.origin.module_class), idle_results(node, ir.with_loss)
+        ir.wrap(node, functools.partial(compiled, idle, details.origin.path), label=label, compiles=True)
 
     def _for_class(self, kind: type) -> Callable[..., Any]:
         if kind not in self._by_class:
@@ -42,9 +48,12 @@ class Compiled:
             function = torch.compile(types.FunctionType(code, _enter.__globals__), **self._options)
             settings, backward = compiler_settings(_MAX_COMPILATIONS), backward_without_autocast()
 
-            def compiled(*args: Any, **kwargs: Any) -> Any:
+            def compiled(idle: tuple[int, ...], path: str, /, *args: Any, **kwargs: Any) -> Any:
                 with settings, backward:
-                    return function(*args, **kwargs)
+                    result = function(idle, *args, **kwargs)
+                if idle:
+                    watch_detached(result, idle, path)
+                return result
 
             self._by_class[kind] = compiled
         return self._by_class[kind]

@@ -1,5 +1,6 @@
 """The user's code in a block gives the same through `torch.compile`."""
 
+import collections
 import random
 
 import pytest
@@ -8,7 +9,9 @@ from torch import nn
 
 from stagecut.passes import CompileBlocks, Recompute
 from tests.support.plain import WIDTH, Block, Stack
-from tests.support.research import Case, matches, net
+from tests.support.research import Case, error, matches, net
+
+Pair = collections.namedtuple("Pair", "hidden probe")
 
 
 def first_results(self, x):
@@ -27,6 +30,31 @@ def results_that_the_loss_does_not_use():
     for each in model.blocks:
         each.probe = nn.Linear(WIDTH, 2)
     return Case(model, lowerings=3)
+
+
+def result_that_only_the_models_output_has():
+    def forward(self, x, y):
+        x, probes = self.embed(x), []
+        for block in self.blocks:
+            x, probe = block(x)
+            probes.append(probe)
+        return self.head(x), probes
+
+    model = net(block=lambda self, x, result: Pair(result, self.probe(x)), forward=forward)
+    for each in model.blocks:
+        each.probe = nn.Linear(WIDTH, 2)
+    return Case(model, lambda output, microbatch: error(output[0], microbatch))
+
+
+def hook_on_a_result_that_leads_to_another():
+    def run(self, x):
+        for block in self.blocks:
+            first, second = block(x)
+            first.register_hook(lambda gradient: gradient / 2)
+            x = first + second
+        return x
+
+    return Case(net(run, lambda self, x, result: (result, result.sin())))
 
 
 def branch_on_values():
@@ -58,6 +86,8 @@ def region_without_autocast():
     ("build", "compiles"),
     [
         (results_that_the_loss_does_not_use, Recompute(selective=True)),
+        (result_that_only_the_models_output_has, CompileBlocks(backend="aot_eager")),
+        (hook_on_a_result_that_leads_to_another, CompileBlocks(backend="aot_eager")),
         (branch_on_values, CompileBlocks(backend="eager")),
         (generator_of_its_own, CompileBlocks(backend="eager")),
         (region_without_autocast, CompileBlocks(backend="aot_eager")),
