@@ -1,6 +1,7 @@
 """The last resort for a module that fake tensors cannot run: real tensors with made-up values."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ class _WritesUndone(TorchDispatchMode):
     def undo(self) -> None:
         for tensor, before in reversed(self._before):
             tensor.copy_(before)
+
+
+@contextmanager
+def writes_undone() -> Iterator[None]:
+    try:
+        with (writes := _WritesUndone()):
+            yield
+    finally:
+        writes.undo()
 
 
 def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -85,8 +85,8 @@ class BackwardPasses:
                         "piece, and no backward pass has both. Do that work after train_step."
                     )
             if name in layouts and name not in self._checked:
-                code = Reach.of_backward([*map(BackwardCode, hooks)], self._script).functions
-                refuse_if_partial(name, code, layouts[name], axes)
+                weight = self._script.modules[""].get_parameter(name)
+                refuse_if_partial(name, weight, layouts[name], axes, self._script)
                 self._checked.add(name)
         for name in (self._hooks or {}).keys() & self._parted:
             raise StagecutError(

@@ -1,42 +1,101 @@
-"""Refuses a hook that would change a weight's gradient otherwise than it does the whole one."""
+"""Refuses a hook that would change a part of a weight's gradient otherwise than it does the whole one.
 
-from collections.abc import Iterable
-from types import CodeType
+It is tried on made-up gradients, and leaves no trace of that.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.real_run import writes_undone
+from stagecut.compiler.lowering.script import BackwardCode, Script
 from stagecut.compiler.model.axes import CONTEXT, Axis
 from stagecut.compiler.model.layouts import ParameterLayout
-from stagecut.compiler.python_state.names import ASSIGNS, acts, names_used, returns_something
+from stagecut.compiler.private.tensors import gradient_hooks
+from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.names import acts, returns_something
+from stagecut.compiler.python_state.output import HeldOutput
+from stagecut.compiler.rng import forked_torch_rng
 
-_REDUCTIONS = {"norm", "vector_norm", "normalize", "sum", "mean", "std", "max", "amax", "svd"}
-#: What gives the same if it is done to each term of a sum, or does nothing to values.
-_LINEAR = frozenset({
-    "mul", "div", "neg", "where", "masked_fill", "zero", "fill", "index_fill", "index_put", "to", "type_as",
-    "float", "double", "half", "bfloat16", "cuda", "cpu", "clone", "detach", "contiguous", "view", "reshape",
-    "unsqueeze", "expand", "expand_as", "t", "transpose", "tril", "triu", "matmul", "mm", "sum", "mean",
-    "size", "dim", "numel",
-})  # fmt: skip
+#: A threshold shows only at some sizes.
+_SCALES = (1e-6, 1.0, 1e4)
+_Hook = Callable[[Tensor], Tensor]
 
 
-def refuse_if_partial(name: str, code: list[CodeType], layout: ParameterLayout, axes: Iterable[Axis]) -> None:
-    """`code` is that of the weight's hooks. One that only looks may see a part."""
-    if not any(returns_something(each) or acts(each) for each in code):
-        return
-    names = {name for each in code for name in each.co_names}
-    where = f"{code[0].co_filename}:{code[0].co_firstlineno}"
-    fix = "Do that to `.grad` after train_step. pipe.clip_grad_norm_ clips the whole gradients."
-    if layout.shardings and (names & _REDUCTIONS or any(ASSIGNS in names_used(each) for each in code)):
-        raise StagecutError(
-            f"A hook on {name} indexes or reduces its gradient ({where}), of which this rank has only a "
-            f"slice. {fix}"
-        )
-    methods = (each for each in names if callable(getattr(torch.Tensor, each, None)))
-    others = sorted(each for each in methods if each.rstrip("_") not in _LINEAR)
+def refuse_if_partial(
+    name: str, weight: Tensor, layout: ParameterLayout, axes: Iterable[Axis], script: Script
+) -> None:
+    """A hook that only looks may see a part."""
     is_term = layout.summed or any(axis.name == CONTEXT and axis.size > 1 for axis in axes)
-    if others and (is_term or layout.is_expert):
-        what = "gets from all replicas together" if layout.is_expert else "has only a term of"
-        raise StagecutError(
-            f"A hook on {name} uses {others[0]} ({where}) on a gradient that this rank {what}. {fix}"
-        )
+    dims = [each.dim for each in layout.shardings]
+    for hook in (gradient_hooks(weight) or {}).values() if is_term or dims or layout.is_expert else ():
+        code = Reach.of_backward([BackwardCode(hook)], script).functions
+        is_torchs = package_of(getattr(getattr(hook, "func", hook), "__module__", None) or "torch") == "torch"
+        if not (any(returns_something(each) or acts(each) for each in code) if code else is_torchs):
+            continue
+        where = f"{code[0].co_filename}:{code[0].co_firstlineno}" if code else repr(hook)
+        tried, samples = _without_trace(hook, script), _samples(weight)
+        if (is_term or layout.is_expert) and not all(_is_linear(tried, each) for each in samples()):
+            part = "gets that of all replicas at once" if layout.is_expert else "has only a term of it"
+            _refuse(f"A hook on {name} ({where}) is not linear in its gradient, and this rank {part}.")
+        if not all(_is_local(tried, each, dim) for dim in dims for each in samples()):
+            _refuse(
+                f"A hook on {name} ({where}) indexes or reduces its gradient, and this rank has only a slice."
+            )
+
+
+def _refuse(cause: str) -> None:
+    raise StagecutError(f"{cause} Do that to `.grad` after train_step, or use pipe.clip_grad_norm_.")
+
+
+def _samples(weight: Tensor) -> Callable[[], Iterable[Tensor]]:
+    def made() -> Iterable[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        values = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
+        return (values * scale for scale in _SCALES)
+
+    return made
+
+
+def _without_trace(hook: Any, script: Script) -> _Hook:
+    def tried(gradient: Tensor) -> Tensor:
+        with contextlib.closing(output := HeldOutput()), forked_torch_rng(gradient.device, 0):
+            journal = Journal(script.authors, script.lessons.rewritten, output, looks_ahead=True)
+            journal.watch(hook, "root")
+            try:
+                with writes_undone():
+                    result = hook(given := gradient.clone())
+            finally:
+                journal.undo()
+        return given if result is None else result
+
+    return tried
+
+
+def _is_linear(hook: _Hook, gradient: Tensor) -> bool:
+    other = gradient.flatten().flip(0).view_as(gradient) / 2
+    return _are_close([hook(gradient), -hook(-other)], hook(gradient + other))
+
+
+def _is_local(hook: _Hook, gradient: Tensor, dim: int) -> bool:
+    """Whether the later rows get the same by themselves."""
+    start = (rows := gradient.shape[dim]) // 2
+    gradient.narrow(dim, 0, start).mul_(4).add_(gradient.std())
+    whole = hook(gradient)
+    try:
+        part = hook(gradient.narrow(dim, start, rows - start))
+    except RuntimeError:
+        return True  # It has a tensor of the slice's shape, and so knows of the slice.
+    return _are_close([part], whole.narrow(dim, start, rows - start))
+
+
+def _are_close(terms: Sequence[Tensor], total: Tensor) -> bool:
+    """Within what bf16 rounds away."""
+    error = torch.stack([*terms, -total]).float().sum(0)
+    return bool(error.norm() <= 0.02 * total.float().norm())

@@ -498,11 +498,25 @@ def pruned():
     return case
 
 
+def counted():
+    def hook(gradient):
+        calls.append(1)
+        return gradient / total.add_(1)
+
+    calls, total = [], torch.zeros(())
+    case = divided(on_a_weight=hook)
+    case.state = lambda: len(calls)
+    return case
+
+
 def with_slices(kind):
     cases = {
         "pruned": pruned,
         "clamp": lambda: divided(on_a_weight=lambda gradient: gradient.clamp(min=-0.01, max=0.01)),
         "normalise": lambda: divided(on_a_weight=lambda gradient: gradient / gradient.norm()),
+        "triangle": lambda: divided(on_a_weight=lambda gradient: gradient.tril()),
+        "columns": lambda: divided(on_a_weight=functools.partial(F.normalize, dim=0)),
+        "counted": counted,
         "shape": lambda: divided(on_a_value=lambda weight: weight.shape[0]),
     }
     matches(cases[kind], 1, steps=2)
@@ -514,8 +528,9 @@ def test_a_weight_that_an_earlier_graph_has_can_be_sliced(ranks):
 
 def test_only_a_hook_that_treats_all_elements_alike_gets_a_slice(ranks):
     ranks.run(2, with_slices, "clamp")
-    for kind in ("normalise", "shape"):
-        with pytest.raises(sc.StagecutError, match=f"{HERE}.*only a slice"):
+    ranks.run(2, with_slices, "counted")
+    for kind in ("normalise", "triangle", "columns", "shape"):
+        with pytest.raises(sc.StagecutError, match=f"({HERE}|normalize).*only a slice"):
             ranks.run(2, with_slices, kind)
 
 
@@ -534,7 +549,7 @@ def with_terms(is_linear):
 
 def test_only_a_linear_hook_gets_a_term_of_a_gradient(ranks):
     ranks.run(2, with_terms, True)
-    with pytest.raises(sc.StagecutError, match=f"uses clamp .*{HERE}.*only a term"):
+    with pytest.raises(sc.StagecutError, match=f"{HERE}.*not linear.*only a term"):
         ranks.run(2, with_terms, False)
 
 
