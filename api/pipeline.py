@@ -28,6 +28,7 @@ from stagecut.runtime.checkpoint import (
     load_checkpoint,
     read_choices,
 )
+from stagecut.runtime.checkpoint.load_code import run_load_code
 from stagecut.runtime.checkpoint.trained import trained_in
 from stagecut.runtime.job.agreement import barrier, gather_objects, on_all_ranks
 from stagecut.runtime.job.failures import FailureWatch
@@ -128,6 +129,8 @@ class Pipeline:
             )
             if source:
                 source.close()
+            if weights is not None:
+                run_load_code(self._model)
             shared.find_parted()
             self._engine = Engine(compilation, mesh, self._store, self._watch, shared)
             self._base = Base(base, self._store.shards)

@@ -5,6 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ from stagecut.compiler.structure import parts_of, tensors_in
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
 #: Tags on weights that are not the user's, and differ with the rank that holds or loaded them.
 _BOOKKEEPING = ("_stagecut", "_is_param", "_is_hf_")
+_PLAIN_TAGS = (int, float, str, np.generic, np.ndarray, types.SimpleNamespace, types.MethodType)
 
 
 class Likeness:
@@ -58,9 +60,14 @@ class Likeness:
             self._own_keys[path] = self._numbers.setdefault(key, len(self._numbers))
         return self._own_keys[path]
 
+    def _is_users(self, tag: Any) -> bool:
+        if isinstance(tag, list | tuple | dict):
+            return not tensors_in(tag)
+        return isinstance(tag, _PLAIN_TAGS) or self._fake_model.skeleton.authors.is_own(type(tag).__module__)
+
     def _value(self, value: Any, path: str, around: frozenset[int] = frozenset()) -> Any:
         """`around` has the ids of the containers that it is in, which it may lead back to."""
-        if isinstance(value, int | float | str | None):
+        if isinstance(value, int | float | str | np.number | None):
             return type(value), value
         if isinstance(value, torch.Tensor) and id(value) in self._fake_model.names:
             tied_outside = not self._fake_model.names[id(value)].startswith(path + ".")
@@ -69,7 +76,7 @@ class Likeness:
                 for name, each in vars(value).items()
                 if name not in self._untagged and not name.startswith(_BOOKKEEPING)
                 # A library's objects, such as a quantiser's state, differ for every weight.
-                if isinstance(each, int | float | str | list | tuple | dict) and not tensors_in(each)
+                if self._is_users(each)
             )
             return (
                 value.shape,
@@ -101,6 +108,7 @@ class Likeness:
                 value.__code__,
                 tuple(map(id, (*cells, *(value.__defaults__ or ())))),
                 id(value.__kwdefaults__),
+                tuple(map(id, vars(value).values())),
             )
         return id(value)
 

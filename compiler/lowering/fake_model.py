@@ -95,7 +95,8 @@ class FakeModel:
                     self.counterparts[id(live)] = self.state[held]
                     # Tags such as `_no_weight_decay`.
                     tags = getattr(live, "__dict__", {}) if on_buffer_set else {}
-                    vars(self.state[held]).update(tags | vars(self.state[held]))
+                    fake = self.state[held]
+                    vars(fake).update(_of_its_class(live, fake, skeleton) | tags | vars(fake))
         self.counterparts.pop(id(None), None)
         self._by_memory: dict[int, list[str]] = {}
         #: The addresses of each lasting tensor on the host, other than a weight.
@@ -209,6 +210,18 @@ class FakeModel:
             return value
         self.counterparts[id(value)] = copied
         return copied
+
+
+def _of_its_class(weight: Any, fake: torch.Tensor, skeleton: Skeleton) -> dict[str, Any]:
+    """The constants and methods that the user's subclass of `Parameter` adds, for a fake that lacks it."""
+    kinds = type(weight).__mro__[::-1] if skeleton.weight_classes else ()
+    return {
+        name: types.MethodType(value, fake) if isinstance(value, types.FunctionType) else value
+        for kind in kinds
+        if kind.__name__ in skeleton.weight_classes
+        for name, value in vars(kind).items()
+        if not (name.startswith("__") or isinstance(value, property) or hasattr(torch.Tensor, name))
+    }
 
 
 def attribute_ids(module: nn.Module) -> tuple[int, ...]:

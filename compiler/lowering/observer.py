@@ -107,6 +107,8 @@ class KernelObserver(TorchDispatchMode):
         if is_kernel:
             # Also if fake tensors cannot run it.
             self.observed.written.update(map(storage_id, written_by(func, named)))
+        for each in tensors_in(args) if func.namespace == "c10d" else ():
+            each.constant = None  # type: ignore[attr-defined]  # The real kernel would run, on this rank alone.
         result = quick_result(func, args, kwargs or {})
         if result is None:
             result = func(*args, **(kwargs or {}))

@@ -76,7 +76,8 @@ def state_dict_code(module: nn.Module) -> list[Callable[..., Any]]:
     """The methods and hooks that `state_dict` and `load_state_dict` run for it."""
     tables = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
     hooks = [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
-    return [module._save_to_state_dict, module._load_from_state_dict, *hooks]
+    inner = module._save_to_state_dict, module._load_from_state_dict
+    return [module.state_dict, module.load_state_dict, *inner, *hooks]
 
 
 def base_call(module: nn.Module) -> Callable[..., Any]:

@@ -19,8 +19,8 @@ def run_load_code(model: nn.Module) -> None:
         model.load_state_dict(model.state_dict())
     except Exception as error:
         warnings.warn(
-            f"The checkpoint is loaded, but the model's code for load_state_dict then failed ({error!r}). "
-            "Do after pipe.load what that code would have done.",
+            f"The weights are loaded, but the model's code for load_state_dict then failed ({error!r}). "
+            "Do now what that code would have done.",
             stacklevel=2,
         )
 

@@ -50,8 +50,9 @@ def begin_in_train_mode(model: nn.Module) -> None:
         and not (children_of(part) and any(each.requires_grad for each in part.parameters()))
         for each in part.modules()
     ]
-    model.train()
-    _set_modes(spared)
+    if not all(each.training for each in model.modules()):
+        model.train()
+        _set_modes(spared)
 
 
 @contextlib.contextmanager
@@ -61,6 +62,8 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        if any(training for _, training in modes):
+            model.train()
         _set_modes(modes)
 
 

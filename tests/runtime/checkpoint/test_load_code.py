@@ -57,7 +57,7 @@ def test_what_it_adds_to_the_state_dict_is_not_left_out_silently(tmp_path):
     case.model.register_state_dict_post_hook(lambda module, state, *_: state.update(steps=torch.ones(())))
     with pytest.warns(UserWarning, match="leaves out steps"):
         pipe.save(tmp_path)
-    with pytest.warns(UserWarning, match="is loaded, but .*steps"):
+    with pytest.warns(UserWarning, match="are loaded, but .*steps"):
         pipe.load(tmp_path)
 
 
@@ -72,3 +72,10 @@ def version_moves(folder):
 
 def test_a_cache_by_a_weights_version_can_tell_a_load(ranks, tmp_path):
     ranks.run(2, version_moves, tmp_path)
+
+
+def test_it_runs_for_the_first_weights_too(tmp_path):
+    case, saved = pipeline()
+    saved.train_step(case.batch(0))
+    saved.save_pretrained(tmp_path)
+    assert pipeline(weights=tmp_path)[1].train_step(case.batch(1)) == saved.train_step(case.batch(1))

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import stagecut as sc
-from tests.support.research import Case, matches, net, prediction
+from tests.support.plain import rows
+from tests.support.research import Case, compiled, matches, net, prediction
 
 HERE = "test_own_collectives.py:"
 
@@ -43,7 +44,26 @@ def sum_in_a_module_of_its_own(group=None):
     return Case(net(forward=forward, sum=Sum()))
 
 
+def method_of_the_group():
+    def forward(self, x, y):
+        dist.group.WORLD.allreduce([mean := x.mean(0)]).wait()
+        return F.mse_loss(prediction(self, x - mean, y), y)
+
+    return Case(net(forward=forward))
+
+
+def one_replica_lowers_again():
+    def forward(self, x, y):
+        dist.all_reduce(count := torch.tensor(float(len(y))))
+        return prediction(self, x, y).sum() * 0 + count
+
+    pipe = sc.Pipeline(compiled(Case(net(forward=forward)), 1), microbatches=1)
+    assert pipe.train_step(rows(2 + 2 * pipe.rank)) == 6
+
+
 def on_replicas():
+    one_replica_lowers_again()
+    matches(method_of_the_group, 1, steps=2, replicas=2)
     for case in (keys_of_all_replicas, count_of_all_replicas, sum_in_a_module_of_its_own):
         matches(case, 1, steps=2, replicas=2)
 

@@ -117,3 +117,32 @@ def test_evaluation_ends_with_the_modules_own_train():
     pipe.eval_step(case.batch(0))
     assert (model.head.training, model.embed.training) == (True, False)
     torch.testing.assert_close([model.head.weight, model.embed.weight], before)
+
+
+@pytest.mark.parametrize("kind", ["class", "object", "numpy", "function"])
+def test_blocks_that_differ_only_in_a_tag_are_not_alike(kind):
+    class Halved(torch.nn.Parameter):
+        def gain(self):
+            return 0.5
+
+    def case():
+        model = research.net(block=lambda self, x, result: result * gains[kind](self, self.linear.bias))
+        for index, block in enumerate(model.blocks):
+            bias, gain = block.linear.bias, 1 / (1 + index)
+            if kind == "class" and index == 2:
+                block.linear.bias = Halved(bias.data)
+            bias.tag = {"object": types.SimpleNamespace(gain=gain), "numpy": np.float32(gain)}.get(kind)
+            block.function = lambda: None
+            block.function.gain = gain if kind == "function" else None
+        return research.Case(model, passes=[as_graphs])
+
+    def as_graphs(ir):
+        ir.open_where(lambda node: node.op == "call_module")
+
+    gains = {
+        "class": lambda block, bias: bias.gain() if hasattr(bias, "gain") else 1.0,
+        "object": lambda block, bias: bias.tag.gain,
+        "numpy": lambda block, bias: float(bias.tag),
+        "function": lambda block, bias: block.function.gain,
+    }
+    research.matches(case, 1, steps=1)
