@@ -29,6 +29,7 @@ from stagecut.compiler.ir.patterns import operation_name
 from stagecut.compiler.ir.selectors import Selector, ancestors, as_selectors
 from stagecut.compiler.model.axes import Axis
 from stagecut.compiler.model.layouts import ParameterLayout
+from stagecut.compiler.model.moe_tokens import TokenTrials
 from stagecut.compiler.plan.saved import saved_partition
 from stagecut.compiler.plan.text import short_bytes
 from stagecut.compiler.private.modules import has_hooks
@@ -51,6 +52,7 @@ __all__ = [
     "RuntimeDevice",
     "Selector",
     "StagecutError",
+    "TokenTrials",
     "all_gather",
     "all_reduce",
     "all_to_all",

@@ -29,6 +29,7 @@ from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.ir.well_formed import verify_structure
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.lower import Lowered, Setting
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.model.axes import EXPERT, Axis, MeshShape, with_axis
 from stagecut.compiler.model.blocks import count_calls, find_blocks
 from stagecut.compiler.model.layouts import ParameterLayout
@@ -182,6 +183,13 @@ class IR:
             # Lowering followed its branches on this batch's values, as it was going to run as itself.
             return details.call.opaque or self.inference.why_opaque(node)
         return details.call.opaque
+
+    def names_in_reach(self, node: fx.Node) -> set[str]:
+        """Those in the user's code that a call can run, also in branches that lowering did not take."""
+        call = self.info(node).call
+        if call is None or call.line is None or not call.line.call.all_names:
+            return set()
+        return {*call.line.call.all_names, *Reach.of_all([call.line], call.script).names}
 
     def _require_openable(self, node: fx.Node) -> None:
         if reason := self.why_closed(node):

@@ -37,10 +37,14 @@ class ContextParallel(Pass):
         division = ModelDivision(ir, TokenRules(self.rules, ir), ir.add_axis("context", self.degree))
         notes = division.notes()
         if not ir.pinned and not division.divides_a_block():
+            # What keeps a block closed is the cause, if there is any such thing.
+            closed = [line for line in notes if "cannot be opened" in line]
+            cause = " ".join(closed) or "No block that can be opened takes several tokens."
+            first = "Change what keeps it closed" if closed else "Give an example with longer rows"
             raise StagecutError(
-                f"degree={self.degree} divides nothing: no block that can be opened takes several tokens. "
-                "Give an example with longer rows, put ContextParallel before passes that wrap the blocks, "
-                f"name other blocks with BlockGrouping(blocks=[...]), or remove it. {' '.join(notes)}".strip()
+                f"degree={self.degree} divides nothing. {cause} {first}, put ContextParallel before passes "
+                "that wrap the blocks, name other blocks with BlockGrouping(blocks=[...]), or remove it. "
+                f"{' '.join(line for line in notes if line not in closed)}".strip()
             )
         for line in notes:
             ir.note(f"ContextParallel: {line}")

@@ -116,7 +116,13 @@ class GraphDivision:
         linear in the gradient, and so it gets all of it.
         """
         steps, fixed = self.steps, self.analysis.fixed
-        unsure = {node for node in self.analysis.nodes if self.tokens.rules.has_own_backward(node)}
+        rules = self.tokens.rules
+        unsure = {node for node in self.analysis.nodes if rules.has_own_backward(node)}
+        # One that only may get such a backward is watched instead, if weights would be in the way.
+        watched = {node for node in self.analysis.nodes if rules.may_get_own_backward(node)} - unsure
+        unsure |= {
+            node for node in watched if not any(map(self.trained_weights, fixed if node in fixed else [node]))
+        }
         unsure |= fixed if unsure & fixed else set()
         undivided = {node for node in self.analysis.nodes[:-1] if _is_undivided(node, steps[node])}
         # Past the last divided work, a whole gradient saves its exchange.
@@ -132,10 +138,18 @@ class GraphDivision:
                 self._set(node, replace(step, made=given.get(node, WHOLE)))
             elif node in undivided:
                 state = self._undivided(node, node in unsure, node in last)
-                self._set(node, Step(state, dict.fromkeys(step.wants, state)))
+                is_watched = node in watched and state is SHARED
+                edit = (lambda _, node=node: rules.watch_backward(node)) if is_watched else None
+                self._set(node, Step(state, dict.fromkeys(step.wants, state), edit))
 
     def _undivided(self, node: fx.Node, is_unsure: bool, is_last: bool) -> State:
         weights = self.trained_weights(node)
+        if is_unsure and weights and node.target in self.tokens.rules.ir.experts:
+            raise StagecutError(
+                f"The experts at {node.target!r} have a backward of their own that mixes tokens and is not "
+                f"linear, or a gradient hook, so the ranks cannot share the gradient of {weights[0]}. Move "
+                "that to their caller, or freeze their weights."
+            )
         if is_unsure and weights:
             raise StagecutError(
                 f"{info(node).origin.path} cannot be opened, and has its own backward or gradient hook, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import fx
 from stagecut.compiler import (
     IR,
     PerRank,
+    TokenTrials,
     all_gather,
     all_reduce,
     info,
@@ -18,7 +20,7 @@ from stagecut.compiler import (
     scatter,
     specs,
 )
-from stagecut.passes.context_parallel.experts import mixes_tokens
+from stagecut.passes.context_parallel.late_backward import without_own_backward
 from stagecut.passes.division.indices import within
 from stagecut.passes.division.kernels import KernelRule, kernel_name, kernel_of
 from stagecut.passes.division.labels import Label, Labels, labelled
@@ -30,12 +32,14 @@ from stagecut.passes.division.taking import take
 from stagecut.passes.fused_loss.chunked_statistics import ChunkedStatistics
 
 _DEALS = (scatter, reduce_scatter)
+#: Code that names one of these may give a tensor a backward of its own.
+_STEERS = frozenset({"apply", "register_hook", "register_prehook"})
 
 
 class TokenRules(Rules):
     def __init__(self, declared: Mapping[Any, KernelRule], ir: IR) -> None:
         super().__init__(declared)
-        self.ir = ir
+        self.ir, self._trials = ir, TokenTrials(ir.modules, ir.layouts)
         #: Those that infer the whole graph, and so must wait for all the others.
         self.last_edits: list[Callable[[], None]] = []
         #: The nodes whose shapes differ on another axis. They are divided by tokens or not at all.
@@ -53,13 +57,32 @@ class TokenRules(Rules):
         if not any(spec.requires_grad for spec in specs(node)) or self.is_declared(node):
             return False
         if node.op == "call_module" and node.target in self.ir.experts:
-            return False
+            return self._is_routed(node) and self._experts(node).needs_whole_gradient()
         owner = getattr(node.target, "__self__", None)
         if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
             return True
         if hasattr(node.target, "overloads") or hasattr(node.target, "overloadpacket"):
             return not kernel_name(node.target).startswith("aten.")
         return details.call is not None and any(map(self.has_own_backward, details.call.body.nodes))
+
+    def may_get_own_backward(self, node: fx.Node) -> bool:
+        """In a branch that lowering did not take."""
+        call = info(node).call
+        if (
+            not call
+            or call.experts
+            or self.is_declared(node)
+            or not any(each.requires_grad for each in specs(node))
+        ):
+            return False
+        if call.opaque:
+            return not _STEERS.isdisjoint(self.ir.names_in_reach(node))
+        return any(map(self.may_get_own_backward, call.body.nodes))
+
+    def watch_backward(self, node: fx.Node) -> None:
+        names = self.ir.names_in_reach(node) - {each.rpartition(".")[2] for each in self._declared}
+        watch = partial(without_own_backward, info(node).origin.module_class.__name__, names)
+        self.ir.wrap(node, watch, label="on a term of its gradient")
 
     def _find_labels(self, node: fx.Node) -> Labels | None:
         dims: list[Label] = list(range(len(shape(node)))) if specs(node) else []
@@ -68,7 +91,7 @@ class TokenRules(Rules):
         if node.target in (*_DEALS, all_gather, take):
             dims[moved_dim(node)] = None
             return labelled(node, [(node.args[0], dims)])
-        if self._is_routed(node) and not mixes_tokens(self.ir, node):
+        if self._is_routed(node) and not self._experts(node).mixes_tokens():
             return labelled(node, [(each, [*dims[:-1], None]) for each in node.all_input_nodes])
         if isinstance(info(node).replacement, ChunkedStatistics):
             return labelled(node, [(node.args[0], [0, None]), (node.args[1], [0])])
@@ -76,6 +99,15 @@ class TokenRules(Rules):
             source, target = argument(node, 0, "input"), argument(node, 1, "target")
             return labelled(node, [(source, [0, None, *dims[1:]]), (target, dims)])
         return super()._find_labels(node)
+
+    def _experts(self, node: fx.Node) -> Any:
+        return self._trials.of(node, self.ir.experts[str(node.target)])
+
+    def _shrink_experts(self, node: fx.Node, made: Split) -> None:
+        _shrink(node, made)
+        # Partitioned experts are checked where they run.
+        if self.ir.experts[str(node.target)].degree == 1:
+            info(node).overrides += (self._experts(node).guard(self.ir.author),)
 
     def _is_routed(self, node: fx.Node) -> bool:
         """Whether it calls experts with tokens and each token's choices."""
@@ -93,7 +125,9 @@ class TokenRules(Rules):
             return None
         if step is None or not isinstance(made := step.made, Split):
             return step
-        if self._is_routed(node) or info(node).is_replaced:
+        if self._is_routed(node):
+            return replace(step, edit=lambda _: self._shrink_experts(node, made))
+        if info(node).is_replaced:
             return replace(step, edit=lambda _: _shrink(node, made))
         if theirs := uneven_shapes(node, made.dim):
 

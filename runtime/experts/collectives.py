@@ -23,7 +23,7 @@ from stagecut.compiler.structure import flatten, unflatten
 from stagecut.runtime.sharding.collectives import as_bytes
 
 _MOST_DIMENSIONS = 12
-_DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+_DTYPES = [None, *sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)]
 
 
 def with_gradient(link: Tensor, needed: bool) -> Tensor:
@@ -39,7 +39,7 @@ class Headers:
         self._callers = [None, *dict.fromkeys(layer.caller for layer in layers)]
         # A notice has a number for each dimension, and grouped rows a count for each expert.
         shares = [layer.count // layer.degree for layer in layers if layer.kind in ("grouped", "embedded")]
-        self.width = 6 + max([_MOST_DIMENSIONS, *shares])
+        self.width = 8 + max([_MOST_DIMENSIONS, *shares])
 
     def zeros(self) -> Tensor:
         """A row to tell each rank, and a row to hear from each."""
@@ -111,6 +111,9 @@ class Notice:
     subject: int
     #: Whether the sender needs this exchange to have a backward, for the sake of any rank.
     needs_backward: bool
+    #: Of a request: the dtype of the autocast around the call, and a digest of the expert's settings.
+    autocast: torch.dtype | None
+    settings: int
     trained: bool
     dtype: torch.dtype | None
     shape: tuple[int, ...]
@@ -126,19 +129,21 @@ def announce(
     caller: str,
     subject: int = 0,
     needs_backward: bool = False,
+    autocast: torch.dtype | None = None,
+    settings: int = 0,
 ) -> list[Notice]:
     """Tells each rank about its payload, and returns what each rank has for this one."""
     needs_backward |= any(payload is not None and payload.requires_grad for payload in payloads)
     rows = []
     for payload in payloads:
-        row = [subject, int(needs_backward), 0, -1, 0]
+        row = [subject, int(needs_backward), _DTYPES.index(autocast), settings, 0, 0, 0]
         if payload is not None:
             if payload.dim() > _MOST_DIMENSIONS:
                 raise StagecutError(
                     f"An expert's input or output has {payload.dim()} dimensions. "
                     f"Use at most {_MOST_DIMENSIONS}."
                 )
-            row[2:] = [
+            row[4:] = [
                 int(payload.requires_grad),
                 _DTYPES.index(payload.dtype),
                 payload.dim(),
@@ -148,8 +153,8 @@ def announce(
     table = torch.tensor([rows, rows], device="cpu").to(headers.device, non_blocking=True)
     heard = headers.swap(table, caller)[1]
     return [
-        Notice(about, bool(backward), bool(trained), _DTYPES[code] if code >= 0 else None, tuple(shape[:dim]))
-        for about, backward, trained, code, dim, *shape in heard.tolist()
+        Notice(about, bool(backward), _DTYPES[cast], state, bool(trained), _DTYPES[code], tuple(shape[:dim]))
+        for about, backward, cast, state, trained, code, dim, *shape in heard.tolist()
     ]
 
 

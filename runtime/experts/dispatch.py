@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from stagecut.compiler.collectives.experts import Phases
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.moe_calls import ExpertCall
+from stagecut.compiler.model.moe_trials import Batch, Calls
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.runtime.experts.call import ExpertCall
 from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
 from stagecut.runtime.experts.copies import Copies
 from stagecut.runtime.experts.local import LocalExperts
@@ -30,6 +32,7 @@ class Routing:
     tokens_trained: bool
     weights_trained: bool
     trained: bool
+    calls: Calls
 
 
 class TokenExchange:
@@ -39,7 +42,7 @@ class TokenExchange:
         self.layer, self.local, self.rounds = layer, local, rounds
 
     def phases(self, args: Any, kwargs: Any) -> Phases:
-        call = ExpertCall(self.layer, self.local.argument_names, args, kwargs)
+        call = ExpertCall(self.layer, self.local.module, args, kwargs)
         self.rounds.settle()
         routing = self._routing(call)
         link, tokens, choices, weights = self.dispatch(call, routing)
@@ -63,14 +66,16 @@ class TokenExchange:
         told[:, 0] = goes_to.sum(dim=1)
         told[:, 1] = chosen.sum(dim=(1, 2))
         told[:, 2] = ((choices < 0) | (choices > layer.count)).sum()
-        for column, fact in enumerate(facts, start=3):
+        told[:, 3] = (choices == layer.count).sum()
+        told[:, 4].fill_(len(choices))
+        for column, fact in enumerate(facts, start=5):
             if fact:
                 told[:, column].fill_(1)
-        on_host = self.rounds.headers.swap(table, layer.path)[..., : 3 + len(facts)]
+        on_host = self.rounds.headers.swap(table, layer.path)[..., : 5 + len(facts)]
         (sent, *_), (received, *columns) = on_host.transpose(1, 2).tolist()
-        local_choices, strays, not_recording, tokens_trained, weights_trained, experts_trained = map(
-            sum, columns
-        )
+        local_choices, strays, dropped = map(sum, columns[:3])
+        not_recording, tokens_trained, weights_trained, experts_trained = map(sum, columns[4:])
+        calls = Calls(tuple(columns[3]), call.tokens.shape[1], layer.count, call.top_k, bool(dropped))
 
         trained = bool(tokens_trained or weights_trained or experts_trained)
         if strays:
@@ -82,7 +87,9 @@ class TokenExchange:
             raise mixed_modes(layer, not_recording)
         leaving = Copies(torch.nonzero_static(goes_to, size=sum(sent))[:, 1].contiguous(), len(choices))
         traffic = RowCounts(group, sent, received)
-        return Routing(traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained)
+        return Routing(
+            traffic, leaving, local_choices, bool(tokens_trained), bool(weights_trained), trained, calls
+        )
 
     def dispatch(self, call: ExpertCall, routing: Routing) -> tuple[Tensor, ...]:
         """The link, and the tokens, choices and weights that arrive."""
@@ -101,6 +108,7 @@ class TokenExchange:
         weights: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each arrived row's sum over the experts that it chose here, and the module's own output."""
+        self.local.check(routing.calls, partial(_serve, call), tokens, call.others)
         held, arrived = self.local.held, len(tokens)
         choices = choices.flatten()
         is_local = (choices >= held.start) & (choices < held.stop)
@@ -117,6 +125,10 @@ class TokenExchange:
         link = with_gradient(link, routing.trained)
         _, returned = ExchangeRows.apply(routing.traffic.reversed(), (routing.trained,), link, results)
         return routing.leaving.sum(returned)
+
+
+def _serve(call: ExpertCall, forward: Callable[..., Any], batch: Batch, first: int, count: int) -> Tensor:
+    return call.repeat(forward, batch.tokens, batch.choices - first, batch.weights, count).flatten(0, -2)
 
 
 def mixed_modes(layer: ExpertLayer, not_recording: int) -> StagecutError:

@@ -1,5 +1,7 @@
 """Dispatch, experts, combine: for experts whose caller has already said which expert each row is for."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from stagecut.compiler.collectives.experts import Phases
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.moe_calls import in_order
+from stagecut.compiler.model.moe_trials import Batch, Calls
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.collectives import ExchangeRows, RowCounts, with_gradient
 from stagecut.runtime.experts.dispatch import mixed_modes
@@ -22,13 +26,16 @@ class GroupExchange:
         self.layer, self.local, self.rounds = layer, local, rounds
 
     def phases(self, args: Any, kwargs: Any) -> Phases:
-        names = sorted(kwargs, key=self.local.position_of)
+        names = in_order(self.local.module, kwargs)
         call = read_call(self.layer, [*args, *(kwargs[name] for name in names)])
         self.rounds.settle()
-        traffic, heard, counts, rows_trained, trained = self._routing(call)
+        traffic, heard, counts, sizes, rows_trained, trained = self._routing(call)
         link = with_gradient(torch.empty(0, device=call.rows.device), rows_trained)
         link, arrived = ExchangeRows.apply(traffic, (rows_trained,), link, call.rows)
         forward = yield
+        if self.layer.kind == "grouped":
+            calls = Calls(sizes, arrived.shape[1], self.layer.count, is_even=len(args) + len(names) == 1)
+            self.local.check(calls, partial(_serve, call, names), arrived)
 
         # Rows arrive by sender, and each sender's by expert.
         experts = torch.arange(len(counts), device=arrived.device).repeat(self.layer.degree)
@@ -37,9 +44,8 @@ class GroupExchange:
         if not len(rows):
             # Grouped kernels refuse zero rows, and the weights are due a gradient of zeros.
             rows, counts = rows.new_zeros(len(counts), *rows.shape[1:]), [1] * len(counts)
-        values = call.arguments(rows, counts)
         with self.local.narrowed():
-            output = forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=True)))
+            output = _called(forward, call.arguments(rows, counts), names)
         if not isinstance(output, Tensor) or output.ndim < 2 or output.shape[:-1].numel() != len(rows):
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
             raise StagecutError(
@@ -54,9 +60,9 @@ class GroupExchange:
         )
         yield call.shaped_like(returned, output)
 
-    def _routing(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], bool, bool]:
-        """The traffic; how many rows arrive for each expert, by sender and in all; and whether any rank
-        needs a gradient for its rows, or for any part of the layer."""
+    def _routing(self, call: GroupedCall) -> tuple[RowCounts, Tensor, list[int], tuple[int, ...], bool, bool]:
+        """The traffic; how many rows arrive for each expert, by sender and in all; how many each rank has;
+        and whether any rank needs a gradient for its rows, or for any part of the layer."""
         layer, group, share = self.layer, self.rounds.group, len(self.local.held)
         recording = torch.is_grad_enabled()
         facts = [not recording, recording and call.rows.requires_grad, recording and self.local.trained]
@@ -65,11 +71,12 @@ class GroupExchange:
         told, heard = table
         told[:, :share] = call.counts.view(layer.degree, share)
         told[:, share] = (call.counts.sum() != len(call.rows)) | (call.counts < 0).any()
-        for column, fact in enumerate(facts, start=share + 1):
+        told[:, share + 1].fill_(len(call.rows))
+        for column, fact in enumerate(facts, start=share + 2):
             if fact:
                 told[:, column].fill_(1)
-        on_host = self.rounds.headers.swap(table, layer.path)[..., : share + 1 + len(facts)]
-        *counts, miscounted, not_recording, rows_trained, experts_trained = on_host[1].sum(dim=0).tolist()
+        on_host = self.rounds.headers.swap(table, layer.path)[..., : share + 2 + len(facts)]
+        *counts, miscounted, _, not_recording, rows_trained, experts_trained = on_host[1].sum(dim=0).tolist()
 
         trained = bool(rows_trained or experts_trained)
         if miscounted:
@@ -81,4 +88,18 @@ class GroupExchange:
         if trained and not_recording:
             raise mixed_modes(layer, not_recording)
         sent, received = on_host[..., :share].sum(dim=2).tolist()
-        return RowCounts(group, sent, received), heard[:, :share], counts, bool(rows_trained), trained
+        sizes = tuple(on_host[1, :, share + 1].tolist())
+        return RowCounts(group, sent, received), heard[:, :share], counts, sizes, bool(rows_trained), trained
+
+
+def _called(forward: Callable[..., Any], values: list[Any], keywords: list[str]) -> Any:
+    positional = len(values) - len(keywords)
+    return forward(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+
+def _serve(
+    call: GroupedCall, keywords: list[str], forward: Callable[..., Any], batch: Batch, first: int, count: int
+) -> Tensor:
+    experts, order = (batch.choices.flatten() - first).sort(stable=True)
+    values = call.arguments(batch.tokens[order], experts.bincount(minlength=count).tolist())
+    return _called(forward, values, keywords).flatten(0, -2)[order.argsort()]  # type: ignore[no-any-return]

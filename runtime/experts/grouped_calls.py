@@ -62,7 +62,7 @@ class _Counted:
     def arguments(self, rows: Tensor, counts: list[int]) -> list[Any]:
         if isinstance(self._given, Tensor):
             on_host = torch.tensor(counts, dtype=self._given.dtype, device="cpu")
-            return [rows, on_host.to(self._given.device, non_blocking=True)]
+            return [rows, on_host if rows.is_cpu else on_host.to(self._given.device, non_blocking=True)]
         return [rows, type(self._given)(counts)]
 
     def shaped_like(self, results: Tensor, sample: Tensor) -> Tensor:

@@ -9,12 +9,14 @@ from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 from stagecut.compiler.collectives.experts import Phases, end_of_expert_calls
+from stagecut.compiler.model.moe_settings import Verdicts
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.runtime.experts.alternatives import Alternatives
 from stagecut.runtime.experts.collectives import Headers
 from stagecut.runtime.experts.dispatch import TokenExchange
 from stagecut.runtime.experts.grouped import GroupExchange
 from stagecut.runtime.experts.local import LocalExperts
+from stagecut.runtime.experts.members import MemberState
 from stagecut.runtime.experts.rounds import Rounds
 from stagecut.runtime.job.mesh import Mesh
 
@@ -35,15 +37,16 @@ class PartitionedExperts:
             return
         layers = [layer for layer in layers if layer.degree > 1]
         self._headers = Headers(mesh.expert_group, mesh.device, layers)
-        rounds, choosers = Rounds(self._headers), dict[str, Alternatives]()
+        rounds, choosers, verdicts = Rounds(self._headers), dict[str, Alternatives](), Verdicts()
         for caller in dict.fromkeys(layer.caller for layer in layers if layer.kind == "looped"):
             self._wrap(caller, partial(partial, rounds.visit, caller))
         for layer in layers:
             if layer.kind == "looped":
                 for index, path in enumerate(layer.members):
-                    self._wrap(path, rounds.add_member(path, owner=layer.owner_of(index)))
+                    state = MemberState(path, model.get_submodule(path), verdicts)
+                    self._wrap(path, rounds.add_member(path, layer.owner_of(index), state))
                 continue
-            local = LocalExperts(model, layer, mesh.expert_rank)
+            local = LocalExperts(model, layer, mesh.expert_rank, verdicts)
             kind = TokenExchange if layer.kind in ("fused", "routed") else GroupExchange
             self._exchanges[layer.path] = kind(layer, local, rounds)
             self._wrap(layer.path, partial(partial, self._call, layer.path))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.nodes import Context
 from stagecut.compiler.structure import tensors_in
 from stagecut.runtime.experts.collectives import (
     ExchangePayloads,
@@ -22,6 +23,7 @@ from stagecut.runtime.experts.collectives import (
     attached,
     with_gradient,
 )
+from stagecut.runtime.experts.members import MemberState
 
 _NOBODY = -1
 
@@ -30,6 +32,7 @@ _NOBODY = -1
 class _Member:
     path: str
     owner: int
+    state: MemberState
     forward: Any = None
 
 
@@ -40,6 +43,7 @@ class _Visit:
     caller: str
     link: Tensor
     recording: bool
+    autocast: torch.dtype | None
 
 
 class Rounds:
@@ -50,10 +54,12 @@ class Rounds:
         self._members: list[_Member] = []
         self._visits: list[_Visit] = []
 
-    def add_member(self, path: str, owner: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def add_member(
+        self, path: str, owner: int, state: MemberState
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Returns a function from the member's own forward to the one that asks its owner."""
         index = len(self._members)
-        self._members.append(_Member(path, owner))
+        self._members.append(_Member(path, owner, state))
 
         def asking(forward: Callable[..., Any]) -> Callable[..., Any]:
             self._members[index].forward = forward
@@ -64,7 +70,8 @@ class Rounds:
     def visit(self, caller: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The forward of a module that calls members."""
         self.settle()
-        visit = _Visit(caller, torch.empty(0, device=self.device), torch.is_grad_enabled())
+        context = Context.current(self.device.type)
+        visit = _Visit(caller, torch.empty(0, device=self.device), context.grad, context.autocast)
         self._visits.append(visit)
         try:
             output = forward(*args, **kwargs)
@@ -91,6 +98,7 @@ class Rounds:
                 f"The partitioned expert {member.path!r} takes one tensor, but was called with "
                 f"{[type(value).__name__ for value in values]}. Call it so, or use an expert degree of 1."
             )
+        member.state.require_stateless(values[0])
         recording = torch.is_grad_enabled()
         replies = self._round(index, values[0] if recording else values[0].detach())
         reply = replies[member.owner] if replies else None
@@ -120,7 +128,9 @@ class Rounds:
 
     def experts(self, requests: Sequence[Tensor | None], notices: list[Notice]) -> list[Tensor | None]:
         return [
-            None if tokens is None else _serve(self._members[notice.subject], tokens)
+            None
+            if tokens is None
+            else _serve(self._members[notice.subject], tokens, notice, self._visits[-1])
             for tokens, notice in zip(requests, notices, strict=True)
         ]
 
@@ -131,14 +141,20 @@ class Rounds:
         self, payloads: Sequence[Tensor | None], subject: int = _NOBODY, needs_backward: bool = False
     ) -> list[Notice]:
         visit = self._visits[-1]
-        notices = announce(payloads, self.headers, visit.caller, subject, needs_backward)
+        autocast = Context.current(self.device.type).autocast
+        settings = 0 if subject == _NOBODY else self._members[subject].state.digest()
+        notices = announce(payloads, self.headers, visit.caller, subject, needs_backward, autocast, settings)
         needed = visit.recording and any(notice.needs_backward for notice in notices)
         visit.link = with_gradient(visit.link, needed)
         return notices
 
 
-def _serve(member: _Member, tokens: Tensor) -> Tensor:
-    result = member.forward(tokens)
+def _serve(member: _Member, tokens: Tensor, notice: Notice, visit: _Visit) -> Tensor:
+    # An autocast around this rank's own call must not keep its casts of the weights for others' calls.
+    caches = notice.autocast == visit.autocast and torch.is_autocast_cache_enabled()
+    casting = torch.autocast(tokens.device.type, notice.autocast, notice.autocast is not None, caches)
+    with member.state.serving(tokens, notice.settings), casting:
+        result = member.forward(tokens)
     if not isinstance(result, Tensor):
         raise StagecutError(
             f"The partitioned expert {member.path!r} returned a {type(result).__name__}. "

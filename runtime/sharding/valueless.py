@@ -45,7 +45,8 @@ class _FromAbsent(torch.Tensor):
                 if absent and (not operands[0].is_meta or (is_mixed and not is_write)):
                     raise StagecutError(
                         f"{use} is given {vars(absent[0]).get(NAME, 'a weight')} ({users_line()}), which "
-                        "another rank has. Loop over pipe.named_parameters(), keep both tensors on one "
+                        "another rank has. If it is a partitioned expert's, use it only in that expert's "
+                        "forward. Otherwise loop over pipe.named_parameters(), keep both tensors on one "
                         "stage, or take its value from pipe.full_state_dict()."
                     )
             result = func(*args, **kwargs)

@@ -231,7 +231,7 @@ def test_divided_blocks_are_compiled_as_one_graph(ranks):
 
 
 def test_a_degree_that_divides_nothing_is_refused():
-    with pytest.raises(sc.StagecutError, match=r"divides nothing.*Mixer cannot be opened"):
+    with pytest.raises(sc.StagecutError, match=r"divides nothing\. Mixer cannot be opened"):
         sc.compile(Net(), passes(leaves=[Mixer]), example=ids(), loss=by_row)
     with pytest.raises(sc.StagecutError, match="Move it before CompileBlocks"):
         sc.compile(Net(), passes(before=[CompileBlocks()]), example=ids(), loss=by_row)

@@ -136,7 +136,8 @@ def split(name, mesh):
         experts = model.get_submodule(path)
         members = () if kind == "fused" else tuple(f"{path}.{key}" for key, _ in experts.named_children())
         caller = path.rpartition(".")[0] if kind == "looped" else path
-        layers.append(ExpertLayer(path, kind, COUNT, caller, (), members, mesh.expert_degree))
+        weights = tuple(dict(experts.named_parameters(path)))
+        layers.append(ExpertLayer(path, kind, COUNT, caller, weights, members, mesh.expert_degree))
     exchange_tokens(model, layers, mesh)
     for layer in layers:
         experts, members = model.get_submodule(layer.path), layer.members

@@ -1,13 +1,21 @@
 """Reads the arguments of a call to an experts module, and writes the same call for other rows."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.model.overrides import own_forward
 from stagecut.compiler.model.placement import ExpertLayer
+
+
+def in_order(module: nn.Module, kwargs: dict[str, Any]) -> list[str]:
+    """The keywords, in the order of the signature of its forward."""
+    names = list(inspect.signature(own_forward(module) or module.forward).parameters) if kwargs else []
+    return sorted(kwargs, key=lambda name: names.index(name) if name in names else len(names))
 
 
 class ExpertCall:
@@ -17,10 +25,10 @@ class ExpertCall:
     """
 
     def __init__(
-        self, layer: ExpertLayer, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, layer: ExpertLayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._layer, self._positional = layer, len(args)
-        by_signature = sorted(kwargs, key=lambda name: names.index(name) if name in names else len(names))
+        by_signature = in_order(module, kwargs)
         self._values: dict[int | str, Any] = {**dict(enumerate(args)), **{n: kwargs[n] for n in by_signature}}
         keys = [key for key, value in self._values.items() if isinstance(value, Tensor)]
         if len(keys) != 3:
@@ -44,6 +52,11 @@ class ExpertCall:
         self.tokens: Tensor = tokens.reshape(rows, tokens.shape[-1])
         self.choices: Tensor = indices.reshape(rows, self.top_k).long()
         self.weights: Tensor = weights.reshape(rows, self.top_k)
+
+    @property
+    def others(self) -> list[Any]:
+        """Its arguments that are no tensors."""
+        return [value for key, value in self._values.items() if key not in self._keys]
 
     def repeat(
         self, forward: Callable[..., Any], tokens: Tensor, choices: Tensor, weights: Tensor, count: int
