@@ -43,7 +43,7 @@ class Calls(NamedTuple):
     #: The tokens in each batch.
     rows: tuple[int, ...]
     width: int
-    count: int
+    experts: int
     top_k: int = 1
     drops: bool = False
     #: Each expert gets equally many rows.
@@ -115,7 +115,7 @@ class Trial:
 
     def batches(self, calls: Calls, scale: float | None) -> list[Batch]:
         """Without a scale, as many tokens as the real calls have all choose the same, to reach any limit."""
-        count, top_k, copies = calls.count, calls.top_k, self.copies
+        count, top_k, copies = calls.experts, calls.top_k, self.copies
         crowd = max(_MOST_CHOICES // top_k // len(calls.rows), 2 * self._largest_number)
         most = max(24, -(-count // top_k)) if scale else crowd
         made = []

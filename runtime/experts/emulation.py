@@ -102,7 +102,7 @@ class _Emulation:
 
     def _exchanged(self, narrowing: Narrowing, degree: int, batches: Sequence[Batch]) -> Outcome:
         pooled, share = _joined(batches), self._layer.count // degree
-        origins, results, left = [], [], []
+        origins, results, left = [], [], list[dict[str, Any]]()
         for rank in range(degree):
             held, module = range(rank * share, (rank + 1) * share), self._trial.copies.make(rank, degree)
             rows, slots = torch.where((pooled.choices >= held.start) & (pooled.choices < held.stop))

@@ -50,9 +50,9 @@ def _entries(module: nn.Module, layer: ExpertLayer, top_k: int) -> Iterator[tupl
         named = [name for name in equal if COUNTS_EXPERTS.search(name)]
         for name in equal:
             yield Entry(path, name, "count"), name in named or not (named or is_also_a_width or path)
-        for name, value in (vars(part) | buffers_of(part)).items():
-            has_items = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim)
-            if has_items and len(value) == count:
+        for name, table in dict[str, Any](vars(part) | buffers_of(part)).items():
+            has_items = isinstance(table, list | tuple) or (isinstance(table, Tensor) and table.ndim)
+            if has_items and len(table) == count:
                 yield Entry(path, name, "table"), name in buffers_of(part) and not (path or is_also_a_width)
 
 

@@ -235,7 +235,7 @@ class Block(nn.Module):
         self.mixer, self.router, self.experts = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, COUNT), experts()
 
     def forward(self, stream):
-        tokens = self.mixer(stream).cumsum(1).flatten(0, 1)
+        tokens = self.mixer(stream.cumsum(1)).flatten(0, 1)
         weights, indices = self.router(tokens).softmax(-1).topk(2)
         return stream + self.routed(tokens, indices, weights).view_as(stream)
 
