@@ -362,7 +362,7 @@ class LateClip(nn.Module):
         self.scale = nn.Parameter(torch.ones(WIDTH)) if has_weights else 1.0
 
     def forward(self, tokens):
-        return self.scale * (Clip.apply(tokens) if tokens.abs().max() > 1000 else tokens.tanh())
+        return self.scale * (tokens.tanh() if tokens.abs().max() < 1000 else Clip.apply(tokens))
 
 
 class Unrouted(Block):
