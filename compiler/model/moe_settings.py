@@ -93,11 +93,11 @@ class Stamp:
     """Equal for one tensor until it is written to."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._version = tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
+        self.tensor, self._writes = tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
         self._id = id(tensor)
 
     def __eq__(self, other: object) -> bool:
-        is_same = isinstance(other, Stamp) and (self._id, self._version) == (other._id, other._version)
+        is_same = isinstance(other, Stamp) and (self._id, self._writes) == (other._id, other._writes)
         return is_same and self.tensor.data_ptr() == other.tensor.data_ptr()  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:

@@ -45,7 +45,8 @@ class Calls(NamedTuple):
     width: int
     experts: int
     top_k: int = 1
-    drops: bool = False
+    #: 1 if the router drops choices, and 2 if it leaves those a weight.
+    drops: int = 0
     #: Each expert gets equally many rows.
     is_even: bool = False
 
@@ -133,6 +134,8 @@ class Trial:
             tokens = torch.randn(sizes, dtype=torch.float32) * (scale or 1) * (1 + index % 2)
             scores = (2 * torch.randn(len(choices), top_k + 1, dtype=torch.float32)).softmax(1)
             weights = scores[:, :top_k].sort(descending=True).values
+            if calls.drops == 1:
+                weights = weights.masked_fill(choices == count, 0)
             floats = [each.to(copies.device, copies.dtype) for each in (tokens, weights)]
             made.append(Batch(floats[0], choices.to(copies.device), floats[1]))
         return made
@@ -144,8 +147,7 @@ class Trial:
         # The weights' gradients take the longest.
         inputs += self.copies.weights.values() if scale == 1 else ()
         with torch.set_grad_enabled(scale is not None):
-            # The experts may write into their arguments.
-            outcome = way([Batch(*(each.clone() for each in batch)) for batch in given])
+            outcome = way([_copied(batch) for batch in given])
         result = outcome.tensors[0]
         if scale and result.requires_grad:
             gradient = scale * torch.arange(result.numel(), device=result.device).sin().view(result.shape)
@@ -201,9 +203,14 @@ class Trial:
             ]
             noisy = self.outcome(untouched, nudged, scale).tensors
             names += [RESULT] * (not all(map(self.is_close, found.tensors, wanted.tensors, noisy)))
-        for theirs, own in zip(found.left, wanted.left, strict=False):
-            names += self.unlike(theirs, own)
+        if left := self._left_otherwise(found, wanted):
+            # Such as a time, which no two calls agree on.
+            restless = self._left_otherwise(self.outcome(untouched, batches, scale), wanted)
+            names += [name for name in left if name not in restless]
         return names, wanted
+
+    def _left_otherwise(self, found: Outcome, wanted: Outcome) -> list[str]:
+        return [name for pair in zip(found.left, wanted.left, strict=False) for name in self.unlike(*pair)]
 
     def unlike(self, found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
         return [
@@ -235,6 +242,11 @@ class Trial:
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def _copied(batch: Batch) -> Batch:
+    """The experts may write into their arguments. A weight of zero is a mask's, so it takes no gradient."""
+    return Batch(batch.tokens.clone(), batch.choices.clone(), batch.weights * (batch.weights != 0))
 
 
 def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:

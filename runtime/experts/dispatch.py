@@ -66,16 +66,16 @@ class TokenExchange:
         told[:, 0] = goes_to.sum(dim=1)
         told[:, 1] = chosen.sum(dim=(1, 2))
         told[:, 2] = ((choices < 0) | (choices > layer.count)).sum()
-        told[:, 3] = (choices == layer.count).sum()
+        told[:, 3] = (dropped := choices == layer.count).any().long() + (dropped & (call.weights != 0)).any()
         told[:, 4].fill_(len(choices))
         for column, fact in enumerate(facts, start=5):
             if fact:
                 told[:, column].fill_(1)
         on_host = self.rounds.headers.swap(table, layer.path)[..., : 5 + len(facts)]
         (sent, *_), (received, *columns) = on_host.transpose(1, 2).tolist()
-        local_choices, strays, dropped = map(sum, columns[:3])
+        local_choices, strays = map(sum, columns[:2])
         not_recording, tokens_trained, weights_trained, experts_trained = map(sum, columns[4:])
-        calls = Calls(tuple(columns[3]), call.tokens.shape[1], layer.count, call.top_k, bool(dropped))
+        calls = Calls(tuple(columns[3]), call.tokens.shape[1], layer.count, call.top_k, max(columns[2]))
 
         trained = bool(tokens_trained or weights_trained or experts_trained)
         if strays:

@@ -29,7 +29,7 @@ class LocalExperts:
         self._stacked = {name for name, weight in module.named_parameters() if id(weight) in stacked}
         self._verdict, self._narrowing = Verdict(module, verdicts), Narrowing()
         #: The most tokens that a rank has had, rounded up, and whether the router has ever dropped one.
-        self._rows, self._drops = _FEWEST_ROWS, False
+        self._rows, self._drops = _FEWEST_ROWS, 0
 
     def absent_member(self, path: str, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Another rank's expert. Loops may call it with no rows, and a local one gives the result's shape."""
@@ -50,7 +50,7 @@ class LocalExperts:
         """Refuses experts that an exchange would change. `seen` has each rank's rows, so all ranks agree."""
         layer, module = self._layer, self.module
         self._rows = max(self._rows, 1 << (max(seen.rows) - 1).bit_length())
-        self._drops |= seen.drops
+        self._drops = max(self._drops, seen.drops)
         calls = seen._replace(rows=(self._rows, self._rows * (layer.degree - 1)), drops=self._drops)
 
         def judge() -> Narrowing:

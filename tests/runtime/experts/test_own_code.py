@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 import types
 
 import pytest
@@ -140,20 +141,27 @@ class Usage(Experts):
         return total
 
 
+class Overflow(Experts):
+    """Takes a dropped choice for one of the last expert."""
+
+    def forward(self, tokens, indices, weights):
+        return super().forward(tokens, indices.clamp(max=len(self.up) - 1), weights)
+
+
 class Centred(Experts):
     def forward(self, rows, counts):
         return torch.cat([self.expert(at, part - part.mean(0)) for at, part in enumerate(rows.split(counts))])
 
 
 class Untidy(Experts):
-    """Right, for all its dropout, rounding and scratch memory."""
+    """Right, for all its dropout, rounding, scratch memory and clock."""
 
     def expert(self, index, rows):
         with torch.autocast("cpu", torch.bfloat16):
             return functional.dropout(super().expert(index, rows)).float() * random.uniform(1, 1.001)
 
     def finish(self, total, indices):
-        self.scratch = torch.ones(len(total), 1)
+        self.scratch, self.ended = torch.ones(len(total), 1), time.perf_counter_ns()
         return total.bfloat16().float() * self.scratch
 
 
@@ -189,6 +197,18 @@ def refusals():
     experts.config.factor = 1.0
     with pytest.raises(sc.StagecutError, match="mix the tokens"):
         call()
+
+
+def dropped_choices():
+    partitioned(experts := Overflow())
+    tokens, indices = torch.randn(4, WIDTH), torch.tensor([[0, 2], [1, COUNT]]).repeat(2, 1)
+    experts(tokens, indices, 0.5 * (indices < COUNT))
+    with pytest.raises(sc.StagecutError, match="do more than add up"):
+        experts(tokens, indices, torch.full((4, 2), 0.5))
+
+
+def test_a_dropped_choice_must_add_nothing(ranks):
+    ranks.run(2, dropped_choices)
 
 
 def test_experts_that_an_exchange_would_change_are_refused_on_all_ranks(ranks):
@@ -311,7 +331,7 @@ class Loop(Block):
 
     def ask(self, expert, rows):
         with torch.autocast("cpu", torch.bfloat16, enabled=expert is self.experts[3]):
-            return expert(rows).float()
+            return expert(rows).to(rows.dtype)
 
 
 class Conditioning(Loop):
