@@ -94,14 +94,17 @@ class Stamp:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._writes = tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
-        self._id = id(tensor)
+        self.identity = id(tensor)
 
     def __eq__(self, other: object) -> bool:
-        is_same = isinstance(other, Stamp) and (self._id, self._writes) == (other._id, other._writes)
+        is_same = isinstance(other, Stamp) and (self.identity, self._writes) == (
+            other.identity,
+            other._writes,
+        )
         return is_same and self.tensor.data_ptr() == other.tensor.data_ptr()  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
-        return self._id
+        return self.identity
 
 
 def _described(value: Any) -> Hashable:

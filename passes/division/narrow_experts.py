@@ -74,8 +74,8 @@ class NarrowExperts:
             own |= {name: self._narrowed.get(each, each) for name, each in own.items() if type(each) is int}
         return module
 
-    def inputs(self, rows: int, experts: int | None = None) -> dict[fx.Node, Tensor]:
-        """For so many tokens, which choose among so many experts in turn. By default all choose the same."""
+    def inputs(self, rows: int, experts: int) -> dict[fx.Node, Tensor]:
+        """For so many tokens, which choose among so many experts in turn."""
         made = {}
         for source in self._node.all_input_nodes:
             *leading, width = shape(source)
@@ -84,8 +84,7 @@ class NarrowExperts:
                 sizes = (*sizes[:-1], self._narrowed.get(width, width))
                 made[source] = torch.rand(sizes, dtype=torch.float32) + 0.5
             else:
-                among = experts or min(self.layer.count, width)
-                made[source] = (torch.arange(math.prod(sizes), dtype=dtype) % among).view(sizes)
+                made[source] = (torch.arange(math.prod(sizes), dtype=dtype) % experts).view(sizes)
         return made
 
     def call(self, module: nn.Module, inputs: Mapping[fx.Node, Tensor]) -> Any:

@@ -26,6 +26,8 @@ class MemberState:
         #: What code outside the expert has changed since then, and a digest of that.
         self._edits: dict[str, Any] = {}
         self._digest = digest([])
+        #: The ids of the tensors that the expert has made itself, which only its owner has.
+        self._made: dict[str, int | None] = {}
 
     def _read(self) -> dict[str, Any]:
         buffers = self._module.named_buffers()
@@ -36,7 +38,11 @@ class MemberState:
         """Equal on ranks that have given the expert the same settings."""
         if (now := self._read()) != self._seen:
             changed = (name for name in now | self._seen if now.get(name) != self._seen.get(name))
-            self._edits |= {name: _portable(now.get(name)) for name in changed}
+            self._edits |= {
+                name: _portable(now.get(name))
+                for name in changed
+                if self._made.get(name, 0) != _id_of(now.get(name))
+            }
             self._edits = {name: each for name, each in self._edits.items() if each != self._first.get(name)}
             self._seen, self._digest = now, digest(sorted(self._edits.items()))
         return self._digest
@@ -60,7 +66,9 @@ class MemberState:
             )
         yield
         # Only this rank hears of a cache that it has filled.
-        self._seen = self._read()
+        old, self._seen = self._seen, self._read()
+        made = {name: _id_of(each) for name, each in self._seen.items() if isinstance(each, Stamp)}
+        self._made |= {name: each for name, each in made.items() if each != _id_of(old.get(name))}
 
     def _what_it_leaves(self, tokens: Tensor) -> str | None:
         shapes = Shapes({name: tuple(each.shape) for name, each in self._module.named_parameters()})
@@ -88,6 +96,10 @@ def _what_it_leaves(shapes: Shapes, like: Tensor, trial: Trial) -> str | None:
     first = left(module := copies.make())
     again = left(module)
     return next(iter(trial.unlike(left(copies.make()), first) + trial.unlike(first | again, first)), None)
+
+
+def _id_of(value: Any) -> int | None:
+    return value.identity if isinstance(value, Stamp) else None
 
 
 def _portable(value: Any) -> Any:

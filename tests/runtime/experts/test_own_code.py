@@ -346,6 +346,8 @@ def members_match():
     for module in (*trial.model.modules(), *trial.reference.modules()):
         if isinstance(module, Member):
             module.shift = 0.5
+            if module.table is not None:
+                module.table.mul_(1)
     trial.step(batch(0), batch(1))
 
 
