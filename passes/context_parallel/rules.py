@@ -103,11 +103,11 @@ class TokenRules(Rules):
     def _experts(self, node: fx.Node) -> Any:
         return self._trials.of(node, self.ir.experts[str(node.target)])
 
-    def _shrink_experts(self, node: fx.Node, made: Split) -> None:
+    def _shrink_experts(self, node: fx.Node, made: Split, trials: Any) -> None:
         _shrink(node, made)
         # Partitioned experts are checked where they run.
         if self.ir.experts[str(node.target)].degree == 1:
-            info(node).overrides += (self._experts(node).guard(self.ir.author),)
+            info(node).overrides += (trials.guard(self.ir.author),)
 
     def _is_routed(self, node: fx.Node) -> bool:
         """Whether it calls experts with tokens and each token's choices."""
@@ -126,7 +126,8 @@ class TokenRules(Rules):
         if step is None or not isinstance(made := step.made, Split):
             return step
         if self._is_routed(node):
-            return replace(step, edit=lambda _: self._shrink_experts(node, made))
+            trials = self._experts(node)  # By the time of the edit, its inputs are divided.
+            return replace(step, edit=lambda _: self._shrink_experts(node, made, trials))
         if info(node).is_replaced:
             return replace(step, edit=lambda _: _shrink(node, made))
         if theirs := uneven_shapes(node, made.dim):

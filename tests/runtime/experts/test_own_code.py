@@ -403,6 +403,17 @@ def test_context_ranks_give_all_tokens_and_whole_gradients_to_code_that_needs_th
     ranks.run(2, context_matches)
 
 
+class ByPosition(Block):
+    def routed(self, tokens, indices, weights):
+        return self.experts(tokens, indices, torch.linspace(0, 1, weights.numel()).view(weights.shape))
+
+
+def test_divided_experts_may_take_a_slice_of_a_value_that_is_made_whole():
+    trial = by_tokens(ByPosition, Experts)
+    assert "on its own tokens" in trial.pipe.plan.format("ops")
+    trial.step(batch(0))
+
+
 def test_context_ranks_refuse_what_they_cannot_divide():
     with pytest.raises(sc.StagecutError, match="backward of their own that mixes tokens"):
         by_tokens(Block, Clipped)
