@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -16,6 +17,7 @@ from stagecut.compiler.model.moe_copies import Shapes
 from stagecut.compiler.model.moe_settings import Verdict, Verdicts
 from stagecut.compiler.model.placement import ExpertLayer
 from stagecut.passes import ContextParallel
+from stagecut.testing import example_batch, shrink_config
 from tests.runtime.experts.test_exchange import expert_mesh
 from tests.support.experts import exchange_tokens
 from tests.support.layouts import Trial, passes_for
@@ -403,15 +405,16 @@ def test_context_ranks_give_all_tokens_and_whole_gradients_to_code_that_needs_th
     ranks.run(2, context_matches)
 
 
-class ByPosition(Block):
-    def routed(self, tokens, indices, weights):
-        return self.experts(tokens, indices, torch.linspace(0, 1, weights.numel()).view(weights.shape))
-
-
-def test_divided_experts_may_take_a_slice_of_a_value_that_is_made_whole():
-    trial = by_tokens(ByPosition, Experts)
-    assert "on its own tokens" in trial.pipe.plan.format("ops")
-    trial.step(batch(0))
+def test_divided_experts_may_take_routing_weights_that_are_made_whole():
+    model = transformers.AutoModelForCausalLM.from_config(
+        shrink_config(transformers.PhimoeConfig(), layers=2)
+    )
+    *passes, assignment = passes_for(1)
+    example = example_batch(model, length=16)
+    program = sc.compile(
+        model, [*passes, ContextParallel(2), assignment], example=example, target=sc.Target()
+    )
+    assert "on its own tokens" in str(program.ir)
 
 
 def test_context_ranks_refuse_what_they_cannot_divide():
