@@ -169,6 +169,7 @@ class _OneProcess:
 
     device: torch.device
     local_stages: range
+    alone = True
     world_size = replicas = 1
     divides = UNSHARDED
 

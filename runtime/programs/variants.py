@@ -189,7 +189,7 @@ class Variants:
 
 
 def _refuse_collectives_across_stages(script: Script, mesh: Mesh) -> None:
-    for call, ranks in script.collectives.items():
+    for call, ranks in () if mesh.alone else script.collectives.items():
         if len({mesh.index(STAGE, rank) for rank in ranks}) > 1:
             raise StagecutError(
                 f"The model calls torch.distributed.{call} on a group with ranks of several stages, which "
