@@ -70,6 +70,11 @@ def test_a_rehearsal_that_stops_leaves_no_module_half_changed(ranks):
     assert check("seq2seq/bigbird_pegasus", ["tensor"], ranks)["tensor"].status == MATCHES
 
 
+def test_a_caller_stays_whole_if_only_a_rehearsal_sees_it_change_what_it_hands_over(ranks):
+    """This encoder's layers fill one cache, and some of them must run themselves."""
+    assert check("experts/diffusion_gemma", [EXPERTS], ranks)[EXPERTS].status == MATCHES
+
+
 def test_the_sweep_catches_a_miscount(monkeypatch):
     monkeypatch.setattr("stagecut.adapter.conventions.TransformersConventions.study_loss", lambda *_: None)
     assert check("causal/bart", [STAGES])[STAGES].status == WRONG

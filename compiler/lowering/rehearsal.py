@@ -364,7 +364,8 @@ class Rehearsal(TorchFunctionMode):
         for line, value in self._comparison.local_objects.changed() if self._watched else ():
             if line.kind != "module" or line.call.runs_itself:
                 outcome.note(
-                    f"the code changes a {type(value).__name__} after handing it over ({line.site[1]})"
+                    f"the code changes a {type(value).__name__} after handing it over ({line.site[1]})",
+                    line.parent,
                 )
         has_objects = not self._comparison.local_objects.is_empty
         outcome.lends = has_objects or not outcome.given.keys().isdisjoint(self._script.tensor_hooks)
