@@ -72,12 +72,20 @@ def global_backward_hooks() -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def state_dict_code(module: nn.Module) -> list[Callable[..., Any]]:
-    """The methods and hooks that `state_dict` and `load_state_dict` run for it."""
-    tables = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
-    hooks = [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
-    inner = module._save_to_state_dict, module._load_from_state_dict
-    return [module.state_dict, module.load_state_dict, *inner, *hooks]
+def load_own_tensors(module: nn.Module) -> Callable[..., None]:
+    """What `load_state_dict` calls for each module. It runs the module's pre-hooks."""
+    return module._load_from_state_dict
+
+
+def load_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those that run before the module is loaded, and those that run after."""
+    before = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+    return before, list(module._load_state_dict_post_hooks.values())
+
+
+def no_missing_keys() -> Any:
+    """The second argument of the latter."""
+    return nn.modules.module._IncompatibleKeys([], [])
 
 
 def base_call(module: nn.Module) -> Callable[..., Any]:

@@ -1,44 +1,77 @@
-"""The model's own code for saving and loading, which a checkpoint of shards would pass over."""
+"""The model's own code for loading a state dict, which a read of shards would pass over."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 
-from stagecut.compiler.private.modules import state_dict_code
+from stagecut.compiler.private.modules import (
+    buffers_of,
+    load_hooks,
+    load_own_tensors,
+    no_missing_keys,
+    non_persistent_of,
+    parameters_of,
+)
 from stagecut.compiler.python_state.authors import package_of
+from stagecut.runtime.sharding.shard import local_part
 
 #: Their code only converts older files.
 _LIBRARIES = ("torch", "transformers", "peft")
 
 
+@torch.no_grad()
 def run_load_code(model: nn.Module) -> None:
     """After a load. It may set a flag, or compute a buffer from the loaded ones."""
-    if not any(map(_has_own_code, model.modules())):
-        return
+    if _is_users(model.load_state_dict):
+        _warn(f"{type(model).__name__}.load_state_dict does not run")
+    for path, module in model.named_modules():
+        if any(map(_is_users, [load_own_tensors(module), *load_hooks(module)[0]])):
+            with _warning_of_failure(path), _own_tensors_kept(module):
+                prefix = f"{path}." * bool(path)
+                tensors = dict([*module.named_parameters(path), *module.named_buffers(path)])
+                state = {name: each.detach() for name, each in tensors.items()}
+                load_own_tensors(module)(state, prefix, {}, False, [], [], [])
+    for path, module in reversed(list(model.named_modules())):
+        for hook in filter(_is_users, load_hooks(module)[1]):
+            with _warning_of_failure(path):
+                hook(module, no_missing_keys())
+
+
+@contextlib.contextmanager
+def _own_tensors_kept(module: nn.Module) -> Iterator[None]:
+    """The code may convert them, but a checkpoint has them as the model computes with them."""
+    buffers = {
+        name: each for name, each in buffers_of(module).items() if name not in non_persistent_of(module)
+    }
+    tensors = (each for each in (*parameters_of(module).values(), *buffers.values()) if each is not None)
+    before = [(each, local_part(each).clone()) for each in tensors if not each.is_meta]
     try:
-        model.load_state_dict(model.state_dict())
+        yield
+    finally:
+        buffers_of(module).update(buffers)
+        for tensor, values in before:
+            local_part(tensor).copy_(values)
+
+
+@contextlib.contextmanager
+def _warning_of_failure(path: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
-        warnings.warn(
-            f"The weights are loaded, but the model's code for load_state_dict then failed ({error!r}). "
-            "Do now what that code would have done.",
-            stacklevel=2,
-        )
+        _warn(f"the code that {path or 'the model'} has for a load failed with {error!r}")
 
 
-def added_keys(model: nn.Module) -> list[str]:
-    """Those in the state dict that only the model's own code puts there."""
-    if not any(map(_has_own_code, model.modules())):
-        return []
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    plain = {name for name, _ in tensors}
-    keys = model.state_dict().keys()
-    # If some are missing, the others may be those under new names.
-    is_renamed = not keys >= dict(model.named_parameters()).keys()
-    return (
-        [] if is_renamed else [key for key in keys if key not in plain and not key.endswith("_extra_state")]
+def _warn(what: str) -> None:
+    warnings.warn(
+        f"The weights are loaded, but {what}. Do what else it would have done, or move that to "
+        "set_extra_state or a hook from register_load_state_dict_post_hook.",
+        stacklevel=1,
     )
 
 
-def _has_own_code(module: nn.Module) -> bool:
-    homes = (getattr(getattr(each, "func", each), "__module__", None) for each in state_dict_code(module))
-    return any(package_of(home) not in _LIBRARIES for home in homes)
+def _is_users(code: Any) -> bool:
+    return package_of(getattr(getattr(code, "func", code), "__module__", None)) not in _LIBRARIES

@@ -12,7 +12,6 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.modules import non_persistent_of
 from stagecut.runtime.checkpoint.codec import pack_sparse
-from stagecut.runtime.checkpoint.load_code import added_keys
 from stagecut.runtime.checkpoint.parts import Part
 from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.sharding.shard import Shard
@@ -63,12 +62,6 @@ def describe_model(state: TrainingState, buffer_keys: Sequence[Mapping[str, str]
                 "Make it in __init__, or register it with persistent=False if it is a cache.",
                 stacklevel=2,
             )
-    for name in added_keys(state.model):
-        warnings.warn(
-            f"The checkpoint leaves out {name}, which the model's own code adds to its state dict. Keep it "
-            "in a buffer, or return it from get_extra_state.",
-            stacklevel=2,
-        )
     for name in _persistent_buffers(state):
         by_replica = [keys[name] for keys in buffer_keys if name in keys]
         buffers[name] = {"by_replica": by_replica, "default": by_replica[first_user(name, state)]}

@@ -52,12 +52,26 @@ def test_it_runs_after_a_load(ranks, tmp_path, options):
     ranks.run(2, resumes, tmp_path, options)
 
 
-def test_what_it_adds_to_the_state_dict_is_not_left_out_silently(tmp_path):
+def test_code_that_converts_weights_leaves_the_loaded_ones_as_they_are(tmp_path):
+    def transpose(module, state, prefix, *_):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"].T.clone()
+
     case, pipe = pipeline()
-    case.model.register_state_dict_post_hook(lambda module, state, *_: state.update(steps=torch.ones(())))
-    with pytest.warns(UserWarning, match="leaves out steps"):
-        pipe.save(tmp_path)
-    with pytest.warns(UserWarning, match="are loaded, but .*steps"):
+    case.model.head.register_load_state_dict_pre_hook(transpose)
+    before = case.model.head.weight.detach().clone()
+    pipe.save(tmp_path)
+    pipe.load(tmp_path)
+    assert torch.equal(case.model.head.weight, before)
+
+
+def test_code_that_cannot_run_is_not_passed_over_silently(tmp_path):
+    case, pipe = pipeline()
+    pipe.save(tmp_path)
+    hook = case.model.register_load_state_dict_pre_hook(lambda module, state, *_: state.pop("steps"))
+    with hook, pytest.warns(UserWarning, match=r"are loaded, but .*steps"):
+        pipe.load(tmp_path)
+    type(case.model).load_state_dict = lambda self, state: None
+    with pytest.warns(UserWarning, match=r"Net\.load_state_dict does not run"):
         pipe.load(tmp_path)
 
 
