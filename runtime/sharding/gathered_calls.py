@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from stagecut.compiler.private.tensors import adopt_part, local_of, storage_id, tree_map_only
+from stagecut.compiler.private.tensors import adopt_part, local_of, storage_id, tree_map_only, version_of
 from stagecut.compiler.structure import tensors_in
 
 #: Under this name a view has its `View`.
@@ -60,12 +60,22 @@ def laid_out_like(value: Tensor, like: DTensor) -> Any:
 
 def on_whole_tensors(function: Any, args: Any, kwargs: Any, reads_values: bool = True) -> Any:
     like = next(each for each in tensors_in((args, kwargs)) if isinstance(each, DTensor))
-    args, kwargs = tree_map_only(DTensor, whole_of if reads_values else _unfilled, (args, kwargs))
+    gathered: list[tuple[DTensor, Tensor, int]] = []
+
+    def gather(tensor: DTensor) -> Tensor:
+        whole = whole_of(tensor) if reads_values else _unfilled(tensor)
+        gathered.append((tensor, whole, version_of(whole)))
+        return whole
 
     def laid_out(result: Tensor) -> Tensor:
         return laid_out_like(result, like) if result.device == like.device else result  # type: ignore[no-any-return]
 
-    return tree_map_only(Tensor, laid_out, function(*args, **kwargs))
+    args, kwargs = tree_map_only(DTensor, gather, (args, kwargs))
+    result = function(*args, **kwargs)
+    for tensor, whole, version in gathered:
+        if version_of(whole) != version:
+            write_to_whole(Tensor.copy_, (tensor, whole), {})
+    return tree_map_only(Tensor, laid_out, result)
 
 
 @torch.no_grad()

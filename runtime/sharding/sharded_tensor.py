@@ -28,7 +28,6 @@ from stagecut.runtime.sharding.gathered_calls import (
     VIEW,
     View,
     is_copy,
-    is_term,
     laid_out_like,
     on_whole_tensors,
     replicated,
@@ -46,12 +45,19 @@ _VIEWS = frozenset({
     "unflatten", "ravel", "squeeze", "unsqueeze", "t", "transpose", "permute", "movedim", "view_as",
     "reshape_as", "T", "mT",
 })  # fmt: skip
-_LEFT_TO_TORCH = WITHOUT_VALUES | {"requires_grad_", "detach_", "share_memory_", "data", "backward"}
+#: These change no values.
+_LEFT_TO_TORCH = WITHOUT_VALUES | {
+    "requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_", "transpose_", "resize_",
+    "data", "backward",
+}  # fmt: skip
 _READS = frozenset({
     "item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__",
 })  # fmt: skip
 #: A DTensor does these where its rows are, as it does those that torch tags as pointwise.
-_ELEMENTWISE = {"copy_", "zero_", "fill_", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_ELEMENTWISE = frozenset({
+    "copy_", "zero_", "fill_", "multiply_", "divide_", "subtract_", "negative_", "absolute_", "fix_", "clip_",
+    "constant_",
+})  # fmt: skip
 
 
 class ShardedTensor(DTensor):
@@ -64,12 +70,15 @@ class ShardedTensor(DTensor):
         if len(types) > 1 and not all(each is torch.Tensor or issubclass(each, DTensor) for each in types):
             return NotImplemented  # The other class may have to refuse the call.
         use, kwargs = use_of(func), kwargs or {}
-        if isinstance(out := kwargs.get("out"), torch.Tensor):
-            return out.copy_(func(*args, **kwargs | {"out": None}))
         with no_subclass_torch_function():
-            if use in _LEFT_TO_TORCH:
+            if use in _LEFT_TO_TORCH or func is torch.autograd.grad or torch.compiler.is_compiling():
                 return func(*args, **kwargs)
             return _adopted(_call(use, func, args, kwargs))
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Any:
+        """For `torch.compile`."""
+        return _adopted(DTensor.__tensor_unflatten__(*args))
 
     def detach(self) -> torch.Tensor:
         """`Module.to` and `nn.Parameter` need it to have the same class."""
@@ -108,6 +117,9 @@ class ShardedTensor(DTensor):
             vars(alias)[VIEW] = vars(self)[VIEW]
         return alias
 
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copied = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update(self._tags())
@@ -116,7 +128,9 @@ class ShardedTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file gets a plain DTensor, which `torch.load` knows, without the rest of its bucket."""
-        plain = distributed_like(local_of(self).clone(), self).requires_grad_(self.requires_grad)
+        local = local_of(self)
+        local = local.clone() if local.untyped_storage().nbytes() > local.nbytes else local
+        plain = distributed_like(local, self).requires_grad_(self.requires_grad)
         vars(plain).update(self._tags())
         return plain.__reduce_ex__(protocol)
 
@@ -125,30 +139,55 @@ class ShardedTensor(DTensor):
 
 
 def _call(use: str, func: Any, args: Any, kwargs: Any) -> Any:
-    if use == "grad" and args[1:] and isinstance(args[1], torch.Tensor):
-        return func(args[0], laid_out_like(args[1], args[0]))
-    if use == "grad" or "_foreach" in use or use.startswith("_fused"):
-        _refuse_copies(args[0] if is_in_place(use) and isinstance(args[0], list | tuple) else ())
+    if use == "grad":
+        return func(args[0], *(each if each is None else laid_out_like(each, args[0]) for each in args[1:]))
+    if "_foreach" in use or use.startswith("_fused"):
+        result = func(*args, **kwargs)
+        for each in filter(is_copy, args[0]) if is_in_place(use) else ():
+            write_to_whole(torch.Tensor.copy_, (each, each), {})
+        return result
+    if use in _READS and not (use == "__format__" and args[0].ndim):
+        return _read(use, func, args, kwargs)
+    if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         return func(*args, **kwargs)
-    if use in _READS and not all(each.is_replicate() for each in args[0].placements):
-        raise StagecutError(
-            f"{use} ({users_line()}) reads what follows from a sharded weight or gradient, and would get "
-            "only this rank's part. Call `.full_tensor()` on it first, on every replica."
-        )
     if args and isinstance(args[0], DTensor):
         if use in _VIEWS or (use == "__getitem__" and _gives_a_view(args[1])):
             return _viewed(args[0], lambda each: func(each, *args[1:], **kwargs))
         if is_in_place(use):
             return _write(use, func, args, kwargs)
+    if is_in_place(use) and not args:
+        # The functions of `nn.init` pass it by its name, and need no `no_grad`.
+        with torch.no_grad():
+            return _write(use, func, (kwargs.pop(next(iter(kwargs))),), kwargs)
     if is_in_place(use):
-        if not args:  # The functions of `nn.init` pass it by its name, and need no `no_grad`.
-            return write_to_whole(func, (kwargs.pop(next(iter(kwargs))),), kwargs)
         args, kwargs = tree_map_only(DTensor, whole_of, (args, kwargs))
         return func(*args, **kwargs)
-    if not has_tag(use, torch.Tag.nondeterministic_seeded):
+    written = args[:1] if kwargs.get("inplace") else tensors_in(kwargs["out"]) if "out" in kwargs else ()
+    # DTensor may leave a tensor that it writes to with other rows than it had.
+    is_safe = not written or (_is_elementwise(use) and all(_is_alike(each, args) for each in written))
+    if is_safe and not has_tag(use, torch.Tag.nondeterministic_seeded):
         with contextlib.suppress(RuntimeError):
             return _on_shards(func, args, kwargs)
     return on_whole_tensors(func, args, kwargs, reads_values=not use.endswith("_like"))
+
+
+def _is_elementwise(use: str) -> bool:
+    return use in _ELEMENTWISE or use.startswith("__i") or has_tag(use, torch.Tag.pointwise)
+
+
+def _is_alike(out: Any, operands: Any) -> bool:
+    layouts = {each.placements for each in operands if isinstance(each, DTensor)}
+    return isinstance(out, DTensor) and not is_copy(out) and layouts == {out.placements}
+
+
+def _read(use: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """Every rank asks a question that steers the loop. A number may be for the log of one rank alone."""
+    if args[0].dtype != torch.bool and not all(each.is_replicate() for each in args[0].placements):
+        raise StagecutError(
+            f"{use} ({users_line()}) reads what follows from a sharded weight or gradient, and would get "
+            "only this rank's part. Call `.full_tensor()` on it first, on every replica."
+        )
+    return func(whole_of(args[0]), *args[1:], **kwargs)
 
 
 def _on_shards(func: Any, args: Any, kwargs: Any) -> Any:
@@ -161,12 +200,13 @@ def _on_shards(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _write(use: str, func: Any, args: Any, kwargs: Any) -> Any:
-    is_elementwise = use in _ELEMENTWISE or has_tag(use, torch.Tag.pointwise)
-    if is_elementwise and not (is_copy(args[0]) or is_term(args[0])):
+    if args[0].requires_grad and torch.is_grad_enabled():
+        if view_of(args[0]).base.is_leaf:
+            raise StagecutError(f"{use} writes to a weight that trains ({users_line()}). Use no_grad.")
+        return _on_shards(func, args, kwargs)  # Autograd must see it.
+    if _is_elementwise(use) and not is_copy(args[0]):
         with contextlib.suppress(RuntimeError):
             return _on_shards(func, args, kwargs)
-    if args[0].requires_grad and torch.is_grad_enabled():
-        raise StagecutError(f"{use} writes to a weight that trains ({users_line()}). Use `torch.no_grad()`.")
     return write_to_whole(func, args, kwargs)
 
 
@@ -197,14 +237,6 @@ def _viewed(source: DTensor, take: Callable[[Any], Any]) -> Any:
         if part is not source:
             vars(part)[VIEW] = View(base, functools.partial(of, place))
     return result
-
-
-def _refuse_copies(tensors: Any) -> None:
-    if any(map(is_copy, tensors)):
-        raise StagecutError(
-            "These rows of a sharded weight are a gathered copy, so a foreach function's write to them would "
-            "be lost. Write to each in a loop."
-        )
 
 
 allow_foreach(ShardedTensor)

@@ -1,6 +1,7 @@
 """The training loop edits a sharded weight as it would the plain one."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor.debug import CommDebugMode
 
 import stagecut as sc
-from tests.support.oracle import assert_same, reference_step, split
+from tests.support.oracle import assert_same, gradients, reference_step, split
 from tests.support.plain import WIDTH
 from tests.support.research import Case, compiled, matches, net
 
@@ -55,6 +56,10 @@ EDITS = [
     copy_that_is_edited_and_put_back,
     average_in_a_plain_tensor,
     nn.init.eye_,
+    lambda weight: torch._foreach_add_([weight[0], weight[2:5]], 0.5),
+    lambda weight: torch.nn.functional.dropout(weight, 0.2, inplace=True),
+    lambda weight: torch.nn.functional.relu(weight[1:3], inplace=True),
+    lambda weight: copy.copy(weight).mul_(2),
     lambda weight: weight.copy_(torch.nn.functional.layer_norm(weight, [WIDTH], torch.ones(WIDTH))),
     lambda weight: weight[1].zero_(),
     lambda weight: weight.chunk(2)[1].mul_(2),
@@ -135,9 +140,21 @@ def gradients_and_moments_are_edited():
             optimizer.state[weight]["momentum_buffer"][2:6] = 0
         # The gradients are not cleared, so the next step adds to the edited ones.
         assert_same(pipe.full_state_dict(), reference.model.state_dict())
-    for read in (torch.Tensor.item, bool, float):
+    for read in (torch.Tensor.item, float):
         with pytest.raises(sc.StagecutError, match=r"test_edits\.py:.*full_tensor"):
             read(ours.model.head.weight.grad.norm())
+    gradient = ours.model.head.weight.grad
+    gradient[-1, 0] = torch.nan
+    assert gradient.isnan().any()
+    assert "DTensor" in f"{gradient}"
+    for case in (ours, reference):
+        case.model.zero_grad()
+        penalty = case.model.head.weight.square().sum()
+        penalty += case.model.embed.weight.abs().sum()
+        penalty *= 0.1
+        torch.autograd.grad(penalty, case.model.head.weight, retain_graph=True)
+        penalty.backward()
+    assert_same(pipe.full_gradients(), gradients(reference.model))
 
 
 def test_gradients_and_moments(ranks):
@@ -148,7 +165,8 @@ def optimizers_gather_nothing():
     case = Case(net())
     pipe = sc.Pipeline(compiled(case, 1), zero=3)
     pipe.train_step(case.batch(0))
-    for kind in (torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.RAdam):
+    amsgrad = functools.partial(torch.optim.Adam, amsgrad=True)
+    for kind in (amsgrad, torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.RAdam):
         with CommDebugMode() as communication:
             kind(pipe.parameters(), weight_decay=0.1, foreach=False).step()
             case.model.head.weight.data.lerp_(case.model.embed.weight.data, 0.1).clamp_(-1, 1).mul_(MASK)
