@@ -8,7 +8,7 @@ import torch.distributed as dist
 from stagecut.compiler.lowering.trace import Trace
 
 _NAMES = """all_reduce all_gather all_gather_into_tensor all_gather_single all_gather_object all_to_all
-    all_to_all_single barrier broadcast broadcast_object_list gather gather_object reduce reduce_scatter
+    all_to_all_single broadcast broadcast_object_list gather gather_object reduce reduce_scatter
     reduce_scatter_tensor reduce_scatter_single scatter scatter_object_list send recv isend irecv"""
 COMMUNICATES: frozenset[CodeType] = frozenset(
     inspect.unwrap(getattr(dist, name)).__code__ for name in _NAMES.split() if hasattr(dist, name)

@@ -169,7 +169,7 @@ class OperationRecorder(TorchFunctionMode):
                 f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
                 "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
             )
-        if getattr(func, "namespace", "") == "c10d":
+        if getattr(func, "namespace", "") == "c10d" and "barrier" not in name:
             trace.frame.give_up(f"it calls torch.distributed ({trace.own_line()})")
         if name == "retain_grad":
             trace.frame.give_up(f"it retains a gradient ({line.site[1]})")

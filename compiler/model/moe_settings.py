@@ -50,18 +50,24 @@ def _is_torchs(kind: type) -> bool:
     return package_of(kind.__module__) in ("torch", "builtins")
 
 
-def entries(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The plain values, functions and tensors in a value, each with the way to it."""
+def entries(
+    name: str, value: Any, depth: int = 3, fields: Collection[str] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """The plain values, functions and tensors in a value, each with the way to it.
+
+    Of a record it takes only the `fields`, if those are given.
+    """
     if isinstance(value, nn.Parameter):
         return
     if isinstance(value, _PLAIN):
         yield name, value
     elif depth and isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from entries(f"{name}[{key!r}]", each, depth - 1)
+            yield from entries(f"{name}[{key!r}]", each, depth - 1, fields)
     elif depth and is_record(value):
         for key, each in vars(value).items():
-            yield from entries(f"{name}.{key}", each, depth - 1)
+            if fields is None or key in fields:
+                yield from entries(f"{name}.{key}", each, depth - 1, fields)
 
 
 class Settings:
@@ -79,7 +85,7 @@ class Settings:
             way: Stamp(each) if isinstance(each, Tensor) else each
             for path, own, names in self._parts
             for name in sorted(own.keys() & names)
-            for way, each in entries(path + name, own[name])
+            for way, each in entries(path + name, own[name], fields=names)
         }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
@@ -77,8 +76,8 @@ class Edits:
         """One whose `data` was given a DTensor has no memory, and a read of it would end the process."""
         for table in filter(None, map(_BUFFERS, map(vars, self._modules))):
             for name, each in table.items():
-                is_hollow = type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta
-                if (is_hollow and each.numel() and not each.data_ptr()) or isinstance(each, DTensor):
+                is_dense = type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta
+                if is_dense and each.numel() and not each.data_ptr():
                     raise StagecutError(
                         f"The buffer {name} was given what follows from a sharded weight. Call "
                         "`.full_tensor()` on that first, on every replica."

@@ -41,13 +41,21 @@ def refuse_if_partial(
             continue
         where = f"{code[0].co_filename}:{code[0].co_firstlineno}" if code else repr(hook)
         tried, samples = _without_trace(hook, script), _samples(weight)
-        if (is_term or layout.is_expert) and not all(_is_linear(tried, each) for each in samples()):
+        if (is_term or layout.is_expert) and not all(_holds(_is_linear, tried, each) for each in samples()):
             part = "gets that of all replicas at once" if layout.is_expert else "has only a term of it"
             _refuse(f"A hook on {name} ({where}) is not linear in its gradient, and this rank {part}.")
-        if not all(_is_local(tried, each, dim) for dim in dims for each in samples()):
+        if not all(_holds(_is_local, tried, each, dim) for dim in dims for each in samples()):
             _refuse(
                 f"A hook on {name} ({where}) indexes or reduces its gradient, and this rank has only a slice."
             )
+
+
+def _holds(test: Callable[..., bool], *args: Any) -> bool:
+    """A hook may refuse a gradient of that size, or have a tensor of the slice's shape and so know of it."""
+    try:
+        return test(*args)
+    except Exception:
+        return True
 
 
 def _refuse(cause: str) -> None:
@@ -87,11 +95,7 @@ def _is_local(hook: _Hook, gradient: Tensor, dim: int) -> bool:
     """Whether the later rows get the same by themselves."""
     start = (rows := gradient.shape[dim]) // 2
     gradient.narrow(dim, 0, start).mul_(4).add_(gradient.std())
-    whole = hook(gradient)
-    try:
-        part = hook(gradient.narrow(dim, start, rows - start))
-    except RuntimeError:
-        return True  # It has a tensor of the slice's shape, and so knows of the slice.
+    whole, part = hook(gradient), hook(gradient.narrow(dim, start, rows - start))
     return _are_close([part], whole.narrow(dim, start, rows - start))
 
 

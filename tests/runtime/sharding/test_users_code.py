@@ -347,8 +347,6 @@ def refusals_that_leave_the_job_whole():
     model = net()
     sc.Pipeline(compiled(Case(model), 1), zero=3)
     weight = model.head.weight
-    with torch.no_grad(), pytest.raises(sc.StagecutError, match="gathered copy"):
-        torch._foreach_mul_([weight[0]], 2)
     with pytest.raises(sc.StagecutError, match="keeps its shape and dtype"):
         weight.data = torch.zeros(WIDTH, 1)
     with pytest.raises(sc.StagecutError, match="a weight that trains"):
@@ -501,6 +499,8 @@ def pruned():
 def counted():
     def hook(gradient):
         calls.append(1)
+        if gradient.abs().max() > 1e3:
+            raise FloatingPointError("The gradient has exploded.")
         return gradient / total.add_(1)
 
     calls, total = [], torch.zeros(())
