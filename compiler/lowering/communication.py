@@ -1,25 +1,33 @@
 """Notices when the model's own code calls `torch.distributed`, which no rehearsal or graph may repeat."""
 
-import inspect
-from types import CodeType, FrameType
+from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
+from stagecut.compiler.lowering.script import Collective
 from stagecut.compiler.lowering.trace import Trace
+from stagecut.compiler.private.dispatch import group_of_collective
 
-_NAMES = """all_reduce all_gather all_gather_into_tensor all_gather_single all_gather_object all_to_all
-    all_to_all_single broadcast broadcast_object_list gather gather_object reduce reduce_scatter
-    reduce_scatter_tensor reduce_scatter_single scatter scatter_object_list send recv isend irecv"""
-COMMUNICATES: frozenset[CodeType] = frozenset(
-    inspect.unwrap(getattr(dist, name)).__code__ for name in _NAMES.split() if hasattr(dist, name)
-)
-_PAIRWISE = ("send", "recv")
+COUNTS_RANKS = dist.get_world_size.__code__
 
 
-def note_communication(trace: Trace, frame: FrameType) -> None:
-    """One of `COMMUNICATES` is about to run."""
-    name, source = frame.f_code.co_name, trace.own_line()
-    trace.frame.give_up(f"it calls torch.distributed.{name} ({source})")
-    group = frame.f_locals.get("group") or dist.group.WORLD
-    if isinstance(group, dist.ProcessGroup) and not name.endswith(_PAIRWISE):
-        trace.scribe.script.collectives[f"{name} ({source})"] = dist.get_process_group_ranks(group)
+def note_communication(trace: Trace, operator: Any, named: dict[str, Any]) -> None:
+    """Every function and method that communicates ends in an operator."""
+    if "barrier" in operator.__name__:
+        return
+    name, source = operator.__name__.partition(".")[0].strip("_"), trace.own_line()
+    trace.frame.give_up(f"it calls torch.distributed's {name} ({source})")
+    group = group_of_collective(named)
+    if group is not None and not name.startswith(("send", "recv")):
+        ranks = tuple(dist.get_process_group_ranks(group))
+        trace.scribe.script.collectives[Collective(name, source, ranks)] = None
+
+
+def note_count_of_ranks(trace: Trace, frame: FrameType) -> None:
+    """`get_world_size` is about to run."""
+    caller, group = frame.f_back, frame.f_locals["group"] or dist.group.WORLD
+    is_users = caller is not None and trace.scribe.script.authors.is_own(caller.f_globals.get("__name__"))
+    if is_users and isinstance(group, dist.ProcessGroup):
+        ranks = tuple(dist.get_process_group_ranks(group))
+        trace.scribe.script.collectives[Collective(COUNTS_RANKS.co_name, trace.own_line(), ranks)] = None

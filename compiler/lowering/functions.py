@@ -23,7 +23,7 @@ from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.checkpoints import Checkpoints
-from stagecut.compiler.lowering.communication import COMMUNICATES, note_communication
+from stagecut.compiler.lowering.communication import COUNTS_RANKS, note_communication, note_count_of_ranks
 from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
@@ -78,16 +78,19 @@ class FunctionWatcher:
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             ENTER_NO_GRAD: self._no_grad,
+            torch.autocast.__enter__.__code__: self._autocast,
+            torch.autocast.__exit__.__code__: self._end_of_autocast,
             torch.nn.Parameter.__new__.__code__: self._new_parameter,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_WRITERS, self._writer),
-            **dict.fromkeys(COMMUNICATES, lambda frame: note_communication(self.trace, frame)),
+            COUNTS_RANKS: lambda frame: note_count_of_ranks(self.trace, frame),
             **dict.fromkeys(CONVERSIONS, self._conversion),
             **dict.fromkeys(self._builders, self._mask_builder),
             **dict.fromkeys(_by_code(conventions.tracing_checks()), self._tracing_check),
             **dict.fromkeys(self._kernels, self._attention_kernel),
             **dict.fromkeys(self._positions, self._position_builder),
         }
+        self.trace.observer.on_communication = functools.partial(note_communication, self.trace)
         self.checkpoints = Checkpoints(self.trace)
         self._settings: set[tuple[Line, str]] = set()
         self._open: list[tuple[FrameType, Callable[[Any], None]]] = []
@@ -242,6 +245,7 @@ class FunctionWatcher:
                     new = convert(tensor)
                     if (new.dtype, new.device) != (tensor.dtype, tensor.device):
                         name = trace.fake_model.names.get(id(tensor), "a buffer")
+                        trace.scribe.lessons.exact |= {name} if new.dtype == torch.float32 else set()
                         raise LoweringError(f"it converts {name} to {new.dtype} on {new.device}")
             trace.scribe.script.converted.add(module)
             return show_conversion(module, convert)
@@ -267,6 +271,16 @@ class FunctionWatcher:
                     trace.bind(tensor, trace.emit("call_method", "detach", (node,), {}, details))
 
         return detach_the_rest
+
+    def _autocast(self, frame: FrameType) -> Callable[[Any], None]:
+        """Code that switches it off asks for fp32."""
+        trace = self.trace
+        is_users = trace.scribe.script.authors.is_own(trace.frame.origin.module_class.__module__)
+        device_type = trace.fake_model.device.type
+        return lambda _: trace.asks_for_fp32.append(is_users and not torch.is_autocast_enabled(device_type))
+
+    def _end_of_autocast(self, frame: FrameType) -> None:
+        del self.trace.asks_for_fp32[-1:]
 
     def _no_grad(self, frame: FrameType) -> Callable[[Any], None] | None:
         """A reentrant checkpoint turns gradients off only until it recomputes; record them as on."""

@@ -22,7 +22,7 @@ from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.side_values import holds_traced_objects
 from stagecut.compiler.private.modules import forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import gradient_hooks, post_accumulate_hooks
-from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.python_state.authors import home_of
 from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import acts, branches, returns_something
@@ -169,8 +169,7 @@ def hooks_on(weight: torch.Tensor) -> list[Any]:
     """Those that see its gradient, other than the runtime's own."""
     before, after = gradient_hooks(weight), post_accumulate_hooks(weight)
     hooks = [*(before or {}).values(), *(after or {}).values()] if before or after else ()
-    homes = (getattr(getattr(each, "func", each), "__module__", None) for each in hooks)
-    return [each for each, home in zip(hooks, homes, strict=True) if package_of(home) != "stagecut"]
+    return [each for each in hooks if home_of(each) != "stagecut"]
 
 
 def _lasting(line: Line) -> list[Change]:

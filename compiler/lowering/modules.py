@@ -48,7 +48,7 @@ from stagecut.compiler.lowering.tensor_state import (
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.compiler.model.precision import cast_arguments
+from stagecut.compiler.model.precision import autocast_if, cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import (
     CALL,
@@ -278,11 +278,12 @@ class ModuleRecorder:
         if self.fake_model.in_bf16 and frame.origin.path:
             args, kwargs = cast_arguments(module, args, kwargs)
         kind = self.fake_model.skeleton.entries[frame.origin.path].kind
-        if kind in self._real and not trace.running_for_real:
-            frame.give_up(self._real[kind])
-            frame.guesses += 1
-            return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
-        result = hooked_forward(module)(*args, **kwargs)
+        with autocast_if(frame.origin.path in trace.scribe.lessons.mixing, self.fake_model.device):
+            if kind in self._real and not trace.running_for_real:
+                frame.give_up(self._real[kind])
+                frame.guesses += 1
+                return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
+            result = hooked_forward(module)(*args, **kwargs)
         for old, cast in zip(given, (*args, *kwargs.values()), strict=True):
             if cast is not old:
                 self._note_lost_write(frame, old, cast)

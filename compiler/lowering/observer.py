@@ -1,6 +1,7 @@
 """Watches the kernels behind each torch call, to learn its cost and effects."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,6 +48,8 @@ class KernelObserver(TorchDispatchMode):
         self._parameters = parameter_storages
         self._device_type, self.machine = machine.device, machine
         self._saved: dict[int, Any] = {}
+        #: Hears of each operator of `torch.distributed`, with its arguments by name.
+        self.on_communication: Callable[[Any, dict[str, Any]], None] = lambda operator, named: None
 
     def take(self) -> Observed:
         observed, self.observed = self.observed, Observed()
@@ -107,8 +110,10 @@ class KernelObserver(TorchDispatchMode):
         if is_kernel:
             # Also if fake tensors cannot run it.
             self.observed.written.update(map(storage_id, written_by(func, named)))
-        for each in tensors_in(args) if func.namespace == "c10d" else ():
-            each.constant = None  # type: ignore[attr-defined]  # The real kernel would run, on this rank alone.
+        if "c10d" in func.namespace:
+            self.on_communication(func, named)
+            for each in tensors_in(args):
+                each.constant = None  # type: ignore[attr-defined]  # Or the real kernel runs, on this rank alone.
         result = quick_result(func, args, kwargs or {})
         if result is None:
             result = func(*args, **(kwargs or {}))

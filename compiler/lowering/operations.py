@@ -25,6 +25,7 @@ from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
+from stagecut.compiler.model.precision import with_one_dtype
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -169,8 +170,6 @@ class OperationRecorder(TorchFunctionMode):
                 f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
                 "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
             )
-        if getattr(func, "namespace", "") == "c10d" and "barrier" not in name:
-            trace.frame.give_up(f"it calls torch.distributed ({trace.own_line()})")
         if name == "retain_grad":
             trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
         if func is torch.autograd.grad and not trace.running_for_real:
@@ -219,6 +218,10 @@ class OperationRecorder(TorchFunctionMode):
         trained = [each.requires_grad for each in inputs[:1]]
         owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
         of_owner = None if owner is None else trace.expression(owner)
+        if trace.fake_model.in_bf16 and not trace.context().autocast:
+            args, kwargs = with_one_dtype(name, inputs, layout) or (args, kwargs)
+            if any(trace.asks_for_fp32[-1:]) and name not in _SAME_IN_A_DUMMY:
+                trace.scribe.lessons.exact.update(each.name for each in line.inputs if each.name)
         trace.observer.take()
         try:
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)

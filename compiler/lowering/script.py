@@ -44,6 +44,14 @@ class BackwardCode(NamedTuple):
     handed: Sequence[Any] = ()
 
 
+class Collective(NamedTuple):
+    """One that the model calls itself, or its question for the size of a group."""
+
+    name: str
+    source: str
+    ranks: tuple[int, ...]
+
+
 @dataclass
 class Lessons:
     """What one lowering or rehearsal found out for all later lowerings."""
@@ -96,6 +104,10 @@ class Lessons:
     hooks_late: bool = False
     #: Modules that may branch, and have left one tensor as argument, result and attribute.
     handing_back: set[str] = field(default_factory=set)
+    #: Under bf16, the weights that the user's code converts to fp32, or uses with autocast switched off.
+    exact: set[str] = field(default_factory=set)
+    #: Under bf16, the modules that multiply it with fp32, and so run under autocast.
+    mixing: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
     block_changes: int = 0
 
@@ -298,8 +310,8 @@ class Script:
     checkpoint_calls: Counter[Line | None] = field(default_factory=Counter)
     #: The scopes that it was seen to open.
     scopes: set[str] = field(default_factory=set)
-    #: The collectives that the model calls itself, each with the ranks of its group.
-    collectives: dict[str, list[int]] = field(default_factory=dict)
+    #: The collectives that the model calls itself, in order.
+    collectives: dict[Collective, None] = field(default_factory=dict)
     #: The attributes that only calls which run themselves were seen to set, as in `CallFacts.assigns`.
     of_leaves: set[tuple[int, str]] = field(default_factory=set)
     #: The modules that it adds hooks to, or takes hooks from.

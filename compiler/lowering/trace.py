@@ -86,6 +86,8 @@ class Trace:
         self.observer = KernelObserver(weights, priced_for)
         self.attributes = AttributeUses(fake_model)
         self.recompute_depth = 0
+        #: For each region of autocast that is open, whether the user's code has switched it off there.
+        self.asks_for_fp32: list[bool] = []
         self.running_for_real = False
         self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.autograd import forward_ad
+from torch.distributed.distributed_c10d import ProcessGroup, _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
@@ -115,3 +116,11 @@ SDP_GETTERS = (
     torch._C._get_cudnn_sdp_enabled,
     torch._C._get_math_sdp_enabled,
 )
+
+
+def group_of_collective(arguments: Mapping[str, Any]) -> ProcessGroup | None:
+    """From an operator's arguments by name. A functional collective has only the group's name."""
+    if "process_group" in arguments:
+        return ProcessGroup.unbox(arguments["process_group"])
+    group = arguments.get("group_name")
+    return _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]

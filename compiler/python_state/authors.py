@@ -58,3 +58,8 @@ class Authors:
 
 def package_of(name: Any) -> str:
     return str(name).partition(".")[0]
+
+
+def home_of(function: Any) -> str:
+    """The package that defines it, or the function of a partial. A tensor's built-in methods name none."""
+    return package_of(getattr(getattr(function, "func", function), "__module__", None) or "torch")

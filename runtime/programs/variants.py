@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from stagecut.compiler.collectives.traffic import by_caller, order_by_axis
-from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter, Weights
 from stagecut.compiler.graph.dataflow import Flow
@@ -18,7 +17,6 @@ from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.lowering.targets import Targets
-from stagecut.compiler.model.axes import STAGE
 from stagecut.compiler.model.former_weights import refuse_tables_by_identity
 from stagecut.compiler.model.placement import Unit
 from stagecut.compiler.partition.pieces import Piece, links_between, spec_of
@@ -33,6 +31,7 @@ from stagecut.runtime.job.mesh import Mesh
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.edits import Edits
 from stagecut.runtime.programs.lasting_tensors import tensors_of
+from stagecut.runtime.programs.own_collectives import require_groups_of_replicas
 from stagecut.runtime.programs.recurrence import Recurrence
 from stagecut.runtime.programs.state_uses import Homes
 
@@ -160,7 +159,7 @@ class Variants:
         script = lowered.script
         outermost = [line for line in script.calls() if line.parent is None]
         refuse_tables_by_identity(script.modules[""], Reach.of_all(outermost, script).keys())
-        _refuse_collectives_across_stages(script, self._mesh)
+        require_groups_of_replicas(script.collectives, self._mesh)
         if self.has_peers:
             self._homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)
@@ -186,15 +185,6 @@ class Variants:
             _may_write_tensors(ir.lowered.script, state),
             bool(ir.reported),
         )
-
-
-def _refuse_collectives_across_stages(script: Script, mesh: Mesh) -> None:
-    for call, ranks in () if mesh.alone else script.collectives.items():
-        if len({mesh.index(STAGE, rank) for rank in ranks}) > 1:
-            raise StagecutError(
-                f"The model calls torch.distributed.{call} on a group with ranks of several stages, which "
-                "never come to that line together. Give it a group of one stage's replicas, or use one stage."
-            )
 
 
 def _may_write_tensors(script: Script, state: tuple[str, ...]) -> bool:
