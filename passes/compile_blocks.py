@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import fx
 
-from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches, specs
+from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
+from stagecut.passes.compile_obstacles import obstacle
 from stagecut.passes.idle_results import detached, idle_results, watch_detached
 from stagecut.passes.private import backward_without_autocast, compiler_settings
 
@@ -29,15 +30,8 @@ class Compiled:
 
     def wrap(self, ir: IR, node: fx.Node, label: str) -> None:
         details = ir.info(node)
-        if details.call and details.call.opaque and details.effects.has_generator:
-            # torch.compile would repeat the first draw of a `random.Random`.
-            return ir.note(f"{details.origin.path} goes without {label}, since it draws outside torch.")
-        if (
-            any(ir.info(each).effects.hooks for item in node.users for each in item.users)
-            and len(specs(node)) > 1
-        ):
-            # A compiled backward is one node, so the hook would miss what one result adds to another.
-            return ir.note(f"{details.origin.path} goes without {label}, since a result has a hook.")
+        if reason := obstacle(ir, node):
+            return ir.note(f"{details.origin.path} goes without {label}, since {reason}.")
         compiled, idle = self._for_class(details.origin.module_class), idle_results(node, ir.with_loss)
         ir.wrap(node, functools.partial(compiled, idle, details.origin.path), label=label, compiles=True)
 

@@ -16,42 +16,48 @@ from torch import fx
 from stagecut.compiler import StagecutError, flatten, info, specs, tensor_inputs
 
 
-def idle_results(node: fx.Node, with_loss: bool) -> tuple[int, ...]:
-    """Their places among the tensors that it returns."""
+def idle_results(node: fx.Node, with_loss: bool, even_in_doubt: bool = False) -> tuple[int, ...]:
+    """Their places among the tensors that it returns. A module that branches on values leaves a doubt."""
     if len(found := specs(node)) < 2 or any(user.target is not operator.getitem for user in node.users):
         return ()
     ends = node.graph.output_node()
     is_for_loss = with_loss and isinstance(results := ends.args[0], tuple) and isinstance(results[-1], tuple)
     wanted = {results[0]} if is_for_loss else set(ends.all_input_nodes)  # type: ignore[index]
-    used = {user.args[1] for user in node.users if _may_get_a_gradient(user, wanted)}
+    used = {user.args[1] for user in node.users if _gets_a_gradient(user, wanted, not even_in_doubt)}
     return tuple(place for place, spec in enumerate(found) if spec.requires_grad and place not in used)
 
 
-def _may_get_a_gradient(node: fx.Node, wanted: set[Any]) -> bool:
+def _gets_a_gradient(node: fx.Node, wanted: set[Any], in_doubt: bool) -> bool:
     pending, seen = [node], {node}
     while pending:
         if (source := pending.pop()) in wanted:
             return True
         for user in source.users.keys() - seen:
             call, effects = info(user).call, info(user).effects
-            if effects.writes or effects.hooks or (call and call.opaque):
+            if effects.writes or effects.hooks or (call and call.opaque and in_doubt):
                 return True
-            if user.op != "output" and _passes_on(user, source):
+            if user.op != "output" and _passes_on(user, source, in_doubt):
                 seen.add(user)
                 pending.append(user)
     return False
 
 
-def _passes_on(user: fx.Node, source: fx.Node) -> bool:
-    """Whether a gradient of the user's result may go on to that input."""
+def _passes_on(user: fx.Node, source: fx.Node, in_doubt: bool) -> bool:
+    """Whether a gradient of the user's result goes on to that input."""
     call, inputs = info(user).call, tensor_inputs(user)
-    if specs(user) and not any(each.requires_grad for each in specs(user)):
+    if specs(user) and not trains(user):
         return False
     if call is None or info(user).is_replaced or source not in inputs:
         return True
+    if call.opaque:
+        return user.op != "call_module" or set(filter(trains, inputs)) == {source}
     results = set(call.body.output_node().all_input_nodes)
     pairs = zip(inputs, call.body.find_nodes(op="placeholder"), strict=True)
-    return any(_may_get_a_gradient(inner, results) for outer, inner in pairs if outer is source)
+    return any(_gets_a_gradient(inner, results, in_doubt) for outer, inner in pairs if outer is source)
+
+
+def trains(node: fx.Node) -> bool:
+    return any(each.requires_grad for each in specs(node))
 
 
 def detached(result: Any, places: tuple[int, ...]) -> Any:

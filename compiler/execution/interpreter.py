@@ -5,7 +5,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -137,6 +137,7 @@ class _Binder:
     #: The state that the piece writes to.
     changing: frozenset[str] = frozenset()
     zero: Zero = UNSHARDED
+    _flow: Callable[[fx.Graph], Flow] = field(default_factory=lambda: functools.cache(Flow))
 
     def generate(
         self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], result: Any
@@ -185,7 +186,7 @@ class _Binder:
         if call and call.line and call.script.written and not as_graph:
             function = functools.partial(_at_its_moment, call.line, function)
         if call and recompute and details.context.grad:
-            function = recomputed(function, details, model, self.changing)
+            function = recomputed(function, node, self._flow(node.graph), model, self.changing)
         if call and call.line and call.line.call.counts_targets and not as_graph:
             function = functools.partial(_observed, call.line, function)
         if call and details.offloaded and self.environment.device.type == "cuda":

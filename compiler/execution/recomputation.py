@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagecut.compiler.execution.replay import Replay
-from stagecut.compiler.graph.nodes import NodeInfo
+from stagecut.compiler.graph.dataflow import Flow
+from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.reach import Reach
@@ -26,11 +28,12 @@ _Site = tuple[dict[str, Any], str]
 
 
 def recomputed(
-    function: Callable[..., Any], details: NodeInfo, model: nn.Module, changing: Collection[str]
+    function: Callable[..., Any], node: fx.Node, flow: Flow, model: nn.Module, changing: Collection[str]
 ) -> Callable[..., Any]:
     """`changing` names the state that any node of the piece writes to."""
-    effects, call = details.effects, details.call
+    effects, call = info(node).effects, info(node).call
     assert call is not None
+    changed_later = [at for at, each in enumerate(tensor_inputs(node)) if flow.changes_after(each, node)]
     inside = call.script.lines[call.line.index : call.line.end] if call.line else []
     watches = bool(inside) and (
         effects.has_generator or any(each.call and each.call.changes for each in inside)
@@ -76,15 +79,12 @@ def recomputed(
         python = journal.snapshot() if journal else {}
         replay = Replay(call.script, [*modules, *leaves(layout)], journal) if journal and replays else None
 
-        def overwritable(inputs: Any) -> list[torch.Tensor]:
-            return [each.clone() if place in effects.writes else each for place, each in enumerate(inputs)]
-
         def attempt(*kept: torch.Tensor) -> Any:
             if first_call:
                 args, kwargs = first_call.pop()
                 return function(*args, **kwargs)
             # The first call may have filled the lists and dicts that it was given.
-            args, kwargs = unflatten(layout, overwritable(kept))
+            args, kwargs = unflatten(layout, _with_copies(kept, effects.writes))
             with contextlib.ExitStack() as stack:
                 stack.callback(GIVEN.reset, GIVEN.set(given))
                 if journal:
@@ -98,9 +98,14 @@ def recomputed(
                     stack.enter_context(replay.again())
                 return function(*args, **kwargs)
 
-        return checkpoint(attempt, *overwritable(tensors), use_reentrant=False, early_stop=stops_early)
+        inputs = _with_copies(tensors, [*effects.writes, *changed_later])
+        return checkpoint(attempt, *inputs, use_reentrant=False, early_stop=stops_early)
 
     return run
+
+
+def _with_copies(tensors: Iterable[torch.Tensor], places: Collection[int]) -> list[torch.Tensor]:
+    return [each.clone() if place in places else each for place, each in enumerate(tensors)]
 
 
 def _unoptimised(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -113,11 +118,15 @@ def _unoptimised(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 def _as_before(sites: list[_Site], state: list[Any], generators: Any) -> Iterator[None]:
     """The second run changes copies of the state that the first one saw."""
     present, present_generators = [table.get(key, _ABSENT) for table, key in sites], python_rng_state()
-    _restore(sites, list(map(_copy, state)), generators)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_restore, sites, present, present_generators)
+        _restore(sites, copies := list(map(_copy, state)), generators)
+        for own, copy in zip(present, copies, strict=True):
+            # The call may get at it in another way too, as through a list.
+            if all(type(each) is torch.Tensor and not each.requires_grad for each in (own, copy)):
+                stack.callback(setattr, own, "data", own.data)
+                own.data = copy
         yield
-    finally:
-        _restore(sites, present, present_generators)
 
 
 def _restore(sites: list[_Site], values: list[Any], generators: Any) -> None:

@@ -30,8 +30,8 @@ class Flow:
             if effects.aliases or effects.writes:
                 inputs = tensor_inputs(node)
                 self._views.union(node, *(inputs[position] for position in effects.aliases))
-                written += [inputs[position] for position in effects.writes]
-        self._written = set(map(self.memory_of, written))
+                written += [(inputs[position], node) for position in effects.writes]
+        self._last_writers = {self.memory_of(each): writer for each, writer in written}
         self._overwritten = {
             self.memory_of(each)
             for node in graph.nodes
@@ -54,7 +54,12 @@ class Flow:
 
     def is_written(self, node: fx.Node) -> bool:
         """Whether anything writes in place to memory that the node may share."""
-        return self.memory_of(node) in self._written
+        return self.memory_of(node) in self._last_writers
+
+    def changes_after(self, node: fx.Node, reader: fx.Node) -> bool:
+        """Whether a node after the reader, or the next microbatch, may write to its memory."""
+        writer = self._last_writers.get(self.memory_of(node))
+        return (writer is not None and writer > reader) or self.may_be_overwritten(node)
 
     @functools.cached_property
     def rematerialised(self) -> set[fx.Node]:
