@@ -141,15 +141,20 @@ class Held:
         )
 
     def _start_gradient(self) -> None:
-        """Leaves the earlier steps' gradient on one of the ranks that will be summed, so it counts once."""
+        """The ranks that will be summed each start with a share of their gradient so far.
+
+        So it counts once, and one that the loop has made from each replica's own batch is averaged.
+        """
         if self.is_offloaded:  # The earlier steps' gradient stays on the host.
             self.produced, self.working.grad = False, None
             return
         old, self.public.grad = self.public.grad, None
         kept, copies = None if old is None else local_part(old), self.layout.copies
         self.earlier = kept if self.layout.shared else None
-        if self.layout.shared or (copies is not None and copies.rank()):
+        if self.layout.shared:
             kept = None
+        elif kept is not None and copies is not None:
+            kept = kept / copies.size()
         self.produced = kept is not None
         if self.layout.split is None:
             self.working.grad = kept
