@@ -14,9 +14,8 @@ from stagecut.compiler.private.modules import (
     load_own_tensors,
     no_missing_keys,
     non_persistent_of,
-    parameters_of,
 )
-from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.python_state.authors import home_of
 from stagecut.runtime.sharding.shard import local_part
 
 #: Their code only converts older files.
@@ -30,7 +29,7 @@ def run_load_code(model: nn.Module) -> None:
         _warn(f"{type(model).__name__}.load_state_dict does not run")
     for path, module in model.named_modules():
         if any(map(_is_users, [load_own_tensors(module), *load_hooks(module)[0]])):
-            with _warning_of_failure(path), _own_tensors_kept(module):
+            with _warning_of_failure(path), _loaded_tensors_kept(module):
                 prefix = f"{path}." * bool(path)
                 tensors = dict([*module.named_parameters(path), *module.named_buffers(path)])
                 state = {name: each.detach() for name, each in tensors.items()}
@@ -42,17 +41,24 @@ def run_load_code(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _own_tensors_kept(module: nn.Module) -> Iterator[None]:
+def _loaded_tensors_kept(module: nn.Module) -> Iterator[None]:
     """The code may convert them, but a checkpoint has them as the model computes with them."""
     buffers = {
-        name: each for name, each in buffers_of(module).items() if name not in non_persistent_of(module)
+        part: {name: each for name, each in buffers_of(part).items() if name not in non_persistent_of(part)}
+        for part in module.modules()
     }
-    tensors = (each for each in (*parameters_of(module).values(), *buffers.values()) if each is not None)
-    before = [(each, local_part(each).clone()) for each in tensors if not each.is_meta]
+    tensors = [*module.parameters(), *(each for own in buffers.values() for each in own.values())]
+    # The device may have no room for a second model.
+    before = [
+        (each, local_part(each).to("cpu", copy=True))
+        for each in tensors
+        if each is not None and not each.is_meta
+    ]
     try:
         yield
     finally:
-        buffers_of(module).update(buffers)
+        for part, own in buffers.items():
+            buffers_of(part).update(own)
         for tensor, values in before:
             local_part(tensor).copy_(values)
 
@@ -74,4 +80,4 @@ def _warn(what: str) -> None:
 
 
 def _is_users(code: Any) -> bool:
-    return package_of(getattr(getattr(code, "func", code), "__module__", None)) not in _LIBRARIES
+    return home_of(code) not in _LIBRARIES

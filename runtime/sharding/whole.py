@@ -109,7 +109,8 @@ def full_state_dict(
         id(model.get_parameter(n)): whole
         for n, whole in _assemble(model, placement, parts, shards, mesh).items()
     }
-    state = model.state_dict(keep_vars=True)
+    with torch.no_grad():
+        state = model.state_dict(keep_vars=True)
     # By name, since `forward` may have made two of them one tensor on its own rank.
     for path, module in model.named_modules():
         for key, buffer in buffers_of(module).items():

@@ -52,16 +52,25 @@ def test_it_runs_after_a_load(ranks, tmp_path, options):
     ranks.run(2, resumes, tmp_path, options)
 
 
-def test_code_that_converts_weights_leaves_the_loaded_ones_as_they_are(tmp_path):
-    def transpose(module, state, prefix, *_):
-        state[f"{prefix}weight"] = state[f"{prefix}weight"].T.clone()
+@pytest.mark.parametrize("owner", ["head", ""])
+def test_code_that_converts_weights_leaves_the_loaded_ones_as_they_are(tmp_path, owner):
+    def convert(module, state, *_):
+        state["head.weight"] = state["head.weight"].T.clone()
+        for each in state.values():
+            each.mul_(2)
 
     case, pipe = pipeline()
-    case.model.head.register_load_state_dict_pre_hook(transpose)
-    before = case.model.head.weight.detach().clone()
+    case.model.get_submodule(owner).register_load_state_dict_pre_hook(convert)
+    before = pipe.full_state_dict()
     pipe.save(tmp_path)
     pipe.load(tmp_path)
-    assert torch.equal(case.model.head.weight, before)
+    torch.testing.assert_close(pipe.full_state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_whole_state_dict_may_have_an_entry_that_is_computed_from_a_weight():
+    case, pipe = pipeline()
+    case.model.head.register_state_dict_post_hook(lambda head, state, *_: state.update(up=head.bias + 1))
+    assert torch.equal(pipe.full_state_dict()["up"], case.model.head.bias + 1)
 
 
 def test_code_that_cannot_run_is_not_passed_over_silently(tmp_path):
