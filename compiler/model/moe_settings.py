@@ -99,7 +99,7 @@ class Stamp:
     """Equal for one tensor until it is written to."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._writes = tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
+        self.tensor, self._writes = tensor.detach(), version_of(tensor)
         self.identity = id(tensor)
 
     def __eq__(self, other: object) -> bool:

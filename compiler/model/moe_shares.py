@@ -15,6 +15,7 @@ from torch import fx
 from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
+from stagecut.compiler.torch_calls import has_tag
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _CASTS = {"to", "type_as", "float", "bfloat16", "half", "contiguous", "clone"}
@@ -85,7 +86,7 @@ def _is_row_wise(node: fx.Node, rows: set[fx.Node], count: int, size: int) -> bo
             and all(shape[1] == 1 for shape in stacks[:-1])
         )
     biases = all(by_expert and shape[:-1] == (count, 1) for shape in stacks)
-    return biases and _is_pointwise(name)
+    return biases and (name in _POINTWISE or has_tag(name, torch.Tag.pointwise))
 
 
 def _has_only_slices(node: fx.Node) -> bool:
@@ -94,12 +95,6 @@ def _has_only_slices(node: fx.Node) -> bool:
     return not any(
         isinstance(each, list | fx.Node) for each in (index if isinstance(index, tuple) else (index,))
     )
-
-
-def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return name in _POINTWISE or any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def _name(node: fx.Node) -> str:

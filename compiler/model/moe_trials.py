@@ -18,6 +18,7 @@ from stagecut.compiler.model.moe_settings import TORCH_TABLES, Stamp, entries, j
 from stagecut.compiler.private.dispatch import TorchDispatchMode
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.rng import forked_rng
 from stagecut.compiler.structure import tensors_in
 
 T = TypeVar("T")
@@ -287,13 +288,6 @@ def tried(
 
 @contextlib.contextmanager
 def _without_trace(device: torch.device) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.random.fork_rng(devices=[device] * (device.type == "cuda")))
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with forked_rng(device, seed=0), on_device, warnings.catch_warnings(action="ignore"):
         yield

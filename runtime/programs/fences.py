@@ -16,9 +16,9 @@ from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import run_backward
 from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.torch_calls import is_users_call, use_of, users_line
 from stagecut.runtime.sharding.valueless import SIZES, WITHOUT_VALUES, Released
 from stagecut.runtime.sharding.weight_classes import add_class
-from stagecut.runtime.torch_calls import is_users_call, use_of, users_line
 
 _FENCE = "_stagecut_fence"
 #: These would come at another time than in the plain model, even if this rank has the weight.

@@ -17,7 +17,7 @@ from stagecut.compiler.lowering.script import BackwardCode, Script
 from stagecut.compiler.model.axes import CONTEXT, Axis
 from stagecut.compiler.model.layouts import ParameterLayout
 from stagecut.compiler.private.tensors import gradient_hooks
-from stagecut.compiler.python_state.authors import package_of
+from stagecut.compiler.python_state.authors import home_of
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.names import acts, returns_something
 from stagecut.compiler.python_state.output import HeldOutput
@@ -28,6 +28,10 @@ _SCALES = (1e-6, 1.0, 1e4)
 _Hook = Callable[[Tensor], Tensor]
 
 
+class _Declined(Exception):
+    """A hook may refuse a gradient of that size, or have a tensor of the slice's shape and so know of it."""
+
+
 def refuse_if_partial(
     name: str, weight: Tensor, layout: ParameterLayout, axes: Iterable[Axis], script: Script
 ) -> None:
@@ -36,39 +40,33 @@ def refuse_if_partial(
     dims = [each.dim for each in layout.shardings]
     for hook in (gradient_hooks(weight) or {}).values() if is_term or dims or layout.is_expert else ():
         code = Reach.of_backward([BackwardCode(hook)], script).functions
-        is_torchs = package_of(getattr(getattr(hook, "func", hook), "__module__", None) or "torch") == "torch"
+        is_torchs = home_of(hook) == "torch"
         if not (any(returns_something(each) or acts(each) for each in code) if code else is_torchs):
             continue
         where = f"{code[0].co_filename}:{code[0].co_firstlineno}" if code else repr(hook)
-        tried, samples = _without_trace(hook, script), _samples(weight)
-        if (is_term or layout.is_expert) and not all(_holds(_is_linear, tried, each) for each in samples()):
+        tried = _without_trace(hook, script)
+        if (is_term or layout.is_expert) and not _holds(_is_linear, tried, weight):
             part = "gets that of all replicas at once" if layout.is_expert else "has only a term of it"
             _refuse(f"A hook on {name} ({where}) is not linear in its gradient, and this rank {part}.")
-        if not all(_holds(_is_local, tried, each, dim) for dim in dims for each in samples()):
+        if not all(_holds(_is_local, tried, weight, dim) for dim in dims):
             _refuse(
                 f"A hook on {name} ({where}) indexes or reduces its gradient, and this rank has only a slice."
             )
 
 
-def _holds(test: Callable[..., bool], *args: Any) -> bool:
-    """A hook may refuse a gradient of that size, or have a tensor of the slice's shape and so know of it."""
-    try:
-        return test(*args)
-    except Exception:
-        return True
+def _holds(test: Callable[..., bool], hook: _Hook, weight: Tensor, *args: Any) -> bool:
+    """For made-up gradients of each size."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
+    for scale in _SCALES:
+        with contextlib.suppress(_Declined):
+            if not test(hook, values * scale, *args):
+                return False
+    return True
 
 
 def _refuse(cause: str) -> None:
     raise StagecutError(f"{cause} Do that to `.grad` after train_step, or use pipe.clip_grad_norm_.")
-
-
-def _samples(weight: Tensor) -> Callable[[], Iterable[Tensor]]:
-    def made() -> Iterable[Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        values = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
-        return (values * scale for scale in _SCALES)
-
-    return made
 
 
 def _without_trace(hook: Any, script: Script) -> _Hook:
@@ -78,12 +76,21 @@ def _without_trace(hook: Any, script: Script) -> _Hook:
             journal.watch(hook, "root")
             try:
                 with writes_undone():
-                    result = hook(given := gradient.clone())
+                    return _result(hook, gradient.clone())
             finally:
                 journal.undo()
-        return given if result is None else result
 
     return tried
+
+
+def _result(hook: Any, gradient: Tensor) -> Tensor:
+    try:
+        result = hook(gradient)
+    except Exception as error:
+        raise _Declined from error
+    if result is not None and result.shape != gradient.shape:
+        raise _Declined
+    return gradient if result is None else result
 
 
 def _is_linear(hook: _Hook, gradient: Tensor) -> bool:

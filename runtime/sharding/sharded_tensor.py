@@ -24,6 +24,7 @@ from stagecut.compiler.private.tensors import (
     tree_map_only,
 )
 from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.torch_calls import has_tag, is_in_place, use_of, users_line
 from stagecut.runtime.sharding.gathered_calls import (
     VIEW,
     View,
@@ -37,7 +38,6 @@ from stagecut.runtime.sharding.gathered_calls import (
 )
 from stagecut.runtime.sharding.valueless import WITHOUT_VALUES
 from stagecut.runtime.sharding.weight_classes import add_class
-from stagecut.runtime.torch_calls import has_tag, is_in_place, use_of, users_line
 
 #: In the plain model these give views.
 _VIEWS = frozenset({
@@ -150,18 +150,11 @@ def _call(use: str, func: Any, args: Any, kwargs: Any) -> Any:
         return _read(use, func, args, kwargs)
     if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         return func(*args, **kwargs)
-    if args and isinstance(args[0], DTensor):
-        if use in _VIEWS or (use == "__getitem__" and _gives_a_view(args[1])):
-            return _viewed(args[0], lambda each: func(each, *args[1:], **kwargs))
-        if is_in_place(use):
-            return _write(use, func, args, kwargs)
-    if is_in_place(use) and not args:
-        # The functions of `nn.init` pass it by its name, and need no `no_grad`.
-        with torch.no_grad():
-            return _write(use, func, (kwargs.pop(next(iter(kwargs))),), kwargs)
     if is_in_place(use):
-        args, kwargs = tree_map_only(DTensor, whole_of, (args, kwargs))
-        return func(*args, **kwargs)
+        return _write(use, func, args, kwargs)
+    is_view = use in _VIEWS or (use == "__getitem__" and _gives_a_view(args[1]))
+    if is_view and args and isinstance(args[0], DTensor):
+        return _viewed(args[0], lambda each: func(each, *args[1:], **kwargs))
     written = args[:1] if kwargs.get("inplace") else tensors_in(kwargs["out"]) if "out" in kwargs else ()
     # DTensor may leave a tensor that it writes to with other rows than it had.
     is_safe = not written or (_is_elementwise(use) and all(_is_alike(each, args) for each in written))
@@ -200,6 +193,13 @@ def _on_shards(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _write(use: str, func: Any, args: Any, kwargs: Any) -> Any:
+    if not args:
+        # The functions of `nn.init` pass it by its name, and need no `no_grad`.
+        with torch.no_grad():
+            return _write(use, func, (kwargs.pop(next(iter(kwargs))),), kwargs)
+    if not isinstance(args[0], DTensor):
+        args, kwargs = tree_map_only(DTensor, whole_of, (args, kwargs))
+        return func(*args, **kwargs)
     if args[0].requires_grad and torch.is_grad_enabled():
         if view_of(args[0]).base.is_leaf:
             raise StagecutError(f"{use} writes to a weight that trains ({users_line()}). Use no_grad.")

@@ -12,7 +12,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import VERSION, tree_map_only
 from stagecut.compiler.structure import tensors_in
-from stagecut.runtime.torch_calls import has_tag, is_in_place, use_of, users_line
+from stagecut.compiler.torch_calls import has_tag, is_in_place, use_of, users_line
 
 #: Tags with a weight's name, and with the device that it would have on this rank.
 NAME, DEVICE = "_stagecut_name", "_stagecut_device"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from stagecut.compiler.torch_calls import is_in_place
 from stagecut.runtime.sharding.regions import Region
-from stagecut.runtime.torch_calls import is_in_place
 
 Reader = Callable[[Region, torch.Tensor], None]
 Conversion = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
