@@ -80,10 +80,8 @@ class _Roundings:
 
     def search(self, graph: fx.Graph) -> None:
         """A library that is vouched for says itself what needs fp32."""
-        authors, homes = (
-            self._skeleton.authors,
-            [each.kind.__module__ for each in self._skeleton.entries.values()],
-        )
+        authors = self._skeleton.authors
+        homes = [each.kind.__module__ for each in self._skeleton.entries.values()]
         if not authors.is_vouched(homes[0]) or any(map(authors.is_own, homes)):
             self._walk(graph, None, lambda path: path)
 

@@ -25,6 +25,7 @@ from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.checkpoints import Checkpoints
 from stagecut.compiler.lowering.communication import COUNTS_RANKS, note_communication, note_count_of_ranks
 from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.full_precision import entering_autocast, leaving_autocast
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
 from stagecut.compiler.lowering.script import Line
@@ -78,8 +79,8 @@ class FunctionWatcher:
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             ENTER_NO_GRAD: self._no_grad,
-            torch.autocast.__enter__.__code__: self._autocast,
-            torch.autocast.__exit__.__code__: self._end_of_autocast,
+            torch.autocast.__enter__.__code__: lambda _: entering_autocast(self.trace),
+            torch.autocast.__exit__.__code__: lambda _: leaving_autocast(self.trace),
             torch.nn.Parameter.__new__.__code__: self._new_parameter,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_WRITERS, self._writer),
@@ -271,16 +272,6 @@ class FunctionWatcher:
                     trace.bind(tensor, trace.emit("call_method", "detach", (node,), {}, details))
 
         return detach_the_rest
-
-    def _autocast(self, frame: FrameType) -> Callable[[Any], None]:
-        """Code that switches it off asks for fp32."""
-        trace = self.trace
-        is_users = trace.scribe.script.authors.is_own(trace.frame.origin.module_class.__module__)
-        device_type = trace.fake_model.device.type
-        return lambda _: trace.asks_for_fp32.append(is_users and not torch.is_autocast_enabled(device_type))
-
-    def _end_of_autocast(self, frame: FrameType) -> None:
-        del self.trace.asks_for_fp32[-1:]
 
     def _no_grad(self, frame: FrameType) -> Callable[[Any], None] | None:
         """A reentrant checkpoint turns gradients off only until it recomputes; record them as on."""

@@ -20,6 +20,7 @@ from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
+from stagecut.compiler.lowering.full_precision import note_use_in_fp32
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
@@ -220,8 +221,7 @@ class OperationRecorder(TorchFunctionMode):
         of_owner = None if owner is None else trace.expression(owner)
         if trace.fake_model.in_bf16 and not trace.context().autocast:
             args, kwargs = with_one_dtype(name, inputs, layout) or (args, kwargs)
-            if any(trace.asks_for_fp32[-1:]) and name not in _SAME_IN_A_DUMMY:
-                trace.scribe.lessons.exact.update(each.name for each in line.inputs if each.name)
+            note_use_in_fp32(trace, name, inputs)
         trace.observer.take()
         try:
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)

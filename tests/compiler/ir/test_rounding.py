@@ -84,6 +84,14 @@ def layer_with_autocast_off():
     return model
 
 
+def product_of_activations_with_autocast_off():
+    def block(self, x, result):
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(result.to(x.dtype), self.linear.weight.T)
+
+    return net(block=block, run=lambda self, x: Stack.run(self, x.to(self.head.weight.dtype)))
+
+
 def layer_that_forward_converts():
     def run(self, x):
         return Stack.run(self, x) * self.router.float()(x.float()).sigmoid().to(x.dtype)
@@ -140,6 +148,7 @@ def in_bf16(model):
         indices_in_floats,
         raw_data_with_an_offset,
         layer_with_autocast_off,
+        product_of_activations_with_autocast_off,
         layer_that_forward_converts,
         masked_linear,
         attention_with_an_fp32_table,
