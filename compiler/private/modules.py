@@ -12,6 +12,12 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 HOOK_TABLES = (FORWARD_HOOKS, FORWARD_PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+#: Which of those hooks get keywords, and which also run after an error.
+HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 #: A function under this key takes over each call of the module, before its hooks.
 CALL = "_compiled_call_impl"
 #: One under this key takes over `to`, `float` and the like, and gets the function that converts a tensor.

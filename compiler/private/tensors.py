@@ -1,6 +1,7 @@
 """What torch keeps about a tensor and its autograd nodes, and kernels over lists of tensors."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -136,3 +137,8 @@ def run_backward(roots: Any, grad_tensors: Any, **options: Any) -> None:
     torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(grad_tensors), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Within a backward pass. The function runs as that ends, before `backward` returns."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -69,3 +69,11 @@ def edit_distributed_tensors():
 
 def test_a_distributed_tensor_can_be_given_another_part(ranks):
     assert ranks.run(2, edit_distributed_tensors) == [([3, 3, 3, 3], torch.float32)] * 2
+
+
+def test_a_function_runs_as_the_backward_pass_ends():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    doubled = leaf * 2
+    doubled.register_hook(lambda _: tensors.after_backward(lambda: seen.append(leaf.grad.item())))
+    doubled.backward()
+    assert seen == [2]
