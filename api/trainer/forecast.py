@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
+from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.step.call import Gradient
 
 #: Two numbers this close differ by fp32 rounding.
@@ -34,6 +36,9 @@ class Forecast:
             expected.append(values[0] if values else None)
         return expected
 
+    def give_up(self) -> None:
+        self._has_failed = True
+
     def learn(self, gradients: Sequence[Gradient], divisors: Sequence[float]) -> None:
         if self._has_failed:
             return
@@ -54,13 +59,17 @@ def is_close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=_TOLERANCE)
 
 
-def shortfall(gradient: Gradient, expected: float | None) -> Gradient:
-    """What must still be sent back after `expected` was. A backward pass is linear in it."""
-    if expected is None:
-        return gradient
-    if gradient is None:
-        return -expected
-    return None if is_close(_number(gradient), expected) else gradient - expected
+def came_true(expected: Sequence[float | None], gradients: Sequence[Gradient]) -> bool:
+    return all(
+        sent is each if sent is None or each is None else is_close(_number(each), sent)
+        for sent, each in zip_longest(expected, gradients)
+    )
+
+
+def may_run_early(variant: Variant) -> bool:
+    """Whether nobody can tell when, or how often, its backward pass runs."""
+    backward = (reach for party, reach in variant.check.parties.reaches.items() if party.is_backward)
+    return not (variant.check.script.trained_tensors or any(each.has_code for each in backward))
 
 
 def _number(gradient: torch.Tensor | float) -> float:

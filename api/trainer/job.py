@@ -1,5 +1,6 @@
 """Builds a trainer's pipelines, and stands in for accelerate where it would wrap the model."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from stagecut.pipeline import Pipeline
 from stagecut.runtime.batches import checksum, digest
 from stagecut.runtime.checkpoint.randomness import capture_generators, restore_generators
 from stagecut.trainer import private
-from stagecut.trainer.model_calls import ModelCalls, kept_modes
+from stagecut.trainer.model_calls import ModelCalls
 from stagecut.trainer.replicas import ReplicaAccelerator, Replicas
 
 
@@ -116,8 +117,10 @@ class Job:
             program = self._compile(model, {"labels": example["input_ids"]} | example | keywords)
         elif model is not self.model:
             program = self._compile(model, self._example)
-        with kept_modes(model):
-            pipe = Pipeline(program, device=args.device, timeout=args.ddp_timeout)
+        modes = {module: module.training for module in model.modules()}
+        pipe = Pipeline(program, device=args.device, timeout=args.ddp_timeout)
+        for module, training in modes.items():
+            module.training = training
         if (pipe.data_size, pipe.data_rank) != (self.replicas.count, self.replicas.index):
             raise StagecutError(
                 f"The passes gave {self.replicas.count} replica(s) at first, and now {pipe.data_size}. Give "
@@ -191,9 +194,7 @@ class PipelineAccelerator(ReplicaAccelerator):
         super().wait_for_everyone()
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        self.job.calls.refuse_direct_reads(loss)
-        super().backward(loss, **kwargs)
-        self.job.calls.finish_backward()
+        self.job.calls.backward(loss, functools.partial(super().backward, loss, **kwargs))
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         calls = self.job.calls
@@ -201,7 +202,7 @@ class PipelineAccelerator(ReplicaAccelerator):
             id(each) for each in self.job.model.parameters() if each.requires_grad
         }:
             raise StagecutError("Only the whole model's gradients can be clipped. Pass model.parameters().")
-        # A subclass may have called `loss.backward()` itself.
+        # A forecast may have added gradients that no backward pass has asked for.
         calls.finish_backward()
         return calls.pipe.clip_grad_norm_(max_norm, norm_type)
 

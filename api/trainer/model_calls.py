@@ -2,7 +2,7 @@
 
 Every rank gets the whole output and computes the whole loss. The backward pass of the loss stops at the
 output. Then the pipeline runs the microbatches again, forward and backward, with the gradients that arrived
-there. If those could be foreseen, the first run has done that already.
+there. If those could be foreseen, the first run has done that already, and a wrong forecast is taken back.
 """
 
 import contextlib
@@ -21,12 +21,17 @@ from stagecut.adapter.weights import outermost_pretrained
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.objective import Objective
 from stagecut.compiler.model.overrides import set_forward
-from stagecut.compiler.structure import unflatten
+from stagecut.compiler.private.tensors import after_backward
+from stagecut.compiler.structure import map_tensors, unflatten
 from stagecut.pipeline import Pipeline
 from stagecut.runtime.batches import digest
 from stagecut.runtime.programs.variants import Variant
-from stagecut.runtime.step.call import Call, Gradient
-from stagecut.trainer.forecast import Forecast, shortfall
+from stagecut.runtime.step.call import Call, Gradient, Observer
+from stagecut.trainer.added_gradients import AddedGradients
+from stagecut.trainer.forecast import Forecast, came_true, may_run_early
+from stagecut.trainer.kept_values import KeptValues, refuse_direct_reads
+from stagecut.trainer.model_state import ModelState
+from stagecut.trainer.results import with_backward
 from stagecut.trainer.rows import Rows
 
 #: How many elements of a result are compared between the two runs.
@@ -40,31 +45,19 @@ class _Record:
     rows: Rows
     with_loss: bool
     seed: int
-    modes: dict[nn.Module, bool]
     #: The dtype of the caller's autocast, if it had one.
     autocast: torch.dtype | None
     number: int
+    state: ModelState | None = None
     #: The gradients that the first run sent back, and those that the loss has.
     expected: list[float | None] | None = None
     gradients: list[Gradient] = field(default_factory=list)
-    lesson: Callable[[Sequence[Gradient]], None] | None = None
+    forecast: Forecast | None = None
+    #: The weights whose `.grad` the caller has changed since the call.
+    edited: set[int] = field(default_factory=set)
+    #: Those whose `.grad` is the forecast's alone.
+    absent: set[int] = field(default_factory=set)
     samples: list[torch.Tensor] = field(default_factory=list)
-
-
-class _Results(torch.autograd.Function):
-    """Joins tensors from the pipeline to the caller's autograd graph."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, results: Any, trained: Any, receive: Any) -> Any:
-        ctx.receive = receive
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(each for each, has in zip(results, trained, strict=True) if not has))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        ctx.receive(gradients)
-        return None, None, None, None
 
 
 class ModelCalls:
@@ -82,6 +75,9 @@ class ModelCalls:
         self._training: tuple[Sequence[float], Iterator[int]] | None = None
         self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
         self._pending: set[_Record] = set()
+        self._is_in_backward = False
+        self._weights = list(pipe.parameters())
+        self._gradients, self._kept = AddedGradients(self._weights), KeptValues(pipe._mesh)
         #: Whether a pass changes the model after each backward pass, so that no call can be repeated then.
         self._moves_on = bool(pipe._engine.after_steps)
         set_forward(model, functools.partial(self._forward, model.forward))
@@ -107,11 +103,16 @@ class ModelCalls:
         """Goes around a loss and its backward pass. `divisors` are what the loss may be divided by."""
         self._training = divisors, itertools.count()
         try:
-            yield
+            with self.explained():
+                yield
             self.finish_backward()
         finally:
             self._training = None
             self._pending.clear()
+
+    def explained(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around a loss."""
+        return self._kept.explained()
 
     def _casting(self, autocast: torch.dtype | None) -> torch.autocast:
         return torch.autocast(self.pipe.device.type, autocast, enabled=autocast is not None)
@@ -140,17 +141,29 @@ class ModelCalls:
         if self.pipe._is_busy:
             return inner(*args, **kwargs)
         record = self._record(args, kwargs)
-        if torch.is_grad_enabled() and self._training:
-            self._foresee(record, (record.with_loss, len(args), *kwargs))
-        variants, parts = self._run(record, record.expected, share=True)
+        self._note_edited_gradients()
+        if torch.is_grad_enabled():
+            record.state = ModelState(self._weights)
+            if self._training:
+                self._foresee(record, (record.with_loss, len(args), *kwargs))
+        variants, parts = self._run(record, record.expected, record.state or Observer(), share=True)
+        if record.state:
+            self._kept.note(variants, changes := record.state.changes())
+            record.state.note_end(changes)
+        if record.forecast and not all(map(may_run_early, variants)):
+            record.forecast.give_up()
+        if self._pending:
+            self._gradients.note()
         results = record.rows.join(variants, parts)
         if self._in_bf16:
             results = [each.float() if each.dtype == torch.bfloat16 else each for each in results]
         trained = [spec.requires_grad for spec in variants[0].result_specs]
         if torch.is_grad_enabled() and any(trained):
             record.samples, record.gradients = _samples(parts), [None] * len(results)
-            anchor = torch.zeros((), device=self.pipe.device, requires_grad=True)
-            results = _Results.apply(anchor, results, trained, functools.partial(self._receive, record))
+            if self.pipe.device.type == "cpu":
+                # They are views of the caller's tensors, which it may refill.
+                record.rows.microbatches = map_tensors(torch.clone, record.rows.microbatches)
+            results = with_backward(results, trained, functools.partial(self._receive, record))
         return {"loss": results[0]} if record.with_loss else unflatten(variants[0].output_layout, results)
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Record:
@@ -165,32 +178,34 @@ class ModelCalls:
             self._draws = self._step(), itertools.count()
         # An evaluation must not shift the draws of the step after it.
         seed = digest((self._step(), next(self._draws[1]) if self._model.training else -1))
-        modes = _modes_of(self._model)
-        return _Record(rows, self._wants_loss, seed, modes, self._autocast(), next(self._numbers))
+        return _Record(rows, self._wants_loss, seed, self._autocast(), next(self._numbers))
 
     def _foresee(self, record: _Record, kind: Hashable) -> None:
         assert self._training
         divisors, counter = self._training
-        forecast = self._forecasts[next(counter), kind]
-        record.lesson = functools.partial(forecast.learn, divisors=divisors)
+        forecast = record.forecast = self._forecasts[next(counter), kind]
         expected = None if self._moves_on else forecast.expect(divisors)
         if all(self.pipe.gather(expected is not None)):
-            record.expected = expected
+            record.expected, record.absent = expected, self._gradients.absent()
         self._pending.add(record)
 
     def _run(
-        self, record: _Record, gradients: Sequence[Gradient] | None, share: bool
+        self, record: _Record, gradients: Sequence[Gradient] | None, observer: Observer, share: bool
     ) -> tuple[list[Variant], list[list[torch.Tensor]]]:
         split = None
         if gradients is not None:
+            for other in self._pending - {record}:
+                other.absent.clear()
             # The pipeline sums over replicas, where data parallelism takes the mean.
             scaled = [None if each is None else each / self.pipe.data_size for each in gradients]
             split = functools.partial(record.rows.gradients, scaled)
         with self._casting(record.autocast):
             found = self.pipe._call(
-                Call(record.rows.microbatches, record.with_loss, record.seed, split), share
+                Call(record.rows.microbatches, record.with_loss, record.seed, observer, split), share
             )
-        return [variant for variant, _ in found], [results for _, results in found]
+        variants = [variant for variant, _ in found]
+        self._kept.follow(variants)
+        return variants, [results for _, results in found]
 
     def _receive(self, record: _Record, gradients: Sequence[torch.Tensor | None]) -> None:
         record.gradients = [
@@ -198,31 +213,68 @@ class ModelCalls:
             for old, new in zip(record.gradients, gradients, strict=True)
         ]
         self._pending.add(record)
+        if not self._is_in_backward:
+            # The caller of `loss.backward()` may go on to read or to zero the gradients.
+            after_backward(self.finish_backward)
+
+    def backward(self, loss: torch.Tensor, run: Callable[[], None]) -> None:
+        """Collective. `run` is the loss's own backward pass."""
+        refuse_direct_reads(loss, self._model)
+        self._is_in_backward = True
+        try:
+            run()
+        finally:
+            self._is_in_backward = False
+        self.finish_backward()
 
     def finish_backward(self) -> None:
         """Collective. Sends the gradients that have reached the calls' results through the pipeline."""
-        records, self._pending = sorted(self._pending, key=lambda each: each.number), set()
+        # As autograd does, it begins with the last call.
+        records = sorted(self._pending, key=lambda each: -each.number)
         if self._moves_on and len(records) > 1:
             raise StagecutError(
                 "The loss calls the model several times, and a pass such as ExpertLoad(bias_rate=) would "
                 "change it between their backward passes. Stack the inputs into one call."
             )
+        self._note_edited_gradients()
         for record in records:
-            gradients, expected = record.gradients, record.expected or []
-            if record.lesson:
-                record.lesson(gradients)
-            record.gradients, record.expected, record.lesson = [None] * len(gradients), None, None
-            padded = itertools.chain(expected, itertools.repeat(None))
-            missing = [shortfall(each, sent) for each, sent in zip(gradients, padded, strict=False)]
-            if any(self.pipe.gather(any(each is not None for each in missing))):
-                self._run_again(record, missing, is_correction=bool(expected))
+            self._pending.remove(record)
+            self._finish(record)
 
-    def _run_again(self, record: _Record, gradients: list[Gradient], is_correction: bool) -> None:
-        with kept_modes(self._model), torch.enable_grad():
-            _set_modes(record.modes)
-            _, parts = self._run(record, gradients, share=False)
+    def _note_edited_gradients(self) -> None:
+        """Between runs. A forecast for one of these calls adds its gradients before such edits, not after."""
+        if foreseen := [each for each in self._pending if each.forecast]:
+            edited = self._gradients.edited()
+            for record in foreseen:
+                record.edited |= edited
+
+    def _finish(self, record: _Record) -> None:
+        assert record.state
+        gradients, expected, forecast = record.gradients, record.expected, record.forecast
+        record.gradients, record.expected, record.forecast = [None] * len(gradients), None, None
+        is_early = bool(forecast and (record.edited or record.state.weights.has_frozen_more))
+        is_wrong = expected is not None and (is_early or not came_true(expected, gradients))
+        has_any = any(each is not None for each in gradients)
+        verdicts = self.pipe.gather((is_early, is_wrong, has_any, self._kept.size_of(gradients)))
+        early, wrong, wanted, sizes = zip(*verdicts, strict=True)
+        self._kept.require_same(sizes)
+        if forecast and self._training:
+            forecast.learn(gradients, self._training[0])
+            if any(early):
+                forecast.give_up()
+        if expected is not None and any(wrong):
+            with self._gradients.subtracting(record.edited, record.absent):
+                self._run_again(record, expected, is_forecast=True)
+        if any(wanted) and (expected is None or any(wrong)):
+            self._run_again(record, gradients, is_forecast=False)
+
+    def _run_again(self, record: _Record, gradients: Sequence[Gradient], is_forecast: bool) -> None:
+        assert record.state
+        with record.state.again(is_forecast) as observer, torch.enable_grad():
+            variants, parts = self._run(record, gradients, observer, share=False)
+            self._kept.note(variants, record.state.changes())
         samples = _samples(parts)
-        is_spoilt = is_correction and not all(each.isfinite().all() for each in samples)
+        is_spoilt = is_forecast and not all(each.isfinite().all() for each in samples)
         differs = bool(samples) and any(map(_differs, record.samples, samples))
         verdicts = self.pipe.gather((is_spoilt, differs))
         if any(spoilt for spoilt, _ in verdicts):
@@ -233,23 +285,9 @@ class ModelCalls:
         if any(changed for _, changed in verdicts):
             raise StagecutError(
                 "The model gave another output when its call was repeated for the backward pass. Leave its "
-                "weights, adapters and attributes as they are between a call with gradients and the backward "
-                "pass, and draw random numbers with torch's default generator."
+                "weights, its large buffers and its config as they are between a call with gradients and the "
+                "backward pass."
             )
-
-    def refuse_direct_reads(self, loss: torch.Tensor) -> None:
-        """A rank has only some weights, and nothing would sum such a gradient over the replicas."""
-        names = {id(each): name for name, each in self._model.named_parameters()}
-        seen, ahead = set(), [loss.grad_fn]
-        while ahead:
-            if (node := ahead.pop()) is not None and node not in seen:
-                seen.add(node)
-                ahead += [following for following, _ in node.next_functions]
-                if name := names.get(id(getattr(node, "variable", None))):
-                    raise StagecutError(
-                        f"The loss reads {name} outside a call of the model, where a rank may not have it. "
-                        "Compute that term in the model's forward, and return it."
-                    )
 
 
 def _with_device(kind: Any, device: torch.device) -> type:
@@ -262,25 +300,6 @@ def _with_device(kind: Any, device: torch.device) -> type:
     # transformers looks a model up by its class's name and text.
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(kind.__name__, (kind,), names | {"device": property(get)})
-
-
-@contextlib.contextmanager
-def kept_modes(model: nn.Module) -> Iterator[None]:
-    modes = _modes_of(model)
-    try:
-        yield
-    finally:
-        _set_modes(modes)
-
-
-def _modes_of(model: nn.Module) -> dict[nn.Module, bool]:
-    return {module: module.training for module in model.modules()}
-
-
-def _set_modes(modes: dict[nn.Module, bool]) -> None:
-    for module, training in modes.items():
-        if module.training != training:
-            module.training = training
 
 
 def _samples(parts: list[list[torch.Tensor]]) -> list[torch.Tensor]:

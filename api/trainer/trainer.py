@@ -126,9 +126,10 @@ class Trainer(SavingTrainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
         has_labels = self.label_names and all(inputs.get(name) is not None for name in self.label_names)
-        if prediction_loss_only and has_labels:
-            return private.loss_alone(self, model, inputs), None, None
-        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        with self._job.calls.explained():
+            if prediction_loss_only and has_labels:
+                return private.loss_alone(self, model, inputs), None, None
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     def create_optimizer(self, model: Any = None) -> Any:
         return super().create_optimizer(_HeldPart(self.model, self.pipeline))

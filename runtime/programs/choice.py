@@ -12,6 +12,7 @@ from stagecut.compiler.lowering.expressions import guards_hold
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.python_state.contents import Draws
+from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.timeline import Moments, Timeline
 from stagecut.compiler.schedules import Action, Exchange, Kind
 from stagecut.runtime.batches import Microbatch, digest
@@ -50,6 +51,8 @@ class Choice:
         self._failed: Outcome | None = None
         self._to_audit: dict[Check, list[tuple[Outcome, Microbatch]]] = {}
         self._recounts: list[Recount] = []
+        #: Whether what the rehearsals print or send is dropped.
+        self.is_muted = False
 
     def __enter__(self) -> Self:
         return self
@@ -58,11 +61,15 @@ class Choice:
         if error:
             self._undo()
         else:
-            for outcome in self._done:
+            for outcome in () if self.is_muted else self._done:
                 outcome.output.release()
             for each in self._variants.authors.lookaheads.values():
                 each.commit()
             self._variants.recurrence.note_step(self._cause)
+
+    def changes(self) -> list[Change]:
+        """What the rehearsals have changed for good, in order."""
+        return [change for outcome in self._done for change in outcome.changes]
 
     def known(self, microbatches: list[Microbatch]) -> list[Variant] | None:
         """Without lowering."""

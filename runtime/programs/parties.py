@@ -117,6 +117,11 @@ class Parties:
                 return True
         return False
 
+    @functools.cached_property
+    def weights_written_unseen(self) -> set[str]:
+        """Those that a branch which lowering did not take may write to, and leave their version as it is."""
+        return {name for each in self._pieces for name in self._backward.writable_weights(each, True)}
+
     def _note_structure(self) -> None:
         script = self._script
         # Those that the glue calls, and those whose own code is the glue.
@@ -135,6 +140,11 @@ class Parties:
                 )
                 self._callers[id(table)] = callers | ({EARLY} if is_early else set())
                 self._structure.add(id(table))
+
+    @property
+    def reaches(self) -> Mapping[Party, Reach]:
+        """Once a step has begun."""
+        return self._reaches
 
     def can_reach(self, change: Change) -> bool:
         return any(each.watches(change.holder) for each in self._reaches.values())

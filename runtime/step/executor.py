@@ -116,13 +116,12 @@ class Execution:
                     mark_as_received(value)
                 inputs.append(value.clone() if node in piece.overwrites else value)
         self._begin(action)
-        # A forward that has gradients enabled and no backward will be run again.
-        is_trial = torch.is_grad_enabled() and self.goal is not Goal.TRAIN_STEP
         with (
             self.store.forward(piece.index),
             writes_to_received_explained() if flight.received else contextlib.nullcontext(),
             reporting_to(functools.partial(self.metrics.add, run.share)),
-            self._without_effects(run) if is_trial or not run.share else contextlib.nullcontext(),
+            contextlib.nullcontext() if run.share else self._without_effects(run),
+            run.observer.around(action, run.variant),
             contextlib.nullcontext()
             if run.seed is None
             else forked_torch_rng(self.device, run.seed + piece.index),
@@ -172,6 +171,7 @@ class Execution:
             last = not split and self._finish(action.piece)
             stack.enter_context(self.store.backward(action.piece, last, split))
             stack.enter_context(run.variant.in_backward())
+            stack.enter_context(run.observer.around(action, run.variant))
             if action.piece in self._ahead:
                 stack.enter_context(writes_to_saved_explained())
             if torch.is_autocast_enabled(self.device.type):

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from stagecut.runtime.programs.choice import Choice
 from stagecut.runtime.programs.lasting_tensors import WrittenTensors, tensors_of
 from stagecut.runtime.programs.variants import Variant, Variants
 from stagecut.runtime.sharding.store import ParameterStore
-from stagecut.runtime.step.call import Call, Gradient
+from stagecut.runtime.step.call import Call, Gradient, Observer
 from stagecut.runtime.step.collective_order import Orders, require_same_order
 from stagecut.runtime.step.item_counts import Stated, share_out, stated_in, with_count_as_input
 from stagecut.runtime.step.routes import Route, Routes
@@ -53,9 +53,10 @@ class MicrobatchRun:
     tensors: list[torch.Tensor]
     #: Its share of the step's loss. A filler has none: it only keeps this replica in step with the others.
     share: float
-    #: Under a `Call`: the gradients of its results, and the seed of its draws.
+    #: Under a `Call`: the gradients of its results, the seed of its draws, and who follows it.
     gradients: Sequence[Gradient] | None = None
     seed: int | None = None
+    observer: Observer = field(default_factory=Observer)
 
 
 class _Tally(NamedTuple):
@@ -94,11 +95,14 @@ class StepPlanner:
         with_loss = batch.with_loss if isinstance(batch, Call) else goal is not Goal.FORWARD
         with Choice(self._variants, with_loss) as choice:
             runs = self._prepare(batch, goal, scale, choice)
+            if isinstance(batch, Call):
+                batch.observer.rehearsed([run.variant for run in runs], choice.changes())
+                choice.is_muted = batch.observer.is_repeat
         #: Goes around the step that was prepared last.
         self.audited = choice.audited
         if isinstance(batch, Call):
             for index, gradients in enumerate(batch.gradients_for([run.variant for run in runs])):
-                runs[index].gradients = gradients
+                runs[index].gradients, runs[index].observer = gradients, batch.observer
                 runs[index].seed = digest((batch.seed, self._mesh.data_rank, index))
         return runs
 

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagecut.trainer.forecast import Forecast, shortfall
+from stagecut.trainer.forecast import Forecast, came_true
 
 STEPS = st.lists(st.tuples(st.just(1.0), st.integers(1, 5), st.integers(1, 3)), min_size=1, max_size=8)
 
@@ -15,7 +15,7 @@ def test_a_constant_over_a_divisor_is_never_foreseen_wrongly(steps, place, const
         expected = forecast.expect(divisors)
         assert expected is not None or divisors not in seen
         if expected is not None:
-            assert list(map(shortfall, gradients, expected)) == [None, None]
+            assert came_true(expected, gradients)
         forecast.learn(gradients, divisors)
         seen.add(divisors)
 
@@ -32,6 +32,7 @@ def test_gradients_that_differ_between_elements_or_change_end_the_forecasts():
         assert forecast.expect([1.0]) is None
 
 
-def test_the_shortfall_completes_what_was_sent():
-    assert shortfall(torch.tensor([1.0, 3.0]), 1.0).tolist() == [0.0, 2.0]
-    assert shortfall(None, 2.0) == -2.0
+def test_a_forecast_must_have_every_element_and_no_other_result():
+    assert not came_true([1.0], [torch.tensor([1.0, 3.0])])
+    assert not came_true([2.0], [None])
+    assert not came_true([None], [torch.ones(2)])

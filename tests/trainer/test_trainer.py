@@ -183,7 +183,7 @@ class Changing(transformers.Trainer):
 
 
 def test_a_wrong_forecast_is_made_good(tmp_path):
-    assert alone(tmp_path, Changing)[-5:] == [True, True, True, False, True]
+    assert alone(tmp_path, Changing)[-6:] == [True, True, True, True, False, True]
 
 
 def test_label_smoothing_and_the_best_model(tmp_path):
@@ -269,7 +269,7 @@ def backbone(model, inputs):
 
 def edited(model, inputs):
     logits = model(input_ids=inputs["input_ids"]).logits
-    model.model.norm.variance_epsilon = 1.0
+    model.lm_head.weight.data.mul_(2)
     return logits.square().mean()
 
 
