@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from stagecut.compiler.private.dispatch import no_subclass_torch_function
-from stagecut.compiler.private.tensors import HOOKS_OF, version_of
+from stagecut.compiler.private.tensors import version_of, weight_hooks
 
 
 class WeightState:
@@ -20,10 +19,8 @@ class WeightState:
         self._drops_hooks = False
 
     def _read(self) -> tuple[list[bool], list[int], dict[int, Any]]:
-        """The last has each hook's table, by the hook's number."""
         with no_subclass_torch_function():
-            tables = filter(None, chain.from_iterable(map(HOOKS_OF, self._weights)))
-            hooks = {number: table for table in tables for number in table}
+            hooks = weight_hooks(self._weights)
             return [each.requires_grad for each in self._weights], list(map(version_of, self._weights)), hooks
 
     def note_end(self) -> list[nn.Parameter]:

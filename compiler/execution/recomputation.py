@@ -18,11 +18,13 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import OUTPUTS
 from stagecut.compiler.private.modules import buffers_of, parameters_of
+from stagecut.compiler.private.tensors import weight_hooks
 from stagecut.compiler.python_state.names import catches
 from stagecut.compiler.rng import python_rng_state, set_python_rng_state
 from stagecut.compiler.structure import GIVEN, flatten, unflatten
 
 _ABSENT = object()
+_SET_HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook"})
 #: Where a module keeps a buffer or attribute: the table, and the key in it.
 _Site = tuple[dict[str, Any], str]
 
@@ -61,6 +63,7 @@ def recomputed(
         if kind_of(name) and type(find()) is torch.Tensor and not find().requires_grad:
             outside[name] = find()
     modules = list(model.get_submodule(call.path).modules()) if watches else []
+    may_hook_weights = not _SET_HOOKS.isdisjoint(reach.names)
     # torch ends the second run early with an error, which TorchScript or an `except` would not let through.
     is_scripted = any(each.call.runs_kernels for each in recorded)
     stops_early = not (is_scripted or any(catches(code) for each in recorded for code in each.call.functions))
@@ -94,6 +97,8 @@ def recomputed(
                     stack.callback(setattr, tensor, "data", tensor.data)
                     tensor.data = before.clone()
                 stack.enter_context(_as_before(sites, state, generators))
+                if may_hook_weights:
+                    stack.enter_context(_without_new_hooks(list(model.parameters())))
                 if replay:
                     stack.enter_context(replay.again())
                 return function(*args, **kwargs)
@@ -127,6 +132,18 @@ def _as_before(sites: list[_Site], state: list[Any], generators: Any) -> Iterato
                 stack.callback(setattr, own, "data", own.data)
                 own.data = copy
         yield
+
+
+@contextlib.contextmanager
+def _without_new_hooks(weights: list[nn.Parameter]) -> Iterator[None]:
+    """The first run has set them already."""
+    before = weight_hooks(weights)
+    try:
+        yield
+    finally:
+        for number, table in weight_hooks(weights).items():
+            if number not in before:
+                del table[number]
 
 
 def _restore(sites: list[_Site], values: list[Any], generators: Any) -> None:

@@ -1,7 +1,7 @@
 """What torch keeps about a tensor and its autograd nodes, and kernels over lists of tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,6 +69,12 @@ def post_accumulate_hooks(tensor: Tensor) -> Any:
 
 def set_post_accumulate_hooks(tensor: Tensor, hooks: Any) -> None:
     tensor._post_accumulate_grad_hooks = hooks
+
+
+def weight_hooks(weights: Iterable[Tensor]) -> dict[int, Any]:
+    """The table that has each of their hooks, by the hook's number."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return {number: table for each in weights for table in HOOKS_OF(each) for number in table or ()}
 
 
 def accumulator_hooks(weight: Tensor) -> list[Any]:

@@ -176,6 +176,15 @@ def test_right(build, compiles):
     matches(case, 2, steps=2)
 
 
+def test_a_recomputed_block_hooks_its_weight_once():
+    def block(self, x, result):
+        if not hasattr(self, "is_hooked"):
+            self.is_hooked = bool(self.linear.weight.register_hook(lambda gradient: gradient * 2))
+        return result.sin()
+
+    matches(lambda: Case(net(block=block), passes=[Recompute()]), 1, steps=2)
+
+
 @pytest.mark.parametrize("selective", [False, True])
 @pytest.mark.parametrize(
     "build",
