@@ -15,7 +15,7 @@ from stagecut.compiler.graph.nodes import is_under
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.ir.overrides import is_rewritten
 from stagecut.compiler.ir.pinned import Pinned
-from stagecut.compiler.ir.rounding import lower_with_precision
+from stagecut.compiler.ir.rounding import has_mixed_products, lower_with_precision
 from stagecut.compiler.ir.substitutions import Substitutions
 from stagecut.compiler.lowering.lower import Setting, collector_paused, lower
 from stagecut.compiler.lowering.script import Lessons
@@ -108,6 +108,8 @@ class Compilation:
         self.ir = IR(lowered, setting, target, assumed=self.assumed, substitutions=self._substitutions)
         if kept:
             self.ir.note(f"{len(kept)} weight(s) stay in fp32, as the model needs: {min(kept)} is one.")
+        if has_mixed_products(lowered.graph):
+            self.ir.note("The model multiplies bf16 with fp32, so the operands of those products are cast.")
         if observer:
             observer("lowering", self.ir, time.perf_counter() - start)
         run_passes(self.ir, self.passes, observer)

@@ -24,6 +24,7 @@ from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_input
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.graph.switches import with_switches
 from stagecut.compiler.model.layouts import UNSHARDED, Zero
+from stagecut.compiler.model.mixed_products import with_mixed_products
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import mark_as_parameter
 from stagecut.compiler.private.tensors import version_of
@@ -178,6 +179,8 @@ class _Binder:
                 function = functools.partial(without_weights, model, function)
         else:
             function, arguments = self._operation(node)
+        if details.effects.mixes and not as_graph:
+            function = functools.partial(with_mixed_products, function)
         function, arguments = self.environment.ranks.bind(node, function, arguments, self.nested)
         if details.context.switches and details.context.switches != context.switches:
             function = functools.partial(with_switches, details.context.switches, function)

@@ -161,6 +161,7 @@ def summarise(body: fx.Graph) -> tuple[Effects, Cost, tuple[str, ...]]:
         saves_state=any(info(node).effects.saves_state for node in nodes),
         axes=tuple(dict.fromkeys(name for node in nodes for name in info(node).effects.axes)),
         kept=any(info(node).effects.kept for node in nodes),
+        mixes=any(info(node).effects.mixes for node in nodes),
     )
     parameters = tuple(dict.fromkeys(name for node in body.nodes for name in own_parameters(node)))
     return effects, sum((info(node).cost for node in nodes), Cost()), parameters

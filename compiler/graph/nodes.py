@@ -82,6 +82,8 @@ class Effects:
     axes: tuple[str, ...] = ()
     #: It runs for its effect, whether or not anything uses its value.
     kept: bool = False
+    #: It has a product of bf16 and fp32, whose operands are cast.
+    mixes: bool = False
 
     @property
     def has_generator(self) -> bool:

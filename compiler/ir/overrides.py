@@ -26,7 +26,7 @@ from stagecut.compiler.graph.scopes import add_node
 from stagecut.compiler.lowering.lower import Setting
 from stagecut.compiler.model.blocks import count_calls
 from stagecut.compiler.model.overrides import MIN_DEFERRED_ELEMENTS, SPLIT_BACKWARD
-from stagecut.compiler.model.precision import BF16_AUTOCAST, BF16_INPUTS
+from stagecut.compiler.model.precision import BF16_INPUTS
 from stagecut.compiler.model.skeleton import Skeleton
 
 
@@ -42,17 +42,13 @@ class Overrides(dict[str, tuple[Override, ...]]):
             # A frozen one too, since it may train later.
             if name and math.prod(skeleton.parameters[name].shape) >= MIN_DEFERRED_ELEMENTS:
                 overrides.add(path, SPLIT_BACKWARD)
-            if path in setting.lessons.mixing:
-                overrides.add(path, BF16_AUTOCAST)
             # The model itself takes the batch as it is.
             if setting.dtypes and path and entry.parameters:
                 overrides.add(path, BF16_INPUTS)
         return overrides
 
     def add(self, path: str, override: Override) -> None:
-        self[path] = tuple(
-            sorted((*self.get(path, ()), override), key=lambda each: each in (BF16_AUTOCAST, BF16_INPUTS))
-        )
+        self[path] = tuple(sorted((*self.get(path, ()), override), key=lambda each: each is BF16_INPUTS))
 
     def discard(self, path: str, override: Override) -> None:
         if left := tuple(each for each in self.pop(path, ()) if each is not override):

@@ -95,6 +95,7 @@ class CallRecorder:
             unread=() if frame.opaque else _unread_inputs(frame),
             random=any(each.effects.random for each in inner),
             kept=any(each.effects.kept for each in inner),
+            mixes=any(each.effects.mixes for each in inner),
             reads=tuple(dict.fromkeys(name for each in inner for name in each.effects.reads)),
             saves_state=any(each.effects.saves_state for each in inner)
             or any(storage_id(each) in trace.written_state for each in inputs),

@@ -37,7 +37,7 @@ from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.lowering.unobserved import unobserved
 from stagecut.compiler.model.objective import LOSS, Objective, own_loss
 from stagecut.compiler.model.overrides import is_overridden, own_forward
-from stagecut.compiler.model.precision import autocast_if, cast_arguments
+from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CALL, CONVERT, hooked_forward
 from stagecut.compiler.private.watched import CHECKPOINT, ENTER_NO_GRAD, REENTRANT_CHECKPOINT
@@ -176,8 +176,7 @@ class Rehearsal(TorchFunctionMode):
             args, kwargs = viewed(args, kwargs)
         if self._script.in_bf16 and path:
             args, kwargs = cast_arguments(module, args, kwargs)
-        casting = autocast_if(path in self._script.lessons.mixing, self._script.device)
-        with hooks_cued(self._script, path, self._hook), casting:
+        with hooks_cued(self._script, path, self._hook):
             result = hooked_forward(module)(*args, **kwargs)
         with no_torch_function():
             self._end(line)

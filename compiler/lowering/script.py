@@ -104,10 +104,8 @@ class Lessons:
     hooks_late: bool = False
     #: Modules that may branch, and have left one tensor as argument, result and attribute.
     handing_back: set[str] = field(default_factory=set)
-    #: Under bf16, the weights that the user's code converts to fp32, or uses with autocast switched off.
+    #: Under bf16, the weights that the model converts to fp32.
     exact: set[str] = field(default_factory=set)
-    #: Under bf16, the modules that multiply it with fp32, and so run under autocast.
-    mixing: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
     block_changes: int = 0
 

@@ -73,15 +73,12 @@ def raw_data_with_an_offset():
     return net(forward=forward, centre=centre)
 
 
-def layer_with_autocast_off():
+def angles_beside_a_mixed_product():
     def block(self, x, result):
-        with torch.autocast("cpu", enabled=False):
-            return result * self.router(x.float() + 300).sin().to(x.dtype)
+        angles = torch.tensor([[1001.0], [1003.0]]) @ (0.31 ** torch.arange(4))[None]
+        return (result * waves(angles)) @ self.linear.weight
 
-    model = net(block=block)
-    for each in model.blocks:
-        each.router = nn.Linear(WIDTH, WIDTH)
-    return model
+    return net(block=block)
 
 
 def product_of_activations_with_autocast_off():
@@ -147,7 +144,7 @@ def in_bf16(model):
         time_step_of_a_module_with_a_gain,
         indices_in_floats,
         raw_data_with_an_offset,
-        layer_with_autocast_off,
+        angles_beside_a_mixed_product,
         product_of_activations_with_autocast_off,
         layer_that_forward_converts,
         masked_linear,
@@ -181,16 +178,35 @@ def test_the_plan_names_both():
     assert "1 weight(s) stay in fp32, as the model needs: part.frequencies" in str(
         in_bf16(fourier_features()).plan
     )
-    assert "autocast to bf16" in str(in_bf16(masked_linear()).plan)
+    assert "those products are cast" in str(in_bf16(masked_linear()).plan)
 
 
 def test_a_norm_or_a_sine_of_activations_stays_in_bf16():
     def block(self, x, result):
-        return (result - result.mean(-1, True)) * self.gain + (self.gain * result).sin() + self.gain.pow(2)
+        return (
+            (result - result.mean(-1, True)) * self.gain + (self.gain * result).sin() + self.gain.exp().pow(2)
+        )
 
     model = net(block=block)
     for each in model.blocks:
         each.gain = nn.Parameter(torch.ones(WIDTH))
     plan = str(in_bf16(model).plan)
     assert "stay in fp32" not in plan
-    assert "autocast" not in plan
+    assert "are cast" not in plan
+
+
+def test_a_layer_that_is_called_on_fp32_on_purpose_stays_in_it():
+    model = net(block=lambda self, x, result: result * self.router(x.float()).sigmoid().to(x.dtype))
+    for each in model.blocks:
+        each.router = nn.Linear(WIDTH, WIDTH, bias=False)
+    assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
+
+
+def test_a_mixed_product_that_only_evaluation_has():
+    def build():
+        return net(
+            block=lambda self, x, result: result if self.training else result @ torch.eye(WIDTH).flip(0)
+        )
+
+    pipe = sc.Pipeline(in_bf16(build()), microbatches=1)
+    assert pipe.eval_step(rows(2)).item() == pytest.approx(build().eval()(*rows(2)).item(), rel=0.02)
