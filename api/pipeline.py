@@ -100,7 +100,7 @@ class Pipeline:
             return program._compilation.target._on(world_size, self.device.type, **given)
 
         self._model = program._compilation.model
-        begin_in_train_mode(self._model)
+        begin_in_train_mode(self._model, program.ir.lowered.script)
         keep_kernels(self._model)
         compilation = shared_plan(program._compilation, real_target, world_size, patience)
         self.plan = compilation.plan

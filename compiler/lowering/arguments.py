@@ -32,7 +32,8 @@ _ARITHMETIC = {
     "lt", "le", "gt", "ge", "eq", "ne", "lerp", "roll", "tensor", "as_tensor", "new_tensor", "scalar_tensor",
     "full_like", "getitem", "set_item",
 }  # fmt: skip
-_FROM_ITEMS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_FROM_MEMORY = ("frombuffer", "asarray")
+_PLAIN_SEQUENCES = (list, tuple, range, str, bytes)
 _SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample", "fractional")
 _FIXED = (bool, type(None), torch.dtype, torch.device, torch.Size, type, nn.Module, type(...))
 _MAX_DEPTH = 6
@@ -55,16 +56,21 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
     if name in _REWRITTEN:
         func = _REWRITTEN[name]
         name = func.__name__
-    if name in _FROM_ITEMS:
-        args = tuple(list(each) if _hides_items(each) else each for each in args)
+    if name not in _FROM_MEMORY:
+        args, kwargs = (
+            _with_lists(tuple(args)),
+            {key: _with_lists(each) for key, each in (kwargs or {}).items()},
+        )
     if kwargs and not args and "input" in kwargs:
         kwargs = {"input": kwargs["input"], **kwargs}  # A call's first tensor is the one that it works on.
     return func, name, args, kwargs or {}
 
 
-def _hides_items(value: Any) -> bool:
-    """As a deque does. A graph would hold the object, and so miss what it has at the time of the call."""
-    return isinstance(value, Sequence) and not isinstance(value, list | tuple | range | str | bytes)
+def _with_lists(value: Any) -> Any:
+    """A graph would hold a sequence such as a deque itself, and miss its items at the time of the call."""
+    if type(value) is tuple:
+        return tuple(map(_with_lists, value))
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, _PLAIN_SEQUENCES) else value
 
 
 def show_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -133,7 +133,9 @@ class FakeModel:
     def fake(
         self, shape: Any, dtype: torch.dtype, requires_grad: bool = False, on_host: bool = False
     ) -> torch.Tensor:
-        meta = torch.empty(shape, dtype=dtype, device="meta")
+        return self._fake_of(torch.empty(shape, dtype=dtype, device="meta"), requires_grad, on_host)
+
+    def _fake_of(self, meta: torch.Tensor, requires_grad: bool, on_host: bool) -> torch.Tensor:
         device = torch.device("cpu") if on_host else self.device
         return FakeTensor(self.fake_mode, meta.requires_grad_(requires_grad), device)
 
@@ -190,7 +192,7 @@ class FakeModel:
         if isinstance(value, torch.Tensor):
             if name is None or is_pending(value) or carry_of(value):
                 return value
-            copied: Any = self.fake(value.shape, value.dtype, value.requires_grad, name in self.on_host)
+            copied: Any = self._fake_of(_laid_out_like(value), value.requires_grad, name in self.on_host)
             self._name(copied, name)
             tags = {key: each for key, each in vars(value).items() if isinstance(each, _SCALARS)}
             vars(copied).update(tags | vars(copied))
@@ -210,6 +212,15 @@ class FakeModel:
             return value
         self.counterparts[id(value)] = copied
         return copied
+
+
+def _laid_out_like(tensor: torch.Tensor) -> torch.Tensor:
+    """On the meta device. Code may ask for its layout or its strides."""
+    if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.is_mkldnn:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if tensor.layout == torch.strided:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return tensor.detach().to("meta")
 
 
 def _of_its_class(weight: Any, fake: torch.Tensor, skeleton: Skeleton) -> dict[str, Any]:

@@ -18,14 +18,13 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from stagecut.compiler.errors import LoweringError
+from stagecut.compiler.errors import LoweringError, Unsupported
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, info
 from stagecut.compiler.lowering.arguments import show_conversion
 from stagecut.compiler.lowering.calls import CallRecorder
 from stagecut.compiler.lowering.checkpoints import Checkpoints
 from stagecut.compiler.lowering.communication import COUNTS_RANKS, note_communication, note_count_of_ranks
 from stagecut.compiler.lowering.expressions import Expression
-from stagecut.compiler.lowering.full_precision import entering_autocast, leaving_autocast
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
 from stagecut.compiler.lowering.script import Line
@@ -79,8 +78,6 @@ class FunctionWatcher:
             queue.Queue.get.__code__: self._queue_get,
             queue.Queue.put.__code__: lambda _: self.trace.scribe.sending(),
             ENTER_NO_GRAD: self._no_grad,
-            torch.autocast.__enter__.__code__: lambda _: entering_autocast(self.trace),
-            torch.autocast.__exit__.__code__: lambda _: leaving_autocast(self.trace),
             torch.nn.Parameter.__new__.__code__: self._new_parameter,
             FakeTensor.tolist.__code__: self._tolist,
             **dict.fromkeys(_WRITERS, self._writer),
@@ -101,25 +98,29 @@ class FunctionWatcher:
         return profiled(self._event)
 
     def _event(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "call":
-            self.trace.scribe.entering(frame)
-            if self.repetition.journal.entered:
-                self.repetition.called(frame.f_back, frame.f_globals.get("__name__"))
-            self._note_scope(frame)
-            handler = self._on_call.get(frame.f_code)
-            if handler:
-                with no_torch_function():
-                    on_return = handler(frame)
-                if on_return:
-                    self._open.append((frame, on_return))
-        elif event == "return":
-            if self.trace.scribe.journal.hears_returns:
-                self.trace.scribe.returning(frame, result)
-            if self._open and self._open[-1][0] is frame:
-                with no_torch_function():
-                    self._open.pop()[1](result)
-        elif event == "c_call":
-            self._builtin(frame, result)
+        try:
+            if event == "call":
+                self.trace.scribe.entering(frame)
+                if self.repetition.journal.entered:
+                    self.repetition.called(frame.f_back, frame.f_globals.get("__name__"))
+                self._note_scope(frame)
+                handler = self._on_call.get(frame.f_code)
+                if handler:
+                    with no_torch_function():
+                        on_return = handler(frame)
+                    if on_return:
+                        self._open.append((frame, on_return))
+            elif event == "return":
+                if self.trace.scribe.journal.hears_returns:
+                    self.trace.scribe.returning(frame, result)
+                if self._open and self._open[-1][0] is frame:
+                    with no_torch_function():
+                        self._open.pop()[1](result)
+            elif event == "c_call":
+                self._builtin(frame, result)
+        except Unsupported as error:
+            self.trace.note_error(error)
+            raise
 
     def _note_scope(self, frame: FrameType) -> None:
         if reason := scope_of(frame, self.trace.fake_model.skeleton.authors):

@@ -166,7 +166,11 @@ class Session:
             OperationRecorder(trace),
             watcher.watching(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                if trace.refusal:
+                    raise trace.refusal
 
     def _count_saved(self, tensor: torch.Tensor) -> torch.Tensor | None:
         with no_torch_function():
@@ -217,11 +221,11 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_shared_arrays(trace, written)
-    forbid_early_reads(lowered.script, written)
     trace.scribe.local_objects.learn(lowered.script)
     lowered.script.aliases = aliases
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks
+    forbid_early_reads(lowered.script, written)
     learn_from_backward(lowered.script, lessons)
     learn_from_hooks(lowered.script, lessons)
     refuse_irreversible(lowered.script)

@@ -31,6 +31,7 @@ from stagecut.compiler.lowering.expert_calls import (
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.fallbacks import keep_catcher_whole
+from stagecut.compiler.lowering.fast_paths import mind_fast_path
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
@@ -48,7 +49,7 @@ from stagecut.compiler.lowering.tensor_state import (
 from stagecut.compiler.lowering.trace import source_line
 from stagecut.compiler.model.conventions import Conventions
 from stagecut.compiler.model.placement import ExpertLayer
-from stagecut.compiler.model.precision import autocast_if, cast_arguments
+from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import (
     CALL,
@@ -154,6 +155,7 @@ class ModuleRecorder:
         try:
             result = self._run(module, frame, routed is not None, args, kwargs)
         except BaseException as error:
+            trace.note_error(error)
             if self.failure is None or self.failure[0] is not error:
                 self.failure = error, frame
             self.calls.leave(frame)
@@ -265,6 +267,7 @@ class ModuleRecorder:
         for hook in backward_hooks(module):
             frame.give_up("it has backward hooks")
             trace.scribe.leave_for_backward(BackwardCode(hook, [module]))
+        mind_fast_path(trace, module, frame, args, kwargs)
         if routed:
             frame.give_up(_ROUTES)
             if self._conventions.experts_keep_shape(module) and not trace.running_for_real:
@@ -278,12 +281,11 @@ class ModuleRecorder:
         if self.fake_model.in_bf16 and frame.origin.path:
             args, kwargs = cast_arguments(module, args, kwargs)
         kind = self.fake_model.skeleton.entries[frame.origin.path].kind
-        with autocast_if(frame.origin.path in trace.scribe.lessons.mixing, self.fake_model.device):
-            if kind in self._real and not trace.running_for_real:
-                frame.give_up(self._real[kind])
-                frame.guesses += 1
-                return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
-            result = hooked_forward(module)(*args, **kwargs)
+        if kind in self._real and not trace.running_for_real:
+            frame.give_up(self._real[kind])
+            frame.guesses += 1
+            return run_for_real(trace, module, *with_even_counts(trace, frame, args, kwargs))
+        result = hooked_forward(module)(*args, **kwargs)
         for old, cast in zip(given, (*args, *kwargs.values()), strict=True):
             if cast is not old:
                 self._note_lost_write(frame, old, cast)

@@ -22,6 +22,7 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import tensors_in
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+_READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _NO_TRAFFIC = ("empty", "detach", "_unsafe_view", "lift_fresh")
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
@@ -31,7 +32,7 @@ _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask")
 class Observed:
     cost: Cost = field(default_factory=Cost)
     random: bool = False
-    #: A kernel read a number from a tensor, which a fake one that was made from a number can answer.
+    #: A kernel read a number or a size from a tensor's values, which a fake made from a number can answer.
     reads_number: bool = False
     fused_attention: bool = False
     written: set[int] = field(default_factory=set)
@@ -120,7 +121,7 @@ class KernelObserver(TorchDispatchMode):
         if not is_kernel:
             return result
         name = func.overloadpacket.__name__
-        self.observed.reads_number |= name == "_local_scalar_dense"
+        self.observed.reads_number |= not _READS_VALUES.isdisjoint(func.tags)
         if "attention" not in name or named.get("dropout_p"):
             self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
         if attention := _fused_attention(func, named):

@@ -20,17 +20,17 @@ from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
-from stagecut.compiler.lowering.full_precision import note_use_in_fp32
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
-from stagecut.compiler.model.precision import with_one_dtype
+from stagecut.compiler.model.mixed_products import in_one_dtype, is_mixed
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
+    HigherOrderOperator,
     OpOverload,
     OpOverloadPacket,
     TensorBase,
@@ -134,6 +134,7 @@ class OperationRecorder(TorchFunctionMode):
             try:
                 result = self._record(line, func, name, args, kwargs, inputs, layout)
             except Exception as error:
+                trace.note_error(error)
                 line.error = copy.copy(error)
                 if any(trace.tracked(each).dynamic for each in inputs):
                     trace.frame.give_up(f"a call fails on a size that depends on values ({line.site[1]})")
@@ -171,6 +172,8 @@ class OperationRecorder(TorchFunctionMode):
                 f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
                 "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
             )
+        if isinstance(func, HigherOrderOperator) and func is not _FLEX_ATTENTION:
+            trace.frame.give_up(f"it calls torch's {func.name()} ({trace.own_line()})")
         if name == "retain_grad":
             trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
         if func is torch.autograd.grad and not trace.running_for_real:
@@ -219,9 +222,8 @@ class OperationRecorder(TorchFunctionMode):
         trained = [each.requires_grad for each in inputs[:1]]
         owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
         of_owner = None if owner is None else trace.expression(owner)
-        if trace.fake_model.in_bf16 and not trace.context().autocast:
-            args, kwargs = with_one_dtype(name, inputs, layout) or (args, kwargs)
-            note_use_in_fp32(trace, name, inputs)
+        if mixes := trace.fake_model.in_bf16 and is_mixed(name, inputs) and not trace.context().autocast:
+            args, kwargs = in_one_dtype(name, (args, kwargs))
         trace.observer.take()
         try:
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
@@ -302,6 +304,7 @@ class OperationRecorder(TorchFunctionMode):
             effects,
             random=observed.random,
             unread=unread,
+            mixes=mixes,
             # The code may make a call only to see whether it fails.
             kept=acts or target is not func,
             state=(*effects.state, *generators, *self._variables),

@@ -13,6 +13,7 @@ from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
 from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import is_array
 from stagecut.compiler.lowering.frames import Frame, Tracked
+from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
@@ -281,7 +282,7 @@ def forbid_shared_arrays(trace: Trace, written: set[str]) -> None:
 
 def forbid_early_reads(script: Script, written: set[str]) -> None:
     """A rehearsal may not compute what follows from a tensor that changes during the step."""
-    tainted = set(script.filled)
+    tainted, written = set(script.filled), written | _in_reach_of_backward(script)
     for line in script.lines if written or tainted else ():
         names = {role: role.name or outside_name(role.outside) for role in line.inputs}
         tainted.update(role for role, name in names.items() if name in written)
@@ -289,3 +290,14 @@ def forbid_early_reads(script: Script, written: set[str]) -> None:
             tainted.update(role for role in line.results if role.pure)
     for role in tainted:
         role.pure = False
+
+
+def _in_reach_of_backward(script: Script) -> set[str]:
+    """The lasting tensors that a hook or a custom function of the user's can write to."""
+    if not script.in_backward or not (reach := Reach.of_backward(script.in_backward, script)).has_code:
+        return set()
+    functions = (line for line in script.calls() if line.kind == "function" and line.target != LOSS)
+    handed = (role for line in functions for role in line.inputs if role.name or role.outside is not None)
+    return {name for name, *_ in reach.tensors()} | {
+        each.name or outside_name(each.outside) for each in handed
+    }

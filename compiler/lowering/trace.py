@@ -86,8 +86,8 @@ class Trace:
         self.observer = KernelObserver(weights, priced_for)
         self.attributes = AttributeUses(fake_model)
         self.recompute_depth = 0
-        #: For each region of autocast that is open, whether the user's code has switched it off there.
-        self.asks_for_fp32: list[bool] = []
+        #: One that was raised inside the model's frames, where an `except` may catch it.
+        self.refusal: Unsupported | None = None
         self.running_for_real = False
         self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}
@@ -181,6 +181,10 @@ class Trace:
         storage, found = storage_id(tensor), ((each, each.tensor()) for each in self._tracked.values())
         return [each for each, other in found if other is not None and storage_id(other) == storage]
 
+    def note_error(self, error: BaseException) -> None:
+        """As it goes from lowering's code into the model's."""
+        self.refusal = self.refusal or (error if isinstance(error, Unsupported) else None)
+
     def is_outside(self, tensor: torch.Tensor) -> bool:
         """Whether it is a real tensor from elsewhere than the model's state or the batch."""
         return not (self.running_for_real or isinstance(tensor, FakeTensor) or is_transformed(tensor))
@@ -191,7 +195,7 @@ class Trace:
         if self.running_for_real or type(tensor) is FakeTensor:
             return tensor
         if id(tensor) not in fake_model.counterparts:
-            if not self.is_outside(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
+            if not self.is_outside(tensor) or tensor.requires_grad or tensor.is_mkldnn or tensor.is_nested:
                 return tensor
             with real_tensors():
                 if has_no_value := is_pending(tensor) or carry_of(tensor):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.model.overrides import set_forward
 from stagecut.compiler.private.modules import children_of
 from stagecut.runtime.sharding.regions import Selection
@@ -36,18 +37,26 @@ def mark_taken(model: nn.Module) -> None:
     vars(model)[_TAKEN] = True
 
 
-def begin_in_train_mode(model: nn.Module) -> None:
-    """Spares what is in eval mode on purpose: a frozen part or a single layer, in a module in train mode.
+def begin_in_train_mode(model: nn.Module, script: Script) -> None:
+    """Spares what is in eval mode on purpose, in a module in train mode.
 
-    A part that trains may only be as `from_pretrained` left it.
+    A library's model that gets gradients may only be as `from_pretrained` left it.
     """
+    calls = [line for line in script.calls() if line.kind == "module" and line.modes]
+    without_gradients = {script.modules[line.target] for line in calls if not line.modes[0]}
+    without_gradients -= {script.modules[line.target] for line in calls if line.modes[0]}
+
+    def is_as_loaded(part: nn.Module) -> bool:
+        is_librarys = any(script.authors.is_vouched(each.__module__) for each in type(part).__mro__)
+        trains = part not in without_gradients and any(each.requires_grad for each in part.parameters())
+        return is_librarys and trains and bool(children_of(part))
+
     spared = [
         (each, each.training)
         for parent in model.modules()
         if parent.training
         for part in parent.children()
-        if not part.training
-        and not (children_of(part) and any(each.requires_grad for each in part.parameters()))
+        if not (part.training or is_as_loaded(part))
         for each in part.modules()
     ]
     if not all(each.training for each in model.modules()):

@@ -14,6 +14,7 @@ from tests.support.layouts import Trial, passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.oracle import assert_same, gradients, reference_step, split
 from tests.support.plain import WIDTH, Block, Stack, rows
+from tests.support.research import net
 
 
 class Distilled(Stack):
@@ -40,6 +41,17 @@ def distil():
 def test_a_frozen_part_and_a_single_layer_stay_in_eval_mode(ranks):
     distil()
     ranks.run(2, distil)
+
+
+def test_a_teacher_that_is_not_frozen_stays_in_eval_mode():
+    def forward(self, x, y):
+        with torch.no_grad():
+            taught = self.teacher(input_ids=torch.ones(1, 2, dtype=torch.long)).logits.mean()
+        return Stack.forward(self, x, y) * taught + self.tuned(y).mean()
+
+    model = net(forward=forward, teacher=tiny("llama", num_hidden_layers=1).eval(), tuned=Block(0.5).eval())
+    sc.Pipeline(sc.compile(model, passes_for(1), example=rows()))
+    assert not any(each.training for part in (model.teacher, model.tuned) for each in part.modules())
 
 
 def test_a_pretrained_model_under_an_adapter_still_begins_in_train_mode():

@@ -1,0 +1,150 @@
+"""The model's code would go another way on fake tensors, or under lowering, than it does by itself."""
+
+import array
+import collections
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import stagecut as sc
+from tests.support.plain import WIDTH, Stack, rows
+from tests.support.research import Case, compiled, matches, net
+
+HERE = "test_unlike_fakes.py:"
+
+
+def after_the_blocks(function, **members):
+    return net(lambda self, x: function(self, Stack.run(self, x)), **members)
+
+
+def ring():
+    return (torch.eye(WIDTH) + torch.eye(WIDTH).roll(1, 0)).to_sparse()
+
+
+def sparse_attribute():
+    def spread(self, x):
+        return torch.sparse.mm(self.edges, x.T).T if self.edges.is_sparse else x @ self.edges.softmax(0)
+
+    return Case(after_the_blocks(spread, edges=ring()))
+
+
+def sparse_global_that_decays():
+    edges = ring()
+    model = after_the_blocks(lambda self, x: torch.sparse.mm(edges.mul_(0.9), x.T).T)
+    return Case(model, state=edges.to_dense)
+
+
+def expanded_buffer():
+    model = after_the_blocks(
+        lambda self, x: x * (self.gains.sum(0) if self.gains.stride(0) else self.gains[0])
+    )
+    model.register_buffer("gains", torch.ones(WIDTH).expand(3, WIDTH))
+    return Case(model)
+
+
+def index_that_rotates(kind):
+    def permuted(self, x):
+        self.order.append(self.order[0])
+        del self.order[0]
+        return x[:, self.order]
+
+    return lambda: Case(after_the_blocks(permuted, order=kind(range(WIDTH))), lowerings=8)
+
+
+def size_from_a_counter():
+    def scaled(self, x):
+        self.calls += 1
+        return x * (1 + len((torch.tensor([self.calls]) > 3).nonzero()))
+
+    return Case(after_the_blocks(scaled, calls=0), lowerings=8)
+
+
+def frozen_encoder():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, 0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2).requires_grad_(False).eval()
+
+
+def padded(encoder, x):
+    padding = torch.arange(3) >= torch.tensor([[3], [1]])
+    return encoder(x[:, None].repeat(1, 3, 1), src_key_padding_mask=padding).mean(1)
+
+
+def padded_places_of_a_frozen_encoder():
+    torch.manual_seed(0)
+    forward = lambda self, x, y: Stack.forward(self, padded(self.encoder, x), y)  # noqa: E731
+    return Case(net(forward=forward, encoder=frozen_encoder()))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        sparse_attribute,
+        sparse_global_that_decays,
+        expanded_buffer,
+        pytest.param(index_that_rotates(collections.deque), id="deque"),
+        pytest.param(index_that_rotates(lambda items: array.array("l", items)), id="array"),
+        size_from_a_counter,
+        padded_places_of_a_frozen_encoder,
+    ],
+)
+def test_right(build):
+    matches(build, 2, steps=3)
+
+
+def test_an_evaluation_that_goes_without_the_fast_path_warns():
+    case = padded_places_of_a_frozen_encoder()
+    case.model.encoder.requires_grad_().train()
+    with pytest.warns(UserWarning, match="encoder may lack zeros at padded places"):
+        sc.Pipeline(compiled(case, 2), microbatches=2).eval_step(rows(4))
+
+
+def takes_from_a_generator(self, x):
+    with contextlib.suppress(Exception):
+        return x * next(self.gains)
+    return x
+
+
+def calls_backward(self, x):
+    with contextlib.suppress(BaseException):
+        self.head(x.detach()).sum().backward()
+    return x
+
+
+def branches_with_cond(self, x):
+    return torch.cond(x.mean() > 0, lambda each: each.sin(), lambda each: each / 2, (x,))
+
+
+class LargestGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, largest):
+        ctx.largest = largest
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.largest.copy_(gradient.abs().max())
+        return gradient, None
+
+
+def scales_by_what_the_backward_pass_wrote(self, x):
+    x = LargestGradient.apply(x * self.scale, self.largest)
+    self.scale = 1 / self.largest
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (takes_from_a_generator, "takes items from"),
+        (calls_backward, "calls backward itself"),
+        (branches_with_cond, "calls torch's cond"),
+        (scales_by_what_the_backward_pass_wrote, "an earlier forward call kept"),
+    ],
+)
+def test_refused_on_two_stages(function, cause):
+    model = after_the_blocks(function, gains=(each for each in range(9)), scale=torch.ones(()))
+    model.register_buffer("largest", torch.ones(()))
+    with pytest.raises(sc.StagecutError, match=f"{cause} .*{HERE}"):
+        sc.Pipeline(compiled(Case(model), 2), microbatches=2).train_step(rows(4))
