@@ -205,6 +205,8 @@ class Pipeline:
 
         The ranks of a pipeline pass the same arguments, and each replica may pass its own.
         """
+        if self._is_busy:  # A patch of the model's `generate` has called this one.
+            return self._engine._generator.method.find()(*args, **kwargs)
         with self._watch.guard():
             return self._engine.generate(args, kwargs)
 

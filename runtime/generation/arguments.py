@@ -1,7 +1,9 @@
 """Finds what calls on one rank did to their arguments, such as a cache, and repeats it on the others."""
 
 import enum
+import functools
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,11 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from stagecut.compiler.private.tensors import version_of
+from stagecut.compiler.python_state.contents import CACHE, holder_of
+from stagecut.compiler.python_state.holders import Holder, Slots
+from stagecut.compiler.python_state.ledger import differences
 from stagecut.compiler.structure import tensors_in
+from stagecut.runtime.generation.edits import Edit, Writes
 from stagecut.runtime.generation.remote import StandIn
 
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _NOT_ENTERED = (Tensor, nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
+#: What these lead to may differ between ranks, so it is state like a hook's.
+_CODE = (
+    nn.Module,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinMethodType,
+    functools.partial,
+    CACHE,
+    Iterator,
+)
 _MISSING = object()
 #: A dict, a list, or an object's attributes.
 Table = Any
@@ -50,8 +66,8 @@ class Changes(NamedTuple):
     dicts: list[tuple[Table, dict[Any, Any], list[Any]]]
     #: A list, and all that it holds now.
     lists: list[tuple[Table, list[Any]]]
-    #: A tensor that was written to, and its values.
-    writes: list[tuple[Tensor, Tensor]]
+    #: Of tensors, and of any other kind of object.
+    edits: list[Edit]
     only_caches: bool
 
     def apply(self) -> None:
@@ -62,8 +78,8 @@ class Changes(NamedTuple):
                 table.pop(key, None)
         for table, content in self.lists:
             table[:] = content
-        for tensor, values in self.writes:
-            tensor.copy_(values)
+        for edit in self.edits:
+            edit.apply()
 
 
 class Arguments:
@@ -71,10 +87,16 @@ class Arguments:
 
     def __init__(self, cache_types: tuple[type, ...], runs_here: bool) -> None:
         self.known: list[Any] = []
+        #: The functions, modules and iterators among them, and the classes of the other objects.
+        self.code: list[Any] = []
+        #: Whether any but tensors and caches can be changed.
+        self.has_objects = False
         self._cache_types, self._runs_here = cache_types, runs_here
         self._seen: set[int] = set()
         self._tables: list[tuple[Table, Table, bool]] = []
         self._tensors: dict[int, tuple[Tensor, int, bool]] = {}
+        self._copies: dict[int, Writes] = {}
+        self._states: dict[Holder, Any] = {}
 
     def add(self, values: Iterable[Any], in_cache: bool = False) -> None:
         for value in values:
@@ -87,6 +109,9 @@ class Arguments:
             elif id(value) not in self._seen:
                 self._seen.add(id(value))
                 self.known.append(value)
+                if not in_cache and isinstance(value, _CODE):
+                    self.code.append(value)
+                    continue
                 is_cached = in_cache or isinstance(value, self._cache_types)
                 for table in _tables_of(value):
                     self.known.append(table)
@@ -94,23 +119,47 @@ class Arguments:
                     if self._runs_here:
                         self._tables.append((table, dict(table) if is_dict else list(table), is_cached))
                     self.add(table.values() if is_dict else table, is_cached)
+                if not is_cached:
+                    self._add_object(value)
+
+    def _add_object(self, value: Any) -> None:
+        self.has_objects = True
+        if isinstance(value, _NOT_ENTERED) or type(value) in (dict, list):
+            return
+        self.code.append(type(value))
+        # What it has outside its tables, such as an array's numbers or a generator's state.
+        contents = None if isinstance(value, dict | list) else holder_of(value, in_full=True)
+        if self._runs_here:
+            self._states |= {each: each.read() for each in (contents, Slots(value)) if each}
+        self.add([*Slots(value).read().values(), *(value if isinstance(value, deque) else ())])
 
     def _add_tensor(self, tensor: Tensor, in_cache: bool) -> None:
         # Once for each place, since two places may hold one tensor on one rank and two on another.
         self.known.append(tensor)
-        is_new = self._runs_here and id(tensor) not in self._tensors
-        if is_new and not isinstance(tensor, StandIn) and not tensor.is_inference():
+        if self._runs_here and id(tensor) not in self._tensors and not isinstance(tensor, StandIn):
             self._tensors[id(tensor)] = tensor, version_of(tensor), in_cache
+            if tensor.is_inference():
+                self._copies[id(tensor)] = Writes(tensor, uncounted=True)
+
+    def expect_uncounted_writes(self) -> None:
+        """Before code runs that may write through `.data`."""
+        for key in self._tensors.keys() - self._copies.keys():
+            self._copies[key] = Writes(self._tensors[key][0], uncounted=True)
 
     def changes(self, result: Any) -> tuple[Changes, Callable[[Tensor], bool]]:
         """Since each object was added. Also, which tensors are entries of a cache and nothing else."""
-        written = {id(each): each for each, before, _ in self._tensors.values() if version_of(each) != before}
+        written = {
+            key: each for key, (each, before, _) in self._tensors.items() if version_of(each) != before
+        }
+        for key, writes in self._copies.items():
+            if writes.happened():
+                written[key] = writes.tensor
         entries = {key for key, each in written.items() if self._tensors[key][2] and _is_entry(each)}
-        changes = Changes(
-            [], [], [(each, each.detach()) for key, each in written.items() if key not in entries], True
-        )
+        edits = list(map(Edit.of, differences(self._states)))
+        others: list[Any] = [each.new for each in edits]
+        edits += [Edit(each, None, (each.detach(),)) for key, each in written.items() if key not in entries]
+        changes = Changes([], [], edits, True)
         cached: list[Any] = []
-        others: list[Any] = []
         for table, before, in_cache in self._tables:
             if new := list(_changed(table, before, entries, changes)):
                 (cached if in_cache else others).extend(new)

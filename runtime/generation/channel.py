@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.axes import STAGE
+from stagecut.compiler.structure import Branch, assemble
 from stagecut.runtime.generation.remote import Hollow, fetched
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.failures import FailureWatch
@@ -45,16 +46,19 @@ class Channel:
         value: Any = None,
         known: Sequence[Any] = (),
         stays: Callable[[Tensor], bool] = lambda tensor: False,
+        names: dict[int, Any] | None = None,
+        find: Callable[[Any], Any] | None = None,
     ) -> Any:
         """The owner's value, on all. Each rank has its own `known` objects, which are sent as their numbers.
 
-        The others get a `Hollow` for each tensor that `stays`.
+        The others get a `Hollow` for each tensor that `stays`. `names` has, by id, the objects that go as
+        an address, which the others `find`, or as a class with items and attributes.
         """
         if self._group is None:
             return value
         topic_and_count, device = (topic, len(known)), self._mesh.device
         if owner == self.place:
-            writer = _Writer(owner, device, known, stays)
+            writer = _Writer(owner, device, known, stays, names or {})
             writer.dump(value)
             specs = [(tuple(each.shape), each.dtype) for each in writer.tensors]
             self._pass_on(owner, topic, (topic_and_count, specs, writer.file.getvalue()))
@@ -65,7 +69,7 @@ class Channel:
         if header[0] != topic_and_count:
             raise StagecutError(DIVERGED)
         _, specs, content = header
-        return _Reader(content, device, known, self._receive(owner, specs)).load()
+        return _Reader(content, device, known, self._receive(owner, specs), find).load()
 
     def _pass_on(self, owner: int, topic: str, header: Any) -> Any:
         """Down a tree whose root is the owner."""
@@ -96,12 +100,17 @@ class Channel:
 
 class _Writer(pickle.Pickler):
     def __init__(
-        self, owner: int, device: torch.device, known: Sequence[Any], stays: Callable[[Tensor], bool]
+        self,
+        owner: int,
+        device: torch.device,
+        known: Sequence[Any],
+        stays: Callable[[Tensor], bool],
+        names: dict[int, Any],
     ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
         self._owner, self._device, self._stays = owner, device, stays
-        self._names: dict[int, Any] = {id(each): ("known", at) for at, each in enumerate(known)}
+        self._names: dict[int, Any] = names | {id(each): ("known", at) for at, each in enumerate(known)}
         self.tensors: list[Tensor] = []
 
     def persistent_id(self, value: Any) -> Any:
@@ -120,10 +129,12 @@ class _Writer(pickle.Pickler):
 
 class _Reader(pickle.Unpickler):
     def __init__(
-        self, content: bytes, device: torch.device, known: Sequence[Any], tensors: list[Tensor]
+        self, content: bytes, device: torch.device, known: Sequence[Any], tensors: list[Tensor], find: Any
     ) -> None:
         super().__init__(io.BytesIO(content))
         self._device, self._known, self._tensors = device, known, tensors
+        self._find = find
+        self._built: dict[int, tuple[Any, Any]] = {}
 
     def persistent_load(self, name: Any) -> Any:
         match name:
@@ -133,4 +144,12 @@ class _Reader(pickle.Unpickler):
                 return self._tensors[number]
             case "hollow", owner, shape, dtype:
                 return Hollow.kept_by(owner, shape, dtype, self._device)
+            case "at", address:
+                return self._find(address)
+            case "built", kind, keys, items, attributes:
+                if id(name) not in self._built:
+                    self._built[id(name)] = name, (built := assemble(Branch(kind, keys, ()), list(items)))
+                    for attribute in attributes:
+                        object.__setattr__(built, *attribute)
+                return self._built[id(name)][1]
         return self._device

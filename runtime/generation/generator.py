@@ -21,9 +21,13 @@ from stagecut.compiler.structure import map_tensors, tensors_in
 from stagecut.runtime.batches import batch_digest, digest
 from stagecut.runtime.generation.arguments import replace_tensors
 from stagecut.runtime.generation.channel import DIVERGED, Channel
+from stagecut.runtime.generation.edits import adopt
+from stagecut.runtime.generation.method import GenerateMethod
 from stagecut.runtime.generation.parts import Part, find_parts
 from stagecut.runtime.generation.relay import Relay
 from stagecut.runtime.generation.remote import Hollow, fetched
+from stagecut.runtime.generation.shared_state import SharedState
+from stagecut.runtime.generation.users_code import UsersCode, users_overrides
 from stagecut.runtime.generation.weights import PartWeights
 from stagecut.runtime.job.agreement import AgreedError, any_rank, gather_objects, on_all_ranks, together
 from stagecut.runtime.job.failures import FailureWatch
@@ -38,8 +42,9 @@ class Generator:
     ) -> None:
         self._compilation, self._mesh, self._store, self._watch = compilation, mesh, store, watch
         self._model, self._conventions = compilation.model, compilation.objective.conventions
-        # Taken now, so that a trainer may put `pipe.generate` in its place.
-        self._generate: Any = getattr(self._model, "generate", None)
+        self.method = GenerateMethod(self._model, compilation.skeleton.authors)
+        # Before other wrappers go around them.
+        self._overrides = users_overrides(compilation)
 
     @functools.cached_property
     def _channel(self) -> Channel:
@@ -52,8 +57,8 @@ class Generator:
         return find_parts(compilation.skeleton, compilation.placement, blocks, self._mesh.width)
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        mesh = self._mesh
-        (args, kwargs), identities = together(lambda: self._prepare(args, kwargs), mesh.host_group)
+        mesh, method = self._mesh, self.method.find()
+        (args, kwargs), identities = together(lambda: self._prepare(method, args, kwargs), mesh.host_group)
         if rank := self._first_unlike(identities):
             raise AgreedError(
                 f"Ranks {mesh.lead_of(rank)} and {rank} were given different arguments for generate. The "
@@ -61,15 +66,15 @@ class Generator:
             )
         try:
             self._store.begin_step(train=False, as_planned=False)
-            result = self._generate(*args, **kwargs) if mesh.alone else self._on_ranks(args, kwargs)
+            result = method(*args, **kwargs) if mesh.alone else self._on_ranks(method, args, kwargs)
             self._store.end_step(train=False)
         except BaseException:
             self._store.abort_step()
             raise
         return result
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
-        if self._generate is None:
+    def _prepare(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
+        if method is None:
             raise StagecutError(
                 f"{type(self._model).__name__} has no generate method. Give it one, or call pipe(batch)."
             )
@@ -101,22 +106,29 @@ class Generator:
         """The first rank whose value is not that of its pipeline's first, or 0."""
         return next((rank for rank, each in enumerate(values) if each != values[self._mesh.lead_of(rank)]), 0)
 
-    def _on_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_ranks(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mesh, placement, channel = self._mesh, self._compilation.placement, self._channel
-        weights = PartWeights(self._model, self._parts, channel.place, placement, mesh, self._store)
+        authors = self._compilation.skeleton.authors
+        code = UsersCode(self._model, self._parts, authors, self._overrides, (method, args, kwargs))
+        weights = PartWeights(self._model, self._parts, channel.place, placement, mesh, self._store, code)
         start, caches = _Start(mesh), self._conventions.cache_types()
-        relay = Relay(self._model, self._parts, weights, channel, placement, caches, mesh.device, start)
+        state = SharedState(self._model, self._parts, channel.place, code)
+        relay = Relay(
+            self._model, self._parts, weights, channel, placement, caches, mesh.device, start, state
+        )
         given = tuple(each for each in (*args, *kwargs.values()) if isinstance(each, caches))
         self._share_buffers()
+        self._share_attributes(state)
         with self._shared_randomness(), relay.installed():
             try:
-                result = replace_tensors(self._generate(*args, **kwargs), fetched, set())
+                result = replace_tensors(method(*args, **kwargs), fetched, set())
             except Exception as error:
                 start(error)
                 raise
             start()
             relay.end_run()
             weights.serve_until_all_finish()
+            weights.finish()
         return self._completed((result, given))[0] if len(channel.ranks) > 1 else result
 
     def _completed(self, value: Any) -> Any:
@@ -163,6 +175,23 @@ class Generator:
             yield
             drew = torch_rng_state(device) != seeded
         set_torch_rng_state(after_one_draw if any_rank([drew], mesh.host_group)[0] else before, device)
+
+    @functools.cached_property
+    def _owners_of_users_classes(self) -> list[int]:
+        is_own = self._compilation.skeleton.authors.is_own
+        found = {
+            part.owner for part in self._parts for each in part.modules() if is_own(type(each).__module__)
+        }
+        return sorted(found) if len(self._channel.ranks) > 1 else []
+
+    def _share_attributes(self, state: SharedState) -> None:
+        """Those that a block has changed in training, and on its own stage alone."""
+        channel, owners = self._channel, self._owners_of_users_classes
+        own = state.left_by_training() if channel.place in owners else []
+        for owner in owners:
+            attributes = channel.share(owner, "the start of generate", own)
+            for path, name, value in attributes if owner != channel.place else ():
+                adopt(vars(self._model.get_submodule(path)), name, value)
 
     def _share_buffers(self) -> None:
         """Training changes a buffer only on the stage that uses it, and now the glue runs on all."""

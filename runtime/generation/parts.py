@@ -1,7 +1,7 @@
 """Decides which rank of a pipeline runs each module while the model generates."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -22,6 +22,12 @@ class Part:
     owner: int
     #: Whether it is a block, and its owner also has the next module.
     is_followed: bool = False
+
+    def named_modules(self) -> Iterable[tuple[str, nn.Module]]:
+        return () if self.module is None else self.module.named_modules()
+
+    def modules(self) -> list[nn.Module]:
+        return [module for _, module in self.named_modules()]
 
 
 def find_parts(skeleton: Skeleton, placement: Placement, blocks: Collection[str], width: int) -> list[Part]:

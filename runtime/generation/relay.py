@@ -1,7 +1,8 @@
 """Runs each part on its owner, while every rank of the pipeline runs the glue around it.
 
-The owner sends the call's result, and what the call did to its arguments. Blocks that follow each other on
-one rank form a *run* and share a message: between them all ranks pass on a `Remote` in place of the result.
+The owner sends the call's result, and what the call did to its arguments and to shared state. Blocks that
+follow each other on one rank form a *run* and share a message: between them all ranks pass on a `Remote` in
+place of the result.
 An embedding whose shape all ranks can foresee joins the run after it, and so does the glue that adds it up.
 """
 
@@ -19,12 +20,15 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.overrides import with_forward
 from stagecut.compiler.model.placement import Placement
 from stagecut.compiler.private.modules import parameters_of
+from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.rng import set_torch_rng_state, torch_rng_state
 from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
 from stagecut.runtime.generation.arguments import Arguments
 from stagecut.runtime.generation.channel import Channel
+from stagecut.runtime.generation.gradients import Edge
 from stagecut.runtime.generation.parts import Part
 from stagecut.runtime.generation.remote import Remote, StandIn, fetched
+from stagecut.runtime.generation.shared_state import SharedState, Update
 from stagecut.runtime.generation.weights import PartWeights, Weights
 
 
@@ -42,8 +46,14 @@ class _Run:
     owner: int
     arguments: Arguments
     generators: Any
+    #: The last one. A call that changes shared state, or is made with gradients on, ends the run.
+    part: Part
     #: Embeddings, and what the glue made of them. They go with the run's message.
     carried: list[_Result] = field(default_factory=list)
+    update: Update | None = None
+    edge: Edge | None = None
+    #: Whether the last part's later calls can go without a message. The owner decides.
+    may_wait: bool = False
 
 
 class Relay:
@@ -59,8 +69,11 @@ class Relay:
         cache_types: tuple[type, ...],
         device: torch.device,
         begin: Callable[[], None],
+        state: SharedState,
     ) -> None:
+        self._state, self._has_others = state, len(channel.ranks) > 1
         self._parts, self._weights, self._channel = parts, weights, channel
+        self._streams = weights.streams
         self._cache_types, self._device, self._begin = cache_types, device, begin
         self._sites = defaultdict(list)
         self._stand_ins: Weights = {}
@@ -95,7 +108,7 @@ class Relay:
             )
             self._install(self._stand_ins)
             for part in self._parts:
-                if len(self._channel.ranks) == 1 and not self._weights.streams:
+                if not self._has_others and not self._streams:
                     self._install(self._weights.of(part))
                 elif part.module is not None:
                     forward = functools.partial(self._call, part, part.module.forward)
@@ -120,10 +133,20 @@ class Relay:
         weights = self._weights.of(part)
         if self._run is None:
             generators = torch_rng_state(self._device) if runs_here else None
-            self._run = _Run(part.owner, Arguments(self._cache_types, runs_here), generators)
-        self._run.arguments.add(map(_if_shared, (*args, *kwargs.values())))
-        output = None
+            self._run = _Run(part.owner, Arguments(self._cache_types, runs_here), generators, part)
+        run, output, watch = self._run, None, None
+        run.arguments.add(map(_if_shared, (*args, *kwargs.values())))
+        given = _described(args, kwargs) if isinstance(part.module, nn.Embedding) else None
+        is_foreseen = given and part in self._lookups and self._lookups[part][0] == given
+        records = self._has_others and torch.is_grad_enabled()
+        waits = (is_foreseen or part in self._returns) and not records
+        if records:
+            run.edge = Edge(part.path, self._state.code.line())
         if runs_here:
+            if self._has_others and (run.arguments.code or part not in self._state.without_code):
+                watch = self._state.begin(part, run.arguments.code)
+            if watch and watch.code.writes_uncounted:
+                run.arguments.expect_uncounted_writes()
             self._inside = part.path
             self._install(weights)
             try:
@@ -131,25 +154,32 @@ class Relay:
             finally:
                 self._inside = None
                 self._install({name: self._stand_ins[name] for name in weights})
-        if part in self._returns:
+            if self._streams:
+                self._weights.release(part, weights)
+            if watch:
+                run.update = self._state.end(part, watch, is_awaited=not waits)
+        if waits and not is_foreseen:
             return self._put_off(part, output)
-        given = _described(args, kwargs) if isinstance(part.module, nn.Embedding) else None
-        if given and part in self._lookups and self._lookups[part][0] == given:
+        if waits:
             spec = self._lookups[part][1]
             if runs_here and (type(output) is not Tensor or (output.shape, output.dtype) != spec):
                 _refuse_change(part, "shape")
             return self._carried(part, output, *spec)
-        output, only_caches = self.end_run(output, part.path)
-        if given and only_caches and type(output) is Tensor and output.device.type == self._device.type:
+        run.part, is_first = part, part.is_followed and part not in self._called
+        if runs_here and (given or is_first):
+            is_quiet = not run.update and (not watch or watch.is_quiet(run.arguments.has_objects))
+            run.may_wait = is_quiet and not self._state.glue_asks_for_class
+        output, may_wait = self.end_run(output, part.path)
+        if given and may_wait and type(output) is Tensor and output.device.type == self._device.type:
             self._lookups[part] = given, (output.shape, output.dtype)
-        if part.is_followed and part not in self._called and only_caches and _is_plain(output):
+        if is_first and may_wait and _is_plain(output):
             tensors, layout = flatten(output)
             self._returns[part] = len(tensors), layout
         self._called.add(part)
         return output
 
     def end_run(self, output: Any = None, path: str = "blocks") -> tuple[Any, bool]:
-        """Returns the owner's `output`, and whether the run changed no arguments but caches."""
+        """Returns the owner's `output`, and whether the others can do without it for a while next time."""
         run, self._run = self._run, None
         if run is None:
             return output, True
@@ -157,23 +187,37 @@ class Relay:
         for result in run.carried:
             result.is_shared = True
         if run.owner != self._channel.place:
-            output, carried, changes, generators = self._channel.share(run.owner, topic, known=known)
+            find = functools.partial(self._state.find, run.part, run.arguments.code)
+            message = self._channel.share(run.owner, topic, known=known, find=find)
+            output, carried, changes, generators, edits, recorded, may_wait = message
             for result, value in zip(run.carried, carried, strict=True):
                 result.value = value
             changes.apply()
+            for edit in edits:
+                if edit.subject is not ABSENT:
+                    edit.apply()
             if generators is not None:
                 set_torch_rng_state(generators, self._device)
-            return output, changes.only_caches
+            if run.edge:
+                run.edge.guard_copies(recorded, known)
+            return output, may_wait
         carried = [result.value for result in run.carried]
-        changes, stays = run.arguments.changes((output, carried))
+        edits, names = run.update or ([], None)
+        changes, stays = run.arguments.changes((output, carried, edits) if edits else (output, carried))
+        recorded = None
+        if run.edge:
+            sent = output, changes, [each.new for each in edits]
+            recorded = run.edge.guard(sent, [*changes.edits, *edits], known, stays)
         # Numbers that a block drew must not set the ranks' samples apart.
         generators = now if (now := torch_rng_state(self._device)) != run.generators else None
+        may_wait = run.may_wait and changes.only_caches
+        message = output, carried, changes, generators, edits, recorded, may_wait
         self._inside = path
         try:
-            self._channel.share(run.owner, topic, (output, carried, changes, generators), known, stays)
+            self._channel.share(run.owner, topic, message, known, stays, names)
         finally:
             self._inside = None
-        return output, changes.only_caches
+        return output, may_wait
 
     def _put_off(self, part: Part, output: Any) -> Any:
         count, layout = self._returns[part]
@@ -233,7 +277,7 @@ class Relay:
             return self._refuse(name) if (kept := self._weights.kept(name)) is None else kept
         if name not in self._fetched:
             self._begin()
-            own = self._weights.of(part).get(name)
+            own = self._weights.keep(part, name)
             self._fetched[name] = self._channel.share(part.owner, f"{name} in generate", own)
         return self._fetched[name]
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.axes import DATA
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.generation.parts import Part
+from stagecut.runtime.generation.users_code import UsersCode
 from stagecut.runtime.job.agreement import any_rank, combine
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.sharding.collectives import as_bytes, sum_in_place
+from stagecut.runtime.sharding.collectives import as_bytes, flat_bytes, sum_in_place
 from stagecut.runtime.sharding.store import ParameterStore
 
 Weights = dict[str, torch.Tensor]
@@ -25,6 +27,14 @@ def room_for_weights(device: torch.device) -> float:
         return math.inf
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return _WEIGHTS_SHARE * (torch.cuda.mem_get_info(device)[0] + unused)
+
+
+def _checksum(weight: torch.Tensor) -> torch.Tensor:
+    """The sums of the bits in each row and column. A copy would double the memory."""
+    kind = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+    bits = flat_bytes(weight).view(kind)
+    rows = bits.view(len(weight) if weight.ndim and weight.numel() else 1, bits.numel() and -1)
+    return torch.cat([rows.sum(0, dtype=torch.int32), rows.sum(1, dtype=torch.int32)])
 
 
 class PartWeights:
@@ -42,6 +52,7 @@ class PartWeights:
         placement: Placement,
         mesh: Mesh,
         store: ParameterStore,
+        code: UsersCode,
     ) -> None:
         self._parts, self._place, self._placement, self._mesh = parts, own_place, placement, mesh
         self._shards = store.shards
@@ -60,6 +71,9 @@ class PartWeights:
             for name in part.parameters
             if name not in self._divided
         }
+        #: Only the user's code writes to weights.
+        self._writers = code.everything() if self._divided else []
+        self._checksums: dict[str, torch.Tensor] = {}
         self._streamed = self._without_room(own)
         for part in parts:
             if part not in self._streamed:
@@ -84,7 +98,33 @@ class PartWeights:
         gathered = self._serve(part)[1] if part in self._streamed else {}
         if part.owner != self._place:
             return {}
-        return {name: gathered[name] if name in gathered else self._kept[name] for name in part.parameters}
+        return {name: self._kept[name] if name in self._kept else gathered[name] for name in part.parameters}
+
+    def keep(self, part: Part, name: str) -> torch.Tensor | None:
+        """As `of`, for a weight that the glue has from now on, and may write to."""
+        if (weight := self.of(part).get(name)) is not None:
+            self._kept[name] = weight
+        return weight
+
+    def release(self, part: Part, weights: Weights) -> None:
+        """After the owner's call."""
+        if part in self._streamed:
+            self._require_unchanged({name: each for name, each in weights.items() if name not in self._kept})
+
+    def finish(self) -> None:
+        self._require_unchanged(self._kept)
+
+    def _require_unchanged(self, weights: Weights) -> None:
+        """A write that has been taken back, as for sampling with averaged weights, is not lost."""
+        for name in sorted(weights.keys() & self._checksums.keys()):
+            if not _checksum(weights[name]).equal(self._checksums[name]):
+                key = name.rpartition(".")[2]
+                writer = max(self._writers, key=lambda each: (key in each.changes, key in each.journal.named))
+                raise StagecutError(
+                    f"The model wrote to its parameter {name} in generate ({writer.where({key})}), but "
+                    "only to a gathered copy of it. Keep what changes in a buffer, or put the old values "
+                    "back before generate returns."
+                )
 
     def kept(self, name: str) -> torch.Tensor | None:
         return self._kept.get(name)
@@ -123,4 +163,6 @@ class PartWeights:
         for name in names:
             wholes[name] = nn.Parameter(wholes[name], requires_grad=False)
             vars(wholes[name]).update(self._tags[name])
+            if self._writers:
+                self._checksums[name] = _checksum(wholes[name])
         return wholes
