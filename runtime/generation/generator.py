@@ -109,7 +109,7 @@ class Generator:
     def _on_ranks(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mesh, placement, channel = self._mesh, self._compilation.placement, self._channel
         authors = self._compilation.skeleton.authors
-        code = UsersCode(self._model, self._parts, authors, self._overrides, (method, args, kwargs))
+        code = UsersCode(self._model, self._parts, authors, self._overrides, [method, args, kwargs])
         weights = PartWeights(self._model, self._parts, channel.place, placement, mesh, self._store, code)
         start, caches = _Start(mesh), self._conventions.cache_types()
         state = SharedState(self._model, self._parts, channel.place, code)

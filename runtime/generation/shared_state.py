@@ -21,6 +21,7 @@ from stagecut.compiler.python_state.names import ASSIGNS, asked_for_class
 from stagecut.compiler.python_state.walk import SMALL, UNSEEN_NAMES
 from stagecut.compiler.structure import parts_of, tensors_in
 from stagecut.runtime.generation.addresses import GLOBAL_GENERATORS, Address, addresses, at
+from stagecut.runtime.generation.bytecode import writes_to_an_argument
 from stagecut.runtime.generation.edits import Edit, Writes, is_built_in, is_data, objects_in
 from stagecut.runtime.generation.parts import Part
 from stagecut.runtime.generation.users_code import Code, UsersCode
@@ -67,6 +68,8 @@ class Watch:
         """Whether no branch of its code evidently changes what others depend on."""
         changes = self.code.changes
         if is_given_objects and (changes or self.code.acts):
+            return False
+        if any(map(writes_to_an_argument, self.code.functions)):
             return False
         return not self.places and changes.isdisjoint(name for _, name in self._tensors)
 

@@ -1,12 +1,11 @@
 """Finds the user's code that runs in each part and in the glue, and the state that it can reach."""
 
 import collections
-import dis
 import itertools
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from stagecut.compiler.python_state.names import (
     only_fills,
     where_used,
 )
+from stagecut.runtime.generation.bytecode import may_call, only_resets
 from stagecut.runtime.generation.method import functions_in, home_of
 from stagecut.runtime.generation.parts import Part
 from stagecut.runtime.programs.backward_passes import UNCOUNTED
@@ -53,11 +53,22 @@ class _WithPatchers(Authors):
         return super().is_own(name) or package_of(name) in self.patchers
 
 
+class _FromRoots(Journal):
+    """A journal passes over forwards and hooks. This one enters its roots, however it first meets them."""
+
+    def __init__(self, authors: Authors, roots: Iterable[Any]) -> None:
+        super().__init__(authors, looks_ahead=True)
+        self._roots = {function for each in roots for function in functions_in(each)}
+
+    def _found_function(self, function: FunctionType, name: str) -> bool:
+        return super()._found_function(function, _ROOT if function in self._roots else name)
+
+
 class Code:
     """Functions of the user's, with all that they may call or get at."""
 
-    def __init__(self, authors: Authors, roots: Iterable[Any], frames: Iterable[FrameType] = ()) -> None:
-        self.journal = journal = Journal(authors, looks_ahead=True)
+    def __init__(self, authors: Authors, roots: Sequence[Any], frames: Iterable[FrameType] = ()) -> None:
+        self.journal = journal = _FromRoots(authors, roots)
         for frame in frames:
             journal.expect_with_nested(frame.f_code, frame.f_globals)
             for name, value in list(frame.f_locals.items()):
@@ -75,7 +86,7 @@ class Code:
         if name not in self._reads:
             self._reads[name] = name in ("", _ROOT) or not all(
                 (only_fills(code, {name}, may_clear=True) and not depends_on(code, {name}))
-                or _only_resets(code, name)
+                or only_resets(code, name)
                 for code in self.functions
                 if name in names_used(code) or name in code.co_varnames or name in code.co_cellvars
             )
@@ -92,13 +103,6 @@ class Code:
     def where(self, names: Collection[str]) -> str:
         first = (f"{code.co_filename}:{code.co_firstlineno}" for code in self.functions)
         return where_used(self.functions, names) or next(first, "in a library")
-
-
-def _only_resets(code: CodeType, name: str) -> bool:
-    """As in `block.keys.zero_()`, for which no rank needs the old values."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    loads = (after for step, after in pairs if step.argval == name and not step.opname.startswith("STORE"))
-    return all(each.argval in ("zero_", "fill_") for each in loads)
 
 
 def users_overrides(compilation: Compilation) -> dict[nn.Module, Any]:
@@ -164,7 +168,19 @@ class UsersCode:
             else:
                 self._add(found, number, module, with_hooks=True)
                 modules += (each for each in children_of(module).values() if each is not None)
-        return Code(self.authors, [self._given, self._model, *found.values()], self._frames())
+        roots, frames = [*self._given, self._model, *found.values()], self._frames()
+        code = Code(self.authors, roots, frames)
+        # All ranks run a module inside a part if the glue calls it itself.
+        inner: Entries = {}
+        reached = set(code.journal.owners.values()) - self._whole
+        for part in self._parts if code.functions else ():
+            for path, module in part.named_modules():
+                name = path.rpartition(".")[2]
+                if module in reached and any(may_call(each, name) for each in code.functions):
+                    for each in module.modules():
+                        self._add(inner, id(each), each, with_hooks=True)
+                        inner[id(each)] = each
+        return Code(self.authors, [*roots, *inner.values()], frames) if inner else code
 
     def line(self) -> str:
         """Where the user's code is now."""

@@ -44,6 +44,9 @@ class Net(Stack):
             x = self.head(x)
         return x
 
+    def forward(self, x, y=None):
+        return x + 0.1 * self.blocks[0].seen if y is None else super().forward(x, y)
+
     def start(self):
         return ()
 
@@ -56,7 +59,8 @@ def equip(model, use=Layer.use, each=dict, **methods):
     for name in ("start", "between", "generate"):
         setattr(model, name, types.MethodType(methods.get(name, getattr(Net, name)), model))
     for index, block in enumerate(model.blocks):
-        vars(block).update(each(), index=index, use=types.MethodType(use, block))
+        for name, value in {**each(), "index": index, "use": types.MethodType(use, block)}.items():
+            setattr(block, name, value)
 
 
 def pair(stages=2, extra=(), **options):
@@ -133,6 +137,28 @@ def glue_has_the_object_in_a_variable():
     return {"use": use, "generate": generate}
 
 
+def forward_reads_a_count():
+    return {**glue_reads_a_count(), "between": lambda self, x: self(x)}
+
+
+class Clock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ticks = 0
+
+    def forward(self, x):
+        self.ticks += 1
+        return x + 0.1 * self.ticks
+
+
+def glue_calls_a_blocks_module():
+    return {
+        "use": lambda self, x: self.clock(x),
+        "each": lambda: {"clock": Clock()},
+        "between": lambda self, x: self.blocks[0].clock(x),
+    }
+
+
 def blocks_share_a_closure():
     calls, first, total = 0, {}, torch.zeros(8)
 
@@ -207,6 +233,13 @@ def add_later(self, x, notes):
     return x
 
 
+def write_later(self, x, total):
+    self.calls += 1
+    if self.calls > 1:
+        total += x.mean()
+    return x
+
+
 def count_calls(self, x, notes):
     notes["calls"] += 1
     return x + notes["late"]
@@ -229,6 +262,8 @@ CASES = [
     glue_collects_an_attribute,
     blocks_keep_lists_by_name,
     glue_has_the_object_in_a_variable,
+    forward_reads_a_count,
+    glue_calls_a_blocks_module,
     blocks_share_a_closure,
     blocks_make_an_object,
     blocks_draw,
@@ -243,6 +278,9 @@ CASES = [
     given(lambda: torch.Generator().manual_seed(1), lambda self, x, g: x + torch.randn(8, generator=g)),
     given(lambda: iter(range(99)), lambda self, x, numbers: x + 0.1 * next(numbers)),
     given(lambda: {"calls": 0, "late": 0.0}, add_later, between=count_calls),
+    given(
+        lambda: torch.zeros(()), write_later, each=lambda: {"calls": 0}, between=lambda _, x, total: x + total
+    ),
 ]
 
 
