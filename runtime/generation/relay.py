@@ -192,10 +192,10 @@ class Relay:
             output, carried, changes, generators, edits, recorded, may_wait = message
             for result, value in zip(run.carried, carried, strict=True):
                 result.value = value
-            changes.apply()
             for edit in edits:
                 if edit.subject is not ABSENT:
                     edit.apply()
+            changes.apply()  # Last, since an edit may also add to a list that is an argument.
             if generators is not None:
                 set_torch_rng_state(generators, self._device)
             if run.edge:

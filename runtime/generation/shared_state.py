@@ -24,7 +24,8 @@ from stagecut.runtime.generation.addresses import GLOBAL_GENERATORS, Address, ad
 from stagecut.runtime.generation.bytecode import writes_to_an_argument
 from stagecut.runtime.generation.edits import Edit, Writes, is_built_in, is_data, objects_in
 from stagecut.runtime.generation.parts import Part
-from stagecut.runtime.generation.users_code import Code, UsersCode
+from stagecut.runtime.generation.reach import Code
+from stagecut.runtime.generation.users_code import UsersCode
 
 _UNFORESEEN = "Change it in the block's first call too, or generate on one stage."
 _FIX = "Keep numbers, tensors and containers of them there, or generate on one stage."

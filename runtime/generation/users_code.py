@@ -1,45 +1,32 @@
-"""Finds the user's code that runs in each part and in the glue, and the state that it can reach."""
+"""Finds the user's code that runs in each part and in the glue."""
 
 import collections
 import itertools
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.private.modules import (
-    buffers_of,
     children_of,
     forward_hooks,
     forward_pre_hooks,
     global_forward_hooks,
 )
-from stagecut.compiler.private.tensors import has_values
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.python_state.authors import Authors, package_of
-from stagecut.compiler.python_state.journal import Journal
-from stagecut.compiler.python_state.names import (
-    acts,
-    depends_on,
-    names_changed,
-    names_used,
-    only_fills,
-    where_used,
-)
-from stagecut.runtime.generation.bytecode import may_call, only_resets
+from stagecut.runtime.generation.bytecode import may_call
 from stagecut.runtime.generation.method import functions_in, home_of
 from stagecut.runtime.generation.parts import Part
-from stagecut.runtime.programs.backward_passes import UNCOUNTED
+from stagecut.runtime.generation.reach import Code
 
 #: Where code begins to run, by a name that every rank gives it.
 Entries = dict[Any, Any]
-#: The name of what the code is given in a way that no bytecode shows.
-_ROOT = "root"
 
 
 class _WithPatchers(Authors):
@@ -51,58 +38,6 @@ class _WithPatchers(Authors):
 
     def is_own(self, name: Any) -> bool:
         return super().is_own(name) or package_of(name) in self.patchers
-
-
-class _FromRoots(Journal):
-    """A journal passes over forwards and hooks. This one enters its roots, however it first meets them."""
-
-    def __init__(self, authors: Authors, roots: Iterable[Any]) -> None:
-        super().__init__(authors, looks_ahead=True)
-        self._roots = {function for each in roots for function in functions_in(each)}
-
-    def _found_function(self, function: FunctionType, name: str) -> bool:
-        return super()._found_function(function, _ROOT if function in self._roots else name)
-
-
-class Code:
-    """Functions of the user's, with all that they may call or get at."""
-
-    def __init__(self, authors: Authors, roots: Sequence[Any], frames: Iterable[FrameType] = ()) -> None:
-        self.journal = journal = _FromRoots(authors, roots)
-        for frame in frames:
-            journal.expect_with_nested(frame.f_code, frame.f_globals)
-            for name, value in list(frame.f_locals.items()):
-                journal.watch(value, name)
-        for root in roots:
-            journal.watch(root, _ROOT)
-        self.functions = [code for code, _ in journal.entered]
-        self.changes = {name for code in self.functions for name in names_changed(code)}
-        self.acts = any(map(acts, self.functions))
-        self.writes_uncounted = bool(UNCOUNTED & (journal.named if self.acts else self.changes))
-        self._reads: dict[str, bool] = {}
-
-    def reads(self, name: str) -> bool:
-        """Whether it may do more with what has this name than to set, fill or clear it."""
-        if name not in self._reads:
-            self._reads[name] = name in ("", _ROOT) or not all(
-                (only_fills(code, {name}, may_clear=True) and not depends_on(code, {name}))
-                or only_resets(code, name)
-                for code in self.functions
-                if name in names_used(code) or name in code.co_varnames or name in code.co_cellvars
-            )
-        return self._reads[name]
-
-    def tensors(self) -> Iterator[tuple[Tensor, str]]:
-        """Other than weights, each with a name by which the code has it."""
-        journal = self.journal
-        found: list[tuple[Any, str]] = list(journal.tensors.values())
-        for module in set(journal.owners.values()):
-            found += [(each, name) for name, each in buffers_of(module).items() if name in journal.named]
-        return ((each, name) for each, name in found if type(each) is Tensor and has_values(each))
-
-    def where(self, names: Collection[str]) -> str:
-        first = (f"{code.co_filename}:{code.co_firstlineno}" for code in self.functions)
-        return where_used(self.functions, names) or next(first, "in a library")
 
 
 def users_overrides(compilation: Compilation) -> dict[nn.Module, Any]:

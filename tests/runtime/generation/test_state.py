@@ -173,6 +173,38 @@ def blocks_share_a_closure():
     return {"use": use}
 
 
+def blocks_share_a_default():
+    def use(self, x, seen=[]):  # noqa: B006
+        seen.append(x.mean())
+        return x + 0.1 * sum(seen)
+
+    return {"use": use}
+
+
+def glue_reads_by_another_name():
+    cleared = read = {"means": []}
+
+    def use(self, x):
+        cleared["means"].append(x.mean())
+        return x
+
+    def generate(self, x):
+        cleared["means"].clear()
+        return Net.generate(self, x)
+
+    return {"use": use, "generate": generate, "between": lambda self, x: x + 0.1 * sum(read["means"])}
+
+
+def an_argument_is_shared_too():
+    means = []
+
+    def use(self, x, same):
+        means.append(x.mean())
+        return x + 0.1 * sum(means) + 0.1 * len(same)
+
+    return {"use": use, "start": lambda self: [means]}
+
+
 def blocks_make_an_object():
     class Note:
         def __init__(self, x):
@@ -266,6 +298,9 @@ CASES = [
     glue_calls_a_blocks_module,
     blocks_share_a_closure,
     blocks_make_an_object,
+    blocks_share_a_default,
+    glue_reads_by_another_name,
+    an_argument_is_shared_too,
     blocks_draw,
     glue_asks_for_the_class,
     gradient_in_the_glue,
@@ -352,13 +387,13 @@ def controlled(model):
     """Hooks inside the blocks count layers and steps, and a logits processor reads what they keep."""
     state = types.SimpleNamespace(layer=0, step=0, last=None)
 
-    def hook(module, args, output):
+    def hook(state, module, args, output):
         state.last, state.layer = output[:, -1], state.layer + 1
         if state.layer == len(model.model.layers):
             state.layer, state.step = 0, state.step + 1
         return output * (2.0 if state.step < 2 else 1.0)
 
-    handles = [each.mlp.register_forward_hook(hook) for each in model.model.layers]
+    handles = [each.mlp.register_forward_hook(functools.partial(hook, state)) for each in model.model.layers]
     return handles, lambda ids, scores: scores + state.last.sum(-1, True) * torch.arange(scores.shape[1]) / 9
 
 
