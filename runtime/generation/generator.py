@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.ir.rounding import has_mixed_products
+from stagecut.compiler.model.mixed_products import with_mixed_products
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.rewrite.pass_manager import pass_name
 from stagecut.compiler.rng import forked_torch_rng, set_torch_rng_state, torch_rng_state
@@ -64,9 +66,14 @@ class Generator:
                 f"Ranks {mesh.lead_of(rank)} and {rank} were given different arguments for generate. The "
                 "ranks of one pipeline must pass the same: choose prompts by pipe.data_rank, not by rank."
             )
+        run = functools.partial(method, *args, **kwargs)
+        if not mesh.alone:
+            run = functools.partial(self._on_ranks, method, args, kwargs)
+        if has_mixed_products(self._compilation.ir.lowered.graph):
+            run = functools.partial(with_mixed_products, run)
         try:
             self._store.begin_step(train=False, as_planned=False)
-            result = method(*args, **kwargs) if mesh.alone else self._on_ranks(method, args, kwargs)
+            result = run()
             self._store.end_step(train=False)
         except BaseException:
             self._store.abort_step()

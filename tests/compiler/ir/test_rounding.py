@@ -202,6 +202,18 @@ def test_a_layer_that_is_called_on_fp32_on_purpose_stays_in_it():
     assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
 
 
+def generates():
+    model = masked_linear()
+    type(model).generate = lambda self, x: self.head(self.run(self.embed(x)))
+    expected = model.generate(rows(2)[0])
+    assert (sc.Pipeline(in_bf16(model)).generate(rows(2)[0]) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_generation_has_mixed_products_too(ranks):
+    generates()
+    ranks.run(2, generates)
+
+
 def test_a_mixed_product_that_only_evaluation_has():
     def build():
         return net(
