@@ -25,7 +25,7 @@ def functions_in(callee: Any) -> Iterator[Any]:
         yield from functions_in(inner)
 
 
-def home_of(function: Any) -> Any:
+def module_name_of(function: Any) -> Any:
     """`__module__` may be that of the function that it wraps."""
     return function.__globals__.get("__name__")
 
@@ -41,8 +41,8 @@ class GenerateMethod:
         running = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
 
         def leads_here(function: Any) -> bool:
-            is_running = function.__code__ in running and self._authors.is_own(home_of(function))
-            return is_running or package_of(home_of(function)) == "stagecut"
+            is_running = function.__code__ in running and self._authors.is_own(module_name_of(function))
+            return is_running or package_of(module_name_of(function)) == "stagecut"
 
         of_class = inspect.getattr_static(type(model), "generate", None)
         bound = of_class.__get__(model, type(model)) if hasattr(of_class, "__get__") else None

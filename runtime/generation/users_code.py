@@ -21,7 +21,7 @@ from stagecut.compiler.private.modules import (
 from stagecut.compiler.program import Compilation
 from stagecut.compiler.python_state.authors import Authors, package_of
 from stagecut.runtime.generation.bytecode import may_call
-from stagecut.runtime.generation.method import functions_in, home_of
+from stagecut.runtime.generation.method import functions_in, module_name_of
 from stagecut.runtime.generation.parts import Part
 from stagecut.runtime.generation.reach import Code
 
@@ -44,7 +44,7 @@ def users_overrides(compilation: Compilation) -> dict[nn.Module, Any]:
     """What runs as the forward of each module that a pass of the user's has overridden."""
     found, is_own = {}, compilation.skeleton.authors.is_own
     for path, overrides in compilation.ir.overrides.items():
-        homes = (home_of(function) for each in overrides for function in functions_in(each.apply))
+        homes = (module_name_of(function) for each in overrides for function in functions_in(each.apply))
         if any(map(is_own, homes)) and is_overridden(module := compilation.model.get_submodule(path)):
             found[module] = vars(module)["forward"].__self__.forward
     return found
@@ -184,13 +184,13 @@ class UsersCode:
     def _has_own_code(self, function: Any) -> bool:
         """A library's own decorators, whoever wrote them, are part of it."""
         while type(function) is FunctionType:
-            if self._is_own(home_of(function)):
+            if self._is_own(module_name_of(function)):
                 return True
             function = getattr(function, "__wrapped__", None)
         return False
 
     def _is_users(self, callee: Any) -> bool:
         """For a hook, or a forward that was set on one module."""
-        homes = list(map(home_of, functions_in(callee)))
+        homes = list(map(module_name_of, functions_in(callee)))
         self.authors.patchers.update(map(package_of, filter(self.authors.is_third_party, homes)))
         return any(map(self.authors.is_own, homes))
