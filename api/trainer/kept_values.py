@@ -88,7 +88,8 @@ class KeptValues:
             if math.isfinite(size + first) and not math.isclose(size, first, rel_tol=1e-4):
                 raise StagecutError(
                     "The ranks of one pipeline have computed different losses. Only the stage that sets it "
-                    f"has what the model keeps in {' or '.join(sorted(self._names))}. {_FIX}"
+                    f"has what the model keeps in {' or '.join(sorted(self._names))}. {_FIX} "
+                    "If the loss draws random numbers, seed them alike."
                 )
 
     @contextlib.contextmanager

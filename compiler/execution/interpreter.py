@@ -23,13 +23,14 @@ from stagecut.compiler.graph.nodes import Context, info
 from stagecut.compiler.graph.primitives import rebuild, set_buffer, tensor_inputs
 from stagecut.compiler.graph.scopes import body_of
 from stagecut.compiler.graph.switches import with_switches
+from stagecut.compiler.lowering.arguments import is_array
 from stagecut.compiler.model.layouts import UNSHARDED, Zero
 from stagecut.compiler.model.mixed_products import with_mixed_products
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import mark_as_parameter
 from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.python_state.timeline import Moments
-from stagecut.compiler.structure import GIVEN
+from stagecut.compiler.structure import GIVEN, tensors_in
 
 
 class Weights(Protocol):
@@ -75,6 +76,7 @@ class Interpreter:
         early = [node for node in nodes if node in invariant]
         late = [node for node in nodes if node not in invariant]
         self._first = binder.generate([], early, early)
+        self._handed = [at for at, node in enumerate(early) if _is_made_for_users_code(node)]
         self._rest = binder.generate([*inputs, *early], late, list(outputs))
         self._copies = [place for place, node in enumerate(outputs) if node in copies]
         self._given: Mapping[Any, Any] | None = None
@@ -88,6 +90,10 @@ class Interpreter:
 
     def prepare(self) -> list[Any]:
         return self._run(self._first)
+
+    def constants_in(self, prepared: list[Any]) -> list[tuple[torch.Tensor, int]]:
+        """The prepared tensors that the user's code gets and must not write to, with their versions."""
+        return [(each, version_of(each)) for each in tensors_in([prepared[at] for at in self._handed])]
 
     def __call__(self, *tensors: Any, prepared: list[Any] | None = None) -> list[Any]:
         self._offloader.begin_forward()
@@ -253,6 +259,13 @@ def _only_passed_on(mask: fx.Node) -> bool:
     return True
 
 
+def _is_made_for_users_code(node: fx.Node) -> bool:
+    """A buffer or a view of one is not made, and may be written to."""
+    calls = filter(None, (info(user).call for user in node.users))
+    is_made = node.op != "get_attr" and not info(node).effects.aliases
+    return is_made and any(each.line and each.line.call.all_names for each in calls)
+
+
 def _is_recomputed_operation(node: fx.Node) -> bool:
     details = info(node)
     return details.context.recompute and details.call is None and details.cost.total > 0
@@ -302,7 +315,8 @@ def _observed(line: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _state_copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if version_of(tensor) and not tensor.requires_grad else tensor.detach()
+    may_change = not tensor.requires_grad and (version_of(tensor) or is_array(tensor))
+    return tensor.clone() if may_change else tensor.detach()
 
 
 def _saving_copies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

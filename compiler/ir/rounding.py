@@ -7,6 +7,7 @@ it is made from, is harmless unless an operation magnifies the error, as the sin
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from stagecut.compiler.graph.dataflow import is_weight
 from stagecut.compiler.graph.nodes import info, move_path, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.ir.patterns import operation_name
+from stagecut.compiler.ir.promotion import obstructed
 from stagecut.compiler.lowering.lower import Lowered, Setting, lower
 from stagecut.compiler.model.mixed_products import PRODUCTS
 from stagecut.compiler.model.skeleton import Skeleton
@@ -49,21 +51,36 @@ class _Value(NamedTuple):
 
 def lower_with_precision(setting: Setting, example: Any) -> tuple[Lowered, Setting, set[str]]:
     """Lowers until it finds no more weights to keep in fp32. Also gives those."""
-    kept: set[str] = set()
+    first, lessons = setting.dtypes, setting.lessons
+    rounded = {name for name, dtype in first.items() if dtype == torch.bfloat16}
+    wanted: set[str] = set()
+    barred: set[str] = set()
     while True:
-        rounded = {name for name, dtype in setting.dtypes.items() if dtype == torch.bfloat16}
+        converted = _in_every_block(lessons.exact, rounded)
+        kept, known = (wanted - barred) | converted, (len(wanted), len(barred), len(converted))
+        setting = replace(setting, dtypes={**first, **dict.fromkeys(kept, torch.float32)})
         try:
             lowered = lower(setting, example)
         except LoweringError:
-            if not (exact := _in_every_block(setting.lessons.exact, rounded)):
-                raise
-        else:
-            exact = _in_every_block(setting.lessons.exact, rounded)
-            exact |= rounded and rounded & _Roundings(setting.skeleton).search(lowered.graph)
-            if not exact:
-                return lowered, setting, kept
-        kept |= exact
-        setting = replace(setting, dtypes={**setting.dtypes, **dict.fromkeys(exact, torch.float32)})
+            if _in_every_block(lessons.exact, rounded) == converted:
+                if kept == converted:
+                    raise
+                barred |= wanted
+            continue
+        if kept - converted:
+            barred |= obstructed(lowered.graph, kept - converted)
+        if rounded:
+            wanted |= rounded & _Roundings(setting.skeleton).search(lowered.graph)
+        if known == (len(wanted), len(barred), len(_in_every_block(lessons.exact, rounded))):
+            break
+    if barred:
+        warnings.warn(
+            f"{min(barred)} computes in bf16, though the model magnifies its rounding or that of its "
+            "module's input. In fp32 its results would reach a call that takes only one dtype. Cast them "
+            "back there, as with `.to(x.dtype)`.",
+            stacklevel=1,
+        )
+    return lowered, setting, kept
 
 
 def has_mixed_products(graph: fx.Graph) -> bool:

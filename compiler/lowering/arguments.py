@@ -33,6 +33,7 @@ _ARITHMETIC = {
     "full_like", "getitem", "set_item",
 }  # fmt: skip
 _FROM_MEMORY = ("frombuffer", "asarray")
+_PLAIN_BOUNDS = (int, type(None), torch.Tensor, float)
 _PLAIN_SEQUENCES = (list, tuple, range, str, bytes)
 _SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample", "fractional")
 _FIXED = (bool, type(None), torch.dtype, torch.device, torch.Size, type, nn.Module, type(...))
@@ -58,18 +59,21 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         name = func.__name__
     if name not in _FROM_MEMORY:
         args, kwargs = (
-            _with_lists(tuple(args)),
-            {key: _with_lists(each) for key, each in (kwargs or {}).items()},
+            _as_it_is_now(tuple(args)),
+            {key: _as_it_is_now(each) for key, each in (kwargs or {}).items()},
         )
     if kwargs and not args and "input" in kwargs:
         kwargs = {"input": kwargs["input"], **kwargs}  # A call's first tensor is the one that it works on.
     return func, name, args, kwargs or {}
 
 
-def _with_lists(value: Any) -> Any:
-    """A graph would hold a sequence such as a deque itself, and miss its items at the time of the call."""
+def _as_it_is_now(value: Any) -> Any:
+    """A graph would hold a deque, or a slice's bound that is an object, and see its later values."""
+    if type(value) is slice:
+        ends = value.start, value.stop, value.step
+        return slice(*(each if isinstance(each, _PLAIN_BOUNDS) else operator.index(each) for each in ends))
     if type(value) is tuple:
-        return tuple(map(_with_lists, value))
+        return tuple(map(_as_it_is_now, value))
     return list(value) if isinstance(value, Sequence) and not isinstance(value, _PLAIN_SEQUENCES) else value
 
 

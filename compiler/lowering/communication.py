@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from stagecut.compiler.lowering.script import Collective
 from stagecut.compiler.lowering.trace import Trace
-from stagecut.compiler.private.dispatch import group_of_collective
+from stagecut.compiler.private.dispatch import group_of_collective, reduction_of
 
 COUNTS_RANKS = dist.get_world_size.__code__
 
@@ -21,7 +21,8 @@ def note_communication(trace: Trace, operator: Any, named: dict[str, Any]) -> No
     group = group_of_collective(named)
     if group is not None and not name.startswith(("send", "recv")):
         ranks = tuple(dist.get_process_group_ranks(group))
-        trace.scribe.script.collectives[Collective(name, source, ranks)] = None
+        counts = name != "broadcast" and reduction_of(named) not in ("max", "min", "avg")
+        trace.scribe.script.collectives[Collective(name, source, ranks, counts)] = None
 
 
 def note_count_of_ranks(trace: Trace, frame: FrameType) -> None:

@@ -1,5 +1,6 @@
 """Compares the arguments of a rehearsed call with those in the script."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from stagecut.compiler.model.former_weights import current
 from stagecut.compiler.private.modules import buffers_of, parameters_of
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.structure import LASTING, Branch, Given, Slot, flatten, parts_of
+
+_PROPERTIES = operator.attrgetter("device", "requires_grad", "layout")
 
 
 class Comparison:
@@ -130,15 +133,13 @@ class Comparison:
                     _like(role, value) and self._replaced.get(role.name, getattr(module, name, None)) is value
                 )
                 fits = fits and value.requires_grad == role.requires_grad
+                fits = fits and (value.is_sparse == role.is_sparse or type(value) is not torch.Tensor)
                 self._outcome.state[role.name] = value
         elif role.outside is None:
             fits = True
         else:
             old = role.outside
-            fits = _like(role, value) and (value.device, value.requires_grad) == (
-                old.device,
-                old.requires_grad,
-            )
+            fits = _like(role, value) and _PROPERTIES(value) == _PROPERTIES(old)
             if role.given and not line.specialised:
                 self._give(role.given, value)
                 if is_array(value) and not self._script.writes_arrays:
@@ -174,6 +175,8 @@ def _fits(old: Any, new: Any, line: Line) -> bool:
         return callable(new)
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         return (old.shape, old.dtype) == (new.shape, new.dtype)
+    if isinstance(new, float) and new == 0 and line.kind == "torch" and not may_vary(line.site[2], new):
+        return False
     return type(old) is type(new) and not flatten(new)[0]
 
 

@@ -23,10 +23,12 @@ def mind_fast_path(trace: Trace, module: nn.Module, frame: Frame, args: Any, kwa
         if (trains and frame.context.grad) or not _may_differ(module, args, kwargs):
             return
         cause = f"in eval mode torch's fast path for it treats masks otherwise ({frame.origin.source})"
-        if any(each.context.grad for each in trace.frames()):
+        lessons, is_encoder = trace.scribe.lessons, isinstance(module, nn.TransformerEncoder)
+        if any(each.context.grad for each in trace.frames()) and not (is_encoder and lessons.opens_state):
+            lessons.closed_state |= is_encoder
             frame.give_up(Reason.of(cause, _FIX))
-        elif isinstance(module, nn.TransformerEncoder):
-            # As a leaf it could not be cut, and an evaluation nearly always masks those places itself.
+        elif is_encoder:
+            # A cut may need it open, and a model nearly always masks those places itself.
             warnings.warn(
                 f"{frame.origin.path} may lack zeros at padded places: {cause}. {_FIX}", stacklevel=1
             )

@@ -59,6 +59,7 @@ from stagecut.compiler.private.modules import (
     hooked_forward,
 )
 from stagecut.compiler.private.tensors import storage_id
+from stagecut.compiler.python_state.contents import Array
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import ASSIGNS, asks_identity
 from stagecut.compiler.python_state.parts import attributes_of
@@ -394,6 +395,10 @@ class ModuleRecorder:
             line.call.minds.add(GAPS)
         keep_what_it_minds(self.trace, line, ending.frame.inputs)
         needs_graph |= any(name in names and read() != self._ambient[name] for name, read in _AMBIENT.items())
+        writes_array = any(isinstance(each.holder, Array) for each in line.call.changes)
+        if writes_array or (ending.frame.guesses and "from_numpy" in line.call.names):
+            # Autograd may have saved that memory, and no version would show the next write.
+            ending.details.effects = replace(effects, saves_state=True)
         self.calls.emit("call_module", line.target, layout, ending, needs_graph, line)
         for index, tensor in enumerate(tensors_in(ending.result)):
             self.trace.tracked(tensor).returned_by.append((number, index))

@@ -77,6 +77,7 @@ _SAME_IN_A_DUMMY = {
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 _PACKED = (*_PACKING, "lstm", "gru", "rnn_tanh", "rnn_relu")
 _CHANGES_AUTOGRAD = {"requires_grad_", "add_hook", "retain_grad", "detach_"}
+_OF_ENTRIES = ("nnz", "values", "indices", "col_indices", "row_indices", "is_coalesced")
 _CALLS_PYTHON = ("apply_", "map_", "map2_")
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 
@@ -222,10 +223,13 @@ class OperationRecorder(TorchFunctionMode):
         trained = [each.requires_grad for each in inputs[:1]]
         owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
         of_owner = None if owner is None else trace.expression(owner)
+        needs_entries = name.strip("_") in _OF_ENTRIES and any(map(_is_sparse_fake, inputs))
         if mixes := trace.fake_model.in_bf16 and is_mixed(name, inputs) and not trace.context().autocast:
             args, kwargs = in_one_dtype(name, (args, kwargs))
         trace.observer.take()
         try:
+            if needs_entries:
+                raise DynamicOutputShapeException(func)  # A sparse fake has none.
             result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
         except Exception as error:
             trace.attributes.note_failure(inputs, error)
@@ -246,7 +250,9 @@ class OperationRecorder(TorchFunctionMode):
             if line.guessed or any(unknown):
                 trace.scribe.specialise(line)
             # A shape that follows from constants alone, such as an index of windows, is static.
-            for guard in [each for each in dynamic if each and not each.expression.may_change]:
+            for guard in [
+                each for each in dynamic if each and (needs_entries or not each.expression.may_change)
+            ]:
                 trace.add_guard(guard)
                 dynamic = tuple(each for each in dynamic if each is not guard)
         if dynamic and (kwargs.get("out") is not None or name in _RESHAPE_IN_PLACE):
@@ -559,3 +565,7 @@ def _expression(
     if len(known) < len(parts):
         return None
     return Expression(func, layout, known, index, writes, any(part.uses_batch for part in known))
+
+
+def _is_sparse_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.layout != torch.strided

@@ -219,7 +219,8 @@ class Scribe:
 
     def _new_role(self, tensor: torch.Tensor) -> Role:
         is_elsewhere = isinstance(tensor, FakeTensor) and tensor.device.type != self.script.device.type
-        return Role(tensor.shape, tensor.dtype, tensor.device if is_elsewhere else None, tensor.requires_grad)
+        device = tensor.device if is_elsewhere else None
+        return Role(tensor.shape, tensor.dtype, device, tensor.requires_grad, tensor.is_sparse)
 
     def line(
         self, kind: Any, target: Any, name: str, source: str, layout: Any, inputs: Sequence[torch.Tensor]

@@ -50,6 +50,8 @@ class Collective(NamedTuple):
     name: str
     source: str
     ranks: tuple[int, ...]
+    #: Whether its result changes if two ranks have the same batch, as a sum does.
+    counts_ranks: bool = False
 
 
 @dataclass
@@ -130,6 +132,7 @@ class Role:
     #: Its device, if that is not the model's.
     device: torch.device | None
     requires_grad: bool
+    is_sparse: bool = False
     #: For a parameter, buffer or tensor attribute, its name.
     name: str | None = None
     #: A real tensor that the Python had from elsewhere, and the input that stands for it if it varies.

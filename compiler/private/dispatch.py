@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.autograd import forward_ad
-from torch.distributed.distributed_c10d import ProcessGroup, _resolve_process_group
+from torch.distributed.distributed_c10d import ProcessGroup, ReduceOp, _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
@@ -125,3 +125,9 @@ def group_of_collective(arguments: Mapping[str, Any]) -> ProcessGroup | None:
         return ProcessGroup.unbox(arguments["process_group"])
     group = arguments.get("group_name")
     return _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+
+
+def reduction_of(arguments: Mapping[str, Any]) -> str | None:
+    """Of a collective, such as "sum"."""
+    given: str | Any = arguments.get("reduce_op")
+    return given if given is None or isinstance(given, str) else ReduceOp.RedOpType(given.op()).name.lower()

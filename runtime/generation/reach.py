@@ -20,10 +20,12 @@ from stagecut.compiler.python_state.names import (
     names_changed,
     names_used,
     only_fills,
+    returns_something,
     where_used,
 )
 from stagecut.compiler.python_state.parts import parts as parts_in
-from stagecut.runtime.generation.bytecode import only_resets
+from stagecut.compiler.torch_calls import is_in_place
+from stagecut.runtime.generation.bytecode import only_resets, writes_to_an_argument
 from stagecut.runtime.generation.method import functions_in
 from stagecut.runtime.programs.backward_passes import UNCOUNTED
 
@@ -89,6 +91,14 @@ class Code:
         self.acts = any(map(acts, self.functions))
         self.writes_uncounted = bool(UNCOUNTED & (journal.named if self.acts else self.changes))
         self._reads: dict[str, bool] = {}
+
+    def only_observes(self, roots: Iterable[Any]) -> bool:
+        """Whether these of its roots give the model nothing, by a result or by a write in place."""
+        if any(returns_something(each.__code__) for root in roots for each in functions_in(root)):
+            return False
+        names = {name for code in self.functions for name in code.co_names}
+        writes = any(map(is_in_place, names)) or "data" in self.changes
+        return not (writes or any(map(writes_to_an_argument, self.functions)))
 
     def reads(self, name: str) -> bool:
         """Whether it may do more with what has this name than to set, fill or clear it."""

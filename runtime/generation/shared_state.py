@@ -194,10 +194,22 @@ class SharedState:
         if not code.journal.holders().keys() <= self._surveyed:
             self._surveyed = {*self.code.of(self._own, given).journal.holders(), *code.journal.holders()}
             self._glue = self.code.glue()
-            self._others = [self._glue, self.code.of(self._foreign, given)]
+            self._others = [self._glue]
+            if not self._only_collect(self._glue, given):
+                self._others.append(self.code.of(self._foreign, given))
         own = {module for each in self._own for module in each.modules()}
         foreign = {id(vars(each)) for each in self._model.modules() if each not in own}
         return Watch(code, self._others, foreign)
+
+    def _only_collect(self, glue: Code, given: list[Any]) -> bool:
+        """Whether no token can depend on the user's code in the parts, as with hooks that take statistics."""
+        parts = [*self._own, *self._foreign]
+        code, roots = self.code.of(parts, given), [*given]
+        roots += [each for part in parts for each in self.code.entries(part).values()]
+        if any(isinstance(each, nn.Module) for each in roots) or not code.only_observes(roots):
+            return False
+        settings = {name for each in self._model.modules() for name in vars(each)}
+        return code.changes.isdisjoint(settings) and not any(map(glue.reads, code.changes))
 
     def left_by_training(self) -> list[tuple[str, str, Any]]:
         """The path, name and value of each attribute of this rank's parts that others may have stale."""
@@ -230,21 +242,24 @@ class SharedState:
                 _refuse(part, code, change.names, "and no other rank can repeat that", _FIX)
 
         edits = [edit for edit, _ in named]
-        held = list(objects_in((each for edit in edits for each in edit.new), journal.knows))
+        modules = set(map(id, self._model.modules()))
+
+        def knows(value: Any) -> bool:
+            return id(value) in modules or journal.knows(value)
+
+        held = list(objects_in((each for edit in edits for each in edit.new), knows))
         before = [
             each.old if each.key is None else each.old.get(each.key) for each in changes if not each.is_log
         ]
         old = {id(each) for each in tensors_in(before)}
-        kept = [
-            each for each in held if (id(each) in old if isinstance(each, Tensor) else journal.knows(each))
-        ]
+        kept = [each for each in held if (id(each) in old if isinstance(each, Tensor) else knows(each))]
         kinds = {type(each) for each in held if not (isinstance(each, Tensor) or is_data(each))}
         wanted = [*(edit.subject for edit in edits), *kept, *filter(journal.knows, kinds)]
         private = code.changes - {key for _, key in watch.places}
         # The others still have things where they were.
         for change in changes:
             change.undo()
-        found = addresses(self._roots(part, self._given[part]), set(map(id, wanted)), journal.knows, private)
+        found = addresses(self._roots(part, self._given[part]), set(map(id, wanted)), knows, private)
         for change in changes:
             change.redo()
         names: dict[int, Any] = {key: ("at", address) for key, address in found.items()}
@@ -267,7 +282,8 @@ class SharedState:
         )
 
     def _roots(self, part: Part, given: list[Any]) -> dict[Any, Any]:
-        return {"": part.module, **GLOBAL_GENERATORS, **dict(enumerate(given)), **self.code.entries(part)}
+        own = {"": part.module, **GLOBAL_GENERATORS, **dict(enumerate(given)), **self.code.entries(part)}
+        return own | {nn.Module.__name__: self._model}
 
     def find(self, part: Part, given: list[Any], address: Address) -> Any:
         """On another rank. `ABSENT` if it is behind a hook that this rank does not have."""

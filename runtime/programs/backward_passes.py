@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from types import CodeType
 from typing import Any
 
+import torch
 from torch import fx
 
 from stagecut.compiler.errors import StagecutError
@@ -135,6 +137,8 @@ class BackwardPasses:
         # ZeRO-3 has a weight only during its calls, and refuses a model that is seen to write to one.
         found = {name: script.finder(name) for name in written if self._zero < 3 or name not in self.users}
         tensors = {name: find for name, find in found.items() if find}
+        if any((each.guesses or each.depends_on_state) and _writes_data(each.functions) for each in calls):
+            tensors |= {name: find for name, _, find in forward.tensors() if type(find()) is torch.Tensor}
         may_hook = any("register_hook" in each.names for each in calls)
         hooked = set(self.writable_weights(piece)) - written if may_hook else set()
         weights = [find for find in map(script.finder, hooked) if find]
@@ -181,13 +185,15 @@ class BackwardPasses:
         for node in piece.nodes:
             line = (call := info(node).call) and call.line
             for each in self._script.calls_in([line]) if call and line else ():
-                writes = not through_data or any(
-                    "data" in names_changed(code) for code in each.call.functions
-                )
+                writes = not through_data or _writes_data(each.call.functions)
                 writes = writes or not _FREEZES.isdisjoint(each.call.names)
                 if (each.call.guesses or each.call.depends_on_state) and each.call.names and writes:
                     prefix = each.path and f"{each.path}."
                     yield from (name for name in own_parameters(node) if name.startswith(prefix))
+
+
+def _writes_data(functions: Iterable[CodeType]) -> bool:
+    return any("data" in names_changed(code) for code in functions)
 
 
 def _hooks_in(nodes: Iterable[fx.Node]) -> Iterator[Any]:

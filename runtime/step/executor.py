@@ -23,6 +23,7 @@ from stagecut.compiler.ir.reports import reporting_to
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.partition.pieces import spec_of
 from stagecut.compiler.private.modules import buffers_of
+from stagecut.compiler.private.tensors import version_of
 from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.schedules import Action, Exchange, Kind, Transfer
 from stagecut.runtime.backward.weight_gradients import PendingProducts, WeightGradients
@@ -67,6 +68,8 @@ class Execution:
         self._pending: dict[tuple[int, int], PendingProducts] = {}
         #: Each piece's invariant values, for the shape that it saw last.
         self._prepared: dict[int, tuple[Interpreter, list[Any]]] = {}
+        #: The tensors among those that no module holds, each with its version.
+        self._constants: list[tuple[torch.Tensor, int]] = []
         self._finished: Counter[int] = Counter()
         #: The pieces that have run a forward pass before an earlier one's backward pass.
         self._ahead: set[int] = set()
@@ -93,6 +96,12 @@ class Execution:
                 (self._forward if step.kind is Kind.FORWARD else self._backward)(step)
         self.mark(Phase.IDLE, None)
         self.transport.settle(keep=0)
+        if any(version_of(each) != version for each, version in self._constants):
+            raise StagecutError(
+                "A block or a backward pass has written in place to an argument that depends on no batch, "
+                "such as a mask of ones. All microbatches share it, so the step's gradients are dropped. "
+                "Write to a `.clone()` of it."
+            )
 
     def _forward(self, action: Action) -> None:
         run = self.runs[action.microbatch]
@@ -106,6 +115,7 @@ class Execution:
         interpreter = run.variant.interpreters[piece.index]
         if piece.index not in self._prepared or self._prepared[piece.index][0] is not interpreter:
             self._prepared[piece.index] = interpreter, interpreter.prepare()
+            self._constants += interpreter.constants_in(self._prepared[piece.index][1])
         flight = _InFlight({}, {}, [])
         for source, nodes in piece.receives.items():
             values = self.transport.take(Transfer(source, piece.index, action.microbatch, False), action)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
@@ -200,6 +201,23 @@ def test_a_layer_that_is_called_on_fp32_on_purpose_stays_in_it():
     for each in model.blocks:
         each.router = nn.Linear(WIDTH, WIDTH, bias=False)
     assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, gates: torch.zeros_like(x).index_add_(0, torch.arange(len(x)), x * gates),
+        lambda x, gates: torch.lerp(x, x.sin(), gates),
+        lambda x, gates: checkpoint(lambda: x @ (gates.T @ gates), use_reentrant=False),
+    ],
+)
+def test_a_weight_stays_in_bf16_with_a_warning_if_a_call_would_refuse_fp32(mix):
+    model = net(block=lambda self, x, result: mix(result, self.router(x.float()).sigmoid()))
+    for each in model.blocks:
+        each.router = nn.Linear(WIDTH, WIDTH, bias=False)
+    with pytest.warns(UserWarning, match=r"blocks\.0\.router\.weight computes in bf16"):
+        pipe = sc.Pipeline(in_bf16(model), microbatches=1)
+    assert pipe.train_step(rows(2)).isfinite()
 
 
 def generates():

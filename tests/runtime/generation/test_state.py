@@ -480,6 +480,30 @@ def test_what_cannot_reach_another_rank_is_refused(ranks, case, cause):
     ranks.run(2, refused, case, cause)
 
 
+def with_hooks_that_collect(hooked):
+    model, reference = (tiny("llama", num_hidden_layers=2) for _ in range(2))
+    pipe = sc.Pipeline(sc.compile(model, passes_for(2), example=batch_for("llama")))
+    calls, numbers = {}, itertools.count()
+
+    def tally(module, *_):
+        calls[module] = calls.get(module, 0) + 1
+
+    def number(module, *_):
+        calls[next(numbers)] = 1
+
+    for each in model.modules():
+        if isinstance(each, nn.Linear) and (hooked == "all" or each is not model.lm_head):
+            each.register_forward_hook(tally if hooked == "all" else number)
+    given = {"input_ids": torch.tensor([[3, 4]]), "max_new_tokens": 2}
+    assert torch.equal(pipe.generate(**given), reference.eval().generate(**given))
+    assert calls
+
+
+@pytest.mark.parametrize("hooked", ["all", "in blocks"])
+def test_hooks_that_only_collect_may_keep_anything(ranks, hooked):
+    ranks.run(2, with_hooks_that_collect, hooked)
+
+
 def with_gathered_weights(has_room):
     pipe, model, reference = pair(stages=1, zero=3)
     with pytest.MonkeyPatch.context() as patch:

@@ -91,12 +91,14 @@ def on_stages():
         sc.Pipeline(compiled(scaled, 2), microbatches=2).train_step(rows(4))
 
 
-def on_tensor_ranks(of_replicas):
+def on_tensor_ranks(of_replicas, reduction="SUM"):
     class Statistics(nn.Module):
         group = None
 
         def forward(self, x):
-            dist.all_reduce(total := x.detach().abs().sum(), group=self.group)
+            dist.all_reduce(
+                total := x.detach().abs().sum(), getattr(dist.ReduceOp, reduction), group=self.group
+            )
             return x / total
 
     def build():
@@ -113,6 +115,7 @@ def on_tensor_ranks(of_replicas):
 
 def test_a_group_with_several_tensor_ranks_is_refused_and_its_fix_works(ranks):
     ranks.run(2, on_tensor_ranks, True)
+    ranks.run(2, on_tensor_ranks, False, "MAX")
     with pytest.raises(sc.StagecutError, match=f"allreduce .*{HERE}.*several tensor ranks"):
         ranks.run(2, on_tensor_ranks, False)
 

@@ -4,12 +4,14 @@ import array
 import collections
 import contextlib
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import stagecut as sc
-from tests.support.plain import WIDTH, Stack, rows
+from tests.support.plain import WIDTH, Block, Stack, rows
 from tests.support.research import Case, compiled, matches, net
 
 HERE = "test_unlike_fakes.py:"
@@ -34,6 +36,54 @@ def sparse_global_that_decays():
     edges = ring()
     model = after_the_blocks(lambda self, x: torch.sparse.mm(edges.mul_(0.9), x.T).T)
     return Case(model, state=edges.to_dense)
+
+
+def entries_of_a_sparse_buffer():
+    def reweighted(self, x):
+        weights = self.edges.values() / len(self.edges.values())
+        return x.index_add(1, self.edges.indices()[0], x[:, self.edges.indices()[1]] * weights)
+
+    return Case(net(lambda self, x: Stack.run(self, reweighted(self, x)), edges=ring()))
+
+
+def attribute_that_becomes_sparse():
+    model = after_the_blocks(lambda self, x: x * (1 + self.edges.is_sparse), edges=ring().to_dense())
+    return Case(model, edit=lambda step: step == 1 and setattr(model, "edges", ring()), lowerings=3)
+
+
+def bound_of_a_slice_that_is_an_array():
+    model = after_the_blocks(lambda self, x: x / x[:, : self.bound].shape[1], bound=np.array(2))
+    return Case(model, edit=lambda step: model.bound.fill(2 + step), lowerings=4)
+
+
+def rate_that_reaches_zero():
+    model = after_the_blocks(lambda self, x: x * (1 + (F.dropout(x, self.rate) is x)), rate=0.5)
+    return Case(model, edit=lambda step: setattr(model, "rate", (0.5, 0.4, 0.0)[step]), lowerings=4)
+
+
+def index_array_that_each_block_shuffles():
+    def block(self, x, result):
+        self.order[:] = np.roll(self.order, 1)
+        return result[:, self.order]
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.order = np.arange(WIDTH)
+    return Case(model)
+
+
+def mask_that_a_counter_refreshes_through_data():
+    def block(self, x, result):
+        self.calls += 1
+        if self.calls % 4 == 0:
+            self.mask.data.mul_(0.7)
+        return result * self.mask
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.calls = 0
+        each.register_buffer("mask", torch.ones(WIDTH))
+    return Case(model, lowerings=8)
 
 
 def expanded_buffer():
@@ -82,6 +132,10 @@ def padded_places_of_a_frozen_encoder():
     [
         sparse_attribute,
         sparse_global_that_decays,
+        entries_of_a_sparse_buffer,
+        attribute_that_becomes_sparse,
+        bound_of_a_slice_that_is_an_array,
+        rate_that_reaches_zero,
         expanded_buffer,
         pytest.param(index_that_rotates(collections.deque), id="deque"),
         pytest.param(index_that_rotates(lambda items: array.array("l", items)), id="array"),
@@ -91,6 +145,29 @@ def padded_places_of_a_frozen_encoder():
 )
 def test_right(build):
     matches(build, 2, steps=3)
+
+
+def on_two_ranks():
+    for build in (index_array_that_each_block_shuffles, mask_that_a_counter_refreshes_through_data):
+        matches(build, 2, steps=3)
+
+
+def test_a_backward_pass_sees_the_memory_that_its_forward_pass_saved(ranks):
+    ranks.run(2, on_two_ranks)
+
+
+def test_a_write_to_a_constant_that_microbatches_share_is_refused():
+    class Watched(Block):
+        def forward(self, x, largest):
+            return LargestGradient.apply(super().forward(x), largest)
+
+    class Net(Stack):
+        def run(self, x):
+            return self.blocks[1](self.blocks[0](x, torch.ones(())), torch.ones(()))
+
+    model = Net(2, block=Watched)
+    with pytest.raises(sc.StagecutError, match="All microbatches share it"):
+        sc.Pipeline(compiled(Case(model), 1), microbatches=2).train_step(rows(4))
 
 
 def test_an_evaluation_that_goes_without_the_fast_path_warns():
