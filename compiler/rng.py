@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+#: What any code may draw from.
+GLOBAL_GENERATORS = {"random": random.random.__self__, "numpy": np.random.rand.__self__}  # type: ignore[attr-defined]
+
 
 def python_rng_state() -> dict[str, Any]:
     """That of `random` and of numpy, which torch's own tools leave out. Checkpoints hold it in this form."""

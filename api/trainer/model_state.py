@@ -6,13 +6,11 @@ that the first one found. What has changed since then stays changed, and the bac
 
 import contextlib
 import operator
-import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -31,6 +29,7 @@ from stagecut.compiler.python_state.holders import WHOLE, Attributes, Holder, id
 from stagecut.compiler.python_state.iterators import Lookahead, copy_of
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.walk import IMMUTABLE
+from stagecut.compiler.rng import GLOBAL_GENERATORS
 from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import tensors_in
 from stagecut.runtime.programs.variants import Variant
@@ -41,7 +40,6 @@ from stagecut.trainer.weight_state import WeightState
 #: A tensor of more bytes is copied only if the model may write to it.
 _SMALL = 1 << 20
 _TABLES = operator.itemgetter(BUFFERS, CHILDREN, *HOOK_TABLES, *HOOK_OPTIONS)
-_GENERATORS = [each.__self__ for each in (random.random, np.random.rand)]  # type: ignore[attr-defined]
 
 
 class _Tables(Holder):
@@ -108,7 +106,7 @@ class ModelState(Observer):
             holders = self._reach.holders()
             # A library's modules have settings too, and its code may draw.
             holders |= {(id(each), dict): Attributes(each) for each in attributes}
-            holders |= {(id(each), Holder): Draws(each) for each in _GENERATORS}
+            holders |= {(id(each), Holder): Draws(each) for each in GLOBAL_GENERATORS.values()}
             tables = _Tables(list(chain.from_iterable(map(_TABLES, attributes))))
             self._before = _snapshot([*holders.values(), tables, *self._tensors()])
         self._iterators = {each: copy_of(each.value) for each in self._before if isinstance(each, Lookahead)}

@@ -58,10 +58,8 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
         func = _REWRITTEN[name]
         name = func.__name__
     if name not in _FROM_MEMORY:
-        args, kwargs = (
-            _as_it_is_now(tuple(args)),
-            {key: _as_it_is_now(each) for key, each in (kwargs or {}).items()},
-        )
+        args = _as_it_is_now(tuple(args))
+        kwargs = kwargs and {key: _as_it_is_now(each) for key, each in kwargs.items()}
     if kwargs and not args and "input" in kwargs:
         kwargs = {"input": kwargs["input"], **kwargs}  # A call's first tensor is the one that it works on.
     return func, name, args, kwargs or {}

@@ -1,7 +1,6 @@
 """Names an object by the way to it, so that another rank finds its own copy."""
 
 import functools
-import random
 import types
 from collections import deque
 from collections.abc import Callable, Collection
@@ -17,8 +16,6 @@ from stagecut.compiler.python_state.walk import IMMUTABLE
 
 #: The key of a root, and then the steps from there.
 Address = tuple[Any, ...]
-#: What any code may draw from.
-GLOBAL_GENERATORS = {"random": random.random.__self__, "numpy": np.random.rand.__self__}  # type: ignore[attr-defined]
 _TABLE = "__dict__"
 #: A journal does not list these among the objects that it knows.
 _PASSAGES = (BUFFERS, CHILDREN, "__globals__")

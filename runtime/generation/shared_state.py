@@ -19,8 +19,9 @@ from stagecut.compiler.python_state.holders import ABSENT, Attributes, Holder, S
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import ASSIGNS, asked_for_class
 from stagecut.compiler.python_state.walk import SMALL, UNSEEN_NAMES
+from stagecut.compiler.rng import GLOBAL_GENERATORS
 from stagecut.compiler.structure import parts_of, tensors_in
-from stagecut.runtime.generation.addresses import GLOBAL_GENERATORS, Address, addresses, at
+from stagecut.runtime.generation.addresses import Address, addresses, at
 from stagecut.runtime.generation.bytecode import writes_to_an_argument
 from stagecut.runtime.generation.edits import Edit, Writes, is_built_in, is_data, objects_in
 from stagecut.runtime.generation.parts import Part

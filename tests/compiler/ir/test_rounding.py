@@ -1,5 +1,6 @@
 """Under bf16 the user's code gets the gradients that it has in fp32, as closely as under autocast."""
 
+import functools
 import math
 
 import pytest
@@ -11,9 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, LeafFusion, StageAssignment
+from tests.support import research
 from tests.support.oracle import gradients
 from tests.support.plain import WIDTH, Stack, rows
-from tests.support.research import net
+
+
+def error_in_fp32(self, x, y):
+    """Older versions of torch need it."""
+    return F.mse_loss(research.prediction(self, x, y).float(), y)
+
+
+net = functools.partial(research.net, forward=error_in_fp32)
 
 
 def part(forward, **members):
