@@ -239,8 +239,13 @@ class Compilation:
             )
         for name, what in ir.lowered.script.held_weights.items() if zero.weights else ():
             raise StagecutError(
-                f"With ZeRO-3, {name} is whole only for the length of a call, but the model {what}. Use a "
-                "`.clone()` of it, or ZeRO-2."
+                f"With ZeRO-3, {name} is whole only for the length of a call, but the model {what}, or "
+                "ZeRO-2."
+            )
+        for name, source in ir.lowered.script.addressed_weights.items() if zero.optimizer else ():
+            raise StagecutError(
+                f"The model reads {name} at an offset in its storage ({source}), but with ZeRO weights "
+                "share one. Slice the weight instead, and call `as_strided` without an offset."
             )
         for name, source in ir.lowered.script.written_weights.items():
             has_master = zero.optimizer or self.placement.layouts[name].cast == torch.bfloat16

@@ -29,6 +29,7 @@ class TensorSpec:
     memory_order: tuple[int, ...] | None = None
     #: It is in the host's memory, though the model runs on a GPU.
     on_host: bool = False
+    layout: torch.layout = torch.strided
 
     def device_for(self, device: torch.device) -> torch.device:
         """Where it is on a rank that computes on `device`."""

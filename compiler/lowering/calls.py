@@ -23,6 +23,7 @@ from stagecut.compiler.lowering.arguments import examples, leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
+from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
@@ -47,7 +48,7 @@ class Ending:
 
 class CallRecorder:
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+        self.trace, self.arrays = trace, SharedArrays(trace)
 
     def begin(self, origin: Origin, inputs: Sequence[torch.Tensor]) -> Frame:
         trace = self.trace
@@ -64,6 +65,7 @@ class CallRecorder:
     ) -> Ending:
         """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays."""
         trace = self.trace
+        self.arrays.note_writes(frame.inputs)
         results, layout = flatten(result)
         # A tensor from outside that the model only hands on is first compared where `loss=` gets it.
         for tensor in results if any(name == LOSS for *_, name in trace.scribe.lessons.varying) else ():

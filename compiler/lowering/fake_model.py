@@ -22,6 +22,7 @@ from stagecut.compiler.structure import assemble, flatten
 
 _SCALARS = (int, float, str, type(None))
 _REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
+_EMPTY_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _TORCH_KEEPS = frozenset(vars(nn.Module()))
 
 
@@ -131,9 +132,18 @@ class FakeModel:
                     object.__setattr__(module, "__class__", kind)
 
     def fake(
-        self, shape: Any, dtype: torch.dtype, requires_grad: bool = False, on_host: bool = False
+        self,
+        shape: Any,
+        dtype: torch.dtype,
+        requires_grad: bool = False,
+        on_host: bool = False,
+        layout: torch.layout = torch.strided,
     ) -> torch.Tensor:
-        return self._fake_of(torch.empty(shape, dtype=dtype, device="meta"), requires_grad, on_host)
+        # torch makes no empty tensor of the other layouts, such as that of sparse blocks.
+        layout = layout if layout in _EMPTY_LAYOUTS else torch.strided
+        return self._fake_of(
+            torch.empty(shape, dtype=dtype, layout=layout, device="meta"), requires_grad, on_host
+        )
 
     def _fake_of(self, meta: torch.Tensor, requires_grad: bool, on_host: bool) -> torch.Tensor:
         device = torch.device("cpu") if on_host else self.device

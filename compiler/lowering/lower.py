@@ -30,9 +30,10 @@ from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
+from stagecut.compiler.lowering.shared_arrays import forbid_shared_arrays
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
-from stagecut.compiler.lowering.tensor_state import forbid_early_reads, forbid_shared_arrays
+from stagecut.compiler.lowering.tensor_state import forbid_early_reads
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import (
     LOSS,
@@ -163,7 +164,7 @@ class Session:
             torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda packed: packed),
             self.fake_model.fake_mode,
             trace.observer,
-            OperationRecorder(trace),
+            OperationRecorder(trace, self.calls.arrays),
             watcher.watching(),
         ):
             try:

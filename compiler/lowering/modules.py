@@ -259,6 +259,11 @@ class ModuleRecorder:
                 note_held_weight(
                     trace, tensor, f"keeps a view of it ({line.call.where(line.call.changes[0].names)})"
                 )
+        if "data_ptr" in line.call.names and not all(each.is_log for each in line.call.changes):
+            for name in self.fake_model.skeleton.parameters_under(line.target):
+                trace.scribe.script.held_weights.setdefault(
+                    name, f"may keep its address ({line.call.where({'data_ptr'})}). Use its name"
+                )
         for tensor in ending.frame.inputs if line.target in trace.scribe.lessons.comparing else ():
             if id(tensor) in self.fake_model.names:
                 note_held_weight(trace, tensor, f"hands it to code that compares tensors ({source})")

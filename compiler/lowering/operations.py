@@ -22,6 +22,7 @@ from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_wr
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
+from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
@@ -83,9 +84,9 @@ _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 
 
 class OperationRecorder(TorchFunctionMode):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, arrays: SharedArrays) -> None:
         super().__init__()
-        self.trace = trace
+        self.trace, self._arrays = trace, arrays
         #: Expressions cannot hold random values, but a uniform draw is known never to be negative.
         self._uniform: dict[Any, tuple[int, int]] = {}
         #: Those that the hook of the call in progress shares with others.
@@ -164,6 +165,7 @@ class OperationRecorder(TorchFunctionMode):
     ) -> Any:
         trace = self.trace
         result: Any
+        self._arrays.note_writes(inputs)
         self._state.before(line, name, inputs)
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
@@ -267,7 +269,7 @@ class OperationRecorder(TorchFunctionMode):
                 each.specialised = True
         trace.writes.update(observed.written)
         self._state.after(line, name, inputs, result, observed.written)
-        self._state.note_borrowing(line, name, args, inputs, result, observed.written)
+        self._arrays.after(line, name, args, inputs, result, observed.written)
         switched = line.inputs[0].name if name == "requires_grad_" else None
         if switched and trained != [inputs[0].requires_grad]:
             trace.scribe.lessons.switched.add(switched)
@@ -555,6 +557,8 @@ def _unread(func: Any, name: str, count: int) -> tuple[int, ...]:
 
 def _dummy(like: torch.Tensor, fill: int) -> Expression:
     shape, dtype = tuple(like.shape), like.dtype
+    if (layout := like.layout) != torch.strided:
+        return Expression.of(lambda: torch.empty(shape, dtype=dtype, layout=layout))
     return Expression.of(lambda: torch.full((), fill, dtype=dtype).expand(shape))
 
 

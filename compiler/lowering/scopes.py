@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import overrides
 from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +16,11 @@ from stagecut.compiler.python_state.authors import Authors
 
 #: What lies between the user's line and the scope. Another library opens one for ends of its own.
 _ON_THE_WAY = ("torch._functorch", "torch.autograd", "contextlib", "collections.abc", "unittest.mock")
+_ASK_FOR_OVERRIDES = (
+    overrides.has_torch_function,
+    overrides.has_torch_function_unary,
+    overrides.has_torch_function_variadic,
+)
 _GENERATOR_METHODS = dict.fromkeys(("manual_seed", "seed", "set_state", "set_offset"), "sets")
 _GENERATOR_METHODS |= dict.fromkeys(("get_state", "clone_state", "get_offset"), "reads")
 
@@ -56,6 +62,12 @@ def effect_of_built_in(
         # `checkpoint` reads the state for itself.
         if what == "sets" or authors.is_own(frame.f_globals.get("__name__")):
             return f"it {what} the state of a generator that is in use ({source_line()})"
+    if (
+        function in _ASK_FOR_OVERRIDES
+        and authors.is_own(frame.f_globals.get("__name__"))
+        and "handle_torch_function" not in frame.f_code.co_names
+    ):
+        return f"it asks for torch function overrides, and lowering has one ({source_line()})"
     is_hook = isinstance(owner, Node) and function.__name__ in ("register_hook", "register_prehook")
     if is_hook and authors.is_own(frame.f_globals.get("__name__")):
         return f"it sets a hook on a grad_fn ({source_line()})"

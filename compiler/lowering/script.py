@@ -285,8 +285,10 @@ class Script:
     tensor_hooks: dict[Given, BackwardCode] = field(default_factory=dict)
     #: The weights that it writes to or sets a hook on, with the line.
     written_weights: dict[str, str] = field(default_factory=dict)
-    #: Those whose memory or identity it needs beyond the call that has them, with what it does.
+    #: Those whose memory or identity it needs beyond the call that has them, with what it does and a fix.
     held_weights: dict[str, str] = field(default_factory=dict)
+    #: Those that it needs at the start of their storage, with the line.
+    addressed_weights: dict[str, str] = field(default_factory=dict)
     #: For each lasting tensor other than a weight, all that shared its memory.
     aliases: dict[str, list[str]] = field(default_factory=dict)
     #: The names of the model's parameters.

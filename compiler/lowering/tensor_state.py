@@ -1,26 +1,20 @@
 """Reads and writes of tensors that the nodes of a graph do not show."""
 
-import traceback
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
 from stagecut.compiler.graph.state_names import outside_name
-from stagecut.compiler.lowering.arguments import is_array
-from stagecut.compiler.lowering.frames import Frame, Tracked
+from stagecut.compiler.lowering.frames import Tracked
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import BASE, VERSION, storage_id
-from stagecut.compiler.python_state.contents import Array
-from stagecut.compiler.python_state.journal import Journal
-from stagecut.compiler.python_state.names import where_used
 from stagecut.compiler.structure import tensors_in
 
 _LATE_HOOK = "register_post_accumulate_grad_hook"
@@ -37,10 +31,6 @@ class TensorState:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        #: Each storage that the code has as an array, with that array, its first bytes, and the call.
-        self._lent: dict[int, tuple[Any, np.ndarray, bytes, Frame, Line]] = {}
-        #: Each storage that an array has lent, with the address.
-        self._borrowed: dict[int, tuple[Any, int]] = {}
         #: The storages of the weights that autocast has cast, and whether they were written to since.
         self._cast: dict[int, bool] = {}
         #: The storages of used activations that the code has taken the `.data` of.
@@ -52,9 +42,6 @@ class TensorState:
 
     def before(self, line: Line, name: str, inputs: list[torch.Tensor]) -> None:
         trace = self._trace
-        for tensor in inputs if self._lent else ():
-            if (lent := self._lent.get(storage_id(tensor))) and lent[1].tobytes() != lent[2]:
-                self._shares_memory(*lent[3:])
         for tensor in inputs if not trace.running_for_real else ():
             self._check_use(line, tensor)
         # Code that goes on to make it contiguous computes the same either way.
@@ -81,6 +68,8 @@ class TensorState:
             trace.frame.give_up(f"it sets and removes hooks on {line.inputs[0].name} ({line.site[1]})")
         if name in ("numpy", "__array__"):
             note_held_weight(trace, inputs[0], f"takes an array of it ({line.site[1]})")
+        if name == "as_strided" and _has_fixed_offset(line) and (weight := _weight_of(trace, inputs[0])):
+            trace.scribe.script.addressed_weights.setdefault(weight, line.site[1])
         if name in ("setattr", "add_hook", _LATE_HOOK):
             self._writes(line, {storage_id(inputs[0])})
             trace.frame.written |= {storage_id(inputs[0])} & trace.state_storages.keys()
@@ -130,16 +119,6 @@ class TensorState:
         trained = [self._trace.tracked(each).may_not_train for each in inputs if each.requires_grad]
         for each in tensors_in(result) if trained and all(trained) else ():
             self._trace.tracked(each).may_not_train = True
-        for key in written & self._lent.keys():
-            self._shares_memory(*self._lent[key][3:])
-        if name in ("numpy", "__array__") and type(result) is np.ndarray:
-            self._lent[storage_id(inputs[0])] = (
-                inputs[0].untyped_storage(),
-                result,
-                result.tobytes(),
-                self._trace.frame,
-                line,
-            )
 
     def note_deep_copy(self, tensor: torch.Tensor, memo: dict[int, Any]) -> None:
         """A graph copies each tensor by itself, where `deepcopy` keeps views together."""
@@ -164,22 +143,6 @@ class TensorState:
                             f"it uses a weight that it has written to under autocast ({line.site[1]})"
                         )
                         break
-
-    def note_borrowing(
-        self, line: Line, name: str, args: Any, inputs: list[torch.Tensor], result: Any, written: set[int]
-    ) -> None:
-        """A write to a tensor on an array's memory never reaches the array."""
-        for tensor, role in zip(inputs, line.inputs, strict=False):
-            if role.outside is not None and is_array(role.outside):
-                self._borrowed[storage_id(tensor)] = (
-                    tensor.untyped_storage(),
-                    role.outside.untyped_storage().data_ptr(),
-                )
-        if name in ("as_tensor", "asarray") and args and isinstance(args[0], np.ndarray):
-            self._borrowed[storage_id(result)] = result.untyped_storage(), args[0].ctypes.data
-        for key in written & self._borrowed.keys():
-            if _has_array_at(self._borrowed[key][1], self._trace.scribe.journal):
-                self._shares_memory(self._trace.frame, line)
 
     def _check_use(self, line: Line, tensor: torch.Tensor) -> None:
         trace = self._trace
@@ -213,10 +176,6 @@ class TensorState:
                         each.pure = False
                         trace.scribe.script.filled.add(each)
 
-    def _shares_memory(self, lender: Frame, line: Line) -> None:
-        for frame in (lender, self._trace.frame):
-            frame.give_up(f"it writes to memory that a tensor shares with an array ({line.site[1]})")
-
     def _writes(self, line: Line, storages: set[int]) -> None:
         trace = self._trace
         for key in storages:
@@ -226,8 +185,20 @@ class TensorState:
 
 def note_held_weight(trace: Trace, tensor: torch.Tensor, what: str) -> None:
     """If the tensor has a weight's memory, which ZeRO-3 frees."""
-    if (name := trace.state_storages.get(storage_id(tensor))) in trace.fake_model.skeleton.parameters:
-        trace.scribe.script.held_weights.setdefault(str(name), what)
+    if name := _weight_of(trace, tensor):
+        trace.scribe.script.held_weights.setdefault(name, f"{what}. Use a `.clone()` of it")
+
+
+def _weight_of(trace: Trace, tensor: torch.Tensor) -> str | None:
+    name = trace.state_storages.get(storage_id(tensor))
+    return name if name in trace.fake_model.skeleton.parameters else None
+
+
+def _has_fixed_offset(line: Line) -> bool:
+    """Of an `as_strided`. A block may ask the real weight for its own offset."""
+    args, kwargs = line.arguments.items
+    has_offset = len(args.items) > 3 or "storage_offset" in (kwargs.keys or ())
+    return has_offset and not (line.path and line.parent and "storage_offset" in line.parent.call.names)
 
 
 def note_handles(trace: Trace, values: Iterable[Any]) -> None:
@@ -252,32 +223,12 @@ def _keep_from_cuts(tensors: list[Tracked], reason: str) -> None:
         info(node).stays = reason
 
 
-def _has_array_at(address: int, journal: Journal) -> bool:
-    """In a variable of the user's code that is running."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if journal.is_users(frame.f_code))
-    values = (each for frame in frames for each in frame.f_locals.values())
-    return any(isinstance(each, np.ndarray) and each.ctypes.data == address for each in values)
-
-
 def has_gaps(tensor: torch.Tensor) -> bool:
     """As a slice has, or an expanded tensor. One that is only permuted has none."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return False
     steps = sorted((step, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
     return [step for step, _ in steps] != [1, *(step * size for step, size in steps[:-1])]
-
-
-def forbid_shared_arrays(trace: Trace, written: set[str]) -> None:
-    """Python would read a numpy view of a lasting tensor before the step writes to it."""
-    extents = [trace.fake_model.extents[name] for name in written & trace.fake_model.extents.keys()]
-    for holder in trace.scribe.journal.holders().values() if extents else ():
-        if isinstance(holder, Array) and any(holder.value.ctypes.data in each for each in extents):
-            where = where_used(dict(trace.scribe.journal.entered), holder.names)
-            cause = (
-                f"it reads a tensor that it writes to through {min(holder.names, default='numpy')} ({where})"
-            )
-            if where:
-                trace.scribe.lessons.whole.setdefault("", Reason.of(cause, "Read the tensor itself."))
 
 
 def forbid_early_reads(script: Script, written: set[str]) -> None:

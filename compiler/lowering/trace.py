@@ -283,7 +283,8 @@ class Trace:
             strides = tensor.stride()
             order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or sys.maxsize)))
         on_host = self.fake_model.device.type != "cpu" and tensor.is_cpu
-        return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, dynamic, order, on_host)
+        shape, layout = tuple(tensor.shape), tensor.layout
+        return TensorSpec(shape, tensor.dtype, tensor.requires_grad, dynamic, order, on_host, layout)
 
     def origin(self) -> Origin:
         return Origin(self.frame.origin.path, self.frame.origin.module_class, source_line())
@@ -396,7 +397,9 @@ class Trace:
         """A fake result with the shape, dtype and device of `like`."""
         spec = like if isinstance(like, TensorSpec) else self.spec(like)
         with real_tensors():
-            tensor = self.fake_model.fake(spec.stored_shape, spec.dtype, on_host=spec.on_host)
+            tensor = self.fake_model.fake(
+                spec.stored_shape, spec.dtype, on_host=spec.on_host, layout=spec.layout
+            )
         tensor = spec.from_memory_order(tensor)
         # A leaf that requires grad would refuse in-place writes, which a real result allows.
         if requires_grad and (tensor.is_floating_point() or tensor.is_complex()):

@@ -128,7 +128,11 @@ class BackwardPasses:
         calls = [each.call for each in script.calls_in(self._lines[piece.index])]
         checkpoints = any(each.checkpoints or "checkpoint" in each.names for each in calls)
         may_rerun = checkpoints or any(not _LEAVE_CODE.isdisjoint(each.names) for each in calls)
-        readers = [each for each in (backward, *[forward] * may_rerun) if each.has_code]
+        changes = (each for call in calls if backward.has_code for each in call.changes)
+        caches = {
+            name for each in changes if each.holds(lambda _: True) for name in each.names
+        } - backward.changes()
+        readers = [each for each in (backward, *[forward] * (may_rerun or bool(caches))) if each.has_code]
         written = {name for node in piece.nodes for name in info(node).effects.named_state}
         # Autograd keeps a copy of a buffer that it saves, if the version shows that it is written to.
         if not readers and UNCOUNTED.isdisjoint(script.calls()[0].call.all_names):
@@ -142,7 +146,7 @@ class BackwardPasses:
         may_hook = any("register_hook" in each.names for each in calls)
         hooked = set(self.writable_weights(piece)) - written if may_hook else set()
         weights = [find for find in map(script.finder, hooked) if find]
-        return Kept(readers, tensors, checkpoints, weights) if readers or tensors or weights else None
+        return Kept(readers, tensors, checkpoints, weights, caches) if readers or tensors or weights else None
 
     def needs_autograd(self, reaches: Mapping[Party, Reach]) -> bool:
         """Whether the user's code could tell that a layer's backward is split, or is put off."""

@@ -22,6 +22,7 @@ from stagecut.compiler.private.modules import (
     parameters_of,
 )
 from stagecut.compiler.private.tensors import HOOKS_OF
+from stagecut.runtime.sharding.sharded_tensor import ShardedTensor, refuse_ties
 
 _TABLES = operator.itemgetter(CHILDREN, PARAMETERS)
 _BUFFERS = operator.itemgetter(BUFFERS)
@@ -46,6 +47,7 @@ class Edits:
         self._weights = list(self._skeleton.model.parameters())
         self._ids, self._shapes = self._identities(), list(map(_SHAPE, self._weights))
         self._dtypes = list(map(_DTYPE, self._weights))
+        self._is_sharded = any(isinstance(each, ShardedTensor) for each in self._weights)
         # It also keeps the objects alive, so that their ids mean them.
         self._before = {path: _members(module) for path, module in self._skeleton.modules.items()}
 
@@ -94,7 +96,9 @@ class Edits:
                 if each.dtype != old and not (name in self._cast and each.dtype == torch.float32):
                     _refuse(name, f"converted to {each.dtype}")
             self._dtypes = dtypes
-        self._refuse_sharded_buffers()
+        if self._is_sharded:
+            self._refuse_sharded_buffers()
+            refuse_ties(self._skeleton.model, self._weights)
         if self._identities() == self._ids:
             return False
         for path, before in self._before.items():

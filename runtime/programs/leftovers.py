@@ -15,7 +15,7 @@ import torch
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.private.tensors import gradient_hooks, has_values
+from stagecut.compiler.private.tensors import gradient_hooks, has_values, version_of
 from stagecut.compiler.python_state.holders import ABSENT, Attributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.timeline import edits_in
@@ -35,6 +35,15 @@ class Kept:
     recomputes: bool = False
     #: Finds each other weight that a branch may set a hook on.
     hooked: list[Callable[[], Any]] = field(default_factory=list)
+    #: The names of the caches that it puts tensors in. A later call may write to those, as to a workspace.
+    caches: set[str] = field(default_factory=set)
+
+    def lasting_tensors(self) -> dict[str, Any]:
+        found = {name: find() for name, find in self.tensors.items()}
+        for name, shown, find in (each for reach in self.readers if self.caches for each in reach.tensors()):
+            if shown in self.caches and has_values(tensor := find()) and version_of(tensor):
+                found.setdefault(name, tensor)
+        return {name: each for name, each in found.items() if has_values(each)}
 
 
 class _TensorState(NamedTuple):
@@ -73,6 +82,7 @@ class Leftovers:
             self._kept[piece].tensors |= kept.tensors
             self._kept[piece].recomputes |= kept.recomputes
             self._kept[piece].hooked += kept.hooked
+            self._kept[piece].caches |= kept.caches
         #: By piece and microbatch, those whose backward pass is still to come.
         self._waiting: dict[int, dict[int, _Left]] = defaultdict(dict)
         #: What a backward pass may have changed while it saw an earlier state, and whether it did.
@@ -92,8 +102,7 @@ class Leftovers:
                 reach.follow(made)
         before = [{each: each.read() for each in reach.holders(True).values()} for reach in readers]
         if fresh := [each for each in waiting.values() if not each.tensors]:
-            found = {name: find() for name, find in kept.tensors.items()}
-            tensors = {name: _TensorState.of(each) for name, each in found.items() if has_values(each)}
+            tensors = {name: _TensorState.of(each) for name, each in kept.lasting_tensors().items()}
             for left in fresh:
                 left.tensors = tensors
         for left in (each for each in waiting.values() if not each.hooks):

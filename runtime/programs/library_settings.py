@@ -7,6 +7,7 @@ import numpy as np
 
 from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import identical
 
 _SHAPING_FLOATS = ("scale_factor", "output_ratio")
@@ -27,7 +28,13 @@ class LibrarySettings:
             for line in skipped
             if line.parent and line.parent.call.entered and any(each.call.names for each in line.outward())
         ]
-        self._attributes = {path: vars(script.modules[path]) for path in chain.from_iterable(self._subtrees)}
+        # Anywhere, a setting may decide whether a module writes to its buffers.
+        with_buffers = [
+            path
+            for path, each in script.modules.items()
+            if buffers_of(each) and type(each).__module__.startswith("torch.")
+        ]
+        self._attributes = {path: vars(script.modules[path]) for path in chain(*self._subtrees, with_buffers)}
         self._before = {
             path: {name: each.copy() if type(each) is list else each for name, each in own.items()}
             for path, own in self._attributes.items()

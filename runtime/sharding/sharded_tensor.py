@@ -5,6 +5,7 @@ A plain one drops a write to some rows, gives each shard the same draws, and rea
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from types import EllipsisType
 from typing import Any
@@ -39,6 +40,8 @@ from stagecut.runtime.sharding.gathered_calls import (
 from stagecut.runtime.sharding.valueless import WITHOUT_VALUES
 from stagecut.runtime.sharding.weight_classes import add_class
 
+#: On a weight whose `data` has been assigned, the shard that it got its values from.
+_COPIED_FROM = "_stagecut_copied_from"
 #: In the plain model these give views.
 _VIEWS = frozenset({
     "narrow", "select", "chunk", "split", "tensor_split", "unbind", "diagonal", "view", "reshape", "flatten",
@@ -108,9 +111,12 @@ class ShardedTensor(DTensor):
                 values, shard = local_of(new).clone(), old.data
                 old.data = old.clone()
                 set_local(self, shard.copy_(values))
+                vars(self)[_COPIED_FROM] = weakref.ref(local_of(new))
 
     def _alias(self, alias: torch.Tensor, kind: type) -> torch.Tensor:
         """All have one object for the shard, through which they can be given the old values."""
+        if not isinstance(alias, DTensor):
+            return alias  # A rehearsal has answered the call.
         set_local(alias, local_of(self))
         alias.__class__ = kind
         if VIEW in vars(self):
@@ -135,7 +141,24 @@ class ShardedTensor(DTensor):
         return plain.__reduce_ex__(protocol)
 
     def _tags(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name != VIEW}
+        return {name: each for name, each in vars(self).items() if name not in (VIEW, _COPIED_FROM)}
+
+
+def refuse_ties(model: torch.nn.Module, weights: list[Any]) -> None:
+    """Before a step. In the plain model `a.data = b.data` ties two weights until one is assigned again."""
+    assigned = [each for each in weights if _COPIED_FROM in vars(each)]
+    shards = {id(local_of(each)): each for each in weights if isinstance(each, DTensor)} if assigned else {}
+    for weight in assigned:
+        source = shards.get(id(vars(weight)[_COPIED_FROM]()))
+        if source is not None and (source.requires_grad or weight.requires_grad):
+            names = {id(each): name for name, each in model.named_parameters()}
+            raise StagecutError(
+                f"{names[id(weight)]} was given the `data` of {names[id(source)]}. That ties them in the "
+                "plain model, but sharded weights keep their own memory. To copy the values, assign a "
+                "`.clone()`. To tie them, make them one parameter before `compile`."
+            )
+        if source is None:
+            del vars(weight)[_COPIED_FROM]
 
 
 def _call(use: str, func: Any, args: Any, kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -51,6 +52,14 @@ def attribute_that_becomes_sparse():
     return Case(model, edit=lambda step: step == 1 and setattr(model, "edges", ring()), lowerings=3)
 
 
+def sparse_result_of_activations():
+    def spread(self, x):
+        edges = (x @ x.T).sigmoid().to_sparse()
+        return torch.sparse.mm(edges, x) * edges.detach().values().mean() if edges.is_sparse else x
+
+    return Case(after_the_blocks(spread))
+
+
 def bound_of_a_slice_that_is_an_array():
     model = after_the_blocks(lambda self, x: x / x[:, : self.bound].shape[1], bound=np.array(2))
     return Case(model, edit=lambda step: model.bound.fill(2 + step), lowerings=4)
@@ -84,6 +93,54 @@ def mask_that_a_counter_refreshes_through_data():
         each.calls = 0
         each.register_buffer("mask", torch.ones(WIDTH))
     return Case(model, lowerings=8)
+
+
+def constant_that_blocks_change_through_numpy():
+    class Decaying(Block):
+        def forward(self, x, gains):
+            result = super().forward(x) * gains.clone()
+            gains.numpy()[:] *= 0.9
+            return result
+
+    class Net(Stack):
+        def run(self, x):
+            gains = torch.ones(WIDTH)
+            return functools.reduce(lambda hidden, block: block(hidden, gains), self.blocks, x)
+
+    return Case(Net(block=Decaying))
+
+
+def workspace_in_a_cache(in_a_block):
+    workspaces = {}
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = torch.cos(x, out=workspaces.setdefault(x.shape, torch.empty_like(x)))
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.slope
+
+    if not in_a_block:
+        return Case(net(lambda self, x: Stack.run(self, Sine.apply(x))))
+    model = net()
+    model.blocks[0] = net(block=lambda self, x, result: Sine.apply(result)).blocks[0]
+    return Case(model)
+
+
+def statistics_that_begin_to_be_tracked():
+    model = net(block=lambda self, x, result: result + self.batch_norm(torch.cat([x, x.cos()]))[:2] / 9)
+    for each in model.blocks:
+        each.batch_norm = nn.BatchNorm1d(WIDTH)
+
+    def edit(step):
+        for each in model.blocks:
+            each.batch_norm.track_running_stats = step > 0
+
+    means = lambda: [each.batch_norm.running_mean for each in model.blocks]  # noqa: E731
+    return Case(model, edit=edit, state=means, lowerings=4)
 
 
 def expanded_buffer():
@@ -134,6 +191,8 @@ def padded_places_of_a_frozen_encoder():
         sparse_global_that_decays,
         entries_of_a_sparse_buffer,
         attribute_that_becomes_sparse,
+        sparse_result_of_activations,
+        constant_that_blocks_change_through_numpy,
         bound_of_a_slice_that_is_an_array,
         rate_that_reaches_zero,
         expanded_buffer,
@@ -150,6 +209,9 @@ def test_right(build):
 def on_two_ranks():
     for build in (index_array_that_each_block_shuffles, mask_that_a_counter_refreshes_through_data):
         matches(build, 2, steps=3)
+    for in_a_block in (False, True):
+        matches(functools.partial(workspace_in_a_cache, in_a_block), 2, steps=2)
+    matches(statistics_that_begin_to_be_tracked, 2, steps=2)
 
 
 def test_a_backward_pass_sees_the_memory_that_its_forward_pass_saved(ranks):
@@ -205,6 +267,10 @@ class LargestGradient(torch.autograd.Function):
         return gradient, None
 
 
+def asks_for_overrides(self, x):
+    return x * 2 if torch.overrides.has_torch_function((x,)) else x
+
+
 def scales_by_what_the_backward_pass_wrote(self, x):
     x = LargestGradient.apply(x * self.scale, self.largest)
     self.scale = 1 / self.largest
@@ -216,6 +282,7 @@ def scales_by_what_the_backward_pass_wrote(self, x):
     [
         (takes_from_a_generator, "takes items from"),
         (calls_backward, "calls backward itself"),
+        (asks_for_overrides, "asks for torch function overrides,"),
         (branches_with_cond, "calls torch's cond"),
         (scales_by_what_the_backward_pass_wrote, "an earlier forward call kept"),
     ],

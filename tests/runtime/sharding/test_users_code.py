@@ -41,6 +41,10 @@ def with_a_teacher(student):
     return Case(model, edit=edit)
 
 
+def glue_that_detaches_a_weight():
+    return Case(net(lambda self, x: Stack.run(self, x) * self.head.state_dict()["bias"].abs().mean()))
+
+
 def moving_average():
     return with_a_teacher("head")
 
@@ -240,6 +244,7 @@ def all_match():
     for zero in (2, 3):
         for case in (
             moving_average,
+            glue_that_detaches_a_weight,
             weights_that_are_swapped_and_put_back,
             rows_that_are_edited_whole,
             list_from_before_the_pipeline,
@@ -335,12 +340,34 @@ def penalty_that_lowering_misses():
     return Case(net(forward=forward), loss)
 
 
+def table_by_address():
+    gains = {}
+
+    def block(self, x, result):
+        return result * gains.setdefault(self.linear.weight.data_ptr(), 1 + len(gains) / 10)
+
+    return Case(net(block=block))
+
+
+def diagonal_at_an_offset():
+    return Case(
+        net(block=lambda self, x, result: result + self.linear.weight.as_strided([WIDTH], [WIDTH + 1], 0))
+    )
+
+
+def tie_through_data():
+    model = net()
+    return Case(model, edit=lambda step: setattr(model.head.weight, "data", model.embed.weight.data))
+
+
 def refusals_that_leave_the_job_whole():
     for case, message in [
         (block_that_keeps_a_view, f"keeps a view of it .*{HERE}"),
         (block_that_takes_an_array, f"takes an array of it .*{HERE}"),
         (table_by_identity, "by its identity"),
         (list_by_identity, "by its identity"),
+        (table_by_address, f"may keep its address .*{HERE}"),
+        (diagonal_at_an_offset, f"at an offset in its storage .*{HERE}"),
     ]:
         with pytest.raises(sc.StagecutError, match=message):
             on_replicas(case, 3)
@@ -378,6 +405,7 @@ def test_refused_before_a_step(ranks):
     ("case", "message"),
     [
         (hook_that_reads_another_blocks_weight, f"uses blocks.0.linear.weight .*{HERE}.*not gathered"),
+        (tie_through_data, "head.weight was given the `data` of embed.weight"),
         (hook_that_clips_its_block, f"uses a weight's `.grad` .*{HERE}"),
         (accumulator_with_a_hook, "a hook on its accumulator"),
         (functools.partial(accumulator_with_a_hook, 1), "a hook on its accumulator"),
