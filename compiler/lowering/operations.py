@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +9,16 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stagecut.compiler.errors import LoweringError, Unsupported
+from stagecut.compiler.errors import Unsupported
 from stagecut.compiler.graph.host_reads import READS
-from stagecut.compiler.graph.nodes import NodeInfo, Origin, TensorSpec, info
+from stagecut.compiler.graph.nodes import Cost, Effects, NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
-from stagecut.compiler.lowering.expressions import Expression, Guard, after_a_write, answer
+from stagecut.compiler.lowering.dynamic_shapes import DynamicShapes
+from stagecut.compiler.lowering.expressions import Expression, after_a_write
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.script import BackwardCode, Line
@@ -26,9 +26,9 @@ from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
+from stagecut.compiler.lowering.without_values import dummy, flex_attention, known_sizes, run_without_values
 from stagecut.compiler.model.mixed_products import in_one_dtype, is_mixed
 from stagecut.compiler.private.dispatch import (
-    DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
     HigherOrderOperator,
@@ -42,32 +42,6 @@ from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import cell_value
 from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
 
-_MAX_GUESSES = 20_000
-_SIZE_READS = {
-    "shape",
-    "size",
-    "numel",
-    "nelement",
-    "stride",
-    "__len__",
-    "unbind",
-    "nbytes",
-}
-#: Their arguments alone say how many results they have.
-_SECTIONS = ("tensor_split", "hsplit", "vsplit", "dsplit")
-_RESHAPE_IN_PLACE = ("resize_as_", "set_")
-_RANK_READS = ("dim", "ndim", "ndimension")
-#: Values decide their shapes, though fake tensors do not say so when they fail.
-_SHAPED_BY_VALUES = ("tensor_split", "values", "indices", "col_indices", "row_indices")
-_SHAPED_BY_FIRST = (
-    "index_add",
-    "index_put",
-    "index_copy",
-    "index_fill",
-    "scatter",
-    "masked_scatter",
-    "set_item",
-)
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
 #: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
 _SAME_IN_A_DUMMY = {
@@ -91,9 +65,7 @@ class OperationRecorder(TorchFunctionMode):
         self._uniform: dict[Any, tuple[int, int]] = {}
         #: Those that the hook of the call in progress shares with others.
         self._variables: list[str] = []
-        self._state = TensorState(trace)
-        #: Whether values have decided how many dimensions a tensor has, as in `nonzero().squeeze()`.
-        self._has_squeezed = False
+        self._state, self._shapes = TensorState(trace), DynamicShapes(trace)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, scribe = self.trace, self.trace.scribe
@@ -170,15 +142,7 @@ class OperationRecorder(TorchFunctionMode):
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
             return setattr(*args) if trace.running_for_real else None
-        if func in (torch.Tensor.backward, torch.autograd.backward):
-            raise Unsupported(
-                f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
-                "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
-            )
-        if isinstance(func, HigherOrderOperator) and func is not _FLEX_ATTENTION:
-            trace.frame.give_up(f"it calls torch's {func.name()} ({trace.own_line()})")
-        if name == "retain_grad":
-            trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
+        self._mind_autograd(line, func, name)
         if func is torch.autograd.grad and not trace.running_for_real:
             result = gradients_in_forward(trace, line.site[1], *args, **kwargs)
             trace.scribe.answer(line, result, pure=False)
@@ -189,21 +153,7 @@ class OperationRecorder(TorchFunctionMode):
         has_unknown_size = any(trace.tracked(each).dynamic for each in inputs) and func is not getattr
         may_fail = has_unknown_size or name.removeprefix("linalg_") in FAIL_ON_VALUES
         target = caught_by_the_model(trace, func) if may_fail else func
-        if (
-            name in ("squeeze", "squeeze_")
-            and trace.tracked(inputs[0]).dynamic
-            and not _drops_ones(inputs[0], layout)
-        ):
-            self._has_squeezed = True
-            if inputs[0].numel() == 1:
-                self._fix_shape(inputs[0])
-        reads_size = name in _SIZE_READS or (name.endswith(("split", "chunk")) and name not in _SECTIONS)
-        if name == "is_contiguous" and line.parent:
-            reads_size = name in line.parent.call.names and "contiguous" not in line.parent.call.names
-        if (reads_size or (self._has_squeezed and name in _RANK_READS)) and inputs:
-            self._fix_shape(inputs[0])
-        for tensor in inputs if name == "is_same_size" else ():
-            self._fix_shape(tensor)
+        self._shapes.before(line, name, inputs, layout)
         expressions = [trace.expression(tensor) for tensor in inputs]
         is_unknown = name == "__bool__" and not (expressions[0] or trace.running_for_real)
         if is_unknown and (truth := record_assertion(trace, inputs[0])) is not None:
@@ -216,12 +166,12 @@ class OperationRecorder(TorchFunctionMode):
         unread = _unread(func, name, len(inputs))
         for position in unread:
             if not trace.tracked(inputs[position]).dynamic:
-                expressions[position] = expressions[position] or _dummy(inputs[position], 0)
+                expressions[position] = expressions[position] or dummy(inputs[position], 0)
         late = [
             each or trace.expression(tensor, late=True)
             for each, tensor in zip(expressions, inputs, strict=True)
         ]
-        dynamic, on_host = self._inherited_dynamic(name, inputs), _for_host_values(func, inputs)
+        dynamic, on_host = self._shapes.inherited(name, inputs), _for_host_values(func, inputs)
         trained = [each.requires_grad for each in inputs[:1]]
         owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
         of_owner = None if owner is None else trace.expression(owner)
@@ -232,7 +182,7 @@ class OperationRecorder(TorchFunctionMode):
         try:
             if needs_entries:
                 raise DynamicOutputShapeException(func)  # A sparse fake has none.
-            result = self._flex_attention(*args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
+            result = flex_attention(trace, *args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
         except Exception as error:
             trace.attributes.note_failure(inputs, error)
             if name == "view" and line.parent:
@@ -240,13 +190,13 @@ class OperationRecorder(TorchFunctionMode):
             if trace.running_for_real:
                 raise
             guards = len(trace.guards)
-            result, unknown = self._run_without_values(on_host, layout, inputs, expressions, error)
+            result, unknown = run_without_values(trace, on_host, layout, inputs, expressions, error)
             # The guard on a packed sequence's sizes fixes these shapes.
             dynamic += () if name in _PACKED and all(unknown) else unknown
             if name in _PACKING and expressions[1]:
                 result = (
                     result[0],
-                    self._known_sizes(Expression(func, layout, (_dummy(inputs[0], 0), expressions[1]), 1)),
+                    known_sizes(trace, Expression(func, layout, (dummy(inputs[0], 0), expressions[1]), 1)),
                 )
             line.guessed, line.guards = not tensors_in(result), trace.guards[guards:]
             if line.guessed or any(unknown):
@@ -257,11 +207,7 @@ class OperationRecorder(TorchFunctionMode):
             ]:
                 trace.add_guard(guard)
                 dynamic = tuple(each for each in dynamic if each is not guard)
-        if dynamic and (kwargs.get("out") is not None or name in _RESHAPE_IN_PLACE):
-            trace.frame.give_up(
-                f"it gives a tensor a shape that depends on values, in place ({line.site[1]})"
-            )
-            trace.frame.guesses += 1
+        self._shapes.after(line, name, kwargs, dynamic)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
         if observed.reads_number and not trace.running_for_real:
@@ -300,7 +246,7 @@ class OperationRecorder(TorchFunctionMode):
             return result
 
         lifted = _without_extras(line.arguments, 2) if func is add_hook else line.arguments
-        node_args, node_kwargs = trace.argument(lifted, inputs)
+        arguments = trace.argument(lifted, inputs)
         effects = trace.effects(inputs, results, observed.written)
         trace.written_names += effects.state
         trace.written_state |= observed.written & trace.state_storages.keys()
@@ -338,18 +284,7 @@ class OperationRecorder(TorchFunctionMode):
             )
         self._note_layer_drop(name, args, result)
 
-        value: Any = (
-            trace.spec(result) if isinstance(result, torch.Tensor) else tuple(map(trace.spec, results))
-        )
-        origin = Origin(trace.frame.origin.path, trace.frame.origin.module_class, line.site[1])
-        details = NodeInfo(origin, value, effects, trace.context(), observed.cost)
-        if target is getattr(torch.Tensor, name, None) or target is getattr(TensorBase, name, None):
-            node = trace.emit("call_method", name, node_args, node_kwargs, details)
-        else:
-            node = trace.emit("call_function", target, node_args, node_kwargs, details)
-        if not isinstance(value, TensorSpec) and results and list(map(id, result)) != list(map(id, results)):
-            node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
-        trace.bind_results(node, results)
+        self._emit(line, target, name, arguments, result, results, effects, observed.cost)
         trace.frame.written |= observed.written
         sources = [role for place, role in enumerate(line.inputs) if place not in unread]
         is_pure = not (effects.random or effects.state or effects.hooks) and all(
@@ -361,6 +296,43 @@ class OperationRecorder(TorchFunctionMode):
             self._write_through(line, inputs[0], owner, of_owner)
         return result
 
+    def _mind_autograd(self, line: Line, func: Any, name: str) -> None:
+        trace = self.trace
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            raise Unsupported(
+                f"The model calls backward itself ({line.site[1]}), but only the step may fill gradients. "
+                "Add that term to the loss, or use torch.autograd.grad for the gradient of an input."
+            )
+        if isinstance(func, HigherOrderOperator) and func is not _FLEX_ATTENTION:
+            trace.frame.give_up(f"it calls torch's {func.name()} ({trace.own_line()})")
+        if name == "retain_grad":
+            trace.frame.give_up(f"it retains a gradient ({line.site[1]})")
+
+    def _emit(
+        self,
+        line: Line,
+        target: Any,
+        name: str,
+        arguments: Any,
+        result: Any,
+        results: list[torch.Tensor],
+        effects: Effects,
+        cost: Cost,
+    ) -> None:
+        trace, (args, kwargs) = self.trace, arguments
+        value: Any = (
+            trace.spec(result) if isinstance(result, torch.Tensor) else tuple(map(trace.spec, results))
+        )
+        origin = Origin(trace.frame.origin.path, trace.frame.origin.module_class, line.site[1])
+        details = NodeInfo(origin, value, effects, trace.context(), cost)
+        if target is getattr(torch.Tensor, name, None) or target is getattr(TensorBase, name, None):
+            node = trace.emit("call_method", name, args, kwargs, details)
+        else:
+            node = trace.emit("call_function", target, args, kwargs, details)
+        if not isinstance(value, TensorSpec) and results and list(map(id, result)) != list(map(id, results)):
+            node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
+        trace.bind_results(node, results)
+
     def _write_through(self, line: Line, view: torch.Tensor, owner: torch.Tensor, old: Expression) -> None:
         """So that targets can still be counted after `labels[row][:length] = -100`."""
         trace, new = self.trace, self.trace.expression(view)
@@ -369,86 +341,6 @@ class OperationRecorder(TorchFunctionMode):
         if new and view is not owner and is_labels and is_static:
             trace.set_expression(owner, after_a_write(owner, old, view, new))
             trace.scribe.role(owner).varies_with += line.inputs[0].varies_with
-
-    def _flex_attention(self, query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
-        """Its result and row statistics, without values. The operator itself runs only when compiled."""
-        self.trace.frame.give_up(f"it calls flex_attention ({source_line()})")
-        sources = flatten((query, key, value, options), closures=True)[0]
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in sources)
-        result = query.new_zeros((*query.shape[:-1], value.shape[-1]), requires_grad=trains)
-        sums = query.new_zeros(query.shape[:-1], dtype=torch.float32, requires_grad=trains)
-        return result.clone(), sums.clone(), sums.detach().clone()
-
-    def _inherited_dynamic(self, name: str, inputs: list[torch.Tensor]) -> tuple[Guard | None, ...]:
-        shaping = inputs[:1] if name.startswith(_SHAPED_BY_FIRST) else inputs
-        return tuple(
-            dict.fromkeys(guard for tensor in shaping for guard in self.trace.tracked(tensor).dynamic)
-        )
-
-    def _fix_shape(self, tensor: torch.Tensor) -> None:
-        """Python code is about to see this shape, so it must hold on every run."""
-        tracked = self.trace.tracked(tensor)
-        if not tracked.dynamic or self.trace.unguarded:
-            return
-        if None in tracked.dynamic:
-            self.trace.frame.give_up(f"it reads a size that depends on tensor values ({source_line()})")
-            self.trace.frame.guesses += 1
-            return
-        for guard in filter(None, tracked.dynamic):
-            self.trace.fix_shapes(guard)
-        tracked.dynamic = ()
-
-    def _run_without_values(
-        self,
-        func: Any,
-        layout: Any,
-        inputs: list[torch.Tensor],
-        expressions: list[Expression | None],
-        error: Exception,
-    ) -> tuple[Any, tuple[Guard | None, ...]]:
-        """Runs one call that fake tensors cannot: on real values where known, on dummies otherwise."""
-        trace = self.trace
-        parts = [
-            expression or _dummy(tensor, tensor.dtype == torch.bool)
-            for tensor, expression in zip(inputs, expressions, strict=True)
-        ]
-        writes = tuple(
-            at for at, each in enumerate(inputs) if storage_id(each) in trace.observer.observed.written
-        )
-        expression = Expression(func, layout, tuple(parts), writes=writes)
-        real = trace.evaluate(expression)
-        guard = Guard(expression, answer(real))
-        results, result_layout = flatten(real)
-        if not results:
-            if all(expressions):
-                trace.add_guard(guard)
-                if isinstance(real, np.ndarray):
-                    real = real.copy()
-                    # For a buffer, a write then fails, and the module runs itself.
-                    real.flags.writeable = not inputs or storage_id(inputs[0]) not in trace.state_storages
-                    return real, ()
-                return unflatten(result_layout, []), ()  # The code may edit a list that it is given.
-            trace.frame.give_up(f"it reads a tensor's value ({source_line()})")
-            trace.frame.guesses += 1
-            if trace.frame.guesses > _MAX_GUESSES:
-                raise LoweringError("it loops on a tensor's value")
-            return real, ()
-        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        on_host = bool(inputs) and all(trace.spec(tensor).on_host for tensor in inputs)
-        specs = [replace(trace.spec(tensor), on_host=on_host) for tensor in results]
-        result = unflatten(result_layout, [trace.fresh(spec, differentiable) for spec in specs])
-        is_by_values = isinstance(error, DynamicOutputShapeException | DataDependentOutputException)
-        if not (is_by_values or getattr(func, "__name__", "") in _SHAPED_BY_VALUES):
-            return result, ()
-        selectors = [
-            known for tensor, known in zip(inputs, expressions, strict=True) if not tensor.is_floating_point()
-        ]
-        # A mask that Python made is among the arguments, which the guard reads.
-        has_mask = any(isinstance(each, bool | np.ndarray) for each in leaves(layout))
-        is_known = (
-            all(selectors) if selectors or (has_mask and func is operator.getitem) else all(expressions)
-        )
-        return result, (guard if is_known else None,)
 
     def _note_targets(self, line: Line, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> None:
         """The host counts them from the recorded values, so those must not vary."""
@@ -471,17 +363,6 @@ class OperationRecorder(TorchFunctionMode):
                 for each in role.varies_with:
                     each.specialised |= any(type(item) is Given for item in leaves(each.arguments))
 
-    def _known_sizes(self, expression: Expression) -> torch.Tensor:
-        """A packed sequence's sizes follow from its lengths alone, and torch keeps them on the host."""
-        trace, expression.uses_batch = self.trace, expression.parts[1].uses_batch
-        real = trace.evaluate(expression)
-        trace.add_guard(
-            Guard(Expression(torch.Tensor.tolist, flatten(((real,), {}))[1], (expression,)), real.tolist())
-        )
-        sizes = trace.fresh(trace.spec(real), False)
-        trace.set_expression(sizes, expression)
-        return sizes
-
     def _note_layer_drop(self, name: str, args: Any, result: Any) -> None:
         """`torch.rand([]) < 0` is layer drop that is switched off, and no branch on data."""
         if name == "rand":
@@ -490,7 +371,7 @@ class OperationRecorder(TorchFunctionMode):
             args[0]
         ):
             never = isinstance(args[-1], int | float) and args[-1] <= 0
-            self.trace.set_expression(result, _dummy(result, False) if never else None)
+            self.trace.set_expression(result, dummy(result, False) if never else None)
 
 
 def _no_hook(gradient: torch.Tensor) -> None:
@@ -500,12 +381,6 @@ def _no_hook(gradient: torch.Tensor) -> None:
 def _without_extras(layout: Any, count: int) -> Any:
     args, kwargs = layout.items
     return replace(layout, items=(replace(args, items=args.items[:count]), kwargs))
-
-
-def _drops_ones(tensor: torch.Tensor, layout: Any) -> bool:
-    """Whether a `squeeze` names only dimensions that have size 1 whatever the values, as `nonzero`'s last."""
-    dims = [each for each in leaves(layout) if isinstance(each, int)]
-    return bool(dims) and tensor.numel() > 1 and all(tensor.shape[each] == 1 for each in dims)
 
 
 def _is_cast(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> bool:
@@ -553,13 +428,6 @@ def _unread(func: Any, name: str, count: int) -> tuple[int, ...]:
     if count and (name.endswith(("_like", "from_mask_left_aligned")) or name.startswith("new_")):
         return (0,)
     return (1,) if name in _TAKES_SHAPE_FROM_SECOND and count == 2 else ()
-
-
-def _dummy(like: torch.Tensor, fill: int) -> Expression:
-    shape, dtype = tuple(like.shape), like.dtype
-    if (layout := like.layout) != torch.strided:
-        return Expression.of(lambda: torch.empty(shape, dtype=dtype, layout=layout))
-    return Expression.of(lambda: torch.full((), fill, dtype=dtype).expand(shape))
 
 
 def _expression(
