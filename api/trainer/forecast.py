@@ -23,10 +23,12 @@ class Forecast:
     def __init__(self) -> None:
         #: For each result, the constant that goes with each remaining divisor. None if it has no gradient.
         self._constants: list[dict[int, float] | None] | None = None
-        self._has_failed = False
+        self.has_failed = False
+        #: Whether a call has been made while the weights had gradients.
+        self.has_met_gradients = False
 
     def expect(self, divisors: Sequence[float]) -> list[float | None] | None:
-        if self._has_failed or self._constants is None:
+        if self.has_failed or self._constants is None:
             return None
         expected: list[float | None] = []
         for constants in self._constants:
@@ -37,10 +39,10 @@ class Forecast:
         return expected
 
     def give_up(self) -> None:
-        self._has_failed = True
+        self.has_failed = True
 
     def learn(self, gradients: Sequence[Gradient], divisors: Sequence[float]) -> None:
-        if self._has_failed:
+        if self.has_failed:
             return
         seen = [
             None if each is None else {place: _number(each) * by for place, by in enumerate(divisors)}
@@ -52,7 +54,7 @@ class Forecast:
             for old, new in zip(before, seen, strict=False)
         ]
         has_same_results = [each is None for each in before] == [each is None for each in seen]
-        self._has_failed = not has_same_results or {} in self._constants or not any(seen)
+        self.has_failed = not has_same_results or {} in self._constants or not any(seen)
 
 
 def is_close(first: float, second: float) -> bool:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +25,13 @@ from stagecut.compiler.private.tensors import after_backward
 from stagecut.compiler.structure import map_tensors, unflatten
 from stagecut.pipeline import Pipeline
 from stagecut.runtime.batches import digest
+from stagecut.runtime.generation.method import of_class
 from stagecut.runtime.programs.variants import Variant
 from stagecut.runtime.step.call import Call, Gradient, Observer
 from stagecut.trainer.added_gradients import AddedGradients
 from stagecut.trainer.forecast import Forecast, came_true, may_run_early
 from stagecut.trainer.kept_values import KeptValues, refuse_direct_reads
+from stagecut.trainer.later_writes import Written
 from stagecut.trainer.model_state import ModelState
 from stagecut.trainer.results import with_backward
 from stagecut.trainer.rows import Rows
@@ -55,8 +57,9 @@ class _Record:
     forecast: Forecast | None = None
     #: The weights whose `.grad` the caller has changed since the call.
     edited: set[int] = field(default_factory=set)
-    #: Those whose `.grad` is the forecast's alone.
+    #: Those that had no `.grad` at the call, and the forecast's gradients for them, which wait here.
     absent: set[int] = field(default_factory=set)
+    withheld: dict[int, torch.Tensor] = field(default_factory=dict)
     samples: list[torch.Tensor] = field(default_factory=list)
 
 
@@ -76,13 +79,13 @@ class ModelCalls:
         self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
         self._pending: set[_Record] = set()
         self._is_in_backward = False
-        self._weights = list(pipe.parameters())
-        self._gradients, self._kept = AddedGradients(self._weights), KeptValues(pipe._mesh)
+        self._weights = dict(pipe.named_parameters())
+        self._gradients, self._kept = AddedGradients(list(pipe.parameters())), KeptValues(pipe._mesh)
         #: Whether a pass changes the model after each backward pass, so that no call can be repeated then.
         self._moves_on = bool(pipe._engine.after_steps)
         set_forward(model, functools.partial(self._forward, model.forward))
-        if generate := getattr(model, "generate", None):
-            vars(model)["generate"] = functools.partial(self._generate, generate)
+        if hasattr(model, "generate"):
+            vars(model)["generate"] = functools.partial(self._generate, vars(model).get("generate"))
         for path, part in model.named_modules():
             if path and isinstance(part, PreTrainedModel):
                 set_forward(part, functools.partial(self._part_forward, path, part.forward))
@@ -123,9 +126,10 @@ class ModelCalls:
         is_on = torch.is_autocast_enabled(kind) and not self._in_bf16
         return torch.get_autocast_dtype(kind) if is_on else None
 
-    def _generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        """`own` is what the instance had. The class's method is looked up anew, since it may be patched."""
         if self.pipe._is_busy:
-            return inner(*args, **kwargs)
+            return (own or of_class(self._model))(*args, **kwargs)
         with self._casting(self._autocast()):
             return self.pipe.generate(*args, **kwargs)
 
@@ -147,12 +151,14 @@ class ModelCalls:
             if self._training:
                 self._foresee(record, (record.with_loss, len(args), *kwargs))
         variants, parts = self._run(record, record.expected, record.state or Observer(), share=True)
+        if record.expected is not None:
+            record.withheld = self._gradients.withhold(record.absent)
         if record.state:
             self._kept.note(variants, changes := record.state.changes())
             record.state.note_end(changes)
         if record.forecast and not all(map(may_run_early, variants)):
             record.forecast.give_up()
-        if self._pending:
+        if self._foreseen():
             self._gradients.note()
         results = record.rows.join(variants, parts)
         if self._in_bf16:
@@ -184,18 +190,28 @@ class ModelCalls:
         assert self._training
         divisors, counter = self._training
         forecast = record.forecast = self._forecasts[next(counter), kind]
-        expected = None if self._moves_on else forecast.expect(divisors)
+        absent = self._gradients.absent()
+        # What the caller does to gradients shows only once there are some.
+        is_untried = len(absent) < len(self._weights) and not forecast.has_met_gradients
+        forecast.has_met_gradients |= is_untried
+        expected = None if self._moves_on or is_untried else forecast.expect(divisors)
         if all(self.pipe.gather(expected is not None)):
+            self._release(self._pending)
             record.expected, record.absent = expected, self._gradients.absent()
         self._pending.add(record)
+
+    def _release(self, records: Iterable[_Record]) -> None:
+        """Another run must add to their gradients, or it would take that memory again."""
+        for record in records:
+            self._gradients.add(record.withheld)
+            record.edited -= record.absent
+            record.absent, record.withheld = set(), {}
 
     def _run(
         self, record: _Record, gradients: Sequence[Gradient] | None, observer: Observer, share: bool
     ) -> tuple[list[Variant], list[list[torch.Tensor]]]:
         split = None
         if gradients is not None:
-            for other in self._pending - {record}:
-                other.absent.clear()
             # The pipeline sums over replicas, where data parallelism takes the mean.
             scaled = [None if each is None else each / self.pipe.data_size for each in gradients]
             split = functools.partial(record.rows.gradients, scaled)
@@ -241,9 +257,13 @@ class ModelCalls:
             self._pending.remove(record)
             self._finish(record)
 
+    def _foreseen(self) -> list[_Record]:
+        """The calls that have a forecast, or may get one in a later step."""
+        return [each for each in self._pending if each.forecast and not each.forecast.has_failed]
+
     def _note_edited_gradients(self) -> None:
         """Between runs. A forecast for one of these calls adds its gradients before such edits, not after."""
-        if foreseen := [each for each in self._pending if each.forecast]:
+        if foreseen := self._foreseen():
             edited = self._gradients.edited()
             for record in foreseen:
                 record.edited |= edited
@@ -252,25 +272,38 @@ class ModelCalls:
         assert record.state
         gradients, expected, forecast = record.gradients, record.expected, record.forecast
         record.gradients, record.expected, record.forecast = [None] * len(gradients), None, None
-        is_early = bool(forecast and (record.edited or record.state.weights.has_frozen_more))
+        written = record.state.written()
+        has_moved_on = record.edited or written.unnoticed or record.state.weights.has_frozen_more
+        is_early = bool(forecast and has_moved_on)
         is_wrong = expected is not None and (is_early or not came_true(expected, gradients))
         has_any = any(each is not None for each in gradients)
-        verdicts = self.pipe.gather((is_early, is_wrong, has_any, self._kept.size_of(gradients)))
-        early, wrong, wanted, sizes = zip(*verdicts, strict=True)
+        verdicts = self.pipe.gather(
+            (is_early, is_wrong, has_any, self._kept.size_of(gradients), written.problem)
+        )
+        early, wrong, wanted, sizes, problems = zip(*verdicts, strict=True)
         self._kept.require_same(sizes)
         if forecast and self._training:
             forecast.learn(gradients, self._training[0])
             if any(early):
                 forecast.give_up()
-        if expected is not None and any(wrong):
-            with self._gradients.subtracting(record.edited, record.absent):
-                self._run_again(record, expected, is_forecast=True)
-        if any(wanted) and (expected is None or any(wrong)):
-            self._run_again(record, gradients, is_forecast=False)
+        if expected is not None and not any(wrong):
+            self._release([record])
+            return
+        if any(problems) and (any(wanted) or expected is not None):
+            raise StagecutError(next(filter(None, problems)))
+        absent, record.absent, record.withheld = record.absent, set(), {}
+        if expected is not None:
+            with self._gradients.subtracting(record.edited, absent):
+                self._run_again(record, expected, written, is_forecast=True)
+        if any(wanted):
+            self._release(self._pending)
+            self._run_again(record, gradients, written, is_forecast=False)
 
-    def _run_again(self, record: _Record, gradients: Sequence[Gradient], is_forecast: bool) -> None:
+    def _run_again(
+        self, record: _Record, gradients: Sequence[Gradient], written: Written, is_forecast: bool
+    ) -> None:
         assert record.state
-        with record.state.again(is_forecast) as observer, torch.enable_grad():
+        with record.state.again(written, is_forecast) as observer, torch.enable_grad():
             variants, parts = self._run(record, gradients, observer, share=False)
             self._kept.note(variants, record.state.changes())
         samples = _samples(parts)
@@ -284,9 +317,8 @@ class ModelCalls:
             )
         if any(changed for _, changed in verdicts):
             raise StagecutError(
-                "The model gave another output when its call was repeated for the backward pass. Leave its "
-                "weights, its large buffers and its config as they are between a call with gradients and the "
-                "backward pass."
+                "The model gave another output when its call was repeated for the backward pass. Leave what "
+                "it reads from libraries as it is between a call with gradients and the backward pass."
             )
 
 

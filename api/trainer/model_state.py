@@ -6,7 +6,7 @@ that the first one found. What has changed since then stays changed, and the bac
 
 import contextlib
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, compress
 from typing import Any
@@ -17,27 +17,29 @@ from torch import nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.replay import Replay
 from stagecut.compiler.graph.dataflow import nested
-from stagecut.compiler.graph.nodes import info
+from stagecut.compiler.graph.nodes import info, join_path
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.ir.effects import effects_muted
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.scribe import OUTPUTS
 from stagecut.compiler.private.modules import BUFFERS, CHILDREN, HOOK_OPTIONS, HOOK_TABLES, buffers_of
-from stagecut.compiler.private.tensors import has_values, version_of
+from stagecut.compiler.private.tensors import has_values
 from stagecut.compiler.python_state.contents import Cache, Draws
-from stagecut.compiler.python_state.holders import WHOLE, Attributes, Holder, identical
+from stagecut.compiler.python_state.holders import Attributes, Holder, identical
 from stagecut.compiler.python_state.iterators import Lookahead, copy_of
 from stagecut.compiler.python_state.ledger import Change, differences
-from stagecut.compiler.python_state.walk import IMMUTABLE
+from stagecut.compiler.python_state.walk import IMMUTABLE, UNSEEN_NAMES
 from stagecut.compiler.rng import GLOBAL_GENERATORS
 from stagecut.compiler.schedules import Action, Kind
 from stagecut.compiler.structure import tensors_in
 from stagecut.runtime.programs.variants import Variant
-from stagecut.runtime.sharding.collectives import flat_bytes
 from stagecut.runtime.step.call import Observer
+from stagecut.trainer.later_writes import LaterWrites, Written
+from stagecut.trainer.settings import Settings
+from stagecut.trainer.tensor_holders import Values, Version
 from stagecut.trainer.weight_state import WeightState
 
-#: A tensor of more bytes is copied only if the model may write to it.
+#: A tensor of more bytes is copied before the run only if the model may write to it.
 _SMALL = 1 << 20
 _TABLES = operator.itemgetter(BUFFERS, CHILDREN, *HOOK_TABLES, *HOOK_OPTIONS)
 
@@ -61,38 +63,14 @@ class _Tables(Holder):
         return [each for name, each in new.get(key, {}).items() if each is not old.get(key, {}).get(name)]
 
 
-class _Version(Holder):
-    """Only tells that a tensor has been written to."""
-
-    def read(self) -> Any:
-        return version_of(self.value)
-
-    def write(self, state: Any, keys: Collection[Any]) -> None:
-        pass
-
-
-class _Values(Holder):
-    """A tensor's contents. Its version would not show what `.data` or a batch norm writes."""
-
-    def read(self) -> Any:
-        return self.value.detach().clone()
-
-    def changed(self, old: Any, new: Any) -> Collection[Any]:
-        return () if old.shape == new.shape and flat_bytes(old).equal(flat_bytes(new)) else WHOLE
-
-    def write(self, state: Any, keys: Collection[Any]) -> None:
-        if self.value.shape == state.shape and 0 not in self.value.stride():
-            self.value.data.copy_(state)
-        else:
-            self.value.data = state.clone()
-
-
 class ModelState(Observer):
     """Observes the first run of one call."""
 
-    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
-        """`weights` are this rank's."""
-        self.weights = WeightState(weights)
+    def __init__(self, weights: Mapping[str, nn.Parameter]) -> None:
+        """`weights` are this rank's, by name."""
+        self.weights, self._named_weights = WeightState(list(weights.values())), weights
+        #: The ids of those of which the modules compute with a copy.
+        self._apart: set[int] | None = None
         self._replays: dict[tuple[int, int], Replay] = {}
 
     def rehearsed(self, variants: list[Variant], changes: list[Change]) -> None:
@@ -103,7 +81,8 @@ class ModelState(Observer):
         attributes = list(map(vars, self._modules))
         with _taken_back(changes):
             self._reach = Reach(script, functions.items(), self._modules if functions else ())
-            holders = self._reach.holders()
+            self._settings = Settings(self._modules, script.authors)
+            holders = self._settings.holders | self._reach.holders()
             # A library's modules have settings too, and its code may draw.
             holders |= {(id(each), dict): Attributes(each) for each in attributes}
             holders |= {(id(each), Holder): Draws(each) for each in GLOBAL_GENERATORS.values()}
@@ -113,8 +92,13 @@ class ModelState(Observer):
 
     def _tensors(self) -> Iterable[Holder]:
         may_write = any(each.may_write_tensors for each in self._programs)
-        buffers = chain.from_iterable(each.items() for each in map(buffers_of, self._modules) if each)
-        found: list[tuple[Any, str, bool]] = [(each, name, False) for name, each in buffers]
+        modules = self._programs[0].check.script.modules.items()
+        found: list[tuple[Any, str, bool]] = [
+            (each, join_path(path, name), False)
+            for path, module in modules
+            for name, each in buffers_of(module).items()
+        ]
+        found += [(each, name, False) for each, name in self._settings.tensors]
         named = ((find(), name) for _, name, find in self._reach.tensors())
         found += [(each, name, may_write) for each, name in named if not isinstance(each, nn.Parameter)]
         for program in self._programs:
@@ -122,13 +106,19 @@ class ModelState(Observer):
             written += program.check.parties.weights_written_unseen
             found += [(find(), name, True) for name in written if (find := program.check.script.finder(name))]
         holders: dict[int, Holder] = {}
+        self._large: list[tuple[torch.Tensor, str]] = []
         for tensor, name, is_written in found:
             if has_values(tensor) and (is_written or tensor.nbytes <= _SMALL):
-                holders.setdefault(id(tensor), _Values(tensor)).names.add(name.rpartition(".")[2])
+                holders.setdefault(id(tensor), Values(tensor)).names.add(name.rpartition(".")[2])
+            elif has_values(tensor):
+                self._large.append((tensor, name))
         return holders.values()
 
     def around(self, action: Action, variant: Variant) -> contextlib.AbstractContextManager[None]:
         names, script = self._reach.names, variant.check.script
+        if self._apart is None:
+            in_use = set(map(id, self._modules[0].parameters()))
+            self._apart = set(map(id, self._named_weights.values())) - in_use
         if action.kind is Kind.FORWARD and ("next" in names or not OUTPUTS.isdisjoint(names)):
             replay = Replay(script, self._modules, script.journal(*self._modules))
             self._replays[action.piece, action.microbatch] = replay
@@ -138,20 +128,41 @@ class ModelState(Observer):
         """What the user's code has put in place since the call began."""
         if not self._reach.has_code:
             return []
-        return differences({each: old for each, old in self._before.items() if not isinstance(each, _Values)})
+        return differences({each: old for each, old in self._before.items() if not isinstance(each, Values)})
 
     def note_end(self, changes: list[Change]) -> None:
         """Of the first run, which has made these `changes`."""
         self._gains = [(each, self._holders_gained(each)) for each in changes]
         self._after = _snapshot([*self._before, *(each for _, new in self._gains for each in new)])
-        copied = (each.value for each in self._before if isinstance(each, _Values))
+        copied = (each.value for each in self._before if isinstance(each, Values))
         #: The weights that a branch has written to without notice, so that their old values are lost.
         self._lost = set(self.weights.note_end()).difference(copied)
+        self._later_writes = LaterWrites([*self._large, *self._weights_read()], self._after)
+
+    def _weights_read(self) -> list[tuple[torch.Tensor, str]]:
+        named = {name for each in self._programs for unit in each.route for name in unit.parameters}
+        may_use_any = any(each.check.parties.may_use_any_weight for each in self._programs)
+        return [(each, name) for name, each in self._named_weights.items() if may_use_any or name in named]
+
+    def written(self) -> Written:
+        """What others have written to the call's tensors since its first run."""
+        return self._later_writes.find(self._is_read, self._apart or (), self._recomputes)
+
+    def _is_read(self, holder: Holder) -> bool:
+        """A buffer may be the loss's alone, as a queue of negatives is."""
+        if any(holder.value is each for each in self._named_weights.values()):
+            return True
+        names = self._reach.names
+        return bool(names & UNSEEN_NAMES or holder.names & (names | self._settings.names))
+
+    def _recomputes(self) -> bool:
+        nodes = (node for program in self._programs for each in program.pieces for node in nested(each.nodes))
+        return any(info(node).context.recompute for node in nodes)
 
     def _holders_gained(self, change: Change) -> set[Holder]:
         """For the new objects and tensors in that place."""
         gained = change.holder.gained(change.old, change.new, change.key)
-        found: set[Holder] = set(map(_Version, tensors_in(gained)))
+        found: set[Holder] = set(map(Version, tensors_in(gained)))
         if not all(type(each) in IMMUTABLE or isinstance(each, torch.Tensor) for each in gained):
             known = self._reach.holders(True).values()
             self._reach.follow([change])
@@ -159,19 +170,24 @@ class ModelState(Observer):
         return found
 
     @contextlib.contextmanager
-    def again(self, as_at_first: bool) -> Iterator[Observer]:
+    def again(self, written: Written, as_at_first: bool) -> Iterator[Observer]:
         """Goes around a later run, and gives its observer. `as_at_first` is that of `WeightState.again`."""
-        since = differences(self._after)
+        since = differences(self._after) + written.changes
         moved, places = {each.holder for each in since}, {each.place for each in since}
         # The run would put other objects in these places, which lack the later changes.
         since += [each for each, new in self._gains if new & moved and each.place not in places]
         # A log that is too long to be copied can only be cut back to its length.
         logs = [Change(each, None, None, each.read()) for each in self._before if not each.can_redo]
-        present = [each for each in since if each.holder.can_redo and self._is_for_backward(each)]
+        unnoticed = () if as_at_first else written.unnoticed
+        present = [
+            each
+            for each in since
+            if each.holder.can_redo and (id(each.holder.value) in unnoticed or self._is_for_backward(each))
+        ]
         self._refuse_if_recomputed(present)
         repeat = _Repeat(self._replays, self.weights, present)
-        past = [each for each in differences(self._before) if each.holder.can_redo]
-        lost = _snapshot(map(_Values, self._lost))
+        past = [each for each in differences(self._before) if each.holder.can_redo] + written.changes
+        lost = _snapshot(map(Values, self._lost))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.weights.again(as_at_first))
             for holder, iterator in self._iterators.items():
@@ -203,12 +219,11 @@ class ModelState(Observer):
         if isinstance(change.key, str):
             return any(each.sees(change) for each in reaches)
         # A custom function may have been handed any tensor.
-        return any(isinstance(holder, _Values) or each.watches(holder) for each in reaches)
+        return any(isinstance(holder, Values) or each.watches(holder) for each in reaches)
 
     def _refuse_if_recomputed(self, present: list[Change]) -> None:
         """A recomputation is part of the backward pass, and takes back only what `forward` changes itself."""
-        nodes = (node for program in self._programs for each in program.pieces for node in nested(each.nodes))
-        if not (present and any(info(node).context.recompute for node in nodes)):
+        if not (present and self._recomputes()):
             return
         for change in (each for each in present if each.holder in self._before):
             holder, names = change.holder, change.names

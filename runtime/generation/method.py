@@ -1,5 +1,6 @@
 """Finds the model's `generate`, which may be patched at any time, also with a call of the pipeline's."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -30,6 +31,15 @@ def module_name_of(function: Any) -> Any:
     return function.__globals__.get("__name__")
 
 
+def of_class(model: nn.Module) -> Any:
+    """The `generate` that it would have if the instance had none. Wrappers pass on what they lack."""
+    found = inspect.getattr_static(type(model), "generate", None)
+    if found is None:
+        with contextlib.suppress(AttributeError):
+            return model.__getattr__("generate")
+    return found.__get__(model, type(model)) if hasattr(found, "__get__") else found
+
+
 class GenerateMethod:
     def __init__(self, model: nn.Module, authors: Authors) -> None:
         self._model, self._authors = model, authors
@@ -44,9 +54,7 @@ class GenerateMethod:
             is_running = function.__code__ in running and self._authors.is_own(module_name_of(function))
             return is_running or package_of(module_name_of(function)) == "stagecut"
 
-        of_class = inspect.getattr_static(type(model), "generate", None)
-        bound = of_class.__get__(model, type(model)) if hasattr(of_class, "__get__") else None
-        for method in (getattr(model, "generate", None), self._on_instance, bound):
+        for method in (getattr(model, "generate", None), self._on_instance, of_class(model)):
             if method is not None and not any(map(leads_here, functions_in(method))):
                 return method
         return self._first

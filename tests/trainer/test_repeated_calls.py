@@ -1,6 +1,7 @@
 """A call runs twice on the pipeline, and nobody may be able to tell. Each case builds a `Job`."""
 
 import contextlib
+import functools
 import io
 import itertools
 import random
@@ -17,6 +18,7 @@ from torch import nn
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, LeafFusion, Recompute, StageAssignment
+from stagecut.trainer import later_writes
 from tests.support.oracle import assert_same
 from tests.support.plain import WIDTH, Stack, rows
 from tests.support.research import net
@@ -207,10 +209,99 @@ def hook_that_comes_with_a_wrong_forecast():
     return Job(model_with(), loss)
 
 
+def then(change, model=None, field="logits", zeroed=lambda model: ()):
+    """The loss changes the model between the call and its backward pass."""
+
+    def loss(model, batch, step):
+        for each in zeroed(model):
+            each.data.zero_()
+        own = model(**batch)[field]
+        with torch.no_grad():
+            change(model, step)
+        return own if field == "loss" else own.square().mean()
+
+    return Job(model or model_with(), loss)
+
+
+def changes_that_the_output_does_not_show():
+    def block(self, x, result):
+        return result + self.gain * (x + self.queue[0] + self.shift)
+
+    def change(model, step):
+        for each in model.blocks:
+            each.queue[0] += 1
+            each.shift += 1
+
+    def in_blocks():
+        gain, shift = (nn.Parameter(torch.zeros(WIDTH)) for _ in range(2))
+        return {"gain": gain, "shift": shift, "queue": nn.Buffer(torch.zeros(1 << 16, WIDTH))}
+
+    return then(change, model_with(None, block, in_blocks), zeroed=lambda it: [b.gain for b in it.blocks])
+
+
+def changes_to_weights():
+    model = model_with()
+    return then(lambda *_: model.embed.bias.mul_(0.5), model)
+
+
+def writes_that_only_the_backward_pass_sees():
+    """Autograd has saved these tensors, and does not notice `.data`."""
+
+    def change(model, step):
+        model.head.weight.data *= 1 + step // 2
+        model.scale.data *= 1 + step // 2
+
+    run = lambda self, x: Stack.run(self, x) * self.scale  # noqa: E731
+    return then(change, model_with(run, scale=nn.Buffer(torch.ones(WIDTH))), "loss")
+
+
+def gated(self, x):
+    return x + F.linear(x, self.weight) * self.config.inner.gain * self.scaling["a"]
+
+
+class Gated(nn.Linear):
+    """As a library's module, whose settings no code of the user's names."""
+
+    __module__ = nn.Linear.__module__
+    forward = types.FunctionType(gated.__code__, vars(torch.nn.modules.linear))
+
+
+def a_librarys_settings():
+    def change(model, step):
+        model.head.config.inner.gain += 1.0
+        model.head.scaling["a"] += 1.0
+
+    model = model_with(head=Gated(WIDTH, WIDTH))
+    model.head.config = transformers.PreTrainedConfig(inner=transformers.PreTrainedConfig(gain=1.0))
+    model.head.scaling = {"a": 1.0}
+    return then(change, model, zeroed=lambda model: [model.head.weight])
+
+
+def edits_of_gradients_through_data():
+    def change(model, step):
+        for weight, factor in ((model.head.weight, 0.0), (model.embed.weight, 0.5)):
+            if weight.grad is not None:
+                weight.grad.data.mul_(factor)
+
+    return then(change, field="loss")
+
+
+def late_zeroing_through_data():
+    def loss(model, batch, step):
+        for each in model.parameters():
+            each.grad = torch.ones_like(each)
+        own = model(**batch)["loss"]
+        if step == 2:
+            model.head.weight.grad.data.zero_()
+        return own
+
+    return Job(model_with(), loss)
+
+
 def trainer_for(job, folder, **options):
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
-            return job.loss(self.model, inputs, self.state.global_step)
+            return job.loss(model, inputs, self.state.global_step)
 
     arguments = {"max_steps": STEPS, "gradient_accumulation_steps": 1, "optim": "sgd", "learning_rate": 0.1}
     args = transformers.TrainingArguments(folder, **ARGUMENTS | arguments | {"max_grad_norm": 0})
@@ -220,10 +311,9 @@ def trainer_for(job, folder, **options):
     return trainer
 
 
-def pipelined(job, folder):
-    return trainer_for(
-        job, folder, passes=[LeafFusion(), BlockGrouping(), *job.passes, StageAssignment(2)], microbatches=1
-    )
+def pipelined(job, folder, stages=2, **options):
+    passes = [LeafFusion(), BlockGrouping(), *job.passes, StageAssignment(stages)]
+    return trainer_for(job, folder, passes=passes, microbatches=1, **options)
 
 
 @launched()
@@ -244,6 +334,11 @@ def trained(case, folder, make):
         backward_and_zero_grad_in_the_loss,
         backward_that_is_not_linear,
         hook_that_comes_with_a_wrong_forecast,
+        changes_that_the_output_does_not_show,
+        writes_that_only_the_backward_pass_sees,
+        a_librarys_settings,
+        edits_of_gradients_through_data,
+        late_zeroing_through_data,
     ],
 )
 def test_weights_state_and_output_are_the_plain_trainers(tmp_path, case):
@@ -302,6 +397,12 @@ def recomputed_block_and_its_hook_share_a_setting():
     return job
 
 
+def recomputed_block_and_a_write_through_data():
+    job = writes_that_only_the_backward_pass_sees()
+    job.passes = (Recompute(),)
+    return job
+
+
 def late_branch_writes_to_a_weight():
     def block(self, x, result):
         self.seen += 1
@@ -330,6 +431,16 @@ def test_what_cannot_be_repeated_or_was_not_returned_is_refused(tmp_path):
     refused(tmp_path, cases)
 
 
+def test_a_write_that_the_repeat_cannot_take_back_is_refused(tmp_path, monkeypatch):
+    refused(tmp_path, [(recomputed_block_and_a_write_through_data, "head.weight has changed.*`.data`")])
+    monkeypatch.setattr(later_writes, "_ROOM", 0)
+    refused(tmp_path, [(changes_that_the_output_does_not_show, r"blocks\.\d\.queue has changed.*no room")])
+    # The model reads neither.
+    model = model_with(bank=nn.Buffer(torch.zeros(1 << 19)), spare=nn.Linear(1, 1))
+    with launched():
+        pipelined(then(lambda it, _: (it.bank.add_(1), it.spare.bias.add_(1)), model), tmp_path).train()
+
+
 def on_two_stages(folder, cases):
     kept = [(each, "reads penalty") for each in (glue_keeps_a_term, block_keeps_a_term)]
     refused(folder, [*kept, (block_keeps_a_weight_for_the_loss, "different losses.*spread")])
@@ -340,3 +451,26 @@ def test_two_ranks_refuse_and_train_alike(ranks, tmp_path):
     cases = [batch_norm_in_views_without_a_gradient, zero_grad_after_a_foreseen_call]
     for case, weights in zip(cases, ranks.run(2, on_two_stages, tmp_path, cases)[1], strict=True):
         assert_same(weights, trained(case, tmp_path, trainer_for)[0])
+
+
+def with_shards(folder):
+    (weights, *_), (expected, *_) = (
+        trained(changes_to_weights, folder, make)
+        for make in (functools.partial(pipelined, stages=1, zero=3), trainer_for)
+    )
+    assert_same(weights, expected)
+
+
+def test_the_repeat_takes_back_a_write_to_a_shard(ranks, tmp_path):
+    ranks.run(2, with_shards, tmp_path)
+
+
+@launched()
+def test_a_patch_of_the_classes_generate_applies_beneath_one_of_the_models(tmp_path):
+    model, x = model_with(), rows()[0]
+    type(model).generate = lambda self, x: x
+    pipe = pipelined(Job(model), tmp_path).pipeline
+    inner = model.generate
+    model.generate = lambda x: inner(x) * 2
+    type(model).generate = lambda self, x, again=True: inner(x + 1, False) if again else x + 2
+    torch.testing.assert_close([model.generate(x), pipe.generate(x)], [(x + 3) * 2] * 2)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -268,8 +270,8 @@ def backbone(model, inputs):
 
 
 def edited(model, inputs):
-    logits = model(input_ids=inputs["input_ids"]).logits
-    model.lm_head.weight.data.mul_(2)
+    with mock.patch.object(nn.functional, "silu", torch.cos):
+        logits = model(input_ids=inputs["input_ids"]).logits
     return logits.square().mean()
 
 
