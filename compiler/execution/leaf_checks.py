@@ -57,6 +57,7 @@ def telling_nothing_new(
     compares_values = bool(line.call.opaque)
     expected = _outline(line.result, compares_values)
     dtypes = [role.dtype for role in line.results] if caller & _ASK_FOR_DTYPE else []
+    trains = {at: role.requires_grad for at, role in enumerate(line.results) if role.is_asked}
 
     def state_of(arguments: Any) -> Any:
         tensors, layout = flatten(arguments)
@@ -96,6 +97,8 @@ def telling_nothing_new(
             what = "returned other Python values"
         elif any(each.dtype != dtype for each, dtype in zip(found[0], dtypes, strict=False)):
             what = "returned another dtype"
+        elif torch.is_grad_enabled() and any(found[0][at].requires_grad != trains[at] for at in trains):
+            what = "changed whether its result needs a gradient"
         else:
             return result
         raise StagecutError(

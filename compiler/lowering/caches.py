@@ -12,6 +12,7 @@ from stagecut.compiler.lowering.readers import Readers
 from stagecut.compiler.lowering.scribe import holds_fakes
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.python_state.contents import Cache, Draws
+from stagecut.compiler.python_state.holders import Holder, Variable
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.timeline import edits_in
 from stagecut.compiler.structure import tensors_in
@@ -35,8 +36,9 @@ def published(
         # Every rank runs the model's own forward.
         others = [] if writer is calls[0] else [each for each in calls if each is not writer]
         # The graph follows tensors, and a number beside them tells for which size they are.
-        for change in () if any(map(_fills_tensors, changes)) else filter(_can_be_forgotten, changes):
-            if readers.journal.is_librarys(change):
+        filled = [each.holder for each in changes if _fills_tensors(each)]
+        for change in filter(_can_be_forgotten, changes):
+            if readers.journal.is_librarys(change) or any(_is_beside(change.holder, each) for each in filled):
                 continue
             found = [each for each in others if readers.may_read(each, change)]
             if any(readers.reads_in_backward(each, change) for each in others if not writer.holds(each)):
@@ -54,6 +56,10 @@ def published(
         if is_other or any(readers.may_read(each, change) for each in unsure):
             places.add(change.place)
     return places
+
+
+def _is_beside(one: Holder, other: Holder) -> bool:
+    return one is other or isinstance(other, Cache) or type(one) is type(other) is Variable
 
 
 def _fills_tensors(change: Change) -> bool:

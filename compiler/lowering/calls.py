@@ -27,6 +27,7 @@ from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.side_values import holds_traced_objects, survivors
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Slot, flatten, tensors_in, unflatten
 
@@ -115,6 +116,8 @@ class CallRecorder:
         if frame.opaque:
             for tensor in results + extras:
                 trace.tracked(tensor).dynamic = ()
+                if isinstance(tensor, FakeTensor):
+                    tensor.constant = None  # It would answer `item` with what this run has guessed.
                 # torch's recurrent layers always hand a packed sequence's sizes back.
                 if tensor.is_floating_point() or not issubclass(frame.origin.module_class, nn.RNNBase):
                     trace.set_expression(tensor, None)

@@ -136,7 +136,7 @@ class Comparison:
                 fits = fits and (value.is_sparse == role.is_sparse or type(value) is not torch.Tensor)
                 self._outcome.state[role.name] = value
         elif role.outside is None:
-            fits = True
+            fits = _like(role, value)
         else:
             old = role.outside
             fits = _like(role, value) and _PROPERTIES(value) == _PROPERTIES(old)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Branch, flatten, map_tensors, tensors_in, unflatten
 
 
@@ -79,7 +80,7 @@ class Expression:
             if missing:
                 pending += missing
             elif pending.pop() not in known:
-                known[expression] = expression._compute(batch, [known[part] for part in expression.parts])
+                known[expression] = expression._value(batch, [known[part] for part in expression.parts])
         return known[self]
 
     def follows_from(self, sources: Collection["Expression | None"]) -> bool:
@@ -93,10 +94,15 @@ class Expression:
                 pending += expression.parts
         return True
 
-    def _compute(self, batch: Sequence[torch.Tensor], parts: list[torch.Tensor]) -> Any:
+    def _value(self, batch: Sequence[torch.Tensor], parts: list[torch.Tensor]) -> Any:
         if self.function is None:
             return batch[self.index or 0].cpu()
         parts = [part.clone() if position in self.writes else part for position, part in enumerate(parts)]
+        return self.compute(parts)
+
+    def compute(self, parts: list[torch.Tensor]) -> Any:
+        """On these values, which it may write to."""
+        assert self.function is not None
         args, kwargs = unflatten(self._host_layout, parts)
         with contextlib.nullcontext() if self.precision == _precision() else _in_precision(*self.precision):
             result = self.function(*args, **kwargs)
@@ -118,17 +124,28 @@ def _on_host(layout: Any) -> Any:
     return torch.device("cpu") if names_gpu or isinstance(layout, torch.device) else layout
 
 
-def after_a_write(owner: torch.Tensor, old: Expression, view: torch.Tensor, new: Expression) -> Expression:
-    """The value of `owner` once a view of it has the `new` one."""
-    layout = tuple(owner.shape), owner.stride()
-    place = tuple(view.shape), view.stride(), view.storage_offset() - owner.storage_offset()
+def after_a_write(
+    owner: torch.Tensor, view: torch.Tensor, whole: Expression, old: Expression, new: Expression
+) -> Expression:
+    """The value of `owner`, which was `whole`, once a view of it has a `new` one for its `old` one."""
 
-    def write(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
-        result = whole.new_empty_strided(*layout).copy_(whole)
-        result.as_strided(*place).copy_(part)
+    def place(owner: torch.Tensor, view: torch.Tensor) -> tuple[Any, Any, int]:
+        return view.shape, view.stride(), int(view.storage_offset() - owner.storage_offset())
+
+    recorded = owner.stride(), place(owner, view)
+
+    def write(whole: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        # Values may decide where the view lies, as in `labels[row, :length]`.
+        strides, at = (whole.stride(), place(whole, old)) if is_view_of(old, whole) else recorded
+        result = whole.new_empty_strided(whole.shape, strides).copy_(whole)
+        result.as_strided(*at).copy_(new)
         return result
 
-    return Expression(write, flatten(((owner, view), {}))[1], (old, new), 0, uses_batch=True)
+    return Expression(write, flatten(((owner, view, view), {}))[1], (whole, old, new), 0, uses_batch=True)
+
+
+def is_view_of(view: torch.Tensor, owner: torch.Tensor) -> bool:
+    return storage_id(view) == storage_id(owner)
 
 
 def answer(result: Any) -> Any:

@@ -43,6 +43,7 @@ from stagecut.compiler.private.watched import (
     checkpointed_arguments,
     converted_module,
 )
+from stagecut.compiler.python_state.names import is_returning
 from stagecut.compiler.python_state.profiling import profiled
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.structure import flatten, tensors_in
@@ -175,7 +176,14 @@ class FunctionWatcher:
         if function is CheckpointFunction:
             return None
         reason = "it has its own backward"
-        return self.calls.begin_function(function.apply, args, kwargs, opaque=reason, cue=function.apply)
+        finish = self.calls.begin_function(function.apply, args, kwargs, opaque=reason, cue=function.apply)
+
+        def finish_or_fail(result: Any) -> None:
+            finish(result)
+            if not is_returning(frame):
+                self.trace.frame.give_up(f"{function.__name__} raises an error ({self.trace.own_line()})")
+
+        return finish_or_fail
 
     def _mask_builder(self, frame: FrameType) -> Callable[[Any], None]:
         builder = self._builders[frame.f_code]

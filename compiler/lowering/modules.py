@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from stagecut.compiler.errors import Unsupported
-from stagecut.compiler.graph.nodes import NodeInfo, Origin, join_path, moved_info
+from stagecut.compiler.graph.nodes import NodeInfo, Origin, info, join_path, moved_info
 from stagecut.compiler.graph.state_names import in_words, kind_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
@@ -164,6 +164,8 @@ class ModuleRecorder:
                 trace.frame.give_up(
                     f"{path} raises an error that may depend on tensor values ({origin.source})"
                 )
+            elif frame.written or any(info(each).effects.random for each in frame.graph.nodes):
+                trace.frame.give_up(f"{path} writes or draws, and then raises an error ({origin.source})")
             scribe.leave(line)
             raise
         with trace.paused():

@@ -122,8 +122,7 @@ class KernelObserver(TorchDispatchMode):
             return result
         name = func.overloadpacket.__name__
         self.observed.reads_number |= not _READS_VALUES.isdisjoint(func.tags)
-        if "attention" not in name or named.get("dropout_p"):
-            self.observed.random |= torch.Tag.nondeterministic_seeded in func.tags
+        self.observed.random |= is_random(func, named)
         if attention := _fused_attention(func, named):
             self.observed.fused_attention = True
             trains = any(each.requires_grad for each in tensors_among(args))
@@ -163,6 +162,11 @@ class KernelObserver(TorchDispatchMode):
 
 def by_name(kernel: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip((each.name for each in schema_of(kernel).arguments), args, strict=False)) | (kwargs or {})
+
+
+def is_random(kernel: Any, named: dict[str, Any]) -> bool:
+    may_draw = "attention" not in kernel.__name__ or bool(named.get("dropout_p"))
+    return may_draw and torch.Tag.nondeterministic_seeded in kernel.tags
 
 
 def written_by(kernel: Any, named: dict[str, Any]) -> list[torch.Tensor]:

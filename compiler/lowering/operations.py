@@ -18,10 +18,11 @@ from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captur
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.dynamic_shapes import DynamicShapes
-from stagecut.compiler.lowering.expressions import Expression, after_a_write
+from stagecut.compiler.lowering.expressions import Expression, after_a_write, is_view_of
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
-from stagecut.compiler.lowering.script import BackwardCode, Line
+from stagecut.compiler.lowering.reach import Reach
+from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
@@ -41,6 +42,7 @@ from stagecut.compiler.private.dispatch import (
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.holders import cell_value
 from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
+from stagecut.compiler.torch_calls import has_tag
 
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
 #: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
@@ -190,7 +192,8 @@ class OperationRecorder(TorchFunctionMode):
             if trace.running_for_real:
                 raise
             guards = len(trace.guards)
-            result, unknown = run_without_values(trace, on_host, layout, inputs, expressions, error)
+            hides = _is_custom(func) or name.startswith("sparse_")
+            result, unknown = run_without_values(trace, on_host, layout, inputs, expressions, error, hides)
             # The guard on a packed sequence's sizes fixes these shapes.
             dynamic += () if name in _PACKED and all(unknown) else unknown
             if name in _PACKING and expressions[1]:
@@ -198,7 +201,8 @@ class OperationRecorder(TorchFunctionMode):
                     result[0],
                     known_sizes(trace, Expression(func, layout, (dummy(inputs[0], 0), expressions[1]), 1)),
                 )
-            line.guessed, line.guards = not tensors_in(result), trace.guards[guards:]
+            line.guessed = not (tensors_in(result) or trace.observer.observed.written)
+            line.guards = trace.guards[guards:]
             if line.guessed or any(unknown):
                 trace.scribe.specialise(line)
             # A shape that follows from constants alone, such as an index of windows, is static.
@@ -210,6 +214,7 @@ class OperationRecorder(TorchFunctionMode):
         self._shapes.after(line, name, kwargs, dynamic)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
+        observed.random |= _is_custom(func) and _may_draw(func, trace.scribe.script)
         if observed.reads_number and not trace.running_for_real:
             for each in (each for role in line.inputs for each in role.varies_with):
                 each.specialised = True
@@ -292,8 +297,8 @@ class OperationRecorder(TorchFunctionMode):
         )
         self._state.note_filling(inputs, effects.writes, is_pure)
         trace.scribe.keep_results(line, trace.scribe.answer(line, result, is_pure))
-        if owner is not None and of_owner and effects.writes == (0,):
-            self._write_through(line, inputs[0], owner, of_owner)
+        if owner is not None and of_owner and effects.writes == (0,) and (old := expressions[0]):
+            self._write_through(line, owner, inputs[0], of_owner, old)
         return result
 
     def _mind_autograd(self, line: Line, func: Any, name: str) -> None:
@@ -333,13 +338,16 @@ class OperationRecorder(TorchFunctionMode):
             node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
         trace.bind_results(node, results)
 
-    def _write_through(self, line: Line, view: torch.Tensor, owner: torch.Tensor, old: Expression) -> None:
+    def _write_through(
+        self, line: Line, owner: torch.Tensor, view: torch.Tensor, whole: Expression, old: Expression
+    ) -> None:
         """So that targets can still be counted after `labels[row][:length] = -100`."""
         trace, new = self.trace, self.trace.expression(view)
-        is_labels = old.uses_batch and owner.dtype == view.dtype == torch.long and owner.is_contiguous()
-        is_static = not (trace.tracked(owner).dynamic or trace.tracked(view).dynamic)
-        if new and view is not owner and is_labels and is_static:
-            trace.set_expression(owner, after_a_write(owner, old, view, new))
+        is_labels = whole.uses_batch and owner.dtype == view.dtype == torch.long and owner.is_contiguous()
+        if not (new and is_labels) or view is owner or trace.tracked(owner).dynamic:
+            return
+        if not trace.tracked(view).dynamic or is_view_of(trace.evaluate(old), trace.evaluate(whole)):
+            trace.set_expression(owner, after_a_write(owner, view, whole, old, new))
             trace.scribe.role(owner).varies_with += line.inputs[0].varies_with
 
     def _note_targets(self, line: Line, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> None:
@@ -402,6 +410,12 @@ def _is_cast(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> boo
 
 def _is_custom(func: Any) -> bool:
     return isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten.")
+
+
+def _may_draw(custom: Any, script: Script) -> bool:
+    """No tag says so of an operator whose kernel is the user's Python."""
+    names = Reach.of_backward(list(map(BackwardCode, python_behind(custom)[0])), script).names
+    return any(has_tag(each, torch.Tag.nondeterministic_seeded) for each in names)
 
 
 def _for_host_values(func: Any, inputs: list[torch.Tensor]) -> Any:

@@ -6,6 +6,7 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import owners_of
 
 
 class Readers:
@@ -16,14 +17,18 @@ class Readers:
         self.left_by = functools.cache(lambda line: Reach.of_backward(line.call.in_backward, script))
 
     def may_read(self, line: Line, change: Change) -> bool:
-        """A call that writes to another module's attribute or container of that name means its own."""
+        """A call that writes to another module's attribute or container of that name means its own.
+
+        It may mean both if it gets at that name in two ways.
+        """
         if not line.call.names:
             return False
         places = {each.holder for each in line.call.changes if each.names & change.names}
         if change.holder in places:
             return True
         is_below = id(change.holder.value) in self.journal.owners or change.key is None
-        return not (places and is_below) and self.reach(line).sees(change)
+        ways = {each for code in line.call.functions for each in owners_of(code, change.names)}
+        return not (places and is_below and len(ways) < 2) and self.reach(line).sees(change)
 
     def reads_in_backward(self, line: Line, change: Change) -> bool:
         if change.is_log or not line.call.in_backward:

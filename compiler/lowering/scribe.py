@@ -47,7 +47,7 @@ _SAYS = {"print", "debug", "info", "warning"}
 #: Code that names one of these may print, log or send.
 OUTPUTS = frozenset({*_STORES, *_SAYS})
 #: They would not show the output that is held back.
-_READ_BACK = {"tell", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
+_READ_BACK = {"tell", "getvalue", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
 #: A leaf that runs apart from the glue has none of the glue's frames above it.
 _OF_CALLERS = {"_getframe", "f_back", "stack", "getouterframes", "walk_stack"}
 _VARIABLES = {"f_locals", "getargvalues"}

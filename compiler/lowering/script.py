@@ -144,6 +144,8 @@ class Role:
     pure: bool = False
     #: The code asked whether it is a fake tensor, and was told so.
     seems_fake: bool = False
+    #: The code asked whether it needs a gradient, or whether a tensor does for which it decides that.
+    is_asked: bool = False
     #: The calls with varying arguments that it was computed from.
     varies_with: tuple["Line", ...] = ()
 

@@ -28,7 +28,7 @@ from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_tabl
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.python_state.names import ASSIGNS, counts_items
 
 _CAPTURE = "Hand the value to the hook or function as an argument, or in a local variable."
 
@@ -138,7 +138,8 @@ class Sharing:
             self._keep_whole(writer, reader, change.names, cause, _CAPTURE)
         if holds_fakes(change):
             self._learn_of_tensors(writer, change, name)
-            return
+            if not (_replaces_something(change) or self._is_counted(change)):
+                return
         if matters and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
             self._keep_whole(writer, writer, change.names, f"it changes {name}")
@@ -165,6 +166,15 @@ class Sharing:
         for reader in self._calls:
             if reader is not writer and self._readers.may_read(reader, change):
                 self._pair(writer, reader, change, name)
+
+    def _is_counted(self, change: Change) -> bool:
+        """Whether a call computes with the length of a container of tensors."""
+        counting = (each for each in self.differing if "len" in each.call.names)
+        return change.key is None and any(
+            self._readers.may_read(line, change)
+            and any(counts_items(code, change.names) for code in line.call.functions)
+            for line in counting
+        )
 
     def _keep_with_calls_of(self, module: nn.Module, writer: Line, names: set[str], name: str) -> None:
         """Their recordings have the setting that a leaf left in lowering, whatever it does in a step."""

@@ -11,7 +11,7 @@ from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
 from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.frames import Tracked
 from stagecut.compiler.lowering.reach import Reach
-from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.lowering.script import Line, Role, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import BASE, VERSION, storage_id
@@ -61,6 +61,8 @@ class TensorState:
             line.parent.call.minds.add(HISTORY)
         if name == "stride" and line.parent and name in line.parent.call.names:
             line.parent.call.minds.add(GAPS)
+        if is_asked:
+            _note_asked(line.inputs[0], trace.scribe.script.lines)
         if is_asked and trace.tracked(inputs[0]).may_not_train:
             trace.frame.give_up(f"it reads {name}, which a branch on values decides ({line.site[1]})")
         if name == "add_hook" and line.inputs[0].name and line.parent and "remove" in line.parent.call.names:
@@ -252,3 +254,13 @@ def _in_reach_of_backward(script: Script) -> set[str]:
     return {name for name, *_ in reach.tensors()} | {
         each.name or outside_name(each.outside) for each in handed
     }
+
+
+def _note_asked(role: Role, lines: list[Line]) -> None:
+    """The answer must hold whichever branch a leaf takes in a step."""
+    role.is_asked = True
+    for line in reversed(lines):
+        if line.kind == "torch" and any(each.is_asked for each in line.results):
+            trained = {each for each in line.inputs if each.requires_grad}
+            for each in (trained or line.inputs) if len(trained) < 2 else ():
+                each.is_asked = True

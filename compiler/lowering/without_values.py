@@ -1,5 +1,6 @@
 """The results of single calls that fake tensors cannot run."""
 
+import contextlib
 import operator
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,15 @@ import torch
 from stagecut.compiler.errors import LoweringError
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
-from stagecut.compiler.lowering.trace import Trace, source_line
+from stagecut.compiler.lowering.observer import by_name, is_random, written_by
+from stagecut.compiler.lowering.trace import Trace, real_tensors, source_line
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    TorchDispatchMode,
 )
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import flatten, unflatten
+from stagecut.compiler.structure import flatten, tensors_in, unflatten
 
 _MAX_GUESSES = 20_000
 #: Values decide their shapes, though fake tensors do not say so when they fail.
@@ -30,21 +33,24 @@ def run_without_values(
     inputs: list[torch.Tensor],
     expressions: list[Expression | None],
     error: Exception,
+    may_hide_sizes: bool,
 ) -> tuple[Any, tuple[Guard | None, ...]]:
-    """Runs one call that fake tensors cannot: on real values where known, on dummies otherwise."""
+    """Runs one call that fake tensors cannot: on real values where known, on dummies otherwise.
+
+    The fakes then get the same writes and views.
+    With `may_hide_sizes`, nothing says whether values decide its shapes.
+    """
     parts = [
         expression or dummy(tensor, tensor.dtype == torch.bool)
         for tensor, expression in zip(inputs, expressions, strict=True)
     ]
-    writes = tuple(
-        at for at, each in enumerate(inputs) if storage_id(each) in trace.observer.observed.written
-    )
+    values = list(map(trace.evaluate, parts))
+    real, values, writes, draws = _tried(Expression(func, layout, tuple(parts)), values)
     expression = Expression(func, layout, tuple(parts), writes=writes)
-    real = trace.evaluate(expression)
     guard = Guard(expression, answer(real))
     results, result_layout = flatten(real)
-    if not results:
-        if all(expressions):
+    if not (results or (writes and real is None)):
+        if all(expressions) and not draws:
             trace.add_guard(guard)
             if isinstance(real, np.ndarray):
                 real = real.copy()
@@ -60,9 +66,27 @@ def run_without_values(
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     on_host = bool(inputs) and all(trace.spec(tensor).on_host for tensor in inputs)
     specs = [replace(trace.spec(tensor), on_host=on_host) for tensor in results]
-    result = unflatten(result_layout, [trace.fresh(spec, differentiable) for spec in specs])
+    fakes = [
+        _alias(expression, values, inputs, index, tensor)
+        if _shared_with(tensor, values)
+        else trace.fresh(spec, differentiable)
+        for index, (tensor, spec) in enumerate(zip(results, specs, strict=True))
+    ]
+    # The statistics of a norm get no gradient, and are no result.
+    new_values = [
+        trace.fresh(inputs[at], differentiable and any(inputs[at] is each for each in fakes)) for at in writes
+    ]
+    for at, value in zip(writes, new_values, strict=True):
+        inputs[at].copy_(value)
+    trace.observer.observed.random |= draws
+    result = unflatten(result_layout, fakes)
     is_by_values = isinstance(error, DynamicOutputShapeException | DataDependentOutputException)
-    if not (is_by_values or getattr(func, "__name__", "") in _SHAPED_BY_VALUES):
+    name = getattr(func, "__name__", "")
+    if not (
+        is_by_values
+        or name in _SHAPED_BY_VALUES
+        or (may_hide_sizes and _has_other_shapes(expression, inputs, guard))
+    ):
         return result, ()
     selectors = [
         known for tensor, known in zip(inputs, expressions, strict=True) if not tensor.is_floating_point()
@@ -70,12 +94,77 @@ def run_without_values(
     # A mask that Python made is among the arguments, which the guard reads.
     has_mask = any(isinstance(each, bool | np.ndarray) for each in leaves(layout))
     is_known = all(selectors) if selectors or (has_mask and func is operator.getitem) else all(expressions)
-    return result, (guard if is_known else None,)
+    return result, (guard if is_known and not draws else None,)
+
+
+class _Effects(TorchDispatchMode):
+    """Stops a call before it writes to one of these values, which may be the model's own."""
+
+    def __init__(self, values: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._places = {storage_id(each): at for at, each in values.items()}
+        self.draws = False
+        self.written: int | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = by_name(func, args, kwargs)
+        for key in map(storage_id, written_by(func, named)):
+            if key in self._places:
+                self.written = self._places[key]
+                raise InterruptedError
+        self.draws |= is_random(func, named)
+        return func(*args, **(kwargs or {}))
+
+
+def _tried(
+    call: Expression, values: list[torch.Tensor]
+) -> tuple[Any, list[torch.Tensor], tuple[int, ...], bool]:
+    """Its result, the arguments that it got, the places of those that it wrote to, and whether it drew."""
+    values, writes = list(values), set[int]()
+    with real_tensors():
+        while True:
+            effects = _Effects({at: each for at, each in enumerate(values) if at not in writes})
+            try:
+                with effects:
+                    return call.compute(values), values, tuple(sorted(writes)), effects.draws
+            except Exception:
+                if (at := effects.written) is None:
+                    raise
+                writes.add(at)
+                values[at] = values[at].clone(memory_format=torch.contiguous_format)
+
+
+def _shared_with(result: torch.Tensor, values: list[torch.Tensor]) -> list[int]:
+    return [at for at, each in enumerate(values) if storage_id(each) == storage_id(result)]
+
+
+def _alias(
+    call: Expression, values: list[torch.Tensor], inputs: list[torch.Tensor], index: int, real: torch.Tensor
+) -> torch.Tensor:
+    """The fake for a result that is an argument, or a view of one, as `queue[pointer]` is."""
+    source = inputs[at := _shared_with(real, values)[0]]
+    if real is values[at]:
+        return source
+    with real_tensors():
+        # The value may have other strides. No page of this memory is touched.
+        like = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype)
+        view = tensors_in(call.compute([*values[:at], like, *values[at + 1 :]]))[index]
+    if storage_id(view) != storage_id(like):
+        return source.new_empty(view.shape).copy_(source.sum())
+    return source.as_strided(view.shape, view.stride(), source.storage_offset() + view.storage_offset())
+
+
+def _has_other_shapes(call: Expression, inputs: list[torch.Tensor], guard: Guard) -> bool:
+    """On other values."""
+    with real_tensors(), contextlib.suppress(Exception):
+        values = [dummy(each, each.dtype != torch.bool).compute([]) for each in inputs]
+        return not guard.accepts(answer(_tried(call, values)[0]))
+    return False
 
 
 def known_sizes(trace: Trace, expression: Expression) -> torch.Tensor:
     """A packed sequence's sizes follow from its lengths alone, and torch keeps them on the host."""
-    trace, expression.uses_batch = trace, expression.parts[1].uses_batch
+    expression.uses_batch = expression.parts[1].uses_batch
     real = trace.evaluate(expression)
     trace.add_guard(
         Guard(Expression(torch.Tensor.tolist, flatten(((real,), {}))[1], (expression,)), real.tolist())

@@ -1,12 +1,15 @@
 """Tells the user's own code from libraries, which keep their state to themselves."""
 
+import gc
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
-from types import CodeType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
+from weakref import WeakSet
 
 from stagecut.compiler.python_state import contents
+from stagecut.compiler.python_state.holders import ABSENT, cell_value, identical
 from stagecut.compiler.python_state.iterators import Lookahead
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -21,6 +24,7 @@ class Authors:
         self._known: dict[str, bool] = {}
         #: The iterators in which runs of the model have looked ahead, by id.
         self.lookaheads: dict[int, Lookahead] = {}
+        self._closures: dict[CodeType, WeakSet[FunctionType]] = {}
         #: The attributes that each function has asked for by a computed name.
         self.computed: dict[CodeType, set[str]] = {}
         #: By a library's class, the attributes that its methods have used.
@@ -45,6 +49,27 @@ class Authors:
             known = standard or package in ("stagecut", "torch", "numpy", *self._vouched)
             self._known[name] = not known and (not installed or package in self._packages)
         return self._known[name]
+
+    def closures_running(self, frame: FrameType) -> list[FunctionType]:
+        """The functions that it may be a call of. A frame does not lead to its function, or to its cells."""
+        code, values = frame.f_code, frame.f_locals
+
+        def matching() -> list[FunctionType]:
+            return [
+                function
+                for function in self._closures.get(code, ())
+                if identical(
+                    [values.get(name, ABSENT) for name in code.co_freevars],
+                    list(map(cell_value, function.__closure__ or ())),
+                )
+            ]
+
+        if not matching():
+            # It takes a walk over all objects.
+            self._closures[code] = WeakSet(
+                each for each in gc.get_referrers(code) if type(each) is FunctionType
+            )
+        return matching()
 
     def is_third_party(self, name: Any) -> bool:
         """Whether it is a library other than Python's own and those that stagecut is built on."""

@@ -54,6 +54,8 @@ class Journal(Walk):
         #: The signal's handler that is running, which is no part of the model.
         self._handler: types.FrameType | None = None
         self._names_in: dict[types.CodeType, frozenset[str]] = {}
+        #: The code of the functions that it has found, and of those that the running code can make.
+        self._known_code: set[types.CodeType] = set()
         #: The user's functions that have run, with their globals.
         self.entered: list[tuple[types.CodeType, dict[str, Any]]] = []
         #: If it looks ahead, the tensors other than buffers that can be reached, with a name of each.
@@ -83,6 +85,8 @@ class Journal(Walk):
             names = self.expect(code, frame.f_globals)
             for name, value in list(frame.f_locals.items()) if is_own else ():
                 self._meet(value, name)
+            if is_own and code not in self._known_code and set(code.co_freevars) - {"__class__"}:
+                self._follow([(each, code.co_name) for each in self._authors.closures_running(frame)])
         elif names and code.co_argcount and code.co_name != "__init__":
             self._meet(frame.f_locals.get(code.co_varnames[0]), code.co_name)
         return names
@@ -139,6 +143,7 @@ class Journal(Walk):
         if self._authors.is_own(space.get("__name__")):
             names = names_used(code).union(self._authors.computed.get(code, ()))
             self.entered.append((code, space))
+            self._known_code.update(each for each in code.co_consts if type(each) is types.CodeType)
             # In a branch that has not run, nothing shows what `getattr` would ask for.
             self.use(names | {"attrgetter"} if self._looks_ahead and "getattr" in names else names, space)
             self._hold_builtins(space, names)
@@ -161,6 +166,7 @@ class Journal(Walk):
         )
 
     def _found_function(self, function: types.FunctionType, name: str) -> bool:
+        self._known_code.add(function.__code__)
         if not self._looks_ahead or function.__code__ in self._names_in:
             return True
         # A module's forward and hooks belong to its own call.

@@ -68,6 +68,15 @@ def fills_an_argument(code: CodeType) -> bool:
     )
 
 
+def counts_items(code: CodeType, names: Collection[str]) -> bool:
+    """Whether it takes the `len` of something with one of these names."""
+    steps = _steps(code)
+    starts = {
+        _start(after) for step, after in itertools.pairwise(steps) if _is_load(step) and step.argval == "len"
+    }
+    return any(_is_load(each) and each.argval in names and _start(each) in starts for each in steps)
+
+
 def calls_method(code: CodeType, names: Collection[str], method: str) -> bool:
     """Of an object with one of these names."""
     pairs = itertools.pairwise(_steps(code))
@@ -170,7 +179,9 @@ def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False
         for each in decided:
             if in_messages and each.opname == "POP_TOP":
                 return True
-            if _computes(each, steps) or each.opname == "JUMP_FORWARD" or _hands_on(each, code, step, names):
+            continues = each.opname == "JUMP_BACKWARD" and each.argval < end.offset
+            skips = continues or each.opname == "JUMP_FORWARD"
+            if _computes(each, steps) or skips or _hands_on(each, code, step, names):
                 return True
     return False
 
@@ -194,6 +205,13 @@ def _hands_on(end: dis.Instruction, code: CodeType, load: dis.Instruction, names
         return not only_fills(code, {subject[-2].argval}, may_clear=True)
     says = () if end.opname != "POP_TOP" else _SAYS if is_local else (*_SAYS, "append")
     return not any(each.argval in names or each.argval in says for each in subject)
+
+
+def owners_of(code: CodeType, names: Collection[str]) -> set[tuple[str, ...]]:
+    """The ways by which it gets at attributes of these names, as `("self",)` and `("self", "previous")`."""
+    steps = _steps(code)
+    uses = (each for each in steps if each.opname.endswith("_ATTR") and each.argval in names)
+    return {tuple(_owner(each, steps)) for each in uses}
 
 
 def _owner(step: dis.Instruction, steps: list[dis.Instruction]) -> list[str]:
@@ -282,6 +300,11 @@ def is_in_try(frame: FrameType) -> bool:
     """Whether one of those may catch what the function is calling."""
     covered = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
     return catches(frame.f_code) and any(each.start <= frame.f_lasti < each.end for each in covered)
+
+
+def is_returning(frame: FrameType) -> bool:
+    """As a function ends. Otherwise it raises."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def truth_that_passes(frame: FrameType) -> bool | None:

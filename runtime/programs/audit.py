@@ -41,10 +41,13 @@ class Audit:
             return
         without = self._asked(changes, [])
         # The glue may also compare the state before a call with that after it.
-        if not any(_differ(without, self._asked(changes, changes, each)) for each in (True, False)):
+        made = [self._asked(changes, changes, each) for each in (True, False)]
+        if any(_differ(without, each) for each in made):
+            # What follows from the clock, or the like, says nothing.
+            pairs = zip(without, self._asked(changes, []), strict=False)
+            without = [one if one == other else None for one, other in pairs]
+        if not any(_differ(without, each) for each in made):
             return
-        if _differ(without, self._asked(changes, [])):
-            return  # The code reads the clock, or the like.
         cause = next((each for each in changes if _differ(without, self._asked(changes, [each]))), changes[0])
         names = cause.names & self._check.glue_names or cause.names
         where = next(
@@ -81,4 +84,4 @@ class Audit:
 
 def _differ(ours: list[Any], theirs: list[Any]) -> bool:
     """A rehearsal may end early in a block, and then says nothing of the rest."""
-    return any(one != other for one, other in zip(ours, theirs, strict=False))
+    return any(one not in (other, None) for one, other in zip(ours, theirs, strict=False))
