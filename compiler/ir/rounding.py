@@ -70,6 +70,7 @@ def lower_with_precision(setting: Setting, example: Any) -> tuple[Lowered, Setti
         if kept - converted:
             barred |= obstructed(lowered.graph, kept - converted)
         if rounded:
+            wanted |= _in_every_block(lowered.script.exempt_weights, rounded)
             wanted |= rounded & _Roundings(setting.skeleton).search(lowered.graph)
         if known == (len(wanted), len(barred), len(_in_every_block(lessons.exact, rounded))):
             break

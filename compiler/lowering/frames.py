@@ -11,6 +11,11 @@ from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.script import Role
 
 
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
 @dataclass(eq=False)
 class Frame:
     """A module or function call that is being recorded."""
@@ -43,6 +48,14 @@ class Frame:
     #: It ran for real on whole numbers that were made up.
     made_up_indices: bool = False
     last_placeholder: fx.Node | None = None
+    #: How many `torch.autocast` blocks it is in, on or off.
+    autocast_depth: int = field(default_factory=_autocast_depth)
+
+    @property
+    def is_exempt_from_autocast(self) -> bool:
+        """Whether its caller has switched autocast off around it."""
+        is_in_block = self.parent is not None and self.autocast_depth > self.parent.autocast_depth
+        return is_in_block and not self.context.autocast
 
     def give_up(self, reason: str) -> None:
         self.opaque = self.opaque or reason

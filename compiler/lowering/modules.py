@@ -297,6 +297,10 @@ class ModuleRecorder:
         for old, cast in zip(given, (*args, *kwargs.values()), strict=True):
             if cast is not old:
                 self._note_lost_write(frame, old, cast)
+                if frame.is_exempt_from_autocast:
+                    trace.scribe.script.exempt_weights.update(
+                        self.fake_model.skeleton.parameters_under(frame.origin.path)
+                    )
         return result
 
     def _note_lost_write(self, frame: Frame, argument: torch.Tensor, cast: torch.Tensor) -> None:

@@ -212,6 +212,27 @@ def test_a_layer_that_is_called_on_fp32_on_purpose_stays_in_it():
     assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
 
 
+def test_a_layer_that_gets_fp32_with_autocast_off_stays_in_it():
+    def block(self, x, result):
+        with torch.autocast("cpu", enabled=False):
+            gates = self.router(F.layer_norm(x.float(), (WIDTH,)) + 300).sigmoid()
+        return result * gates.to(x.dtype)
+
+    model = net(block=block)
+    for each in model.blocks:
+        each.router = nn.Linear(WIDTH, WIDTH, bias=False)
+    assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
+
+
+def test_autocast_off_around_the_whole_model_leaves_the_blocks_in_bf16():
+    def forward(self, x, y):
+        with torch.autocast("cpu", enabled=False):
+            return error_in_fp32(self, x, y)
+
+    # Those of the first and the last layer.
+    assert "4 weight(s) stay in fp32, as the model needs: embed" in str(in_bf16(net(forward=forward)).plan)
+
+
 @pytest.mark.parametrize(
     "mix",
     [
