@@ -24,6 +24,7 @@ from stagecut.compiler.python_state.names import (
     asks_identity,
     depends_on,
     fills_an_argument,
+    keys_used,
     names_changed,
     only_fills,
     only_looks_up,
@@ -184,6 +185,15 @@ class Reach:
 
     def only_looks_up(self, names: set[str]) -> bool:
         return all(only_looks_up(code, names) for code, _ in self._journal.entered)
+
+    def has_several_keys(self, names: set[str]) -> bool:
+        """Whether one function uses the dicts of these names with several, such as a neighbour's."""
+        return any(len(keys_used(code, names)) > 1 for code in self.functions)
+
+    def keys_for(self, names: set[str]) -> dict[int, Any]:
+        """The keys that it has at hand for those dicts, by where each is kept."""
+        ends = {key[-1] for code in self.functions for key in keys_used(code, names)}
+        return {place: each for name in ends for place, each in self._journal.variables(name).items()}
 
     def where(self, names: set[str]) -> str | None:
         return where_used((code for code, _ in self._journal.entered), names)

@@ -297,6 +297,15 @@ class Journal(Walk):
             )
         }
 
+    def variables(self, name: str) -> dict[int, Any]:
+        """The attributes and closures' variables of this name, by the id of their table or cell."""
+        return {
+            id(holder.value): state[name] if isinstance(holder, holders.Attributes) else state
+            for holder, state in self._first.items()
+            if (isinstance(holder, holders.Variable) and name in holder.names)
+            or (isinstance(holder, holders.Attributes) and name in state)
+        }
+
     def is_one_way(self, name: str, value: Any) -> bool:
         """Whether it watches an iterator, of this name or this very one, that cannot take an item back."""
         one_way = (

@@ -164,6 +164,18 @@ def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
     return True
 
 
+def keys_used(code: CodeType, names: Collection[str]) -> set[tuple[str, ...]]:
+    """How its keys for the dicts of these names begin, as `("self", "name")` in `table.get(self.name)`."""
+    steps, found = _steps(code), set()
+    for place, (step, after) in enumerate(itertools.pairwise(steps)):
+        if _is_load(step) and step.argval in names and after.opname != "CONTAINS_OP":
+            first = steps[place + 1 + _is_method(after)]
+            found.add(
+                tuple(each.argval for each in steps if _is_load(each) and _start(each) == _start(first))
+            )
+    return found - {()}
+
+
 def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False) -> bool:
     """Whether their values may reach anything but themselves, as in a tally. By default a message is none."""
     steps = _steps(code)

@@ -22,11 +22,12 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.modules import CHILDREN, children_of, forward_hooks, forward_pre_hooks
 from stagecut.compiler.private.tensors import has_values, version_of
-from stagecut.compiler.python_state.contents import Cache, Draws, as_table
+from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.holders import Attributes, Holder, SomeAttributes
 from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import where_used
 from stagecut.runtime.programs.backward_passes import UNCOUNTED, BackwardPasses
+from stagecut.runtime.programs.entries import fills_own_entries
 from stagecut.runtime.programs.fences import PartsOnly, fenced
 from stagecut.runtime.programs.leftovers import Kept
 from stagecut.runtime.programs.party import EARLY, OBSERVERS, Party, are_apart
@@ -196,7 +197,7 @@ class Parties:
             parties = {each for each in parties if each.is_backward}
         # An entry that a branch on values adds follows from more than a size.
         may_be_own = readers <= writers and writers.isdisjoint(self._guessing)
-        if may_be_own and _fills_own_entries(change, [reaches[each] for each in writers], readers):
+        if may_be_own and fills_own_entries(change, {each: reaches[each] for each in writers}, readers):
             return set()
         if all(each.is_backward for each in readers):
             parties = {each for each in parties if each.is_backward or each in writers}
@@ -375,17 +376,3 @@ def _leads_elsewhere(change: Change) -> bool:
     gained = change.holder.gained(change.old, change.new, change.key)
     is_named = isinstance(change.holder, Attributes)
     return is_named and not all(isinstance(each, int | float | str | torch.Tensor | None) for each in gained)
-
-
-def _fills_own_entries(change: Change, writers: list[Reach], readers: set[Party]) -> bool:
-    """Whether a dict has only gained entries for sizes or the like, or has an entry for each hook."""
-    if not isinstance(change.holder.value, dict) or not isinstance(change.old, list):
-        return False
-    old, new = as_table(change.old), as_table(change.new)
-    changed = [key for key, each in new.items() if key not in old or old[key] is not each]
-    if not all(reach.only_looks_up(change.names) for reach in writers):
-        return False
-    if all(each.is_backward for each in readers):
-        return True
-    # A size gives no float.
-    return not any(key in old or isinstance(key, str) or isinstance(new[key], float) for key in changed)

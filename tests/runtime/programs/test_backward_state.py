@@ -1,6 +1,7 @@
 """State that a forward pass leaves for the backward pass, for a recomputation or for another stage."""
 
 import collections
+import functools
 import types
 
 import numpy as np
@@ -547,6 +548,69 @@ def tensor_read_in_an_unseen_branch():
 def test_refusals_on_two_stages(case, message):
     with pytest.raises(sc.StagecutError, match=message):
         sc.Pipeline(compiled(case(), 2), microbatches=2).train_step(rows())
+
+
+def averages_in_a_dict(kind, keys):
+    averages = {}
+
+    def by_attribute(self):
+        def hook(gradient):
+            averages[self.key] = 0.5 * averages.get(self.key, 1.0) + gradient.norm().item()
+            return gradient / averages[self.key]
+
+        return hook
+
+    def by_variable(self):
+        def hook(gradient):
+            averages[key] = 0.5 * averages.get(key, 1.0) + gradient.norm().item()
+            return gradient / averages[key]
+
+        key = self.key
+        return hook
+
+    def of_the_next_block(self):
+        def hook(gradient):
+            averages[self.key] = gradient.norm().item()
+            return gradient / averages.get(self.following, 1.0)
+
+        return hook
+
+    def by_shape(self):
+        def hook(gradient):
+            averages[gradient.shape] = 0.5 * averages.get(gradient.shape, 1.0) + gradient.norm().item()
+            return gradient / averages[gradient.shape]
+
+        return hook
+
+    makers = {each.__name__: each for each in (by_attribute, by_variable, of_the_next_block, by_shape)}
+    model = net()
+    for at, each in enumerate(model.blocks):
+        each.key, each.following = f"block{at % keys}", f"block{at + 1}"
+        each.linear.weight.register_hook(makers[kind](each))
+    return Case(model)
+
+
+def hooks_with_entries():
+    for kind in ("by_attribute", "by_variable"):
+        matches(functools.partial(averages_in_a_dict, kind, 4), 2, steps=2)
+
+
+def hooks_with_one_entry(kind):
+    with pytest.raises(sc.StagecutError, match=f"changed averages .*{HERE}"):
+        sc.Pipeline(compiled(averages_in_a_dict(*kind), 2), microbatches=2).train_step(rows())
+
+
+def test_hooks_may_each_have_an_entry(ranks):
+    hooks_with_entries()
+    ranks.run(2, hooks_with_entries)
+
+
+@pytest.mark.parametrize(
+    "kind", [("by_attribute", 2), ("by_variable", 2), ("of_the_next_block", 4), ("by_shape", 4)]
+)
+def test_hooks_of_two_stages_may_not_share_an_entry(ranks, kind):
+    hooks_with_one_entry(kind)
+    ranks.run(2, hooks_with_one_entry, kind)
 
 
 def checkpoint_of_a_loop_variable():
