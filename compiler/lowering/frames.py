@@ -47,6 +47,8 @@ class Frame:
     unguarded: bool = False
     #: It ran for real on whole numbers that were made up.
     made_up_indices: bool = False
+    #: It, or a call inside, has asked for a tensor's address.
+    takes_address: bool = False
     last_placeholder: fx.Node | None = None
     #: How many `torch.autocast` blocks it is in, on or off.
     autocast_depth: int = field(default_factory=_autocast_depth)

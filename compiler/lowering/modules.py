@@ -261,7 +261,8 @@ class ModuleRecorder:
                 note_held_weight(
                     trace, tensor, f"keeps a view of it ({line.call.where(line.call.changes[0].names)})"
                 )
-        if "data_ptr" in line.call.names and not all(each.is_log for each in line.call.changes):
+        takes_address = ending.frame.takes_address and "data_ptr" in line.call.names
+        if takes_address and not all(each.is_log for each in line.call.changes):
             for name in self.fake_model.skeleton.parameters_under(line.target):
                 trace.scribe.script.held_weights.setdefault(
                     name, f"may keep its address ({line.call.where({'data_ptr'})}). Use its name"

@@ -75,6 +75,8 @@ class OperationRecorder(TorchFunctionMode):
             if func is torch.Tensor.__deepcopy__:
                 self._state.note_deep_copy(*args)
             func, name, args, kwargs = as_recorded(func, args, kwargs)
+            for frame in trace.frames() if name == "data_ptr" else ():
+                frame.takes_address = True
             if name == "data_ptr" and not trace.running_for_real:
                 raise NotImplementedError("it takes a tensor's address")
             if name in _CALLS_PYTHON and not trace.running_for_real:

@@ -16,6 +16,7 @@ from stagecut.compiler.lowering.trace import Trace, real_tensors, source_line
 from stagecut.compiler.private.dispatch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    HigherOrderOperator,
     TorchDispatchMode,
 )
 from stagecut.compiler.private.tensors import storage_id
@@ -100,6 +101,8 @@ def run_without_values(
 class _Effects(TorchDispatchMode):
     """Stops a call before it writes to one of these values, which may be the model's own."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, values: dict[int, torch.Tensor]) -> None:
         super().__init__()
         self._places = {storage_id(each): at for at, each in values.items()}
@@ -107,6 +110,8 @@ class _Effects(TorchDispatchMode):
         self.written: int | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            return func(*args, **(kwargs or {}))  # Its caller becomes a leaf.
         named = by_name(func, args, kwargs)
         for key in map(storage_id, written_by(func, named)):
             if key in self._places:
@@ -131,7 +136,7 @@ def _tried(
                 if (at := effects.written) is None:
                     raise
                 writes.add(at)
-                values[at] = values[at].clone(memory_format=torch.contiguous_format)
+                values[at] = values[at].clone()
 
 
 def _shared_with(result: torch.Tensor, values: list[torch.Tensor]) -> list[int]:
