@@ -43,6 +43,7 @@ SLOW = {
     "runtime/programs/test_indirect_state.py",
     "runtime/programs/test_lent_settings.py",
     "runtime/programs/test_late_branches.py",
+    "runtime/programs/test_masked_labels.py",
     "runtime/programs/test_other_pieces.py",
     "runtime/programs/test_research_code.py",
     "runtime/programs/test_research_properties.py",

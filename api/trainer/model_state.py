@@ -152,8 +152,10 @@ class ModelState(Observer):
         """A buffer may be the loss's alone, as a queue of negatives is."""
         if any(holder.value is each for each in self._named_weights.values()):
             return True
+        # A library's hook may compute a name, as pruning does.
+        seen = {name.rpartition(".")[2] for each in self._programs for name in each.check.uses.read}
         names = self._reach.names
-        return bool(names & UNSEEN_NAMES or holder.names & (names | self._settings.names))
+        return bool(names & UNSEEN_NAMES or holder.names & (names | seen | self._settings.names))
 
     def _recomputes(self) -> bool:
         nodes = (node for program in self._programs for each in program.pieces for node in nested(each.nodes))

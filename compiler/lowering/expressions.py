@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import Branch, flatten, map_tensors, tensors_in, unflatten
 
 
@@ -122,30 +121,6 @@ def _on_host(layout: Any) -> Any:
         return Branch(layout.kind, layout.keys, tuple(map(_on_host, layout.items)))
     names_gpu = isinstance(layout, str) and re.fullmatch(r"cuda(:\d+)?", layout)
     return torch.device("cpu") if names_gpu or isinstance(layout, torch.device) else layout
-
-
-def after_a_write(
-    owner: torch.Tensor, view: torch.Tensor, whole: Expression, old: Expression, new: Expression
-) -> Expression:
-    """The value of `owner`, which was `whole`, once a view of it has a `new` one for its `old` one."""
-
-    def place(owner: torch.Tensor, view: torch.Tensor) -> tuple[Any, Any, int]:
-        return view.shape, view.stride(), int(view.storage_offset() - owner.storage_offset())
-
-    recorded = owner.stride(), place(owner, view)
-
-    def write(whole: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        # Values may decide where the view lies, as in `labels[row, :length]`.
-        strides, at = (whole.stride(), place(whole, old)) if is_view_of(old, whole) else recorded
-        result = whole.new_empty_strided(whole.shape, strides).copy_(whole)
-        result.as_strided(*at).copy_(new)
-        return result
-
-    return Expression(write, flatten(((owner, view, view), {}))[1], (whole, old, new), 0, uses_batch=True)
-
-
-def is_view_of(view: torch.Tensor, owner: torch.Tensor) -> bool:
-    return storage_id(view) == storage_id(owner)
 
 
 def answer(result: Any) -> Any:

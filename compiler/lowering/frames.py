@@ -9,6 +9,7 @@ from torch import fx
 from stagecut.compiler.graph.nodes import Context, Origin
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.script import Role
+from stagecut.compiler.lowering.views import View
 
 
 def _autocast_depth() -> int:
@@ -74,6 +75,8 @@ class Tracked:
     nodes: dict[Frame, fx.Node] = field(default_factory=dict)
     #: An expression, and the counts of writes to the tensor for which it holds.
     expression: tuple[Expression, tuple[int, int]] | None = None
+    #: Where it lies in a memory that has an expression.
+    view: View | None = None
     #: For a shape that depends on values: the guards that would fix it, with None where none can.
     dynamic: tuple[Guard | None, ...] = ()
     #: The calls that returned it: (number in the trace, position in the result).

@@ -18,7 +18,7 @@ from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captur
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.dynamic_shapes import DynamicShapes
-from stagecut.compiler.lowering.expressions import Expression, after_a_write, is_view_of
+from stagecut.compiler.lowering.expressions import Expression
 from stagecut.compiler.lowering.fallbacks import FAIL_ON_VALUES, caught_by_the_model
 from stagecut.compiler.lowering.gradients import gradients_in_forward
 from stagecut.compiler.lowering.reach import Reach
@@ -27,6 +27,7 @@ from stagecut.compiler.lowering.shared_arrays import SharedArrays
 from stagecut.compiler.lowering.targets import CLASS_LOSSES, targets_of
 from stagecut.compiler.lowering.tensor_state import GAPS, TensorState, note_handles
 from stagecut.compiler.lowering.trace import Trace, source_line
+from stagecut.compiler.lowering.views import View
 from stagecut.compiler.lowering.without_values import dummy, flex_attention, known_sizes, run_without_values
 from stagecut.compiler.model.mixed_products import in_one_dtype, is_mixed
 from stagecut.compiler.private.dispatch import (
@@ -45,6 +46,8 @@ from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in,
 from stagecut.compiler.torch_calls import has_tag
 
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
+_TURN_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
+_MOVE_IN_PLACE = {"set_", "resize_", "resize_as_", "as_strided_"}
 #: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
 _SAME_IN_A_DUMMY = {
     "shape", "size", "numel", "nelement", "__len__", "dim", "ndim", "ndimension", "dtype", "element_size",
@@ -177,8 +180,7 @@ class OperationRecorder(TorchFunctionMode):
         ]
         dynamic, on_host = self._shapes.inherited(name, inputs), _for_host_values(func, inputs)
         trained = [each.requires_grad for each in inputs[:1]]
-        owner = trace.owner_of(inputs[0]) if expressions and expressions[0] else None
-        of_owner = None if owner is None else trace.expression(owner)
+        view = self._view_of(line, inputs[0], late[0]) if inputs else None
         needs_entries = name.strip("_") in _OF_ENTRIES and any(map(_is_sparse_fake, inputs))
         if mixes := trace.fake_model.in_bf16 and is_mixed(name, inputs) and not trace.context().autocast:
             args, kwargs = in_one_dtype(name, (args, kwargs))
@@ -216,7 +218,8 @@ class OperationRecorder(TorchFunctionMode):
         self._shapes.after(line, name, kwargs, dynamic)
         trace.observer.reprice(func, args, kwargs, result)
         observed = trace.observer.take()
-        observed.random |= _is_custom(func) and _may_draw(func, trace.scribe.script)
+        # What passes for a constant is computed anew on each side of a cut.
+        observed.random |= _is_custom(func) and (all(late) or _may_draw(func, trace.scribe.script))
         if observed.reads_number and not trace.running_for_real:
             for each in (each for role in line.inputs for each in role.varies_with):
                 each.specialised = True
@@ -299,8 +302,8 @@ class OperationRecorder(TorchFunctionMode):
         )
         self._state.note_filling(inputs, effects.writes, is_pure)
         trace.scribe.keep_results(line, trace.scribe.answer(line, result, is_pure))
-        if owner is not None and of_owner and effects.writes == (0,) and (old := expressions[0]):
-            self._write_through(line, owner, inputs[0], of_owner, old)
+        if view and effects.writes in ((), (0,)) and "out" not in kwargs:
+            self._note_views(line, view, inputs[0], results, is_handed_back)
         return result
 
     def _mind_autograd(self, line: Line, func: Any, name: str) -> None:
@@ -340,17 +343,31 @@ class OperationRecorder(TorchFunctionMode):
             node = trace.emit("call_function", tensors_in, (node,), {}, replace(details))
         trace.bind_results(node, results)
 
-    def _write_through(
-        self, line: Line, owner: torch.Tensor, view: torch.Tensor, whole: Expression, old: Expression
+    def _view_of(self, line: Line, tensor: torch.Tensor, value: Expression | None) -> View | None:
+        """Of a call's first argument, before the call."""
+        if value is None or tensor.layout != torch.strided or tensor.is_complex():
+            return None
+        tracked, writes = self.trace.tracked(tensor), self.trace.age(tensor)[1]
+        if not (tracked.view and tracked.view.is_current(writes)):
+            tracked.view = View.whole(value, writes, line.inputs[0])
+        return tracked.view
+
+    def _note_views(
+        self, line: Line, view: View, first: torch.Tensor, results: list[torch.Tensor], is_handed_back: bool
     ) -> None:
-        """So that targets can still be counted after `labels[row][:length] = -100`."""
-        trace, new = self.trace, self.trace.expression(view)
-        is_labels = whole.uses_batch and owner.dtype == view.dtype == torch.long and owner.is_contiguous()
-        if not (new and is_labels) or view is owner or trace.tracked(owner).dynamic:
-            return
-        if not trace.tracked(view).dynamic or is_view_of(trace.evaluate(old), trace.evaluate(whole)):
-            trace.set_expression(owner, after_a_write(owner, view, whole, old, new))
-            trace.scribe.role(owner).varies_with += line.inputs[0].varies_with
+        trace, name = self.trace, line.site[2]
+        for tensor, role in zip(results, line.results, strict=False):
+            is_view = storage_id(tensor) == storage_id(first) and tensor.dtype == first.dtype
+            if not (is_view and (value := trace.expression(tensor, late=True))):
+                continue
+            if tensor is first and name in _TURN_IN_PLACE:
+                view.write(value.parts[0], trace.age(first)[1], role)
+                trace.tracked(tensor).view = view.part(value, role)
+            elif tensor is not first:
+                trace.tracked(tensor).view = view.part(None if is_handed_back else value, role)
+            elif name not in _MOVE_IN_PLACE:
+                view.write(value, trace.age(first)[1], role)
+                trace.tracked(tensor).view = view
 
     def _note_targets(self, line: Line, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> None:
         """The host counts them from the recorded values, so those must not vary."""
@@ -362,7 +379,7 @@ class OperationRecorder(TorchFunctionMode):
         }
         args, kwargs = map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
         if found := targets_of(
-            line, args, kwargs, functools.partial(trace.expression, late=True), len(trace.guards)
+            line, args, kwargs, functools.partial(trace.expression, late=True), trace.guards, trace.evaluate
         ):
             trace.targets.append(found)
             trace.tables |= set(filter(kind_of, found.labels.state))

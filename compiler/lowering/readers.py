@@ -27,10 +27,23 @@ class Readers:
         if change.holder in places:
             return True
         is_below = id(change.holder.value) in self.journal.owners or change.key is None
-        ways = {each for code in line.call.functions for each in owners_of(code, change.names)}
-        return not (places and is_below and len(ways) < 2) and self.reach(line).sees(change)
+        return not (places and is_below and _count_ways(line, change) < 2) and self.reach(line).sees(change)
 
     def reads_in_backward(self, line: Line, change: Change) -> bool:
         if change.is_log or not line.call.in_backward:
             return False
         return self.left_by(line).sees(change) and self.left_by(line).depends_on(change.names)
+
+
+def _count_ways(line: Line, change: Change) -> int:
+    """By which the call's functions get at that name. One that evidently leads to another object is none."""
+    count = 0
+    for code in line.call.functions:
+        count += any(type(each) is str and each in change.names for each in code.co_consts)
+        for way in owners_of(code, change.names):
+            owner = line.call.callee if len(way) > 1 and way[:1] == code.co_varnames[:1] else None
+            for name in way[1:]:
+                owner = getattr(owner, "__dict__", {}).get(name)
+            table = getattr(owner, "__dict__", {})
+            count += table is change.holder.value or change.key not in table
+    return count

@@ -47,7 +47,8 @@ _SAYS = {"print", "debug", "info", "warning"}
 #: Code that names one of these may print, log or send.
 OUTPUTS = frozenset({*_STORES, *_SAYS})
 #: They would not show the output that is held back.
-_READ_BACK = {"tell", "getvalue", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
+_READ_BACK = {"tell", "seek", "getvalue", "getsize", "st_size", "qsize", "fetchone", "fetchall"}
+_BUFFERS, _OF_BUFFERS = {"StringIO", "BytesIO"}, {"seek", "getvalue"}
 #: A leaf that runs apart from the glue has none of the glue's frames above it.
 _OF_CALLERS = {"_getframe", "f_back", "stack", "getouterframes", "walk_stack"}
 _VARIABLES = {"f_locals", "getargvalues"}
@@ -259,7 +260,8 @@ class Scribe:
         tensors, line.result = flatten(result)
         line.results = tuple(self._result_role(each) for each in tensors)
         if pure is not None:
-            sources = (*(each for role in line.inputs for each in role.varies_with), *[line] * line.varies)
+            own = [line] * (line.varies and line.site[2] != "add_hook")  # A hook changes no value.
+            sources = (*(each for role in line.inputs for each in role.varies_with), *own)
             for role in line.results:
                 role.pure, role.varies_with = pure, tuple(dict.fromkeys(sources))
         return tensors
@@ -310,7 +312,9 @@ class Scribe:
 
     def leave(self, line: Line) -> None:
         line.end, self.current = len(self.script.lines), line.parent
-        if line.call.names & _STORES and (asked := line.call.names & _READ_BACK) and line.kind == "module":
+        # What it writes to a text buffer of its own is not held back.
+        asked = line.call.names & (_READ_BACK - _OF_BUFFERS if line.call.names & _BUFFERS else _READ_BACK)
+        if line.call.names & _STORES and asked and line.kind == "module":
             cause = f"it reads back what it sends ({line.call.where(asked)})"
             self._trace.frame.give_up(
                 Reason.of(cause, "Append to a list, and send that from the training loop.")

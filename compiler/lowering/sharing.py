@@ -30,6 +30,7 @@ from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, counts_items
 
+_PLAIN = (int, float, bool, str)
 _CAPTURE = "Hand the value to the hook or function as an argument, or in a local variable."
 
 
@@ -45,9 +46,12 @@ class Sharing:
         """`created` are the objects that the first run made. Only the second shows what changes them."""
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
         self._created, self._second, seconds = created, second, numbered(second)
-        for key, line in numbered(first).items() if created else ():
+        # Nor does the first show that a call empties a place which began empty.
+        filled = {each.place for line in first.calls() for each in line.call.changes}
+        for key, line in numbered(first).items():
             changes = seconds[key].call.changes if key in seconds else ()
-            line.call.changes += [each for each in changes if each.holder in created]
+            unseen = filled - {each.place for each in line.call.changes}
+            line.call.changes += [each for each in changes if each.holder in created or each.place in unseen]
         #: The places that only the first run changed, and that are no caches.
         self._published: set[Any] = set()
         self._calls, self.differing = first.calls(), differing(first, second)
@@ -138,7 +142,7 @@ class Sharing:
             self._keep_whole(writer, reader, change.names, cause, _CAPTURE)
         if holds_fakes(change):
             self._learn_of_tensors(writer, change, name)
-            if not (_replaces_something(change) or self._is_counted(change)):
+            if not (_replaces_something(change, _PLAIN) or self._is_counted(writer, change)):
                 return
         if matters and writer.kind == "module" and not lessons.opens_state:
             lessons.closed_state = True
@@ -167,9 +171,14 @@ class Sharing:
             if reader is not writer and self._readers.may_read(reader, change):
                 self._pair(writer, reader, change, name)
 
-    def _is_counted(self, change: Change) -> bool:
-        """Whether a call computes with the length of a container of tensors."""
-        counting = (each for each in self.differing if "len" in each.call.names)
+    def _is_counted(self, writer: Line, change: Change) -> bool:
+        """Whether a call computes with the length of a container of tensors, or a block may begin to."""
+        counting = (
+            each
+            for each in self._calls
+            if "len" in each.call.names
+            and (each in self.differing or not (each.holds(writer) or each.is_in_leaf or writer.is_in_leaf))
+        )
         return change.key is None and any(
             self._readers.may_read(line, change)
             and any(counts_items(code, change.names) for code in line.call.functions)
@@ -367,8 +376,8 @@ def _counts(change: Change) -> bool:
     return not same_value(change.old.get(change.key), change.new.get(change.key))
 
 
-def _replaces_something(change: Change) -> bool:
-    """Whether a number has given way to another."""
+def _replaces_something(change: Change, kinds: tuple[type, ...] = (int, float)) -> bool:
+    """Whether a value of one of these kinds has given way to another, also in a tuple."""
     old, new = change.old, change.new
     if isinstance(change.holder.value, dict) and change.key is None and isinstance(old, list):
         old, new = as_table(old), as_table(new)
@@ -376,7 +385,10 @@ def _replaces_something(change: Change) -> bool:
         pairs = [(old.get(key), new.get(key)) for key in (old if change.key is None else [change.key])]
     else:
         pairs = list(zip(old, new, strict=False)) if isinstance(old, list) else [(old, new)]
-    return any(type(one) is type(other) in (int, float) and one != other for one, other in pairs)
+    for one, other in pairs:
+        if type(one) is type(other) is tuple:
+            pairs += zip(one, other, strict=False)
+    return any(type(one) is type(other) in kinds and one != other for one, other in pairs)
 
 
 def _writes(line: Line, change: Change) -> bool:

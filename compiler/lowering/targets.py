@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.expressions import Expression
+from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.private.dispatch import FakeTensor
 
 CLASS_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+_TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy)
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,21 @@ def targets_of(
     args: Any,
     kwargs: Any,
     expression_of: Callable[[torch.Tensor], Expression | None],
-    guards: int,
+    guards: Sequence[Guard],
+    evaluate: Callable[[Expression], torch.Tensor],
 ) -> Targets | None:
     """For a call of one of `CLASS_LOSSES`, if its labels are class indices that follow from the batch."""
     given = loss_arguments(line.target, args, kwargs)
     labels, weights = expression_of(given["target"]), given["weight"]
-    if labels is None or not labels.uses_batch or given["target"].is_floating_point():
+    if labels is None or given["target"].is_floating_point():
+        return None
+    # Python may have made them from the batch's rows, whose values a guard then fixes.
+    read = (each.expression.parts[0] for each in guards if each.expression.function in _TO_PYTHON)
+    rows = (evaluate(each) for each in read if each.uses_batch)
+    if not (labels.uses_batch or any(each.ndim > 1 and each.dtype == torch.long for each in rows)):
         return None
     class_weights = None if weights is None else expression_of(weights)
     if weights is not None and not isinstance(weights, FakeTensor):
         class_weights = Expression.of(weights.cpu)
     is_mean = given["reduction"] == "mean" and False not in (given["size_average"], given["reduce"])
-    return Targets(labels, given["ignore_index"], class_weights, is_mean, guards, line)
+    return Targets(labels, given["ignore_index"], class_weights, is_mean, len(guards), line)

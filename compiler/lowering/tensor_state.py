@@ -23,6 +23,7 @@ _OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
 _ASK_A_NODE = {"__name__", "__class__", "name", "next_functions", "type"}
 #: Why no cut may fall just before a call.
 GAPS, HISTORY = "is a slice whose gaps in memory count", "has a grad_fn that the code looks into"
+_ASK_FOR_TRAINING = ("requires_grad", "grad_fn", "is_leaf")
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
@@ -55,7 +56,7 @@ class TensorState:
             trace.frame.give_up(f"it uses a tensor's {name} ({line.site[1]})")
         if name == "storage_offset" and line.inputs[0] in trace.scribe.script.batch:
             trace.frame.give_up(f"it asks where in memory a tensor of the batch begins ({line.site[1]})")
-        is_asked = name in ("requires_grad", "grad_fn") and line.parent and name in line.parent.call.names
+        is_asked = name in _ASK_FOR_TRAINING and line.parent and name in line.parent.call.names
         if is_asked and name == "grad_fn" and line.parent and line.parent.call.names & _ASK_A_NODE:
             trace.frame.give_up(f"it looks into a grad_fn ({line.site[1]})")
             line.parent.call.minds.add(HISTORY)
@@ -258,9 +259,11 @@ def _in_reach_of_backward(script: Script) -> set[str]:
 
 def _note_asked(role: Role, lines: list[Line]) -> None:
     """The answer must hold whichever branch a leaf takes in a step."""
-    role.is_asked = True
+    role.is_asked, deciding = True, {role}
     for line in reversed(lines):
-        if line.kind == "torch" and any(each.is_asked for each in line.results):
-            trained = {each for each in line.inputs if each.requires_grad}
-            for each in (trained or line.inputs) if len(trained) < 2 else ():
+        if line.kind == "torch" and not deciding.isdisjoint(line.results):
+            deciding -= set(line.results)
+            deciding |= {each for each in line.inputs if each.requires_grad == role.requires_grad}
+            # One input with a gradient is enough to give the result one.
+            for each in deciding if len(deciding) == 1 or not role.requires_grad else ():
                 each.is_asked = True

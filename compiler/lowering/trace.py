@@ -91,11 +91,10 @@ class Trace:
         self.running_for_real = False
         self.known: dict[Expression, Any] = {}
         self._tracked: dict[int, Tracked] = {}
-        #: By storage, how many calls have written to it, and see `owner_of`.
+        #: By storage, how many calls have written to it.
         self.writes: Counter[int] = Counter()
         #: The lasting tensors that it has written to or assigned, in order.
         self.written_names: list[str] = []
-        self._owners: dict[int, weakref.ref[torch.Tensor]] = {}
         #: The tensors outside the model that decide the targets.
         self.tables: set[str] = set()
         #: Whether gradients are on where they would be off in a rehearsal.
@@ -244,18 +243,18 @@ class Trace:
 
     def expression(self, tensor: torch.Tensor, late: bool = False) -> Expression | None:
         """With `late`, also one that can be evaluated only after the rehearsal."""
-        held = self.tracked(tensor).expression
-        return held[0] if held and held[1] == self.age(tensor) and (late or not held[0].is_late) else None
+        tracked = self.tracked(tensor)
+        if not (held := tracked.expression):
+            return None
+        found: Expression | None = held[0]
+        if held[1] != (age := self.age(tensor)):
+            found = tracked.view.value(age[1]) if tracked.view and held[1][1] != age[1] else None
+        return found if found and (late or not found.is_late) else None
 
     def set_expression(self, tensor: torch.Tensor, expression: Expression | None) -> None:
-        self.tracked(tensor).expression = (expression, self.age(tensor)) if expression else None
-        if expression and self.owner_of(tensor) is None:
-            self._owners[storage_id(tensor)] = weakref.ref(tensor)
-
-    def owner_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The first tensor with an expression that has its memory."""
-        owner = self._owners.get(storage_id(tensor))
-        return None if owner is None else owner()
+        tracked = self.tracked(tensor)
+        tracked.expression = (expression, self.age(tensor)) if expression else None
+        tracked.view = None
 
     def age(self, tensor: torch.Tensor) -> tuple[int, int]:
         """A write through `.data` leaves the version as it is."""

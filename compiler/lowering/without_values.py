@@ -21,10 +21,12 @@ from stagecut.compiler.private.dispatch import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.structure import flatten, tensors_in, unflatten
+from stagecut.compiler.torch_calls import has_tag
 
 _MAX_GUESSES = 20_000
 #: Values decide their shapes, though fake tensors do not say so when they fail.
 _SHAPED_BY_VALUES = ("tensor_split", "values", "indices", "col_indices", "row_indices")
+_COPY_NUMBERS = ("tensor", "new_tensor", "as_tensor")
 
 
 def run_without_values(
@@ -47,6 +49,8 @@ def run_without_values(
     ]
     values = list(map(trace.evaluate, parts))
     real, values, writes, draws = _tried(Expression(func, layout, tuple(parts)), values)
+    name = getattr(func, "__name__", "")
+    draws |= "dropout" in name  # A rate of zero draws nothing, and may not stay so.
     expression = Expression(func, layout, tuple(parts), writes=writes)
     guard = Guard(expression, answer(real))
     results, result_layout = flatten(real)
@@ -65,6 +69,7 @@ def run_without_values(
             raise LoweringError("it loops on a tensor's value")
         return real, ()
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    differentiable &= name not in _COPY_NUMBERS
     on_host = bool(inputs) and all(trace.spec(tensor).on_host for tensor in inputs)
     specs = [replace(trace.spec(tensor), on_host=on_host) for tensor in results]
     fakes = [
@@ -82,7 +87,9 @@ def run_without_values(
     trace.observer.observed.random |= draws
     result = unflatten(result_layout, fakes)
     is_by_values = isinstance(error, DynamicOutputShapeException | DataDependentOutputException)
-    name = getattr(func, "__name__", "")
+    is_by_values &= not (
+        _selects(func, layout, inputs) or "dropout" in name or has_tag(name, torch.Tag.pointwise)
+    )
     if not (
         is_by_values
         or name in _SHAPED_BY_VALUES
@@ -96,6 +103,17 @@ def run_without_values(
     has_mask = any(isinstance(each, bool | np.ndarray) for each in leaves(layout))
     is_known = all(selectors) if selectors or (has_mask and func is operator.getitem) else all(expressions)
     return result, (guard if is_known and not draws else None,)
+
+
+def _selects(func: Any, layout: Any, inputs: list[torch.Tensor]) -> bool:
+    """Whether it takes items by their numbers, as `table[pointer]` does. Any gives the same shape."""
+    if func is not operator.getitem or any(each.dtype in (torch.bool, torch.uint8) for each in inputs[1:]):
+        return False
+    index = unflatten(layout, inputs)[0][1]
+    return all(
+        isinstance(each, torch.Tensor) or (not isinstance(each, np.ndarray | list) and not tensors_in(each))
+        for each in (index if isinstance(index, tuple) else (index,))
+    )
 
 
 class _Effects(TorchDispatchMode):

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, LeafFusion, Recompute, StageAssignment
@@ -255,6 +256,11 @@ def writes_that_only_the_backward_pass_sees():
     return then(change, model_with(run, scale=nn.Buffer(torch.ones(WIDTH))), "loss")
 
 
+def write_to_a_pruning_mask():
+    prune.l1_unstructured((model := model_with()).head, "bias", 0.25)
+    return then(lambda model, step: model.head.bias_mask.data[step].zero_(), model)
+
+
 def gated(self, x):
     return x + F.linear(x, self.weight) * self.config.inner.gain * self.scaling["a"]
 
@@ -336,6 +342,7 @@ def trained(case, folder, make):
         hook_that_comes_with_a_wrong_forecast,
         changes_that_the_output_does_not_show,
         writes_that_only_the_backward_pass_sees,
+        write_to_a_pruning_mask,
         a_librarys_settings,
         edits_of_gradients_through_data,
         late_zeroing_through_data,

@@ -1,9 +1,11 @@
 """Python state that a leaf changes is read in a way that its bytecode hardly shows."""
 
+import collections
 import contextlib
 import functools
 import io
 import time
+import types
 
 import pytest
 import torch
@@ -175,7 +177,126 @@ def closure_as_a_librarys_activation():
     return Case(model, lowerings=8)
 
 
+def first_result_in_a_slot_that_begins_empty(read=lambda x: x):
+    shared = types.SimpleNamespace(first=None)
+
+    def block(self, x, result):
+        if shared.first is None:
+            shared.first = result
+        return (result + read(shared.first)) / 2
+
+    def run(self, x):
+        shared.first = None
+        return Stack.run(self, x)
+
+    return Case(net(run, block))
+
+
+def first_result_detached():
+    return first_result_in_a_slot_that_begins_empty(torch.detach)
+
+
+def counter_behind_a_property():
+    def block(self, x, result):
+        self.steps += 1
+        return result
+
+    def run(self, x):
+        self.steps += 1
+        return Stack.run(self, x) * self.blocks[0].progress
+
+    model = net(run, block, steps=0)
+    type(model.blocks[0]).progress = property(lambda self: min(1.0, self.steps / 10))
+    for each in model.blocks:
+        each.steps = 0
+    return Case(model, lowerings=8)
+
+
+def a_configs_number_and_a_leafs_log_under_one_name():
+    def block(self, x, result):
+        self.scale = result.abs().max().item()
+        return result
+
+    def run(self, x):
+        self.scale = self.config.scale * 2
+        return Stack.run(self, x) * self.scale
+
+    model = net(run, block, scale=1.0, config=types.SimpleNamespace(scale=0.4))
+    for each in model.blocks:
+        each.scale = 1.0
+    return Case(model)
+
+
+def number_in_a_tuple_with_a_tensor():
+    shared = {}
+
+    def block(self, x, result):
+        depth = shared.get("last", (0, None))[0] + 1
+        shared["last"] = depth, result.detach()
+        return result / depth
+
+    def run(self, x):
+        shared.clear()
+        return Stack.run(self, x)
+
+    return Case(net(run, block))
+
+
+def word_beside_a_tensor():
+    shared = {}
+
+    def block(self, x, result):
+        result = result / 2 if shared.get("kind") == "attention" else result
+        shared.update(kind=self.kind, hidden=result.detach())
+        return result
+
+    model = net(block=block)
+    for each, kind in zip(model.blocks, ["mlp", "attention"] * 2, strict=True):
+        each.kind = kind
+    return Case(model, lowerings=3)
+
+
+def queue_that_fills_up_later():
+    features = collections.deque(maxlen=11)
+
+    def block(self, x, result):
+        features.append(result.detach())
+        return result * (1 if len(features) == features.maxlen else 0.5)
+
+    return Case(net(block=block), lowerings=8)
+
+
+def message_in_a_buffer_of_its_own():
+    def run(self, x):
+        (text := io.StringIO()).write(f"{len(x)} rows")
+        return Stack.run(self, x) * len(text.getvalue()) / 6
+
+    return Case(net(run))
+
+
+def hook_before_a_block_that_reads_values():
+    def block(self, x, result):
+        self.peak = result.abs().max().item()
+        return result
+
+    def run(self, x):
+        for block in self.blocks:
+            (x := block(x)).register_hook(lambda gradient: gradient * 0.9)
+        return x
+
+    return Case(net(run, block))
+
+
 RIGHT = [
+    first_result_in_a_slot_that_begins_empty,
+    first_result_detached,
+    counter_behind_a_property,
+    a_configs_number_and_a_leafs_log_under_one_name,
+    number_in_a_tuple_with_a_tensor,
+    word_beside_a_tensor,
+    queue_that_fills_up_later,
+    message_in_a_buffer_of_its_own,
+    hook_before_a_block_that_reads_values,
     counter_beside_a_tensor,
     length_of_a_list_of_features,
     number_that_a_leaf_wraps_in_a_tensor,
@@ -259,7 +380,12 @@ def with_a_penalty(late, ask):
 
 
 @pytest.mark.parametrize(
-    "ask", [lambda x, penalty: penalty.requires_grad, lambda x, penalty: (penalty * 2).grad_fn is not None]
+    "ask",
+    [
+        lambda x, penalty: penalty.requires_grad,
+        lambda x, penalty: not penalty.is_leaf,
+        lambda x, penalty: (penalty + penalty * 2).grad_fn is not None,
+    ],
 )
 def test_a_result_that_stops_training_is_refused_if_the_glue_asked(ask):
     matches(lambda: with_a_penalty(torch.mean, ask), 2)

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import stagecut as sc
-from tests.support.oracle import assert_same, gradients
-from tests.support.plain import WIDTH, Stack, rows
+from tests.support.plain import WIDTH, Stack
 from tests.support.research import Case, compiled, matches, net
 
 
@@ -105,45 +104,9 @@ def activation_masked_up_to_a_length():
     return Case(net(run))
 
 
-MASKS = {
-    "slice": lambda labels, row, length: labels.__setitem__((row, slice(length)), -100),
-    "view": lambda labels, row, length: labels[row, :length].fill_(-100),
-    "item of a view": lambda labels, row, length: labels[row][length].fill_(-100),
-    "item beside another": lambda labels, row, length: (
-        labels[row][length].fill_(-100),
-        labels[row, 1].fill_(-100),
-    ),
-}
-
-
-def labels_masked_up_to_a_length(mask):
-    def forward(self, x, labels, lengths):
-        labels = labels.clone()
-        for row, length in enumerate(lengths):
-            mask(labels, row, length)
-        logits = self.head(self.run(self.embed(x)))[:, None] * torch.arange(1, 5)[:, None]
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
-    def batch(step):
-        labels = torch.arange(16).view(4, 4) % WIDTH
-        return rows(seed=step)[0], labels, torch.tensor([0, 1, 3, 2]).roll(step)
-
-    return Case(net(forward=forward), batch=batch, lowerings=8)
-
-
 @pytest.mark.parametrize("build", [table_that_a_loop_fills, activation_masked_up_to_a_length])
 def test_a_write_to_a_new_tensor_happens(build):
     matches(build, 2, steps=3)
-
-
-@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
-def test_targets_are_counted_after_the_write(mask):
-    case, plain = (labels_masked_up_to_a_length(mask) for _ in range(2))
-    pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
-    for step in range(3):
-        (expected := plain.model(*case.batch(step))).backward()
-        torch.testing.assert_close(pipe.train_step(case.batch(step)), expected)
-        assert_same(pipe.full_gradients(), gradients(plain.model))
 
 
 @torch.library.custom_op("stagecut_tests::noise", mutates_args=())
@@ -152,6 +115,14 @@ def noise(like: torch.Tensor) -> torch.Tensor:
 
 
 noise.register_fake(torch.empty_like)
+
+
+@torch.library.custom_op("stagecut_tests::gates", mutates_args=())
+def gates(like: torch.Tensor) -> torch.Tensor:
+    return F.gumbel_softmax(like)
+
+
+gates.register_fake(torch.empty_like)
 
 DRAWS = {
     "randint": lambda: torch.randint(0, torch.tensor(3) + torch.ones((), dtype=torch.long), (WIDTH,)),
@@ -165,6 +136,38 @@ DRAWS = {
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 def test_a_draw_is_no_constant(draw):
     matches(lambda: Case(net(lambda self, x: Stack.run(self, x) * draw())), 1, steps=3)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda self: F.dropout(torch.ones(WIDTH), self.rate), lambda self: gates(torch.ones(WIDTH))]
+)
+def test_both_sides_of_a_cut_have_the_same_draw(draw):
+    def run(self, x):
+        drawn = draw(self)
+        noisy = x.detach() * 0 + drawn
+        return Stack.run(self, x + noisy * 0) + (noisy - drawn)
+
+    def build():
+        model = net(run, rate=torch.nn.Buffer(torch.tensor(0.0)))
+        return Case(model, edit=lambda step: model.rate.fill_(step / 4))
+
+    matches(build, 2, steps=3)
+
+
+def test_a_row_that_a_tensor_selects_crosses_a_cut():
+    def forward(self, x, y):
+        row = self.table[y[0].argmax()]
+        return F.mse_loss(self.head(self.run(self.embed(x) + row) * row), y)
+
+    matches(lambda: Case(net(forward=forward, table=torch.nn.Parameter(torch.eye(WIDTH) + 1))), 2, steps=2)
+
+
+def test_a_tensor_made_of_numbers_has_no_gradient():
+    def run(self, x):
+        level = torch.tensor([x.mean(), x.std()]).sum()
+        return Stack.run(self, x + level if level.requires_grad else x)
+
+    matches(lambda: Case(net(run)), 2, steps=1)
 
 
 @torch.library.custom_op("stagecut_tests::positives", mutates_args=())
