@@ -56,9 +56,10 @@ class Frame:
 
     @property
     def is_exempt_from_autocast(self) -> bool:
-        """Whether its caller has switched autocast off around it."""
-        is_in_block = self.parent is not None and self.autocast_depth > self.parent.autocast_depth
-        return is_in_block and not self.context.autocast
+        """Whether its caller has switched autocast off. At the top, that is only a setting left unused."""
+        if not (self.parent and self.parent.origin.path) or self.context.autocast:
+            return False
+        return self.autocast_depth > self.parent.autocast_depth
 
     def give_up(self, reason: str) -> None:
         self.opaque = self.opaque or reason

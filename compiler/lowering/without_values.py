@@ -86,10 +86,9 @@ def run_without_values(
         inputs[at].copy_(value)
     trace.observer.observed.random |= draws
     result = unflatten(result_layout, fakes)
-    is_by_values = isinstance(error, DynamicOutputShapeException | DataDependentOutputException)
-    is_by_values &= not (
-        _selects(func, layout, inputs) or "dropout" in name or has_tag(name, torch.Tag.pointwise)
-    )
+    keeps_shape = _selects(func, layout, inputs) or "dropout" in name or has_tag(name, torch.Tag.pointwise)
+    reads_a_size = isinstance(error, DataDependentOutputException) and not keeps_shape
+    is_by_values = reads_a_size or isinstance(error, DynamicOutputShapeException)
     if not (
         is_by_values
         or name in _SHAPED_BY_VALUES

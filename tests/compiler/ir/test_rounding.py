@@ -224,13 +224,12 @@ def test_a_layer_that_gets_fp32_with_autocast_off_stays_in_it():
     assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
 
 
-def test_autocast_off_around_the_whole_model_leaves_the_blocks_in_bf16():
+def test_autocast_off_around_the_whole_model_leaves_it_in_bf16():
     def forward(self, x, y):
         with torch.autocast("cpu", enabled=False):
             return error_in_fp32(self, x, y)
 
-    # Those of the first and the last layer.
-    assert "4 weight(s) stay in fp32, as the model needs: embed" in str(in_bf16(net(forward=forward)).plan)
+    assert "stay in fp32" not in str(in_bf16(net(forward=forward)).plan)
 
 
 @pytest.mark.parametrize(

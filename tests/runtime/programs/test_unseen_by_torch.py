@@ -293,6 +293,10 @@ def mask_written_through_data(self, x, y):
     return (mask * (prediction(self, x, y) - y) ** 2).sum() / mask.sum().item()
 
 
+def test_a_guard_sees_a_write_through_data():
+    matches(lambda: Case(net(forward=mask_written_through_data), lowerings=4), 2, steps=2)
+
+
 def buffers_lent_to_a_call(self, x):
     lent = {"running_mean": torch.ones(WIDTH), "running_var": torch.ones(WIDTH) * 3}
     return torch.func.functional_call(self.norm, lent, Stack.run(self, x))
@@ -316,7 +320,6 @@ def printing():
 
 
 WHOLE = {
-    "reads a tensor's value": lambda: Case(net(forward=mask_written_through_data)),
     "puts the buffer": lambda: Case(net(buffers_lent_to_a_call, norm=nn.BatchNorm1d(WIDTH).eval())),
     "hooks share said": lambda: Case(net(hooks_that_talk)),
     "prints a tensor": printing,
