@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,14 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slice",
+        metavar="COMMIT",
+        help="of a test with over three cases, run the third that this hash selects",
+    )
+
+
 def pytest_configure():
     # With more ranks than cores, a woken Gloo thread displaces the one whose lock it then spins on.
     with contextlib.suppress(AttributeError, OSError):
@@ -99,3 +108,16 @@ def pytest_itemcollected(item):
     in_slow_file = any(item.path == Path(__file__).parent / name for name in SLOW)
     if in_slow_file or item.get_closest_marker("download"):
         item.add_marker("slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (commit := config.getoption("slice")):
+        return
+    tests = defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    # The sweep takes a slice of its own.
+    many = (cases for name, cases in tests.items() if len(cases) > 3 and "test_sweep.py" not in name)
+    left_out = {item for cases in many for at, item in enumerate(cases) if (at + int(commit, 16)) % 3}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [each for each in items if each not in left_out]
