@@ -173,7 +173,7 @@ class FunctionWatcher:
 
     def _autograd_function(self, frame: FrameType) -> Callable[[Any], None] | None:
         function, args, kwargs = applied(frame)
-        if function is CheckpointFunction:
+        if function.__module__ == CheckpointFunction.__module__:
             return None
         reason = "it has its own backward"
         finish = self.calls.begin_function(function.apply, args, kwargs, opaque=reason, cue=function.apply)

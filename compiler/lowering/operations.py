@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +42,7 @@ from stagecut.compiler.private.dispatch import (
     python_behind,
 )
 from stagecut.compiler.private.tensors import storage_id
+from stagecut.compiler.private.watched import is_checkpoints_own
 from stagecut.compiler.python_state.holders import cell_value
 from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in, unflatten
 from stagecut.compiler.torch_calls import has_tag
@@ -75,6 +77,8 @@ class OperationRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, scribe = self.trace, self.trace.scribe
         with trace.paused():
+            if is_checkpoints_own(sys._getframe(1)):
+                return func(*args, **(kwargs or {}))
             if func is torch.Tensor.__deepcopy__:
                 self._state.note_deep_copy(*args)
             func, name, args, kwargs = as_recorded(func, args, kwargs)

@@ -7,6 +7,7 @@ Python got its values from. What the Python changes on the way, such as a counte
 
 import contextlib
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -40,7 +41,12 @@ from stagecut.compiler.model.overrides import is_overridden, own_forward
 from stagecut.compiler.model.precision import cast_arguments
 from stagecut.compiler.private.dispatch import FakeTensor, no_torch_function, set_grad_enabled
 from stagecut.compiler.private.modules import CALL, CONVERT, hooked_forward
-from stagecut.compiler.private.watched import CHECKPOINT, ENTER_NO_GRAD, REENTRANT_CHECKPOINT
+from stagecut.compiler.private.watched import (
+    CHECKPOINT,
+    ENTER_NO_GRAD,
+    REENTRANT_CHECKPOINT,
+    is_checkpoints_own,
+)
 from stagecut.compiler.python_state.contents import Cache
 from stagecut.compiler.python_state.holders import ABSENT
 from stagecut.compiler.python_state.journal import Journal
@@ -127,7 +133,7 @@ class Rehearsal(TorchFunctionMode):
         self._match(self._take(RESULT), (result, measured) if self._script.with_loss else (output,))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._script.plain:
+        if func in self._script.plain or is_checkpoints_own(sys._getframe(1)):
             return func(*args, **(kwargs or {}))
         func, name, args, kwargs = as_recorded(func, args, kwargs)
         if name == "__repr__":

@@ -13,6 +13,7 @@ CHECKPOINT = inspect.unwrap(checkpoint).__code__
 REENTRANT_CHECKPOINT = CheckpointFunction.forward.__code__
 #: A reentrant checkpoint calls it directly.
 ENTER_NO_GRAD = torch.no_grad.__enter__.__code__
+_SAVE_INPUTS = ("_checkpoint_without_reentrant_generator", "_NoopSaveInputs.forward")
 CONVERSIONS = tuple(
     getattr(nn.Module, name).__code__
     for name in ("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda")
@@ -45,6 +46,11 @@ def checkpoint_call(frame: FrameType) -> CheckpointCall:
 def checkpointed_arguments(frame: FrameType) -> tuple[Any, ...]:
     """In a frame of `REENTRANT_CHECKPOINT`."""
     return frame.f_locals["args"]
+
+
+def is_checkpoints_own(caller: FrameType) -> bool:
+    """Whether a torch call only helps `checkpoint` to save its inputs, as a dummy tensor does in 2.11."""
+    return caller.f_code.co_qualname in _SAVE_INPUTS and caller.f_globals["__name__"] == checkpoint.__module__
 
 
 def converted_module(frame: FrameType) -> nn.Module:

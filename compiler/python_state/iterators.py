@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import itertools
+import sys
 import types
 import warnings
 from collections.abc import Collection, Iterator
@@ -16,6 +17,8 @@ from stagecut.compiler.python_state.holders import Holder
 STATELESS = (map, filter, zip)
 #: Once asked for an item past their last, they drop their sequence and cannot go back.
 FORGETFUL: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter("")))
+#: From Python 3.12 on, a range's iterator keeps only what is left of the range.
+_ONE_WAY = (type(iter(range(0))), type(iter(range(2**64)))) if sys.version_info >= (3, 12) else ()
 _TOOLS = (itertools.count, itertools.cycle, itertools.repeat, itertools.chain, itertools.islice, enumerate)
 _SEQUENCES: tuple[type, ...] = (list, tuple, range, type(iter([])), type(iter(())), type(iter(range(0))))
 _PLAIN = frozenset({int, float, bool, str, type(None), *_SEQUENCES, *_TOOLS})
@@ -27,7 +30,8 @@ class Position(Holder):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         # The class is asked, since a mock or a proxy makes up any attribute.
-        self.reversible = hasattr(type(value), "__length_hint__") and hasattr(type(value), "__setstate__")
+        has_state = hasattr(type(value), "__length_hint__") and hasattr(type(value), "__setstate__")
+        self.reversible = has_state and type(value) not in _ONE_WAY
 
     def read(self) -> Any:
         value = self.value

@@ -311,7 +311,7 @@ CASES = [
     given(lambda: collections.deque(maxlen=3), queue),
     given(lambda: np.zeros(1), lambda self, x, n: x + float(np.add(n, 0.1, out=n)[0])),
     given(lambda: torch.Generator().manual_seed(1), lambda self, x, g: x + torch.randn(8, generator=g)),
-    given(lambda: iter(range(99)), lambda self, x, numbers: x + 0.1 * next(numbers)),
+    given(lambda: iter([*range(99)]), lambda self, x, numbers: x + 0.1 * next(numbers)),
     given(lambda: {"calls": 0, "late": 0.0}, add_later, between=count_calls),
     given(
         lambda: torch.zeros(()), write_later, each=lambda: {"calls": 0}, between=lambda _, x, total: x + total

@@ -150,7 +150,9 @@ def own_checkpointing(reentrant):
     trial.train(batch_for("gpt2"), steps=1)
     model.transformer.h[3].mlp.c_fc.register_forward_pre_hook(lambda _, args: calls.append(type(args[0])))
     trial.step(batch_for("gpt2"))
-    assert calls.count(torch.Tensor) == (4 if trial.pipe.stage else 0)
+    # Older transformers checkpoint around the block. stagecut then recomputes it, which no log shows.
+    runs = 1 if trial.pipe.plan.to_dict()["stages"][1]["recomputed"] else 2
+    assert calls.count(torch.Tensor) == 2 * runs * trial.pipe.stage
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
