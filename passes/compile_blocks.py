@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from torch import fx
 from stagecut.compiler import IR, Pass, Selector, StagecutError, as_selectors, near_matches
 from stagecut.passes.compile_obstacles import obstacle
 from stagecut.passes.idle_results import detached, idle_results, watch_detached
-from stagecut.passes.private import backward_without_autocast, compiler_settings
+from stagecut.passes.private import backward_without_autocast, compiler_settings, custom_gradients_kept
 
 #: Modes, masks, shapes and unlike blocks of one class each take a compilation.
 _MAX_COMPILATIONS = 64
@@ -41,9 +42,10 @@ class Compiled:
             code = _enter.__code__.replace(co_name=f"enter_{kind.__name__}")
             function = torch.compile(types.FunctionType(code, _enter.__globals__), **self._options)
             settings, backward = compiler_settings(_MAX_COMPILATIONS), backward_without_autocast()
+            mended = custom_gradients_kept if torch.__version__ < "2.13" else contextlib.nullcontext
 
             def compiled(idle: tuple[int, ...], path: str, /, *args: Any, **kwargs: Any) -> Any:
-                with settings, backward:
+                with settings, backward, mended():
                     result = function(idle, *args, **kwargs)
                 if idle:
                     watch_detached(result, idle, path)

@@ -1,7 +1,7 @@
 """The private names of torch that passes need. Those of `torch.compile` are slow to import, so that waits."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,23 @@ def compiler_settings(most_compilations: int) -> AbstractContextManager[Any]:
     from torch._dynamo import config
 
     return config.patch(recompile_limit=most_compilations, skip_nnmodule_hook_guards=False)
+
+
+@contextmanager
+def custom_gradients_kept() -> Iterator[None]:
+    """Before 2.13, a compiled autograd function got a gradient of zero if its result had a second name.
+
+    `y.mul_(2)`, `y.contiguous()` and a collective all give it one. This traces it as 2.13 does.
+    """
+    from torch._dynamo.variables import higher_order_ops
+
+    tracing: Any = higher_order_ops
+    collect = tracing.collect_intermediate_outputs
+    tracing.collect_intermediate_outputs = lambda *args: collect(*args[:3], filter_aliased_intermediates=True)
+    try:
+        yield
+    finally:
+        tracing.collect_intermediate_outputs = collect
 
 
 def backward_without_autocast() -> AbstractContextManager[Any]:

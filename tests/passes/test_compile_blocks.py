@@ -107,6 +107,25 @@ def test_a_hook_in_a_changed_block_that_is_compiled_still_fires():
     torch.testing.assert_close(*logs, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("ending", [lambda y: y.mul_(2), lambda y: y.contiguous()], ids=["in place", "no-op"])
+def test_a_custom_backward_gets_its_gradient_however_its_forward_ends(ending):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return ending(x * 2)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 3
+
+    class Uses(Block):
+        def forward(self, x):
+            return Custom.apply(super().forward(x)).sin()
+
+    passes = [LeafFusion(), BlockGrouping(), CompileBlocks(backend="aot_eager"), StageAssignment(1)]
+    Trial(Stack(2, Uses), passes, rows()).step(rows())
+
+
 def collectives_compile_whole(world_size):
     graphs = []
 
