@@ -170,7 +170,7 @@ def slot_names(kind: type) -> list[str]:
         for base in kind.__mro__
         if "__slots__" in vars(base)
         for name, each in vars(base).items()
-        if isinstance(each, types.MemberDescriptorType)
+        if isinstance(each, types.MemberDescriptorType) and getattr(kind, name) is each
     ]
 
 

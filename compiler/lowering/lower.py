@@ -304,9 +304,7 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
         trace.add_placeholder(fake, name)
     scribe, fake_batch = trace.scribe, unflatten(layout, fakes)
     scribe.script.batch, scribe.script.with_loss = tuple(map(scribe.role, fakes)), with_loss
-    for value in fake_batch.values() if isinstance(fake_batch, dict) else fake_batch:
-        if not tensors_in(value):
-            scribe.journal.watch(value, deep=True)
+    scribe.journal.watch_batch(fake_batch)
     args, kwargs = objective.forward_arguments(session.setting.skeleton.model, fake_batch)
     no_loss = objective.missing_loss_keys(microbatch)
     with session.recording():

@@ -116,6 +116,7 @@ class Rehearsal(TorchFunctionMode):
             self._journal.watch(objective.loss)
             self._journal.watch(objective.metrics)
             self._journal.watch(microbatch, deep=True)
+            self._journal.watch_batch(batch)
         hook = profiled(self._event) if self._watched else contextlib.nullcontext()
         with _staged(self._script, self._module), self, hook:
             with unwatched():

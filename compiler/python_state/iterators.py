@@ -45,6 +45,8 @@ class Position(Holder):
             # After its first round, only this shows where it is.
             with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
                 return Position(value.__reduce__()[1][0]).read(), len(sources(value))
+            if not sources(value):
+                return object()  # From Python 3.14 on nothing does, so it counts as moved.
         left = (
             value.__length_hint__()
             if hasattr(value, "__length_hint__") and type(value) is not itertools.repeat

@@ -30,6 +30,7 @@ from stagecut.compiler.python_state.parts import parts
 from stagecut.compiler.python_state.profiling import unwatched
 from stagecut.compiler.python_state.signals import handles_signal
 from stagecut.compiler.python_state.walk import CONTAINERS, IMMUTABLE, SMALL, TORCH_KEEPS, Walk
+from stagecut.compiler.structure import tensors_in
 
 SETS_SHARED = ("set", "clear", "setvalue")
 _NO_NAMES: frozenset[str] = frozenset()
@@ -365,6 +366,12 @@ class Journal(Walk):
             return real(iter(()), *default)
         ahead = self._lookaheads.get(id(iterator))
         return ahead.take(*default) if ahead else real(iterator, *default)
+
+    def watch_batch(self, batch: Any) -> None:
+        """The values without tensors in a run's own copy of the microbatch."""
+        for value in batch.values() if isinstance(batch, dict) else batch:
+            if not tensors_in(value):
+                self.watch(value, deep=True)
 
     def watch_all_shared(self) -> None:
         """What other threads and processes may set too, and so is not watched by default."""

@@ -24,6 +24,8 @@ _RETURN_NOTHING = (
     "info",
     "add_scalar",
 )
+_IDLE = ("PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")
+_OLD_NAMES = {"STORE_SLICE": "STORE_SUBSCR", "BINARY_SLICE": "BINARY_SUBSCR", "LOAD_SMALL_INT": "LOAD_CONST"}
 _ACTS = frozenset({"register_hook", "retain_grad", "random"})
 _LEGACY_CLASS = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
@@ -232,14 +234,22 @@ def _owner(step: dis.Instruction, steps: list[dis.Instruction]) -> list[str]:
     return list(itertools.takewhile(lambda name: name != step.argval, chain))
 
 
+def _has_branch_inside(step: dis.Instruction, steps: list[dis.Instruction]) -> bool:
+    where = step.positions
+    end = (where.end_lineno or 0, where.end_col_offset or 0) if where else (0, 0)
+    return any("JUMP" in each.opname and _start(step) < _start(each) < end for each in steps)
+
+
 def _ends_statement(step: dis.Instruction) -> bool:
     return step.opname == "POP_TOP" or step.opname.startswith(("STORE", "POP_JUMP"))
 
 
 def _computes(step: dis.Instruction, steps: list[dis.Instruction]) -> bool:
     if step.opname.startswith("RETURN"):
-        # The compiler copies a function's last statement into the branch before it.
-        return sum(each.opname == step.opname and each.positions == step.positions for each in steps) == 1
+        # The compiler copies a function's last statement into the branch before it, and from Python 3.12
+        # on also the end of that statement into each branch inside it.
+        copies = [each for each in steps if each.opname == step.opname and each.positions == step.positions]
+        return len(copies) == 1 or _has_branch_inside(step, steps)
     return step.opname.startswith("STORE_FAST") or (_is_method(step) and step.argval.endswith("_"))
 
 
@@ -358,14 +368,21 @@ def first_argument(frame: FrameType) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def _steps(code: CodeType) -> list[dis.Instruction]:
-    steps = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
-    steps = [each._replace(opname="STORE_SUBSCR") if each.opname == "STORE_SLICE" else each for each in steps]
+    steps = [_as_in_3_11(each, code) for each in dis.get_instructions(code) if each.opname not in _IDLE]
     if code.co_name == "<lambda>" and steps[-1].opname == "RETURN_VALUE" and "CALL" in steps[-2].opname:
         # What `lambda x: log.append(x)` returns says nothing, so it counts as a statement.
         called = [each.argval for each in steps if _is_load(each) and _start(each) == _start(steps[-2])]
         if called and called[-1] in _RETURN_NOTHING:
             steps[-1] = steps[-1]._replace(opname="POP_TOP", positions=steps[-2].positions)
     return steps
+
+
+def _as_in_3_11(step: dis.Instruction, code: CodeType) -> dis.Instruction:
+    """Later Pythons have other names for some steps."""
+    if step.opname.startswith("LOAD_FAST") and step.argval in (*code.co_cellvars, *code.co_freevars):
+        return step._replace(opname="LOAD_CLOSURE")
+    is_index = (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+    return step._replace(opname="BINARY_SUBSCR" if is_index else _OLD_NAMES.get(step.opname, step.opname))
 
 
 def _is_load(step: dis.Instruction) -> bool:

@@ -153,6 +153,8 @@ def test_each_microbatch_has_its_own_copy_of_a_value_that_repeats():
     def forward(self, x, y, gain, options):
         return Stack.forward(self, x, y) * gain.mul_(0.5) * options.pop("gain", 1.0)
 
-    case = Case(net(forward=forward), batch=lambda step: (*rows(), torch.tensor(3.0), {"gain": 0.2}))
+    case = Case(
+        net(forward=forward), batch=lambda step: (*rows(), torch.tensor(3.0), {"gain": 0.2, "tags": []})
+    )
     pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
     torch.testing.assert_close(pipe.train_step(case.batch(0)), Stack()(*rows()).detach() * 0.3)

@@ -81,8 +81,13 @@ def counting_iterators():
     def run(self, x):
         return Stack.run(self, x) * (next(self.scales) / next(self.steps) + next(self.doubles))
 
-    doubles = map(lambda each: each / 50, range(99))  # noqa: C417
+    doubles = map(lambda each: each / 50, [*range(99)])  # noqa: C417
     model = net(run, steps=itertools.count(1), scales=itertools.cycle([1.0, 0.5, 0.2]), doubles=doubles)
+    return Case(model, state=lambda: next(model.steps))
+
+
+def iterator_of_a_range():
+    model = net(lambda self, x: Stack.run(self, x) / next(self.steps), steps=iter(range(1, 99)))
     return Case(model, state=lambda: next(model.steps))
 
 
@@ -200,6 +205,7 @@ def setting_lent_to_blocks_later():
         state_that_only_methods_show,
         draw_by_a_library,
         counting_iterators,
+        iterator_of_a_range,
         switches_around_the_blocks,
         tag_on_a_parameter,
         transform_in_a_block,
