@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import stagecut as sc
 from stagecut.adapter.conventions import IGNORED_LABEL
@@ -126,7 +127,9 @@ class Trial:
         }
         if self.layout.precision == "bf16":
             halved = tree_map_only(Tensor, _to_bf16, microbatches)
-            rounded = self._plain_step(self._in_bf16(reference), halved, before)
+            in_bf16 = self._in_bf16(reference)
+            with _TargetsLikeOutputs():
+                rounded = self._plain_step(in_bf16, halved, before)
             # A step moves a weight by less than bf16 would round it, so the moves are what is compared.
             frozen = {name for name, each in reference.named_parameters() if not each.requires_grad}
             for results in (actual, expected, rounded):
@@ -176,6 +179,21 @@ class Trial:
         nn.utils.clip_grad_norm_(weights.values(), _MAX_NORM)
         torch.optim.SGD(weights.values(), lr=_LEARNING_RATE).step()
         return {"loss": _on_host({"": loss}), "gradients": gradients, "weights": weights}
+
+
+class _TargetsLikeOutputs(TorchFunctionMode):
+    """A model may compute its loss in fp32, and some of torch's losses then refuse targets in bf16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name.endswith(("_loss", "binary_cross_entropy")) and args and isinstance(args[0], Tensor):
+            output = args[0]
+            args, kwargs = tree_map_only(
+                Tensor,
+                lambda each: each.to(output.dtype) if each.is_floating_point() else each,
+                (args, kwargs),
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def _on_host(tensors: Tensors) -> Tensors:

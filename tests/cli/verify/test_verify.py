@@ -161,6 +161,17 @@ def test_frozen_weights_match_in_bf16_although_they_are_rounded(verify):
     assert status == 0, printed
 
 
+class Classifier(plain.Stack):
+    def forward(self, x, y):
+        chances = self.head(self.run(self.embed(x))).float().sigmoid()
+        return torch.nn.functional.binary_cross_entropy(chances, y.sigmoid())
+
+
+def test_a_loss_in_fp32_on_float_targets_matches_in_bf16(verify):
+    status, printed = verify(f"{__name__}:Classifier", *PLAIN[1:], "--precision", "bf16", "--steps", 1)
+    assert status == 0, printed
+
+
 def test_a_checkpoints_placement_is_the_one_checked(verify, tmp_path):
     passes = [LeafFusion(), BlockGrouping(), StageAssignment(cuts=["blocks.1", "blocks.2"])]
     saved = tmp_path / "checkpoints" / "step-1"
