@@ -100,4 +100,6 @@ _BOOKKEEPING = {"__getitem__", "index_select", "repeat_interleave", "copy_", "ze
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 0 and not isinstance(tensor, StandIn):
+        return tensor.cpu()  # It may be the end of a slice.
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
