@@ -6,7 +6,7 @@ from stagecut.passes.context_parallel.context_parallel import ContextParallel
 from stagecut.passes.division.kernels import KernelRule
 from stagecut.passes.expert_load import ExpertLoad
 from stagecut.passes.expert_partition import ExpertPartition
-from stagecut.passes.fuse_kernels import FuseKernels
+from stagecut.passes.fuse_kernels.fuse_kernels import FuseKernels
 from stagecut.passes.fused_loss.fused_loss import FusedLoss
 from stagecut.passes.leaf_fusion import LeafFusion
 from stagecut.passes.offload import Offload

@@ -48,7 +48,12 @@ class Overrides(dict[str, tuple[Override, ...]]):
         return overrides
 
     def add(self, path: str, override: Override) -> None:
-        self[path] = tuple(sorted((*self.get(path, ()), override), key=lambda each: each is BF16_INPUTS))
+        """One that only saves time may skip the forward that it is given, so it goes inside the others."""
+
+        def depth(each: Override) -> tuple[bool, ...]:
+            return each is BF16_INPUTS, each is not SPLIT_BACKWARD, not each.optional
+
+        self[path] = tuple(sorted((*self.get(path, ()), override), key=depth))
 
     def discard(self, path: str, override: Override) -> None:
         if left := tuple(each for each in self.pop(path, ()) if each is not override):

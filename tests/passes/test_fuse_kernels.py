@@ -72,6 +72,16 @@ def test_the_plan_names_the_swaps_that_are_made():
     ]
 
 
+def test_an_earlier_override_of_the_module_still_runs():
+    def halve(ir):
+        ir.override("blocks.3.1", "halved", lambda module, forward, environment: lambda x: forward(x) / 2)
+
+    model = Stack(block=lambda: nn.Sequential(Block(), Gelu()))
+    trial = Trial(model, passes_for(2, extra=[halve, FuseKernels()]), rows())
+    trial.reference.blocks[3].register_forward_hook(lambda module, args, output: output / 2)
+    trial.train(rows())
+
+
 def test_rotary_tables_are_made_once_a_step():
     model, batch = tiny("llama"), batch_for("llama")
     trial = Trial(model, passes_for(2), batch, microbatches=4)

@@ -1,0 +1,1 @@
+"""`FuseKernels` and the kernels that it swaps in."""
