@@ -1,6 +1,7 @@
 """Times each distinct group on the device, in a stand-in for the model that has made-up weights."""
 
 import contextlib
+import itertools
 import operator
 import statistics
 import time
@@ -16,7 +17,7 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.interpreter import Interpreter
 from stagecut.compiler.graph.groups import Group
-from stagecut.compiler.graph.nodes import TensorSpec, info
+from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.ir.ir import IR
 from stagecut.compiler.model.overrides import install_overrides
 from stagecut.compiler.partition.pieces import Piece, cut_into_pieces, spec_of
@@ -27,6 +28,9 @@ from stagecut.compiler.rng import forked_rng
 _ROUNDS, _SECONDS, _MOST_ROUNDS = 3, 0.05, 25
 #: More than a processor's caches hold.
 _CACHE_BYTES = 96 << 20
+#: On a GPU a round has up to this many microbatches, while their activations stay under that size. One
+#: alone would wait for a host that has just woken up, which in a step is ahead of the GPU.
+_MOST_MICROBATCHES, _MOST_BYTES = 8, 1 << 30
 
 
 def measure_groups(ir: IR) -> None:
@@ -118,12 +122,17 @@ class _Bench:
                 stack.enter_context(self._weight_gradients.enabled())
             context = self._ir.lowered.context
             run = Interpreter(piece.nodes, sources, results, self._environment, context)
+            values = (spec.nbytes for node in (*sources, *results) for spec in specs(node))
+            saved = sum(info(node).cost.saved_bytes for node in piece.nodes) + 2 * sum(values)
+            fitting = min(_MOST_MICROBATCHES, max(1, int(_MOST_BYTES // (saved + 1))))
+            count = fitting if self._device.type == "cuda" else 1
             rounds: list[Seconds] = []
             while len(rounds) <= _ROUNDS or (
                 len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds[1:])) < _SECONDS
             ):
-                rounds.append(self._round(run, [self._made_up(spec_of(node)) for node in sources], weights))
-        seconds = Seconds(*map(statistics.median, zip(*rounds[1:], strict=True)))
+                inputs = [[self._made_up(spec_of(node)) for node in sources] for _ in range(count)]
+                rounds.append(self._round(run, inputs, weights))
+        seconds = Seconds(*(statistics.median(each) / count for each in zip(*rounds[1:], strict=True)))
         costs = [info(node) for node in piece.nodes]
         left_out = sum(
             each.cost.weight_grad for each in costs if each.call and self._left_out & {*each.call.parameters}
@@ -131,11 +140,14 @@ class _Bench:
         share = left_out / (sum(each.cost.forward for each in costs) or 1)
         return seconds._replace(weight_grad=seconds.weight_grad + share * seconds.forward)
 
-    def _round(self, run: Interpreter, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> Seconds:
-        leaves = [each for each in (*inputs, *weights) if each.requires_grad]
-        copies = [each.clone() for each in inputs]
+    def _round(
+        self, run: Interpreter, inputs: list[list[torch.Tensor]], weights: list[torch.Tensor]
+    ) -> Seconds:
+        leaves = [each for each in itertools.chain(*inputs, weights) if each.requires_grad]
+        copies = [[each.clone() for each in microbatch] for microbatch in inputs]
         start = self._cold_start()
-        roots = [each for each in run(*copies) if isinstance(each, torch.Tensor) and each.requires_grad]
+        results = (each for microbatch in copies for each in run(*microbatch))
+        roots = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
         forward = self._now() - start
         gradients = [torch.rand_like(root) for root in roots]
         start = self._cold_start()

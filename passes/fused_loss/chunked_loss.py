@@ -125,6 +125,10 @@ class _Chunked(torch.autograd.Function):
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Sums in fp32 at least, as one product over all rows would."""
+    if left.is_cuda and left.dtype.itemsize == 2:  # Only CUDA multiplies these straight into an fp32 sum.
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     if total is None:
         return torch.mm(left, right).to(torch.promote_types(left.dtype, torch.float32))
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(torch.mm(left, right))

@@ -5,6 +5,7 @@ saves that, and putting the product off is the split backward of zero-bubble sch
 """
 
 import inspect
+import math
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +29,9 @@ from stagecut.runtime.backward.products import MatrixProduct, Product, RowSums
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 #: The globals of torch's own `forward`, which the user may have replaced.
 _OF_LINEAR = vars(nn.modules.linear)
+#: Taking a layer over costs 0.1 ms of Python, which is free only while the host is ahead of the GPU. With
+#: this many multiplications in each, the layer's three products keep an H100 busy for three times that.
+_HIDES_THE_HOST = 1 << 35
 
 
 #: Says whether a weight's product, of those operands, may be put off.
@@ -78,7 +82,7 @@ class WeightGradients:
     """
 
     def __init__(self, transposed_linears: tuple[type, ...] = ()) -> None:
-        self._enabled = False
+        self._enabled, self._puts_off = False, True
         self._pending: PendingProducts | None = None
         self._handed_out: list[PendingProducts] = []
         self._transposed_forwards = [getattr(each, "forward") for each in transposed_linears]  # noqa: B009
@@ -103,9 +107,12 @@ class WeightGradients:
         return function if handler is None else partial(offer, handler, function)
 
     @contextmanager
-    def enabled(self, is_on: bool = True) -> Iterator[None]:
-        """Goes around a whole step, since a checkpointed block must take the same path when it runs again."""
-        previous, self._enabled = self._enabled, is_on
+    def enabled(self, is_on: bool = True, puts_off: bool = True) -> Iterator[None]:
+        """Goes around a whole step, since a checkpointed block must take the same path when it runs again.
+
+        Unless the step `puts_off` products, it leaves the small ones of a GPU to autograd.
+        """
+        previous, self._enabled, self._puts_off = self._enabled, is_on, puts_off
         try:
             yield
             if not previous and any(self._handed_out):
@@ -141,14 +148,16 @@ class WeightGradients:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        held = parameters_of(module)
+        if not self._puts_off and args and _is_small(args[0], held.get("weight")):
+            return inner(*args, **kwargs)
         is_patched = type(module).forward is not function or not inspect.isbuiltin(functional.linear)
-        if self._active() and len(args) == 1 and not (kwargs or is_patched):
-            # Reading `module.weight` would run a parametrization, which may have side effects.
-            held = parameters_of(module)
-            if "weight" in held and "bias" in held:
-                output = self._linear(transposed, args[0], module.weight, module.bias)
-                if output is not None:
-                    return output
+        # Reading `module.weight` would run a parametrization, which may have side effects.
+        has_own = "weight" in held and "bias" in held
+        if has_own and self._active() and len(args) == 1 and not (kwargs or is_patched):
+            output = self._linear(transposed, args[0], module.weight, module.bias)
+            if output is not None:
+                return output
         return inner(*args, **kwargs)
 
     def _run_intercepted(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -277,6 +286,12 @@ class _DeferredEmbedding(torch.autograd.Function):
 
 def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN_TYPES and value.layout is torch.strided and not value.is_nested
+
+
+def _is_small(input: Any, weight: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or weight is None or type(input) is not Tensor or input.is_nested:
+        return False
+    return input.is_cuda and math.prod(input.shape[:-1]) * weight.numel() < _HIDES_THE_HOST
 
 
 def _is_plain_weight(weight: Any) -> bool:

@@ -18,6 +18,7 @@ from stagecut.compiler.rng import forked_torch_rng
 from stagecut.compiler.schedules import (
     Action,
     Exchange,
+    Kind,
     Link,
     Schedule,
     build_schedule,
@@ -180,7 +181,10 @@ class Engine:
                 with self.planner.audited(steps) as around:
                     store.expect_users_code(any(each.has_users_code for each in parties))
                     written = self.planner.written_tensors(runs)
-                    with self.weight_gradients.enabled(self._may_split_backward(parties)):
+                    puts_off = any(
+                        isinstance(each, Action) and each.kind is Kind.INPUT_GRAD for each in steps
+                    )
+                    with self.weight_gradients.enabled(self._may_split_backward(parties), puts_off):
                         execution.run(steps, around)
                     store.expect_users_code(False)
                 self._watch.note("the end of the step")

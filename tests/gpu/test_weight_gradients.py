@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from stagecut.runtime.backward import weight_gradients
 from tests.support.weight_gradients import take_over
 
 
@@ -38,3 +39,12 @@ def test_bf16_is_as_close_to_the_truth_as_autograd(sum_dtype, defer):
         assert mine.grad.dtype == sum_dtype
         rounding = torch.finfo(torch.bfloat16).eps * truth.grad.norm()
         assert (mine.grad - truth.grad).norm() <= (theirs.grad - truth.grad).norm() + rounding
+
+
+@pytest.mark.parametrize(("puts_off", "taken"), [(False, [False, True]), (True, [True, True])])
+def test_a_small_product_is_left_to_autograd_unless_the_step_puts_products_off(monkeypatch, puts_off, taken):
+    monkeypatch.setattr(weight_gradients, "_HIDES_THE_HOST", 3 * 5 * 4)
+    model = stack()
+    with take_over(model).enabled(puts_off=puts_off):
+        outputs = [model[3](torch.ones(rows, 5, device="cuda", dtype=torch.bfloat16)) for rows in (2, 3)]
+    assert [each.grad_fn.name() == "_LinearBackward" for each in outputs] == taken
