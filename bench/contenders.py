@@ -7,6 +7,7 @@ import importlib.util
 import os
 import tempfile
 import time
+import types
 
 import torch
 import torch.distributed as dist
@@ -75,8 +76,20 @@ def matrix_products():
     return Contender(lambda: [torch.mm(left, right, out=result) for _ in range(_MATMUL_REPEATS)])
 
 
+def with_fused_norms(model):
+    """On GPUs we swap that kernel in by ourselves, and anyone who tunes by hand would."""
+
+    def forward(norm, x):
+        return nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+    for module in model.modules():
+        if DEVICE == "cuda" and hasattr(module, "variance_epsilon"):
+            module.forward = types.MethodType(forward, module)
+    return model
+
+
 def torch_pipelining(model, work, split):
-    count, rank = len(split.blocks), dist.get_rank()
+    model, count, rank = with_fused_norms(model), len(split.blocks), dist.get_rank()
     named = dict(model.named_parameters())
     pieces = [
         PIECES[work.config.model_type](model, span, index == 0, index == count - 1)
@@ -131,7 +144,7 @@ def distributed_by_transformers(model, sizes, **options):
         options |= {"distributed_config": DistributedConfig(**sizes), "dtype": DTYPE}
         sharded = type(model).from_pretrained(folder[0], **options).train()
         dist.barrier()
-    return sharded
+    return with_fused_norms(sharded)
 
 
 def transformers_expert_parallel(model, work, experts):

@@ -11,7 +11,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import stagecut as sc
-from bench.contenders import DEEPSPEED, OURS, TRANSFORMERS, distributed_by_transformers, passes_with, slowed
+from bench.contenders import (
+    DEEPSPEED,
+    OURS,
+    TRANSFORMERS,
+    distributed_by_transformers,
+    passes_with,
+    slowed,
+    with_fused_norms,
+)
 from bench.settings import DEVICE, RANKS, SLOWDOWN
 from stagecut import passes
 from stagecut.testing.benchmark import Contender
@@ -68,7 +76,7 @@ def _ulysses(model, work):
     UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", RANKS, work.rows, work.length, False)
     # It has replaced sdpa for the whole process, and so for our model too.
     attentions["ulysses"], attentions["sdpa"] = attentions["sdpa"], sdpa
-    model.config._attn_implementation = "ulysses"
+    with_fused_norms(model).config._attn_implementation = "ulysses"
 
     tokens = work.batch()["input_ids"]
     positions = torch.arange(work.length, device=DEVICE).expand_as(tokens)

@@ -68,10 +68,11 @@ def test_128k_tokens_on_64_gpus(name, report):
     report(f"{best}, in {seconds:.0f} s")
 
 
-WIDTH = sized(toy=32, cpu=256, gpu=2048)
+#: All the layouts of a model are on the devices at once, with their optimizers.
+WIDTH = sized(toy=32, cpu=256, gpu=1024)
 #: Each one's config, the rows of a step, and their length.
 SMALL = {
-    "dense": (llama(2 * WIDTH, 6 * WIDTH, sized(toy=2, cpu=4, gpu=8), 2048), 4 * RANKS, WIDTH // 2),
+    "dense": (llama(2 * WIDTH, 6 * WIDTH, sized(toy=2, cpu=4, gpu=4), 2048), 4 * RANKS, WIDTH // 2),
     "moe": (
         transformers.MixtralConfig(
             hidden_size=WIDTH,

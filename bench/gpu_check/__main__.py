@@ -39,7 +39,7 @@ def parse_arguments():
 
 def pytest_commands(files, download):
     """A few processes share the tests, since most of a test's time goes to starting ranks and groups."""
-    count = min(4, max(2, len(os.sched_getaffinity(0)) // 4))
+    count = min(5, max(2, len(os.sched_getaffinity(0)) // 3))
     files = sorted(files, key=lambda each: (each.name not in _FIRST_FILES, each))
     options = ["-p", "bench.gpu_check.outcomes", "-p", "no:cacheprovider", "--tb=short"]
     options += ["--continue-on-collection-errors", *([] if download else ["-m", "not download"])]

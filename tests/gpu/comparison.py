@@ -10,8 +10,6 @@ from tests.support.muon import Unsharded, hidden_matrices
 from tests.support.oracle import assert_same, gradients, reference_step, split
 
 MICROBATCHES = 2
-#: So large that a step on the last step's weights is far off.
-_RATE = 0.01
 _BF16_STEP = torch.finfo(torch.bfloat16).eps
 
 
@@ -23,12 +21,15 @@ def pipeline(model, passes, **options):
 class Comparison:
     """Both optimizers get the pipeline's gradients, so each step is compared from equal weights."""
 
+    #: So large that a step on the last step's weights is far off.
+    rate, length = 0.01, 8
+
     def __init__(self, model, passes, muon=False, **options):
         self._model, self._muon, self._steps = model, muon, 0
         self.reference = copy.deepcopy(model).cuda()
         matrices = hidden_matrices(model) if muon else []
         stacked = [name for name in matrices if model.get_parameter(name).dim() == 3]
-        self._whole_optimizer = Unsharded(self.reference, matrices, stacked, lr=_RATE)
+        self._whole_optimizer = Unsharded(self.reference, matrices, stacked, lr=self.rate)
         self.lay_out(passes, **options)
 
     def lay_out(self, passes, precision=None, **options):
@@ -38,9 +39,9 @@ class Comparison:
         home = torch.device("cpu") if options.get("offload_optimizer") else self.reference.device
         assert {each.device for each in pipe.parameters()} == {home}
         if self._muon:
-            self.optimizer = sc.Muon(pipe, lr=_RATE)
+            self.optimizer = sc.Muon(pipe, lr=self.rate)
         else:
-            self.optimizer = torch.optim.AdamW(pipe.parameters(), lr=_RATE, weight_decay=0.1, fused=True)
+            self.optimizer = torch.optim.AdamW(pipe.parameters(), lr=self.rate, weight_decay=0.1, fused=True)
 
     def train(self, steps):
         for _ in range(steps):
@@ -52,7 +53,7 @@ class Comparison:
         pipe, name = self.pipe, self._model.config.model_type
         self._steps += 1
         batches = [
-            batch_for(name, seed=10 * self._steps + replica, padded=self._steps % 2 == 1)
+            batch_for(name, length=self.length, seed=10 * self._steps + replica, padded=self._steps % 2 == 1)
             for replica in range(pipe.data_size)
         ]
         loss, actual = pipe.train_step(batches[pipe.data_rank]), pipe.full_gradients()
@@ -62,10 +63,13 @@ class Comparison:
         expected = reference_step(self.reference, microbatches)
         torch.testing.assert_close(loss, expected, rtol=_BF16_STEP if self._is_bf16 else 1e-4, atol=1e-6)
         if self._is_bf16:
-            assert_as_close(actual, bf16_gradients(self.reference, microbatches), gradients(self.reference))
+            self.check_bf16(actual, bf16_gradients(self.reference, microbatches), gradients(self.reference))
         else:
             assert_same(actual, gradients(self.reference))
         return actual
+
+    def check_bf16(self, actual, plain, exact):
+        assert_as_close(actual, plain, exact)
 
     def _update(self, whole_gradients):
         """Checks the gradient's norm and every weight."""
