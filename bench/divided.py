@@ -76,7 +76,8 @@ def _ulysses(model, work):
     UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", RANKS, work.rows, work.length, False)
     # It has replaced sdpa for the whole process, and so for our model too.
     attentions["ulysses"], attentions["sdpa"] = attentions["sdpa"], sdpa
-    with_fused_norms(model).config._attn_implementation = "ulysses"
+    model.config._attn_implementation = "ulysses"
+    model = with_fused_norms(model)
 
     tokens = work.batch()["input_ids"]
     positions = torch.arange(work.length, device=DEVICE).expand_as(tokens)

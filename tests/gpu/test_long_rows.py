@@ -6,20 +6,18 @@ import pytest
 import torch
 
 from stagecut.passes import (
-    BlockGrouping,
     CompileBlocks,
     ContextParallel,
     ExpertPartition,
     FusedLoss,
     FuseKernels,
-    LeafFusion,
     Offload,
     Recompute,
-    StageAssignment,
     TensorParallel,
 )
 from tests import emulated_cuda
 from tests.gpu.comparison import Comparison
+from tests.gpu.test_offload import passes_with
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.skipif(emulated_cuda.is_active(), reason="needs a real GPU")
@@ -79,7 +77,7 @@ def train(layout):
     name, _, stages, more, options = LAYOUTS[layout]
     # With every expert chosen, rounding cannot send a token elsewhere.
     model = tiny(name, **SIZES, **({"num_experts_per_tok": 4} if name == "mixtral" else {}))
-    passes = [LeafFusion(), BlockGrouping(), FuseKernels(), *more, StageAssignment(stages)]
+    passes = passes_with(FuseKernels(), *more, stages=stages)
     comparison = LongRows(model, passes, precision="bf16", **options)
     with mock.patch.object(comparison.pipe, "train_step", behind_the_host(comparison.pipe.train_step)):
         comparison.train(3)

@@ -11,6 +11,7 @@ from torch.nn import functional
 import stagecut as sc
 from stagecut.passes import FuseKernels, Recompute
 from tests.gpu.comparison import Comparison
+from tests.gpu.test_offload import passes_with
 from tests.support.layouts import passes_for
 from tests.support.models import tiny
 from tests.support.on_gpu import GpuTrial
@@ -133,8 +134,7 @@ def test_the_norms_input_may_be_overwritten(more):
 
     results = []
     for swaps in ([], [FuseKernels()]):
-        *first, last = passes_for(2, extra=swaps)
-        program = sc.compile(model_with(Norm, InPlace), [*first, *more, last], example=rows())
+        program = sc.compile(model_with(Norm, InPlace), passes_with(*swaps, *more, stages=2), example=rows())
         pipe = sc.Pipeline(program, precision="bf16")
         with mock.patch.object(functional, "rms_norm", wraps=keeping_its_input) as kernel:
             pipe.train_step(rows())
