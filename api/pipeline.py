@@ -37,6 +37,7 @@ from stagecut.runtime.model.shared_memory import SharedMemory
 from stagecut.runtime.model.taken_model import begin_in_train_mode, mark_taken
 from stagecut.runtime.optim.refusals import refuse_lbfgs, refuse_unfit_optimizers
 from stagecut.runtime.programs.variants import Variant
+from stagecut.runtime.sharding.local_clipping import being_clipped, refuse_clipping
 from stagecut.runtime.sharding.store import ParameterStore
 from stagecut.runtime.startup import shared_plan, warn_if_planned_differently
 from stagecut.runtime.step.call import Call
@@ -235,7 +236,11 @@ class Pipeline:
 
         What ZeRO or the experts divide is a DTensor. What a pass sharded is this rank's slice.
         """
-        return ((name, shard.parameter) for name, shard in self._shards.items())
+        if being_clipped() is not None:
+            for name, each in self._model.named_parameters():
+                if each.requires_grad and name not in self._shards:
+                    refuse_clipping(name)
+        yield from ((name, shard.parameter) for name, shard in self._shards.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in self.named_parameters())

@@ -22,7 +22,9 @@ from stagecut.compiler.private.tensors import (
 from stagecut.runtime.sharding.host_copies import add_on_host, to_device
 from stagecut.runtime.sharding.layout import LocalLayout
 from stagecut.runtime.sharding.shard import Shard, local_part
+from stagecut.runtime.sharding.slices import SlicedWeight
 from stagecut.runtime.sharding.split import Split
+from stagecut.runtime.sharding.weight_classes import add_class
 
 #: A module's `_parameters` or `_buffers`, and a key of it.
 Site = tuple[dict, str]
@@ -52,6 +54,8 @@ class Held:
     published: bool = False
     #: Whether `original` had hooks on an accumulator that no step reaches.
     lost_hooks: bool = False
+    #: If the modules compute with a public parameter that has a class of ours, the class that it had.
+    plain_class: type | None = None
 
     @property
     def public(self) -> nn.Parameter:
@@ -89,6 +93,11 @@ class Held:
         for table, key in self.sites:
             table[key] = parameter
 
+    def end_step(self) -> None:
+        if self.plain_class is not None:
+            add_class(self.public, SlicedWeight, self.plain_class)
+        self.install(self.public)
+
     def add_master(self, dtypes: tuple[torch.dtype, torch.dtype], on_host: bool) -> None:
         """`dtypes` are the master's and the modules'. An optimizer may have `public`, so it stays."""
         public, local, (dtype, compute_dtype) = self.public, self.local, dtypes
@@ -116,6 +125,8 @@ class Held:
             if self.layout.split is not None and (trained or before != self.public_version):
                 # A gather leaves it as it is, and the model may key a cache by it.
                 torch.autograd.graph.increment_version(self.working)
+        elif self.plain_class is not None:
+            self.public.__class__ = self.plain_class
         if train and trained:
             if is_apart or self.lost_hooks:
                 self._share_hooks()

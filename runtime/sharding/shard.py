@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagecut.compiler.model.placement import ParameterInfo
+from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import local_of
 from stagecut.runtime.sharding.regions import Region, Selection
 
@@ -29,7 +30,8 @@ class Shard:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's data of a parameter, gradient or optimizer state, sharing its memory."""
     # Any operation on the DTensor itself takes many times as long.
-    return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+    with no_subclass_torch_function():
+        return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 class WeightSource(Protocol):

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -37,30 +36,19 @@ from stagecut.runtime.sharding.gathered_calls import (
     whole_of,
     write_to_whole,
 )
+from stagecut.runtime.sharding.kinds_of_calls import NUMBERS, VIEWS, gives_a_view, is_elementwise
+from stagecut.runtime.sharding.slices import PART, Slice, assign, followed, mark, part_of
 from stagecut.runtime.sharding.valueless import WITHOUT_VALUES
 from stagecut.runtime.sharding.weight_classes import add_class
 
 #: On a weight whose `data` has been assigned, the shard that it got its values from.
 _COPIED_FROM = "_stagecut_copied_from"
-#: In the plain model these give views.
-_VIEWS = frozenset({
-    "narrow", "select", "chunk", "split", "tensor_split", "unbind", "diagonal", "view", "reshape", "flatten",
-    "unflatten", "ravel", "squeeze", "unsqueeze", "t", "transpose", "permute", "movedim", "view_as",
-    "reshape_as", "T", "mT",
-})  # fmt: skip
 #: These change no values.
 _LEFT_TO_TORCH = WITHOUT_VALUES | {
     "requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_", "transpose_", "resize_",
     "data", "backward",
 }  # fmt: skip
-_READS = frozenset({
-    "item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__",
-})  # fmt: skip
-#: A DTensor does these where its rows are, as it does those that torch tags as pointwise.
-_ELEMENTWISE = frozenset({
-    "copy_", "zero_", "fill_", "multiply_", "divide_", "subtract_", "negative_", "absolute_", "fix_", "clip_",
-    "constant_",
-})  # fmt: skip
+_READS = NUMBERS | {"tolist", "numpy", "__array__", "__format__"}
 
 
 class ShardedTensor(DTensor):
@@ -70,13 +58,15 @@ class ShardedTensor(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and not all(each is torch.Tensor or issubclass(each, DTensor) for each in types):
+        if len(types) > 1 and not all(
+            each is torch.Tensor or issubclass(each, DTensor | Slice) for each in types
+        ):
             return NotImplemented  # The other class may have to refuse the call.
         use, kwargs = use_of(func), kwargs or {}
         with no_subclass_torch_function():
             if use in _LEFT_TO_TORCH or func is torch.autograd.grad or torch.compiler.is_compiling():
                 return func(*args, **kwargs)
-            return _adopted(_call(use, func, args, kwargs))
+            return followed(use, func, args, kwargs, lambda: _adopted(_call(use, func, args, kwargs)))
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Any:
@@ -95,6 +85,7 @@ class ShardedTensor(DTensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """torch would change only the wrapper. A weight's memory stays, so its old values move out."""
+        assign(self, value)
         is_weight = is_marked_as_parameter(self)
         if is_weight and (value.shape, value.dtype) != (self.shape, self.dtype):
             raise StagecutError(
@@ -119,9 +110,15 @@ class ShardedTensor(DTensor):
             return alias  # A rehearsal has answered the call.
         set_local(alias, local_of(self))
         alias.__class__ = kind
-        if VIEW in vars(self):
-            vars(alias)[VIEW] = vars(self)[VIEW]
+        vars(alias).update((tag, vars(self)[tag]) for tag in (VIEW, PART) if tag in vars(self))
         return alias
+
+    def full_tensor(self, **options: Any) -> torch.Tensor:
+        """Of a slice, that is still the slice."""
+        with no_subclass_torch_function():
+            whole = super().full_tensor(**options)
+        mark(whole, (part := part_of(self)) and part._replace(is_stored=False))
+        return whole
 
     def __copy__(self) -> torch.Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -141,7 +138,7 @@ class ShardedTensor(DTensor):
         return plain.__reduce_ex__(protocol)
 
     def _tags(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name not in (VIEW, _COPIED_FROM)}
+        return {name: each for name, each in vars(self).items() if name not in (VIEW, PART, _COPIED_FROM)}
 
 
 def refuse_ties(model: torch.nn.Module, weights: list[Any]) -> None:
@@ -175,20 +172,16 @@ def _call(use: str, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
     if is_in_place(use):
         return _write(use, func, args, kwargs)
-    is_view = use in _VIEWS or (use == "__getitem__" and _gives_a_view(args[1]))
+    is_view = use in VIEWS or (use == "__getitem__" and gives_a_view(args[1]))
     if is_view and args and isinstance(args[0], DTensor):
         return _viewed(args[0], lambda each: func(each, *args[1:], **kwargs))
     written = args[:1] if kwargs.get("inplace") else tensors_in(kwargs["out"]) if "out" in kwargs else ()
     # DTensor may leave a tensor that it writes to with other rows than it had.
-    is_safe = not written or (_is_elementwise(use) and all(_is_alike(each, args) for each in written))
+    is_safe = not written or (is_elementwise(use) and all(_is_alike(each, args) for each in written))
     if is_safe and not has_tag(use, torch.Tag.nondeterministic_seeded):
         with contextlib.suppress(RuntimeError):
             return _on_shards(func, args, kwargs)
     return on_whole_tensors(func, args, kwargs, reads_values=not use.endswith("_like"))
-
-
-def _is_elementwise(use: str) -> bool:
-    return use in _ELEMENTWISE or use.startswith("__i") or has_tag(use, torch.Tag.pointwise)
 
 
 def _is_alike(out: Any, operands: Any) -> bool:
@@ -227,7 +220,7 @@ def _write(use: str, func: Any, args: Any, kwargs: Any) -> Any:
         if view_of(args[0]).base.is_leaf:
             raise StagecutError(f"{use} writes to a weight that trains ({users_line()}). Use no_grad.")
         return _on_shards(func, args, kwargs)  # Autograd must see it.
-    if _is_elementwise(use) and not is_copy(args[0]):
+    if is_elementwise(use) and not is_copy(args[0]):
         with contextlib.suppress(RuntimeError):
             return _on_shards(func, args, kwargs)
     return write_to_whole(func, args, kwargs)
@@ -238,11 +231,6 @@ def _adopted(result: Any) -> Any:
         if type(each) is DTensor:
             each.__class__ = ShardedTensor
     return result
-
-
-def _gives_a_view(index: Any) -> bool:
-    items = index if isinstance(index, tuple) else (index,)
-    return all(isinstance(each, int | slice | EllipsisType | None) for each in items)
 
 
 def _viewed(source: DTensor, take: Callable[[Any], Any]) -> Any:

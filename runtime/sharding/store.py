@@ -235,7 +235,7 @@ class ParameterStore:
             self._finish_gradients()
         self._training = False
         for held in self._held.values():
-            held.install(held.public)
+            held.end_step()
 
     def _finish_gradients(self) -> None:
         if self._early is not None:
@@ -289,7 +289,7 @@ class ParameterStore:
         for held in self._held.values():
             if self._training:
                 held.total = held.earlier = held.working.grad = held.public.grad = None
-            held.install(held.public)
+            held.end_step()
         self._training = False
 
     def weights_changed(self) -> None:

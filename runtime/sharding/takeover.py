@@ -29,6 +29,7 @@ from stagecut.runtime.sharding.layout import LocalLayouts
 from stagecut.runtime.sharding.regions import Selection
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sharded_tensor import ShardedTensor
+from stagecut.runtime.sharding.slices import Part, mark
 from stagecut.runtime.sharding.valueless import DEVICE, NAME, Absent
 from stagecut.runtime.sharding.weight_classes import add_class
 
@@ -189,7 +190,10 @@ class Takeover:
                 working.grad_dtype = dtype
         held = Held(Shard(info, public, layout.held, layout.owned), layout, working, sites, original, cast)
         held.lost_hooks = bool(on_accumulator) and not accumulator_hooks(working)
-        held.install(public)
+        if not self._mesh.alone and (sliced := self._placement.layouts[name].sliced):
+            mark(public, Part(name, frozenset(each.dim - public.ndim for each in sliced), is_stored=True))
+            held.plain_class = type(public) if layout.device_mesh is None else None
+        held.end_step()
         note_other_ids(public, {id(original), id(public)} - {id(working)})
         return held
 

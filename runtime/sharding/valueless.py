@@ -13,6 +13,7 @@ from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.private.tensors import VERSION, tree_map_only
 from stagecut.compiler.structure import tensors_in
 from stagecut.compiler.torch_calls import has_tag, is_in_place, use_of, users_line
+from stagecut.runtime.sharding.local_clipping import being_clipped, refuse_clipping
 
 #: Tags with a weight's name, and with the device that it would have on this rank.
 NAME, DEVICE = "_stagecut_name", "_stagecut_device"
@@ -39,6 +40,8 @@ class _FromAbsent(torch.Tensor):
             use, kwargs = use_of(func), kwargs or {}
             if use in WITHOUT_VALUES or (use in _SHAPED_BY and not args[0].is_meta):
                 return func(*args, **kwargs)
+            if use == "grad" and args[0].requires_grad and _has_gradients(being_clipped()):
+                refuse_clipping(vars(args[0])[NAME])
             is_write = is_in_place(func.__name__) or func.__name__ == "__set__"
             for operands in _operands(use, args, kwargs):
                 absent = [each for each in operands if isinstance(each, _FromAbsent)]
@@ -69,6 +72,10 @@ class _FromAbsent(torch.Tensor):
         plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
         vars(plain).update(vars(self))
         return plain
+
+
+def _has_gradients(weights: Any) -> bool:
+    return isinstance(weights, list) and any(each.grad is not None for each in weights)
 
 
 def _draw_as_its_holder(func: Any, args: Any, kwargs: Any) -> None:
