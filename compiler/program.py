@@ -89,6 +89,7 @@ class Compilation:
         self.lessons.whole.clear()
         self.lessons.studied.clear()
         self.lessons.rehearsed.clear()
+        self.lessons.cached.clear()
         return attempt()
 
     def _compile(self, observer: Observer | None) -> None:

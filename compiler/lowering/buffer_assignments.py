@@ -38,7 +38,13 @@ class BufferAssignments:
         with trace.paused():
             old = self.fake_model.state.get(full)
             trace.scribe.script.written.add(name)
+            if trace.scribe.fills_cache(full, value):
+                trace.scribe.script.caches.add((self.fake_model.modules[path], name))
+                trace.forbid_reuse()
+                return
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
+                if isinstance(value, FakeTensor) and trace.scribe.role(value).pure:
+                    trace.scribe.script.resized.append((trace.scribe.current, path, name))
                 what = "changes the shape or dtype of" if isinstance(value, FakeTensor) else "replaces"
                 what = "adds" if old is None else what
                 trace.frame.give_up(f"it {what} the buffer {full} ({source_line()})")

@@ -40,6 +40,8 @@ def published(
         for change in filter(_can_be_forgotten, changes):
             if readers.journal.is_librarys(change) or any(_is_beside(change.holder, each) for each in filled):
                 continue
+            if any(change.holder.value is vars(module) for module, _ in first.caches):
+                continue
             found = [each for each in others if readers.may_read(each, change)]
             if any(readers.reads_in_backward(each, change) for each in others if not writer.holds(each)):
                 places.add(change.place)

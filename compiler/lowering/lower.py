@@ -28,9 +28,11 @@ from stagecut.compiler.lowering.hooks import HookRecorder, HooksMisjudged, hooks
 from stagecut.compiler.lowering.irreversible import refuse_irreversible
 from stagecut.compiler.lowering.modules import ModuleRecorder
 from stagecut.compiler.lowering.operations import OperationRecorder
+from stagecut.compiler.lowering.readers import Readers
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
 from stagecut.compiler.lowering.shared_arrays import forbid_shared_arrays
+from stagecut.compiler.lowering.shared_caches import SharedCaches
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads
@@ -230,6 +232,9 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     learn_from_backward(lowered.script, lessons)
     learn_from_hooks(lowered.script, lessons)
     refuse_irreversible(lowered.script)
+    SharedCaches(
+        lowered.script, Readers(lowered.script, journal), session.setting.skeleton
+    ).learn_from_buffers()
     has_changes = any(line.call.changes for line in lowered.script.calls())
     if lessons.size() != known or not (modules.keeps_values or has_changes):
         return

@@ -354,7 +354,9 @@ class ModuleRecorder:
                 type(value) is type(old) and isinstance(old, int | float | str) and value == old
             ):
                 continue
-            changed.append(join_path(frame.origin.path, name))
+            full = join_path(frame.origin.path, name)
+            if not (tensors_in(value) and self.trace.scribe.fills_cache(full, value)):
+                changed.append(full)
             expressions = [self.trace.expression(tensor) for tensor in tensors_in(value)]
             if watched:
                 continue

@@ -112,6 +112,8 @@ class Rehearsal(TorchFunctionMode):
         args, kwargs = objective.forward_arguments(model, batch)
         for cache in self._script.authors.caches:
             self._journal.watch(cache)
+        for module, _ in self._script.caches:
+            self._journal.watch_buffers(module)
         if self._watched:
             self._journal.watch(objective.loss)
             self._journal.watch(objective.metrics)
@@ -275,7 +277,9 @@ class Rehearsal(TorchFunctionMode):
         attributes = (
             each
             for each in changes
-            if id(each.holder.value) not in owners or each.holder.value is vars(owners[id(each.holder.value)])
+            if id(each.holder.value) not in owners
+            or each.holder.value is vars(owners[id(each.holder.value)])
+            or self._fills_cache(each)
         )
         for edit in edits_in(attributes):
             if any(each.is_meta for each in tensors_in((edit.old, edit.new))):
@@ -298,7 +302,7 @@ class Rehearsal(TorchFunctionMode):
             elif (module := journal.hooked(change)) is not None and module not in script.hooked:
                 script.lessons.hooks_late = True
                 self._outcome.note(f"the code has begun to change the hooks of a {type(module).__name__}")
-            elif journal.is_buffer(change):
+            elif self._assigns_buffer(change):
                 assigned = ((script.modules[path], name) for _, path, name, _ in script.assigned)
                 if (journal.owners[id(change.holder.value)], change.key) not in assigned:
                     self._outcome.note(f"the code has begun to assign the buffer {change.key}")
@@ -318,9 +322,16 @@ class Rehearsal(TorchFunctionMode):
     def _is_the_graphs(self, change: Change) -> bool:
         """The graph assigns buffers, and has all that a library's code does with its modules' attributes."""
         journal = self._journal
-        return journal.is_buffer(change) or (
+        return self._assigns_buffer(change) or (
             not journal.entered and id(change.holder.value) in journal.owners
         )
+
+    def _assigns_buffer(self, change: Change) -> bool:
+        return self._journal.is_buffer(change) and not self._fills_cache(change)
+
+    def _fills_cache(self, change: Change) -> bool:
+        owner = self._journal.owners.get(id(change.holder.value))
+        return self._journal.is_buffer(change) and (owner, change.key) in self._script.caches
 
     def _end(self, line: Line) -> None:
         if self._peek().index < line.end:
@@ -386,7 +397,7 @@ class Rehearsal(TorchFunctionMode):
         self._borrowed.clear()
         changes = self._journal.changes()
         if self._watched:
-            self._comparison.match_buffers(list(filter(self._journal.is_buffer, changes)))
+            self._comparison.match_buffers(list(filter(self._assigns_buffer, changes)))
         for change in changes:
             if self._is_the_graphs(change) or not self._watched:
                 change.undo()

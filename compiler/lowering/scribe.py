@@ -38,7 +38,7 @@ from stagecut.compiler.python_state.names import (
 from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.senders import SENDS
 from stagecut.compiler.python_state.thorough import ThoroughJournal
-from stagecut.compiler.structure import Given, flatten
+from stagecut.compiler.structure import Given, flatten, tensors_in
 
 #: A leaf's shapes may depend on a whole number or a text, so that is an input only if it keeps changing.
 _OFTEN = 3
@@ -365,6 +365,12 @@ class Scribe:
     def may_send(self, line: Line) -> bool:
         """Whether the call may print, log or send. Its code tells, since often only one rank does."""
         return bool(line.call.names) and not Reach.of(line, self.script).names.isdisjoint(OUTPUTS)
+
+    def fills_cache(self, name: str, value: Any) -> bool:
+        """Whether rehearsals put this value in the buffer or attribute of that name."""
+        if name not in self.lessons.cached or any(each.opaque for each in self._trace.frames()):
+            return False
+        return all(self.role(each).pure for each in tensors_in(value))
 
     def python_state(self, line: Line, runs_itself: bool) -> list[str]:
         """Names for the Python state that a call changes. Each rank has its own copy of a generator."""

@@ -68,6 +68,8 @@ class Lessons:
     whole: dict[str, str] = field(default_factory=dict)
     #: Modules that share Python state with code around them, so that both must be rehearsed.
     rehearsed: set[str] = field(default_factory=set)
+    #: Buffers and attributes that rehearsals fill with constants on every rank. No graph changes them.
+    cached: set[str] = field(default_factory=set)
     #: Modules whose attributes change, so that they cannot share another's recording.
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
@@ -119,7 +121,7 @@ class Lessons:
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
-        outdating += len(self.comparing) + len(self.switched) + len(self.handing_back)
+        outdating += len(self.comparing) + len(self.switched) + len(self.handing_back) + len(self.cached)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 
@@ -311,6 +313,10 @@ class Script:
     reenters: bool = False
     #: Each assignment of a buffer: the call that makes it, the module's path, the name and the value.
     assigned: list[tuple[Line, str, str, Role]] = field(default_factory=list)
+    #: The same for a constant that takes the place of None or of another shape, without the value.
+    resized: list[tuple[Line, str, str]] = field(default_factory=list)
+    #: The buffers that it fills as caches, each as its module and its name.
+    caches: set[tuple[nn.Module, str]] = field(default_factory=set)
     #: The places in the batch of the tensors that it would treat otherwise if they had gaps, with a line.
     must_be_dense: dict[int, str] = field(default_factory=dict)
     #: How often each call itself calls `checkpoint`.

@@ -22,6 +22,7 @@ from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.readers import Readers
 from stagecut.compiler.lowering.scribe import holds_fakes, is_state
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
+from stagecut.compiler.lowering.shared_caches import SharedCaches
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
@@ -59,6 +60,7 @@ class Sharing:
         self._again = {(each.holder, each.key) for each in later}
         first.written |= {name for each in later for name in each.names}
         self._readers = Readers(first, journal)
+        self._caches = SharedCaches(first, self._readers, skeleton)
         self._backward = Reach.of_backward(first.in_backward, first)
 
     def learn(self, run_without: RunWithout) -> None:
@@ -133,6 +135,8 @@ class Sharing:
         )
         if is_once and (is_lazy or not follows_values) and change.place not in self._published:
             if not self._is_handed_on(writer, change):
+                if holds_fakes(change) and not writer.is_in_leaf:
+                    self._caches.learn(writer, change)
                 return
             if holds_fakes(change) and not writer.is_in_leaf:
                 _rehearse(writer, self._calls[0], lessons)

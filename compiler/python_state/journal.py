@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stagecut.compiler.private.modules import BUFFERS, buffers_of, children_of
+from stagecut.compiler.private.modules import buffers_of, children_of
 from stagecut.compiler.python_state import contents, holders
 from stagecut.compiler.python_state.ages import begin_run, is_old
 from stagecut.compiler.python_state.authors import Authors, package_of
@@ -202,10 +202,9 @@ class Journal(Walk):
 
     def watch_library_module(self, module: nn.Module) -> None:
         """Its attributes, buffers and small containers. That is enough where no code of the user runs."""
-        attributes, buffers = vars(module), vars(module)[BUFFERS]
+        attributes = vars(module)
         self._add(holders.SomeAttributes(attributes, self._is_users_attribute), dict)
-        self._add(holders.Attributes(buffers), dict)
-        self.owners[id(buffers)] = module
+        self.watch_buffers(module)
         pending = [attributes[name] for name in attributes.keys() - TORCH_KEEPS]
         for value in pending:
             is_new = (
@@ -214,6 +213,11 @@ class Journal(Walk):
             if is_new and (holder := contents.holder_of(value, in_full=True)):
                 self._add(holder, Holder)
                 pending += parts(value, in_full=True)
+
+    def watch_buffers(self, module: nn.Module) -> None:
+        """Even if it has none yet."""
+        self._add(holders.Attributes(buffers := buffers_of(module)), dict)
+        self.owners[id(buffers)] = module
 
     def is_buffer(self, change: Change) -> bool:
         return self.is_buffers(change.holder)

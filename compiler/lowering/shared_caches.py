@@ -1,0 +1,53 @@
+"""Finds the caches of tensors that several stages read, such as the table of a shared rotary embedding.
+
+The call that fills one would do so on its own rank alone, and the ranks would then take different branches.
+So it is rehearsed, and every rank fills the cache before the step.
+"""
+
+import functools
+from collections import Counter
+
+from stagecut.compiler.graph.nodes import is_under, join_path
+from stagecut.compiler.lowering.readers import Readers
+from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.model.blocks import find_blocks
+from stagecut.compiler.model.skeleton import Skeleton
+from stagecut.compiler.python_state.ledger import Change
+
+
+class SharedCaches:
+    def __init__(self, script: Script, readers: Readers, skeleton: Skeleton) -> None:
+        self._script, self._readers, self._skeleton = script, readers, skeleton
+
+    def learn_from_buffers(self) -> None:
+        """After one run, in which such a buffer has kept the call that fills it whole."""
+        for writer, path, name in self._script.resized:
+            module, reaches = self._script.modules[path], map(self._readers.reach, self._far_from(writer))
+            if self._is_glue(writer) or any(
+                name in each.names and module in each.modules() for each in reaches
+            ):
+                self._rehearse(writer, [join_path(path, name)])
+
+    def learn(self, writer: Line, change: Change) -> None:
+        """Of a change that only the first of two runs has made."""
+        if any(self._readers.may_read(each, change) for each in self._far_from(writer)):
+            owner = self._readers.journal.owners.get(id(change.holder.value))
+            paths = (path for path, each in self._script.modules.items() if each is owner)
+            self._rehearse(writer, [join_path(path, change.key) for path in paths])
+
+    def _rehearse(self, writer: Line, names: list[str]) -> None:
+        self._script.lessons.rehearsed.update(line.path for line in writer.outward() if line.path)
+        self._script.lessons.cached.update(names)
+
+    def _far_from(self, writer: Line) -> list[Line]:
+        """The calls that a cut may part from it."""
+        block = [line for line in writer.outward() if not self._is_glue(line)][-1:]
+        others = (each for each in self._script.calls() if not any(line.holds(each) for line in block))
+        return [each for each in others if each.call.names and not each.holds(writer)] if block else []
+
+    def _is_glue(self, line: Line) -> bool:
+        return not line.path or any(each != line.path and is_under(each, line.path) for each in self._blocks)
+
+    @functools.cached_property
+    def _blocks(self) -> list[str]:
+        return list(find_blocks(self._skeleton, (), Counter()))

@@ -1,0 +1,109 @@
+"""A table that one call fills and calls on other stages read, as rotary embeddings have."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from stagecut.passes import Recompute, TensorParallel
+from tests.support.plain import WIDTH, Stack, rows
+from tests.support.research import Case, matches, net
+
+
+def table(length, device, stretch=1):
+    return (torch.arange(length, device=device)[:, None] * torch.ones(WIDTH, device=device) / stretch).cos()
+
+
+class InAttribute(nn.Module):
+    cached = None
+    length = 0
+
+    def forward(self, x):
+        if self.length != len(x):
+            self.length, self.cached = len(x), table(len(x), x.device)
+        return x * self.cached
+
+
+class InEmptyBuffer(InAttribute):
+    cached = property(lambda self: self._buffers["held"], lambda self, value: setattr(self, "held", value))
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("held", None, persistent=False)
+
+
+class InNewBuffer(nn.Module):
+    """Its values depend on the longest row so far, as with dynamic scaling."""
+
+    length = 0
+
+    def forward(self, x):
+        if self.length < len(x):
+            self.length = len(x)
+            self.register_buffer("cached", table(len(x), x.device, stretch=len(x)))
+        return x * self.cached[: len(x)]
+
+
+class InDict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cached = {}
+
+    def forward(self, x):
+        if len(x) not in self.cached:
+            self.cached[len(x)] = table(len(x), x.device)
+        return x * self.cached[len(x)]
+
+
+def in_blocks(rotary):
+    model = net(block=lambda self, x, result: self.rotary(result))
+    for block in model.blocks:
+        block.rotary = rotary
+    return model
+
+
+def between_blocks(rotary):
+    def run(self, x):
+        for block in self.blocks:
+            x = self.rotary(block(x))
+        return x
+
+    return net(run, rotary=rotary)
+
+
+def in_the_glue(rotary):
+    return net(lambda self, x: Stack.run(self, self.rotary.forward(x)), rotary=rotary)
+
+
+def trains(kind, place, passes=(), stages=2, **options):
+    """The third step has microbatches of two lengths."""
+
+    def case():
+        batches = [rows(count, step) for step, count in enumerate((4, 4, 7, 4))]
+        return Case(place(kind()), batch=batches.__getitem__, passes=list(passes), lowerings=7)
+
+    matches(case, stages, **options)
+
+
+QUICK = [(InAttribute, between_blocks), (InEmptyBuffer, in_the_glue), (InNewBuffer, in_blocks)]
+ALL = itertools.product(
+    [InAttribute, InEmptyBuffer, InNewBuffer, InDict], [in_blocks, between_blocks, in_the_glue]
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"), [pytest.param(*each, marks=() if each in QUICK else pytest.mark.slow) for each in ALL]
+)
+def test_every_rank_fills_it(ranks, kind, place):
+    ranks.run(2, trains, kind, place)
+
+
+def test_in_one_process():
+    trains(InEmptyBuffer, in_blocks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", [Recompute(), TensorParallel(2)])
+def test_with_other_passes(other):
+    trains(InNewBuffer, in_blocks, [other])
