@@ -18,6 +18,9 @@ def obstacle(ir: IR, node: fx.Node) -> str | None:
         return "it draws outside torch"  # The first draw of a `random.Random` would be repeated.
     if _keeps_what_changes(node):
         return "it computes with a tensor that is then written to"
+    if ir.has_reentrant_checkpoint and info(node).context.grad and _runs_without_gradients(call.body):
+        # Compiled, it would train the weights inside, and the plain model does not.
+        return "it may have a reentrant checkpoint whose inputs need no gradient"
     if len(specs(node)) < 2:
         return None
     if any(info(each).effects.hooks for item in node.users for each in item.users):
@@ -28,6 +31,13 @@ def obstacle(ir: IR, node: fx.Node) -> str | None:
     if idle_results(node, ir.with_loss, even_in_doubt=True) != idle_results(node, ir.with_loss):
         return "values decide whether a result gets a gradient"
     return None
+
+
+def _runs_without_gradients(body: fx.Graph) -> bool:
+    inner = (info(each) for each in body.nodes if each.op.startswith("call"))
+    return any(
+        not each.context.grad or (each.call and _runs_without_gradients(each.call.body)) for each in inner
+    )
 
 
 def _keeps_what_changes(node: fx.Node) -> bool:

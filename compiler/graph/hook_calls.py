@@ -8,7 +8,7 @@ from torch import nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.private.tensors import version_of
-from stagecut.compiler.structure import tensors_in
+from stagecut.compiler.structure import flatten, layout_key
 
 
 class HookCall:
@@ -17,10 +17,15 @@ class HookCall:
         self.__name__ = "hook"
 
     def __call__(self, *arguments: Any) -> None:
-        tensors = [] if torch.compiler.is_compiling() else tensors_in(arguments)
-        versions = list(map(version_of, tensors))
-        if self.hook(self.module, *arguments) is not None or versions != list(map(version_of, tensors)):
+        before = self._state(arguments)
+        if self.hook(self.module, *arguments) is not None or self._state(arguments) != before:
             raise StagecutError(
                 f"A hook on {self.path or 'the model'} has begun to change values, but it only observed when "
                 "the model was lowered. Have it return its result on every call, changed or not."
             )
+
+    def _state(self, arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        tensors, layout = flatten(arguments)
+        return [(id(each), version_of(each)) for each in tensors], layout_key(layout), self.module.training

@@ -107,12 +107,12 @@ def open_call(node: fx.Node) -> list[fx.Node]:
         inside.scopes, inside.piece, inside.pin = (*details.scopes, scope), details.piece, details.pin
         if details.context.recompute:
             inside.context = replace(inside.context, recompute=True)
-    if call.flat:
-        for item in list(node.users):
-            item.replace_all_uses_with(copies[results[item.args[1]]])  # type: ignore[index]
+    for item in list(node.users) if call.flat else [node]:
+        value = copies[results[item.args[1] if call.flat else 0]]  # type: ignore[index]
+        info(value).stays = info(value).stays or info(item).stays
+        item.replace_all_uses_with(value)
+        if call.flat:
             graph.erase_node(item)
-    else:
-        node.replace_all_uses_with(copies[results[0]])
     objects = [each for each in node.all_input_nodes if each.target is rebuild]
     graph.erase_node(node)
     for each in objects:
@@ -189,7 +189,7 @@ def _fold(scope: Scope, first: fx.Node, last: fx.Node) -> fx.Node:
             ]
     for output, value in zip(outputs, values, strict=True):
         if output in inside:
-            info(value).uneven = info(output).uneven
+            info(value).uneven, info(value).stays = info(output).uneven, info(output).stays
             output.replace_all_uses_with(value, lambda user: user not in inside)
     for node in reversed(members):
         graph.erase_node(node)

@@ -46,3 +46,16 @@ def with_switches(wanted: Switches, function: Callable[..., Any], /, *args: Any,
     finally:
         for write, old, _ in differing:
             write(old)
+
+
+def modes_restorer() -> Callable[[], None]:
+    """For a forward pass that may be broken off before it sets them back."""
+    writers = (*_SETTERS, torch.set_grad_enabled)
+    before = (*switches(), torch.is_grad_enabled())
+
+    def restore() -> None:
+        for write, old, now in zip(writers, before, (*switches(), torch.is_grad_enabled()), strict=True):
+            if old != now:
+                write(old)
+
+    return restore

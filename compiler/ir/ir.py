@@ -184,6 +184,11 @@ class IR:
             return details.call.opaque or self.inference.why_opaque(node)
         return details.call.opaque
 
+    @property
+    def has_reentrant_checkpoint(self) -> bool:
+        """Whether the model calls torch's `checkpoint` with `use_reentrant=True`."""
+        return self.lowered.script.reenters
+
     def names_in_reach(self, node: fx.Node) -> set[str]:
         """Those in the user's code that a call can run, also in branches that lowering did not take."""
         call = self.info(node).call

@@ -22,6 +22,7 @@ from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.ir.patterns import operation_name
 from stagecut.compiler.ir.promotion import obstructed
 from stagecut.compiler.lowering.lower import Lowered, Setting, lower
+from stagecut.compiler.lowering.script import Script
 from stagecut.compiler.model.mixed_products import PRODUCTS
 from stagecut.compiler.model.skeleton import Skeleton
 
@@ -70,7 +71,7 @@ def lower_with_precision(setting: Setting, example: Any) -> tuple[Lowered, Setti
         if kept - converted:
             barred |= obstructed(lowered.graph, kept - converted)
         if rounded:
-            wanted |= _in_every_block(lowered.script.exempt_weights, rounded)
+            wanted |= _in_every_block(_exempt(lowered.script, setting.skeleton), rounded)
             wanted |= rounded & _Roundings(setting.skeleton).search(lowered.graph)
         if known == (len(wanted), len(barred), len(_in_every_block(lessons.exact, rounded))):
             break
@@ -86,6 +87,12 @@ def lower_with_precision(setting: Setting, example: Any) -> tuple[Lowered, Setti
 
 def has_mixed_products(graph: fx.Graph) -> bool:
     return any(info(node).effects.mixes for node in graph.nodes)
+
+
+def _exempt(script: Script, skeleton: Skeleton) -> set[str]:
+    """An `autocast(enabled=False)` around most of the model is only a setting that is not in use."""
+    is_unused = 2 * skeleton.size_of(script.without_autocast) > skeleton.size_of(set(skeleton.parameters))
+    return {name for path, names in script.exempt_weights.items() if path or not is_unused for name in names}
 
 
 def _in_every_block(seen: set[str], names: set[str]) -> set[str]:

@@ -55,11 +55,10 @@ class Frame:
     autocast_depth: int = field(default_factory=_autocast_depth)
 
     @property
-    def is_exempt_from_autocast(self) -> bool:
-        """Whether its caller has switched autocast off. At the top, that is only a setting left unused."""
-        if not (self.parent and self.parent.origin.path) or self.context.autocast:
-            return False
-        return self.autocast_depth > self.parent.autocast_depth
+    def has_switched_autocast_off(self) -> bool:
+        """Whether its code is in an `autocast(enabled=False)` of its own at the moment."""
+        is_on = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        return _autocast_depth() > self.autocast_depth and not is_on
 
     def give_up(self, reason: str) -> None:
         self.opaque = self.opaque or reason

@@ -28,6 +28,8 @@ from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import acts, branches, returns_something
 from stagecut.compiler.structure import flatten, layout_key
 
+_EDIT_A_MODULE = frozenset({"train", "eval", "vars", "__dict__", "setattr"})
+
 
 class HooksMisjudged(Exception):
     """A hook did more than observe, so this recording is wrong."""
@@ -101,6 +103,8 @@ class HookRecorder:
             line.guessed = frame.guesses > 0
             is_edited = layout_key(flatten((arguments, {}))[1]) != layout_key(layout)
             does_more = failed or result is not None or is_edited or _touches_the_model(frame)
+            # It may only seem idle, as `kwargs.update(extra)` does while that is empty.
+            does_more = does_more or (not line.guessed and _may_edit(line))
             # The model's own hooks fire on every rank if they are traced.
             if does_more or holds_traced_objects(layout) or not (call.path or line.guessed):
                 self._lessons.traced_hooks.add(_kind(call))
@@ -174,6 +178,12 @@ def hooks_on(weight: torch.Tensor) -> list[Any]:
 
 def _lasting(line: Line) -> list[Change]:
     return [each for each in line.call.changes if not isinstance(each.holder, Cache)]
+
+
+def _may_edit(hook: Line) -> bool:
+    if returns_something(_kind(hook.target)[0]):
+        return True
+    return any(map(acts, hook.call.functions)) or not _EDIT_A_MODULE.isdisjoint(hook.call.names)
 
 
 def _touches_the_model(frame: Frame) -> bool:

@@ -17,6 +17,7 @@ from torch import fx, nn
 
 from stagecut.compiler.errors import LoweringError, StagecutError, Unsupported
 from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, specs
+from stagecut.compiler.graph.switches import modes_restorer
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.hardware.presets import MACHINES
 from stagecut.compiler.lowering.calls import CallRecorder, returns_values
@@ -157,7 +158,7 @@ class Session:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        trace, watcher = self.trace, self.watcher
+        trace, watcher, restore_modes = self.trace, self.watcher, modes_restorer()
         with (
             forked_torch_rng(self.setting.device),
             collector_paused(),
@@ -171,6 +172,10 @@ class Session:
         ):
             try:
                 yield
+            except BaseException:
+                with no_torch_function():
+                    restore_modes()
+                raise
             finally:
                 if trace.refusal:
                     raise trace.refusal

@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -73,6 +74,14 @@ _AMBIENT: dict[str, Callable[[], Any]] = {
     "is_inference": torch.is_inference_mode_enabled,
     "exc_info": lambda: sys.exc_info()[0],
     "Decimal": lambda: (decimal.getcontext().prec, decimal.getcontext().rounding),
+    "is_anomaly_enabled": torch.is_anomaly_enabled,
+    # No thread's setting says which locks it holds.
+    "locked": object,
+}
+#: The same for where its messages go. Those are no reason to keep its caller whole.
+_FOR_MESSAGES: dict[str, Callable[[], Any]] = {
+    "print": lambda: (sys.stdout, sys.stderr),
+    "warn": lambda: id(warnings.filters),
 }
 
 
@@ -100,7 +109,7 @@ class ModuleRecorder:
         self._likeness = Likeness(self.fake_model)
         self._recordings: dict[Hashable, Recording] = {}
         self._called: list[str] = []
-        self._ambient = {name: read() for name, read in _AMBIENT.items()}
+        self._ambient: dict[str, tuple[Callable[[], Any], Any]] = {}
         self._untagged = self.fake_model.fake((), torch.float32)
         self.assignments = BufferAssignments(self.trace)
         #: The kind of each confirmed MoE layer, by the class of its caller.
@@ -123,6 +132,8 @@ class ModuleRecorder:
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         trace, scribe, module = self.trace, self.trace.scribe, self.fake_model.modules[path]
         with trace.paused():
+            if scribe.current is None:
+                self._ambient = {name: (read, read()) for name, read in (_AMBIENT | _FOR_MESSAGES).items()}
             args = tuple(map(trace.fake_if_carried, args))
             kwargs = {name: trace.fake_if_carried(each) for name, each in kwargs.items()}
             inputs, layout = flatten((args, kwargs))
@@ -131,6 +142,12 @@ class ModuleRecorder:
             for tensor in inputs if not trace.running_for_real else ():
                 trace.note_unseen_writes(tensor)
             note_handles(trace, leaves(layout))
+            if (
+                self.fake_model.in_bf16
+                and not trace.frame.origin.path
+                and trace.frame.has_switched_autocast_off
+            ):
+                scribe.script.without_autocast.update(self.fake_model.skeleton.parameters_under(path))
             number = len(self._called)
             self._called.append(path)
             # A module that someone else has just set an attribute on would run differently by itself.
@@ -140,7 +157,9 @@ class ModuleRecorder:
             scribe.enter(line, module)
             key = None if steered or line.varies else self._key(path, inputs, layout)
             values = tuple(map(trace.expression, inputs))
-            if recording := self._recordings.get(key) or self._recordings.get((key, values)):
+            surroundings = self._surroundings() if line.parent else set()
+            recording = self._recordings.get(key) or self._recordings.get((key, values))
+            if recording and surroundings.isdisjoint(recording.line.call.all_names):
                 for guard in recording.guards:
                     trace.add_guard(guard)
                 line.call.original, line.call.names = recording.line, recording.line.call.all_names
@@ -178,6 +197,8 @@ class ModuleRecorder:
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             steered |= self._note_edits(line, frame, (args, kwargs), layout, objects)
             del objects
+            if (surroundings - _FOR_MESSAGES.keys() if frame.opaque else surroundings) & line.call.all_names:
+                steered, frame.reusable = True, False
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
             if line.call.leaks or self._changed_below(path):
                 frame.reusable = False
@@ -203,6 +224,10 @@ class ModuleRecorder:
             if key is not None and frame.reusable and (made := self._recording(ending, line, values)):
                 self._recordings[(key, values) if made.guards else key] = made
             return self._finish(number, layout, ending, line, steered)
+
+    def _surroundings(self) -> set[str]:
+        """The names in code that would get another answer here than the model's `forward` began with."""
+        return {name for name, (read, first) in self._ambient.items() if read() != first}
 
     def _note_edits(
         self, line: Line, frame: Frame, arguments: Any, layout: Any, objects: list[tuple[Any, list[Any]]]
@@ -298,10 +323,9 @@ class ModuleRecorder:
         for old, cast in zip(given, (*args, *kwargs.values()), strict=True):
             if cast is not old:
                 self._note_lost_write(frame, old, cast)
-                if frame.is_exempt_from_autocast:
-                    trace.scribe.script.exempt_weights.update(
-                        self.fake_model.skeleton.parameters_under(frame.origin.path)
-                    )
+                if frame.parent and frame.parent.has_switched_autocast_off:
+                    exempt = trace.scribe.script.exempt_weights.setdefault(frame.parent.origin.path, set())
+                    exempt.update(self.fake_model.skeleton.parameters_under(frame.origin.path))
         return result
 
     def _note_lost_write(self, frame: Frame, argument: torch.Tensor, cast: torch.Tensor) -> None:
@@ -408,7 +432,6 @@ class ModuleRecorder:
         if "is_contiguous" in names and "contiguous" not in names:
             line.call.minds.add(GAPS)
         keep_what_it_minds(self.trace, line, ending.frame.inputs)
-        needs_graph |= any(name in names and read() != self._ambient[name] for name, read in _AMBIENT.items())
         writes_array = any(isinstance(each.holder, Array) for each in line.call.changes)
         if writes_array or (ending.frame.guesses and "from_numpy" in line.call.names):
             # Autograd may have saved that memory, and no version would show the next write.

@@ -152,6 +152,8 @@ class OperationRecorder(TorchFunctionMode):
         self._state.before(line, name, inputs)
         if func is setattr:
             trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
+            if args[1] == "data":
+                self._state.note_new_data(line, inputs[0])
             return setattr(*args) if trace.running_for_real else None
         self._mind_autograd(line, func, name)
         if func is torch.autograd.grad and not trace.running_for_real:

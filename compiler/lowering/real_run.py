@@ -50,10 +50,16 @@ def writes_undone() -> Iterator[None]:
 def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Learns the shapes of its results. Calls inside are still recorded, for what leaves by the side."""
 
+    stands_for: list[tuple[torch.Tensor, torch.Tensor]] = []
+
     def made_up(fake: torch.Tensor) -> torch.Tensor:
         if not isinstance(fake, FakeTensor):
             return fake
         real = values_for(fake, fake.device)
+        if fake.requires_grad and not real.requires_grad:
+            with torch.enable_grad():
+                real = real.requires_grad_().clone()  # A leaf would refuse writes.
+        stands_for.append((real, fake))
         trace.attributes.stands_for(real, fake)
         trace.set_expression(real, trace.expression(fake))  # So that its targets can be counted.
         return real
@@ -74,8 +80,8 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
             for holder in holders:
                 for name, value in list(holder.items()):
                     if isinstance(value, FakeTensor):
-                        swapped.append((holder, name, value))
-                        dict.__setitem__(holder, name, made_up(value))
+                        swapped.append((holder, name, value, real := made_up(value)))
+                        dict.__setitem__(holder, name, real)
         args, kwargs = map_tensors(made_up, (args, kwargs))
         trains = any(value.requires_grad for value in [*trace.frame.inputs, *(each[2] for each in swapped)])
     trace.running_for_real, writes = True, _WritesUndone()
@@ -93,7 +99,8 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         trace.running_for_real = False
         with trace.paused(), real_tensors():
             writes.undo()
-        for holder, name, value in swapped:
+        replaced = [fake for holder, name, fake, real in swapped if holder.get(name) is not real]
+        for holder, name, value, _ in swapped:
             dict.__setitem__(holder, name, value)
 
     def faked(real: torch.Tensor) -> torch.Tensor:
@@ -102,4 +109,9 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
         return fake
 
     with trace.paused():
+        written = trace.frame.written
+        written |= {~storage_id(fake) for real, fake in stands_for if ~storage_id(real) in written}
+        changed = [fake for real, fake in stands_for if storage_id(real) in written]
+        for fake in changed + [each for each in replaced if id(each) in trace.fake_model.names]:
+            trace.note_write(fake, trace.frame.origin.source)
         return map_tensors(faked, result)

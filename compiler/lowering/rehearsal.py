@@ -19,6 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stagecut.compiler.graph.primitives import add_hook, carry_of
+from stagecut.compiler.graph.switches import modes_restorer
 from stagecut.compiler.lowering.arguments import (
     UNSCRIPTED,
     as_recorded,
@@ -92,7 +93,7 @@ class Rehearsal(TorchFunctionMode):
         self._applying: list[tuple[FrameType, Line]] = []
 
     def run(self, objective: Objective, microbatch: Any) -> Outcome:
-        outcome = self._outcome
+        outcome, restore_modes = self._outcome, modes_restorer()
         with collector_paused(), unobserved(), contextlib.closing(self._output):
             try:
                 self._perform(objective, microbatch)
@@ -104,6 +105,7 @@ class Rehearsal(TorchFunctionMode):
                 self._settle(flatten(microbatch)[0])
         if outcome.problem or outcome.caches:
             self._journal.undo()
+            restore_modes()
         return outcome
 
     def _perform(self, objective: Objective, microbatch: Any) -> None:

@@ -144,7 +144,9 @@ class Scribe:
             for each in asked_for_class(code)
         ):
             cause = f"it asks for a tensor's exact class ({code.co_filename}:{code.co_firstlineno})"
-            self._trace.frame.give_up(Reason.of(cause, "Ask with isinstance(x, torch.Tensor)."))
+            self._trace.frame.give_up(
+                Reason.of(cause, "Ask with isinstance(x, torch.Tensor), or for x.dtype.")
+            )
             self._trace.frame.guesses += 1
 
     def returning(self, frame: types.FrameType, result: Any) -> None:

@@ -295,8 +295,10 @@ class Script:
     addressed_weights: dict[str, str] = field(default_factory=dict)
     #: For each lasting tensor other than a weight, all that shared its memory.
     aliases: dict[str, list[str]] = field(default_factory=dict)
-    #: Those of the layers that round an input to bf16, though they are called with autocast off.
-    exempt_weights: set[str] = field(default_factory=set)
+    #: Those of the layers that round an input to bf16 though autocast is off, by the path of their caller.
+    exempt_weights: dict[str, set[str]] = field(default_factory=dict)
+    #: Those of all that the model's own `forward` calls with autocast off.
+    without_autocast: set[str] = field(default_factory=set)
     #: The names of the model's parameters.
     weights: frozenset[str] = frozenset()
     #: The other lasting tensors that get a gradient, with a line that uses each.

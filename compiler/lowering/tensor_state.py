@@ -1,13 +1,15 @@
 """Reads and writes of tensors that the nodes of a graph do not show."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import fx
 from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import Reason
-from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info
+from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info, specs
 from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.frames import Tracked
 from stagecut.compiler.lowering.reach import Reach
@@ -123,6 +125,14 @@ class TensorState:
         for each in tensors_in(result) if trained and all(trained) else ():
             self._trace.tracked(each).may_not_train = True
 
+    def note_new_data(self, line: Line, tensor: torch.Tensor) -> None:
+        """`tensor.data = ...`. A call that has saved the tensor finds the new values in its backward pass."""
+        trace = self._trace
+        trace.note_write(tensor, line.site[1])
+        nodes = (node for frame, node in trace.tracked(tensor).nodes.items() if frame is not trace.frame)
+        if any(map(_may_be_saved, nodes)):
+            _keep_from_cuts([trace.tracked(tensor)], CHANGES_UNCOUNTED)
+
     def note_deep_copy(self, tensor: torch.Tensor, memo: dict[int, Any]) -> None:
         """A graph copies each tensor by itself, where `deepcopy` keeps views together."""
         copied = (each for each in memo.get(id(memo), ()) if isinstance(each, torch.Tensor))
@@ -184,6 +194,18 @@ class TensorState:
         for key in storages:
             if (name := trace.state_storages.get(key)) in trace.fake_model.skeleton.parameters:
                 trace.scribe.script.written_weights.setdefault(str(name), line.site[1])
+
+
+def _may_be_saved(node: fx.Node) -> bool:
+    """Also by the call that returned it, whose recording may be an alike one's."""
+    if any(spec.requires_grad for user in node.users if user.op != "output" for spec in specs(user)):
+        return True
+    parts: Any = node.args if node.target is operator.getitem else (node, 0)
+    call, place = info(parts[0]).call, parts[1]
+    if call is None or (parts[0] is not node and not call.flat):
+        return False
+    results: Any = call.body.output_node().args[0]
+    return place >= len(results) or _may_be_saved(results[place])
 
 
 def note_held_weight(trace: Trace, tensor: torch.Tensor, what: str) -> None:

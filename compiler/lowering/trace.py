@@ -260,6 +260,22 @@ class Trace:
         """A write through `.data` leaves the version as it is."""
         return version_of(tensor), self.writes[storage_id(tensor)]
 
+    def note_write(self, tensor: torch.Tensor, source: str) -> None:
+        """One that the call in progress makes, though no kernel has written to this fake."""
+        key, script = storage_id(tensor), self.scribe.script
+        self.frame.written.add(key)
+        self.writes[key] += 1
+        if name := self.state_storages.get(key):
+            self.written_state.add(key)
+            self.written_names.append(name)
+            if name in script.weights:
+                script.written_weights.setdefault(name, source)
+            return
+        for role in filter(None, (each.role for each in self.views_of(tensor))):
+            if role.pure:
+                role.pure = False
+                script.filled.add(role)
+
     def note_unseen_writes(self, tensor: torch.Tensor) -> None:
         """Before a use. Only this thread's calls are recorded."""
         if stale := self.tracked(tensor).stale:

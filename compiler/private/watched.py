@@ -59,7 +59,7 @@ def converted_module(frame: FrameType) -> nn.Module:
 
 
 CACHES_WEIGHTS = "caches parametrized weights"
-_MAKES_ERRORS = "turns warnings into errors"
+_MAKES_ERRORS, _READS_MESSAGES = "turns warnings into errors", "reads back what its calls print or warn of"
 #: What changes how the calls inside it behave, by module and function. A graph cannot hold these.
 SCOPES = {
     ("torch.autograd.graph", "saved_tensors_hooks.__enter__"): "sets hooks on saved tensors",
@@ -77,6 +77,9 @@ SCOPES = {
     ("warnings", "simplefilter"): _MAKES_ERRORS,
     ("warnings", "filterwarnings"): _MAKES_ERRORS,
     ("numpy._core._ufunc_config", "errstate.__init__"): _MAKES_ERRORS,
+    ("warnings", "catch_warnings.__enter__"): _READS_MESSAGES,
+    ("_py_warnings", "catch_warnings.__enter__"): _READS_MESSAGES,
+    ("contextlib", "_RedirectStream.__enter__"): _READS_MESSAGES,
     ("os", "_Environ.__setitem__"): "sets an environment variable",
 }
 _SCOPE_NAMES = frozenset(name for _, name in SCOPES)
@@ -88,4 +91,7 @@ def scope_entered(frame: FrameType) -> str | None:
     if what is _MAKES_ERRORS:
         actions = {each for each in frame.f_locals.values() if isinstance(each, str)}
         return what if actions & {"error", "raise"} else None
+    if what is _READS_MESSAGES:
+        reads_text = frame.f_back is not None and "getvalue" in frame.f_back.f_code.co_names
+        return what if getattr(frame.f_locals["self"], "_record", reads_text) else None
     return what

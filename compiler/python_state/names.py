@@ -29,6 +29,7 @@ _OLD_NAMES = {"STORE_SLICE": "STORE_SUBSCR", "BINARY_SLICE": "BINARY_SUBSCR", "L
 _ACTS = frozenset({"register_hook", "retain_grad", "random"})
 _LEGACY_CLASS = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
+_PARTS = ("split", "rsplit", "partition", "rpartition")
 _FILLS = ("append", "extend", "add", "update", "__setitem__")
 
 
@@ -178,6 +179,16 @@ def keys_used(code: CodeType, names: Collection[str]) -> set[tuple[str, ...]]:
     return found - {()}
 
 
+def may_merge_keys(code: CodeType) -> bool:
+    """Whether it may turn two names or numbers into one, as `index % 2` and `name.split(".")[0]` do."""
+    return any(
+        each.argrepr in ("%", "//")
+        or each.opname == "BUILD_SLICE"
+        or (_is_method(each) and each.argval in _PARTS)
+        for each in _steps(code)
+    )
+
+
 def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False) -> bool:
     """Whether their values may reach anything but themselves, as in a tally. By default a message is none."""
     steps = _steps(code)
@@ -185,7 +196,9 @@ def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False
         if not (_is_load(step) and step.argval in names):
             continue
         end = next((each for each in steps[place:] if _ends_statement(each) or _computes(each, steps)), step)
-        decided = [end]
+        # An assignment may have more targets, as in `table[key] = value = ...`.
+        later = (each for each in steps[place:] if each.opname.startswith("STORE"))
+        decided = [end, *(each for each in later if _start(end) < _start(each) < _start(step))]
         if "JUMP" in end.opname:
             decided = [each for each in steps if end.offset < each.offset < end.argval]
             if not any(each.opname == "POP_TOP" for each in decided):

@@ -130,7 +130,9 @@ class HeldOutput:
         if isinstance(file, AppendedFile):
             file.write(text.getvalue())
         else:
-            self.held.append(functools.partial(real, text.getvalue(), end="", file=file, flush=flush))
+            file = file or sys.stdout  # It may be redirected for a while.
+            printing = functools.partial(real, text.getvalue(), end="", file=file, flush=flush)
+            self.held.append(lambda: getattr(file, "closed", False) or printing())
 
     def _open(self, real: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         opening = functools.partial(real, file, mode, *args, **kwargs)

@@ -36,6 +36,7 @@ from stagecut.runtime.programs.library_settings import LibrarySettings
 from stagecut.runtime.programs.parties import Parties
 from stagecut.runtime.programs.recounts import TargetSettings, leaf_that_hides
 from stagecut.runtime.programs.state_uses import StateUses
+from stagecut.runtime.programs.trained_tensors import TrainedTensors
 
 #: A loss function that runs itself, and has taken another way so often, is no longer rehearsed.
 _RESTLESS = 3
@@ -80,6 +81,7 @@ class Check:
         self._fallback: tuple[Journal, Any] | None = None
         self.direct(follow_leaks=False)
         self._settings: list[Any] = [BlockSettings(self.script), LibrarySettings(self.script, self._skeleton)]
+        self._settings += [] if is_alone else [TrainedTensors(self.script)]
         targets = ir.lowered.targets if self._objective.targets is None else None
         #: The leaf that makes the counted labels, if no rehearsal sees that.
         self.hides_targets = targets and leaf_that_hides(targets, self.script)

@@ -9,6 +9,7 @@ import torch
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.python_state.contents import as_table
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import may_merge_keys, returns_something
 from stagecut.runtime.programs.party import Party
 
 #: Any gradient may have the same.
@@ -31,6 +32,11 @@ def fills_own_entries(change: Change, writers: Mapping[Party, Reach], readers: s
     if any(each.has_several_keys(change.names) for each in hooks):
         return False
     at_hand = [each.keys_for(change.names) for each in hooks]
+    computing = [
+        code for each, keys in zip(hooks, at_hand, strict=True) if not keys for code in each.functions
+    ]
+    if uncached and any(returns_something(code) and may_merge_keys(code) for code in computing):
+        return False
     return not any(isinstance(key, _OF_TENSORS) or _is_shared(key, at_hand) for key in uncached)
 
 

@@ -42,13 +42,16 @@ class StateUses:
         self.written |= self.residents.keys()
         # Guards and rehearsals read before the step.
         self.read = _tensors_in(script.lines, script) | self.places.keys()
-        lasting = (role.outside for line in script.lines for role in line.inputs if not role.given)
-        #: The tensors outside the model that it writes to, in an order that all ranks have.
-        self.written_outside = [
-            each for each in lasting if each is not None and outside_name(each) in self.written
+        lasting = (role for line in script.lines for role in line.inputs if role.outside is not None)
+        self._written_outside = [
+            role for role in lasting if not role.carry and outside_name(role.outside) in self.written
         ]
         self._aliases = script.aliases
         self._finder = functools.cache(script.finder)
+
+    def written_outside(self, given: Mapping[Any, Any]) -> list[torch.Tensor]:
+        """The tensors outside the model that one microbatch writes to, in an order that all ranks have."""
+        return [given.get(role.given, role.outside) for role in self._written_outside]
 
     def new_alias(self, state: Mapping[str, torch.Tensor]) -> str | None:
         """Says which of these buffers have come to share the memory of one that the graph writes to."""

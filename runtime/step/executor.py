@@ -172,9 +172,10 @@ class Execution:
             for root, gradient in zip(sent, gradients, strict=True):
                 seeds += zip(each_rank(root), each_rank(gradient), strict=True)
         seeds = [(root, gradient) for root, gradient in seeds if root.requires_grad and gradient is not None]
-        if run.variant.check.script.in_backward:
-            # torch tells a hook on several tensors that a lone root will get no gradient.
-            seeds = [(root.view_as(root), gradient) for root, gradient in seeds]
+        # torch tells a hook on several tensors that a lone root will get no gradient. And a view that was
+        # made under `no_grad` requires a gradient, but cannot be a root.
+        has_hooks = bool(run.variant.check.script.in_backward)
+        seeds = [(root.view_as(root) if has_hooks or root.is_leaf else root, each) for root, each in seeds]
         self._begin(action)
         split = action.kind is Kind.INPUT_GRAD
         with contextlib.ExitStack() as stack:
@@ -243,7 +244,9 @@ def _as_compiled(value: torch.Tensor, node: fx.Node) -> torch.Tensor:
     """The receiver made room for the compiled shape, and sends back only the gradients it expects to."""
     spec = spec_of(node)
     for each in each_rank(value):
-        if each.shape == spec.shape and each.dtype == spec.dtype and each.requires_grad <= spec.requires_grad:
+        # Nothing comes before a tensor of the batch, even if the model has asked for its gradient.
+        trains = each.requires_grad and not (node.op == "placeholder" and each.is_leaf)
+        if each.shape == spec.shape and each.dtype == spec.dtype and trains <= spec.requires_grad:
             continue
         fix = "cut elsewhere, or make the module around it a leaf"
         if info(node).varies:

@@ -112,7 +112,9 @@ class StepPlanner:
             return None
         foreseen = {name for run in runs for name in run.variant.state_here}
         by_value = {name for run in runs for name in run.variant.check.parties.written_unseen}
-        outside = [each for run in runs for each in run.variant.check.uses.written_outside]
+        outside = [
+            each for run in runs for each in run.variant.check.uses.written_outside(run.variant.values)
+        ]
         return WrittenTensors(
             self._compilation.skeleton.modules, self._mesh, self._lasting, foreseen, by_value, outside
         )

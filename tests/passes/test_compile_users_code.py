@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from stagecut.passes import CompileBlocks, Recompute
 from tests.support.plain import WIDTH, Block, Stack
@@ -155,6 +156,16 @@ def region_without_autocast():
     return Case(Net(block=Exact))
 
 
+def reentrant_checkpoint_on_frozen_inputs():
+    class Checkpointed(Block):
+        def forward(self, x):
+            return x + checkpoint(self.linear, x, use_reentrant=True)
+
+    model = Stack(block=Checkpointed)
+    model.embed.requires_grad_(False)
+    return Case(model)
+
+
 @pytest.mark.parametrize(
     ("build", "compiles"),
     [
@@ -163,6 +174,7 @@ def region_without_autocast():
         (hook_on_a_result_that_leads_to_another, CompileBlocks(backend="aot_eager")),
         (result_that_is_another_with_its_gradient_reversed, CompileBlocks(backend="aot_eager")),
         (result_that_only_an_untaken_branch_uses, CompileBlocks(backend="aot_eager")),
+        (reentrant_checkpoint_on_frozen_inputs, CompileBlocks(backend="aot_eager")),
         (branch_on_values, CompileBlocks(backend="eager")),
         (generator_of_its_own, CompileBlocks(backend="eager")),
         (region_without_autocast, CompileBlocks(backend="aot_eager")),

@@ -111,10 +111,10 @@ def test_a_late_hook_that_needs_the_modules_own_forward_is_refused():
     trial.step(rows())
 
 
-def test_a_hook_that_begins_to_change_values_is_refused():
+def test_a_hook_that_reads_values_and_begins_to_change_them_is_refused():
     results = [None]
     trial = Trial(Stack(2), rewriting_passes(), rows(2))
-    trial.model.blocks[1].register_forward_hook(lambda *_: results[0])
+    trial.model.blocks[1].register_forward_hook(lambda *given: (given[-1].sum().item(), results[0])[1])
     trial.step(rows())
     results[0] = rows(2)[0]
     with pytest.raises(sc.StagecutError, match=r"hook on blocks\.1 has begun to change values"):

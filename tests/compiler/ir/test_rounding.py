@@ -224,6 +224,16 @@ def test_a_layer_that_gets_fp32_with_autocast_off_stays_in_it():
     assert "4 weight(s) stay in fp32, as the model needs: blocks.0.router" in str(in_bf16(model).plan)
 
 
+def test_so_does_one_that_the_models_own_forward_calls():
+    def run(self, x):
+        with torch.autocast("cpu", enabled=False):
+            gates = self.router(F.layer_norm(x.float(), (WIDTH,)) + 300).sigmoid()
+        return Stack.run(self, x) * gates.to(x.dtype)
+
+    model = net(run, router=nn.Linear(WIDTH, WIDTH, bias=False))
+    assert "1 weight(s) stay in fp32, as the model needs: router" in str(in_bf16(model).plan)
+
+
 def test_autocast_off_around_the_whole_model_leaves_it_in_bf16():
     def forward(self, x, y):
         with torch.autocast("cpu", enabled=False):
