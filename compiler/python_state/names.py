@@ -39,7 +39,7 @@ def names_used(code: CodeType) -> frozenset[str]:
     strings = [each for each in constants if type(each) is str]
     paths = strings + [field for each in strings for field in _FORMAT_FIELD.findall(each)]
     texts = [each for path in paths for each in path.split(".") if each.isidentifier()]
-    stores = [each for each in _steps(code) if each.opname in _STORES]
+    stores = [each for each in steps_of(code) if each.opname in _STORES]
     assigned = [ASSIGNS + (each.argval if isinstance(each.argval, str) else "") for each in stores]
     assigned += [ASSIGNS for name in code.co_names if name in _ADDS_ITEMS]
     return frozenset((*code.co_names, *code.co_freevars, *texts, *assigned, code.co_name))
@@ -48,7 +48,7 @@ def names_used(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def names_changed(code: CodeType) -> frozenset[str]:
     """Those that it assigns or writes into, as in `a.b = 1`, `b[0] = 1`, `b.pop()` and `b.mul_(2)`."""
-    steps, found = _steps(code), {name[1:] for name in names_used(code) if name.startswith(ASSIGNS)}
+    steps, found = steps_of(code), {name[1:] for name in names_used(code) if name.startswith(ASSIGNS)}
     last: dict[tuple[int, int], str] = {}
     for step in steps:
         is_change = _is_method(step) and (step.argval in _CHANGES or step.argval.endswith("_"))
@@ -67,13 +67,13 @@ def fills_an_argument(code: CodeType) -> bool:
         and before.argval in arguments
         and _is_method(step)
         and step.argval in _ADDS_ITEMS
-        for before, step in itertools.pairwise(_steps(code))
+        for before, step in itertools.pairwise(steps_of(code))
     )
 
 
 def counts_items(code: CodeType, names: Collection[str]) -> bool:
     """Whether it takes the `len` of something with one of these names."""
-    steps = _steps(code)
+    steps = steps_of(code)
     starts = {
         _start(after) for step, after in itertools.pairwise(steps) if _is_load(step) and step.argval == "len"
     }
@@ -82,7 +82,7 @@ def counts_items(code: CodeType, names: Collection[str]) -> bool:
 
 def calls_method(code: CodeType, names: Collection[str], method: str) -> bool:
     """Of an object with one of these names."""
-    pairs = itertools.pairwise(_steps(code))
+    pairs = itertools.pairwise(steps_of(code))
     return any(_is_load(one) and one.argval in names and other.argval == method for one, other in pairs)
 
 
@@ -90,19 +90,19 @@ def returns_something(code: CodeType) -> bool:
     """Other than None."""
     results = (
         step if step.opname == "RETURN_CONST" else before
-        for before, step in itertools.pairwise(_steps(code))
+        for before, step in itertools.pairwise(steps_of(code))
         if step.opname in ("RETURN_VALUE", "RETURN_CONST")
     )
     return not all("CONST" in each.opname and each.argval is None for each in results)
 
 
 def branches(code: CodeType) -> bool:
-    return any("JUMP" in each.opname for each in _steps(code))
+    return any("JUMP" in each.opname for each in steps_of(code))
 
 
 def acts(code: CodeType) -> bool:
     """Whether it may write to a tensor or to an argument, set a hook or draw."""
-    steps, arguments = _steps(code), code.co_varnames[: code.co_argcount]
+    steps, arguments = steps_of(code), code.co_varnames[: code.co_argcount]
     # A variable that begins as a constant or a new container has nothing of the caller's.
     own = {"self"} | {
         store.argval
@@ -111,7 +111,7 @@ def acts(code: CodeType) -> bool:
         if store.argval not in arguments
     }
     for step in steps:
-        is_given = (subject := _variable_at(step, steps)) is not None and subject not in own
+        is_given = (subject := variable_at(step, steps)) is not None and subject not in own
         is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         if is_given and (is_in_place or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")):
             return True
@@ -122,19 +122,20 @@ def acts(code: CodeType) -> bool:
     return ASSIGNS + "data" in names_used(code) or not _ACTS.isdisjoint(code.co_names)
 
 
-def _variable_at(step: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
+def variable_at(step: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
     """The local variable that its expression begins with, if any."""
-    line = [each for each in steps if _start(each)[0] == _start(step)[0] and each.opname.startswith("LOAD")]
+    loads = (each for each in steps if each.opname.startswith("LOAD") and each.offset <= step.offset)
+    line = [each for each in loads if _start(each)[0] == _start(step)[0]]
     if first := next((each for each in line if _start(each) == _start(step)), None):
-        return next(iter(_variables(first)), None) if "FAST" in first.opname else None
+        return next(iter(variables_in(first)), None) if "FAST" in first.opname else None
     # From Python 3.13 on two loads may be fused, and the second has no position.
-    return next((each.argval[1] for each in line if len(_variables(each)) == 2), None)
+    return next((each.argval[1] for each in line if len(variables_in(each)) == 2), None)
 
 
 def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
     """Whether it never looks into the containers of these names, as in `log[key].append(value)`."""
     methods = (*_FILLS, *["clear"] * may_clear)
-    steps = _steps(code)
+    steps = steps_of(code)
     for place, step in enumerate(steps):
         if _is_load(step) and step.argval in names:
             # The rest of the expression that it begins.
@@ -151,7 +152,7 @@ def only_fills(code: CodeType, names: Collection[str], may_clear: bool) -> bool:
 
 def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
     """Whether it uses the dicts of these names only by a key that it has, as in `table[name]`."""
-    steps = _steps(code)
+    steps = steps_of(code)
     for place, step in enumerate(steps):
         if _is_load(step) and step.argval in names:
             after = steps[place + 1]
@@ -169,7 +170,7 @@ def only_looks_up(code: CodeType, names: Collection[str]) -> bool:
 
 def keys_used(code: CodeType, names: Collection[str]) -> set[tuple[str, ...]]:
     """How its keys for the dicts of these names begin, as `("self", "name")` in `table.get(self.name)`."""
-    steps, found = _steps(code), set()
+    steps, found = steps_of(code), set()
     for place, (step, after) in enumerate(itertools.pairwise(steps)):
         if _is_load(step) and step.argval in names and after.opname != "CONTAINS_OP":
             first = steps[place + 1 + _is_method(after)]
@@ -185,13 +186,13 @@ def may_merge_keys(code: CodeType) -> bool:
         each.argrepr in ("%", "//")
         or each.opname == "BUILD_SLICE"
         or (_is_method(each) and each.argval in _PARTS)
-        for each in _steps(code)
+        for each in steps_of(code)
     )
 
 
 def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False) -> bool:
     """Whether their values may reach anything but themselves, as in a tally. By default a message is none."""
-    steps = _steps(code)
+    steps = steps_of(code)
     for place, step in enumerate(steps):
         if not (_is_load(step) and step.argval in names):
             continue
@@ -215,7 +216,7 @@ def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False
 
 def _hands_on(end: dis.Instruction, code: CodeType, load: dis.Instruction, names: Collection[str]) -> bool:
     """Whether it ends a statement that changes something other than what was loaded, and is no message."""
-    steps = _steps(code)
+    steps = steps_of(code)
     has_same_name = (end.opname, load.opname, end.argval) == ("STORE_ATTR", "LOAD_ATTR", load.argval)
     if has_same_name and _owner(end, steps) != _owner(load, steps):
         return True
@@ -236,7 +237,7 @@ def _hands_on(end: dis.Instruction, code: CodeType, load: dis.Instruction, names
 
 def owners_of(code: CodeType, names: Collection[str]) -> set[tuple[str, ...]]:
     """The ways by which it gets at attributes of these names, as `("self",)` and `("self", "previous")`."""
-    steps = _steps(code)
+    steps = steps_of(code)
     uses = (each for each in steps if each.opname.endswith("_ATTR") and each.argval in names)
     return {tuple(_owner(each, steps)) for each in uses}
 
@@ -269,10 +270,10 @@ def _computes(step: dis.Instruction, steps: list[dis.Instruction]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def compared_by_identity(code: CodeType) -> tuple[tuple[str, ...], ...]:
     """The variables in each `a is b` and `f(a) is b`."""
-    steps, found = _steps(code), []
+    steps, found = steps_of(code), []
     for place, step in enumerate(steps):
         if step.opname == "IS_OP":
-            left, right = (_variables(each) for each in steps[place - 2 : place])
+            left, right = (variables_in(each) for each in steps[place - 2 : place])
             if len(right) == 2 or (right and (left or steps[place - 2].opname.startswith("CALL"))):
                 found.append((*left[-1:], *right)[-2:])
     return tuple(found)
@@ -280,7 +281,7 @@ def compared_by_identity(code: CodeType) -> tuple[tuple[str, ...], ...]:
 
 def asks_identity(code: CodeType) -> bool:
     """With `id`, or with `is` against anything but a constant."""
-    pairs = itertools.pairwise(_steps(code))
+    pairs = itertools.pairwise(steps_of(code))
     return "id" in code.co_names or any(
         step.opname == "IS_OP" and "CONST" not in right.opname for right, step in pairs
     )
@@ -289,9 +290,9 @@ def asks_identity(code: CodeType) -> bool:
 @functools.lru_cache(maxsize=4096)
 def may_compare_results(code: CodeType) -> bool:
     """Whether it may tell a tensor from a view of it, other than by comparing two variables with `is`."""
-    for left, right, step in zip(steps := _steps(code), steps[1:], steps[2:], strict=False):
+    for left, right, step in zip(steps := steps_of(code), steps[1:], steps[2:], strict=False):
         is_plain = "CONST" in right.opname or "GLOBAL" in right.opname
-        if step.opname == "IS_OP" and not (is_plain or len(_variables(left) + _variables(right)) > 1):
+        if step.opname == "IS_OP" and not (is_plain or len(variables_in(left) + variables_in(right)) > 1):
             return True
     return "detach_" in code.co_names or {"isinstance", "Parameter"} <= set(code.co_names)
 
@@ -302,7 +303,7 @@ def asked_for_class(code: CodeType) -> tuple[str | None, ...]:
 
     A tensor without values gives another answer.
     """
-    steps, found = _steps(code), []
+    steps, found = steps_of(code), []
     for place, (step, after) in enumerate(itertools.pairwise(steps)):
         name = step.argval if _is_load(step) else ""
         is_exact = name in ("Tensor", "Parameter") and after.opname in ("IS_OP", "COMPARE_OP")
@@ -310,14 +311,14 @@ def asked_for_class(code: CodeType) -> tuple[str | None, ...]:
         if is_exact or (is_argument and _LEGACY_CLASS.fullmatch(name)):
             asks = [at for at in range(place) if steps[at].argval in ("type", "isinstance")]
             subject = steps[asks[-1] + 1 :][:2] if asks else []
-            is_variable = bool(subject) and _variables(subject[0]) and "ATTR" not in subject[1].opname
+            is_variable = bool(subject) and variables_in(subject[0]) and "ATTR" not in subject[1].opname
             found.append(
-                _variables(subject[0])[0] if is_variable and "CONST" not in subject[1].opname else None
+                variables_in(subject[0])[0] if is_variable and "CONST" not in subject[1].opname else None
             )
     return tuple(found)
 
 
-def _variables(step: dis.Instruction) -> tuple[str, ...]:
+def variables_in(step: dis.Instruction) -> tuple[str, ...]:
     """Those that it loads. From Python 3.13 on, one instruction may load two."""
     if not step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
         return ()
@@ -326,7 +327,7 @@ def _variables(step: dis.Instruction) -> tuple[str, ...]:
 
 def catches(code: CodeType) -> bool:
     """Whether it has an `except` or a `suppress`."""
-    kinds = [each.opname for each in _steps(code)]
+    kinds = [each.opname for each in steps_of(code)]
     has_except = "CHECK_EXC_MATCH" in kinds or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(kinds)
     return has_except or "suppress" in code.co_names
 
@@ -344,7 +345,7 @@ def is_returning(frame: FrameType) -> bool:
 
 def truth_that_passes(frame: FrameType) -> bool | None:
     """If the frame is testing a condition as `assert` does, the value with which it raises no error."""
-    steps = _steps(frame.f_code)
+    steps = steps_of(frame.f_code)
     ahead = [each for each in steps if each.offset >= frame.f_lasti]
     jump, *rest = ahead[1:] if ahead[0].opname in ("TO_BOOL", "COMPARE_OP") else ahead
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
@@ -364,7 +365,7 @@ def where_used(functions: Iterable[CodeType], names: Collection[str]) -> str | N
     uses = [
         (not each.opname.startswith("STORE"), f"{code.co_filename}:{_start(each)[0]}")
         for code in functions
-        for each in _steps(code)
+        for each in steps_of(code)
         if _start(each)[0] and isinstance(each.argval, str) and each.argval in names
     ]
     return min(uses, key=lambda use: use[0])[1] if uses else None
@@ -372,7 +373,7 @@ def where_used(functions: Iterable[CodeType], names: Collection[str]) -> str | N
 
 def first_argument(frame: FrameType) -> list[str]:
     """In the call that the frame is making, as `["self", "batches"]` in `next(self.batches)`."""
-    steps = _steps(frame.f_code)
+    steps = steps_of(frame.f_code)
     *before, call = (each for each in steps if each.offset <= frame.f_lasti)
     inside = [each for each in before if _is_load(each) and _start(each) > _start(call)]
     first = min(map(_start, inside), default=None)
@@ -380,14 +381,30 @@ def first_argument(frame: FrameType) -> list[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _steps(code: CodeType) -> list[dis.Instruction]:
+def steps_of(code: CodeType) -> list[dis.Instruction]:
+    """Its instructions, named alike in every version of Python."""
     steps = [_as_in_3_11(each, code) for each in dis.get_instructions(code) if each.opname not in _IDLE]
+    steps = [
+        part
+        for each, after in zip(steps, steps[1:] + steps[-1:], strict=True)
+        for part in _unfused(each, after)
+    ]
     if code.co_name == "<lambda>" and steps[-1].opname == "RETURN_VALUE" and "CALL" in steps[-2].opname:
         # What `lambda x: log.append(x)` returns says nothing, so it counts as a statement.
         called = [each.argval for each in steps if _is_load(each) and _start(each) == _start(steps[-2])]
         if called and called[-1] in _RETURN_NOTHING:
             steps[-1] = steps[-1]._replace(opname="POP_TOP", positions=steps[-2].positions)
     return steps
+
+
+def _unfused(step: dis.Instruction, after: dis.Instruction) -> list[dis.Instruction]:
+    """From Python 3.13 on a store may be fused with the next step, whose position is lost."""
+    if not step.opname.startswith("STORE_FAST_"):
+        return [step]
+    second = step._replace(opname=step.opname.removeprefix("STORE_FAST_"), argval=step.argval[1])
+    is_owner = second.opname == "LOAD_FAST" and after.opname == "LOAD_ATTR"
+    first = step._replace(opname="STORE_FAST", argval=step.argval[0])
+    return [first, second._replace(positions=after.positions) if is_owner else second]
 
 
 def _as_in_3_11(step: dis.Instruction, code: CodeType) -> dis.Instruction:

@@ -1,6 +1,5 @@
 """Tells which calls send something out of the program, such as to a queue, a table or a logging service."""
 
-import dis
 import functools
 import inspect
 import types
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stagecut.compiler.python_state.authors import Authors, package_of
+from stagecut.compiler.python_state.names import steps_of
 
 #: They hand over their argument as it is, and read no tensor's value.
 PUTS = ("put", "put_nowait")
@@ -54,7 +54,7 @@ def is_sent(name: str, caller: types.FrameType, authors: Authors) -> bool:
     """Whether the user's code makes this call for its effect alone."""
     if not authors.is_own(caller.f_globals.get("__name__")):
         return False
-    following = (each.opname for each in dis.get_instructions(caller.f_code) if each.offset > caller.f_lasti)
+    following = (each.opname for each in steps_of(caller.f_code) if each.offset > caller.f_lasti)
     return name in _ALWAYS or next(following, "") == "POP_TOP"
 
 

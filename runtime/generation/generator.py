@@ -126,6 +126,7 @@ class Generator:
         given = tuple(each for each in (*args, *kwargs.values()) if isinstance(each, caches))
         self._share_buffers()
         self._share_attributes(state)
+        self._require_same_state(state)
         with self._shared_randomness(), relay.installed():
             try:
                 result = replace_tensors(method(*args, **kwargs), fetched, set())
@@ -199,6 +200,19 @@ class Generator:
             attributes = channel.share(owner, "the start of generate", own)
             for path, name, value in attributes if owner != channel.place else ():
                 adopt(vars(self._model.get_submodule(path)), name, value)
+
+    def _require_same_state(self, state: SharedState) -> None:
+        if len(self._channel.ranks) == 1:
+            return
+        everyone = gather_objects(state.read_outside_modules(), self._mesh.host_group)
+        for rank, own in enumerate(everyone):
+            first = everyone[self._mesh.lead_of(rank)]
+            for name, line in sorted(key for key in own.keys() & first.keys() if own[key] != first[key]):
+                raise AgreedError(
+                    f"generate reads {name}, which a block or its hook has changed on its own stage alone "
+                    f"({line}). Keep it in an attribute of a module of your own inside the block, or set it "
+                    "alike on every rank first, as with pipe.gather."
+                )
 
     def _share_buffers(self) -> None:
         """Training changes a buffer only on the stage that uses it, and now the glue runs on all."""

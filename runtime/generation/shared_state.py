@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.nodes import join_path
+from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.private.modules import parameters_of
 from stagecut.compiler.private.tensors import has_values, storage_id
 from stagecut.compiler.python_state.contents import Cache, Draws
@@ -20,7 +21,8 @@ from stagecut.compiler.python_state.ledger import Change, differences
 from stagecut.compiler.python_state.names import ASSIGNS, asked_for_class
 from stagecut.compiler.python_state.walk import SMALL, UNSEEN_NAMES
 from stagecut.compiler.rng import GLOBAL_GENERATORS
-from stagecut.compiler.structure import parts_of, tensors_in
+from stagecut.compiler.structure import flatten, parts_of, tensors_in
+from stagecut.runtime.batches import checksum, digest
 from stagecut.runtime.generation.addresses import Address, addresses, at
 from stagecut.runtime.generation.bytecode import writes_to_an_argument
 from stagecut.runtime.generation.edits import Edit, Writes, is_built_in, is_data, objects_in
@@ -65,6 +67,10 @@ class Watch:
         ]
         self._writes: list[tuple[Writes, str]] = []
         self._is_outdated = False
+
+    @property
+    def containers(self) -> list[Holder]:
+        return [each for each in self._states if not isinstance(each, Attributes)]
 
     def is_quiet(self, is_given_objects: bool) -> bool:
         """Whether no branch of its code evidently changes what others depend on."""
@@ -226,6 +232,30 @@ class SharedState:
                     held = objects_in([value := vars(module)[name]], lambda _: False)
                     if watch.is_shared(holder, name) and all(map(_travels, held)):
                         found.append((join_path(part.path, path), name, value))
+        return found
+
+    def read_outside_modules(self) -> dict[tuple[str, str], int]:
+        """A digest of each other value that parts change and the glue only reads, by its name and a line.
+
+        Training changes it on one stage alone, and nothing says which rank has the newest.
+        """
+        if not (parts := list(filter(self.code.entries, [*self._own, *self._foreign]))):
+            return {}
+        code, glue, found = self.code.of(parts), self.code.glue(), {}
+        watch = Watch(code, [glue], set())
+        # A hook may have a container as an argument, and no name then shows that it changes.
+        handed = [each for each in watch.containers if code.acts and watch.is_shared(each, None)]
+        for holder, key in (*watch.places, *((each, None) for each in handed)):
+            names = {key} if key else holder.names
+            if isinstance(holder, Draws) or id(holder.value) in code.journal.owners or names & glue.changes:
+                continue
+            state = holder.read()
+            held = state.get(key) if key else state
+            tensors = [checksum(each) for each in tensors_in(held) if has_values(each)]
+            numbers = [each for each in leaves(flatten(held)[1]) if isinstance(each, int | float | str)]
+            found[min(filter(glue.reads, names), default="an object"), code.where(names)] = digest(
+                (tensors, numbers)
+            )
         return found
 
     def end(self, part: Part, watch: Watch, is_awaited: bool) -> Update | None:

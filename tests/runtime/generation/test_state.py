@@ -272,6 +272,14 @@ def write_later(self, x, total):
     return x
 
 
+def write_later_through_a_view(self, x, totals):
+    self.calls += 1
+    first, _ = totals[:2]
+    if self.calls > 1:
+        first.add_(x.mean())
+    return x
+
+
 def count_calls(self, x, notes):
     notes["calls"] += 1
     return x + notes["late"]
@@ -315,6 +323,12 @@ CASES = [
     given(lambda: {"calls": 0, "late": 0.0}, add_later, between=count_calls),
     given(
         lambda: torch.zeros(()), write_later, each=lambda: {"calls": 0}, between=lambda _, x, total: x + total
+    ),
+    given(
+        lambda: torch.zeros(3),
+        write_later_through_a_view,
+        each=lambda: {"calls": 0},
+        between=lambda _, x, totals: x + totals[0],
     ),
 ]
 
@@ -478,6 +492,28 @@ def refused(case, cause):
 )
 def test_what_cannot_reach_another_rank_is_refused(ranks, case, cause):
     ranks.run(2, refused, case, cause)
+
+
+def after_a_hook_has_measured_in_training():
+    pipe, model, reference = pair()
+    for each in (model, reference):
+        peaks = {"peak": 0.0}
+
+        def measure(module, args, output, peaks=peaks):
+            if module.training:
+                peaks["peak"] = output.abs().max().item()
+
+        each.blocks[3].linear.register_forward_hook(measure)
+        equip(each, between=lambda self, x, peaks=peaks: x / (1 + peaks["peak"]))
+    with torch.no_grad():
+        torch.testing.assert_close(pipe.generate(rows()[0]), reference.generate(rows()[0]))
+    pipe.train_step(rows())
+    with pytest.raises(sc.StagecutError, match=r"generate reads peaks.*test_state\.py:\d+.*pipe\.gather"):
+        pipe.generate(rows()[0])
+
+
+def test_a_variable_that_training_has_left_on_one_stage_is_refused(ranks):
+    ranks.run(2, after_a_hook_has_measured_in_training)
 
 
 def with_hooks_that_collect(hooked):
