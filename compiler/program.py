@@ -90,6 +90,7 @@ class Compilation:
         self.lessons.studied.clear()
         self.lessons.rehearsed.clear()
         self.lessons.cached.clear()
+        self.lessons.fillers.clear()
         return attempt()
 
     def _compile(self, observer: Observer | None) -> None:

@@ -60,6 +60,8 @@ def as_recorded(func: Any, args: Any, kwargs: Any) -> tuple[Any, str, Any, Any]:
     if name not in _FROM_MEMORY:
         args = _as_it_is_now(tuple(args))
         kwargs = kwargs and {key: _as_it_is_now(each) for key, each in kwargs.items()}
+    if name == "getitem" and any(map(is_mask, index := args[1] if type(args[1]) is tuple else args[1:])):
+        args = args[0], tuple(each.copy() if is_mask(each) else each for each in index)
     if kwargs and not args and "input" in kwargs:
         kwargs = {"input": kwargs["input"], **kwargs}  # A call's first tensor is the one that it works on.
     return func, name, args, kwargs or {}
@@ -110,12 +112,17 @@ def may_vary(operation: str | None, value: Any) -> bool:
     if operation is None or operation == "add_hook":
         return True
     if isinstance(value, np.ndarray | torch.Generator):
-        return getattr(value, "dtype", None) != np.bool_
+        return not (operation == "getitem" and is_mask(value))
     name = operation.strip("_")
     if name in _ARITHMETIC or (operation.startswith(("__r", "__i")) and name[1:] in _ARITHMETIC):
         return isinstance(value, int | float | np.number)
     # A rate of zero switches an operation off, which changes what is known of it.
     return isinstance(value, float | np.floating) and value != 0 and not name.startswith(_SHAPED_BY_FLOATS)
+
+
+def is_mask(value: Any) -> bool:
+    """Whether it is an array whose values, as an index, decide a shape."""
+    return isinstance(value, np.ndarray) and value.dtype in (np.bool_, np.uint8)
 
 
 def with_givens(layout: Any, wanted: Callable[[Any], bool]) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stagecut.compiler.graph.primitives import add_hook, carry_of, is_pending
-from stagecut.compiler.lowering.arguments import is_array, may_vary, same_value
+from stagecut.compiler.lowering.arguments import is_array, is_mask, may_vary, same_value
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import RESULT, Line, Role, Script
@@ -67,6 +67,9 @@ class Comparison:
             self._give(expected, value)
             if line.target is not add_hook and line.kind != "hook" and not self._script.writes_arrays:
                 self.local_objects.note(line, value)
+        elif line.target is operator.getitem and is_mask(expected) and is_mask(value):
+            if not np.array_equal(expected, value):
+                self._stop(f"an array that selects elements has changed ({line.site[1]})")
         elif not self._is_same(expected.example if kind is Given else expected, value):
             self._differ(line, expected, value)
 

@@ -172,6 +172,7 @@ class ModuleRecorder:
             routed = routed_call(self.fake_model.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
             frame.opaque = self._whole.get(path)
+            frame.guesses += path in scribe.lessons.stale_elsewhere
         try:
             result = self._run(module, frame, routed is not None, args, kwargs)
         except BaseException as error:
@@ -196,6 +197,7 @@ class ModuleRecorder:
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             steered |= self._note_edits(line, frame, (args, kwargs), layout, objects)
+            steered |= path in scribe.lessons.fillers and not frame.opaque
             del objects
             if (surroundings - _FOR_MESSAGES.keys() if frame.opaque else surroundings) & line.call.all_names:
                 steered, frame.reusable = True, False
@@ -385,7 +387,12 @@ class ModuleRecorder:
             if watched:
                 continue
             if name in buffers_of(module) or (old is not None and not expressions):
-                frame.give_up(f"its forward changes self.{name}")
+                frame.give_up(reason := f"its forward changes self.{name}")
+                if frame.origin.path and not self.fake_model.skeleton.parameters_under(frame.origin.path):
+                    # Only its stage will have the change, and all ranks must go on lowering it alike.
+                    lessons = self.trace.scribe.lessons
+                    lessons.whole.setdefault(frame.origin.path, frame.opaque or reason)
+                    lessons.stale_elsewhere.add(frame.origin.path)
             elif type(value) in (int, float) or any(
                 expression is None or expression.uses_batch for expression in expressions
             ):

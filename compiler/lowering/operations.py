@@ -15,7 +15,14 @@ from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import Cost, Effects, NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
 from stagecut.compiler.graph.state_names import kind_of, outside_name
-from stagecut.compiler.lowering.arguments import UNSCRIPTED, as_recorded, captured_by, leaves, removable
+from stagecut.compiler.lowering.arguments import (
+    UNSCRIPTED,
+    as_recorded,
+    captured_by,
+    is_mask,
+    leaves,
+    removable,
+)
 from stagecut.compiler.lowering.assertions import record_assertion
 from stagecut.compiler.lowering.backward_writes import variables_of
 from stagecut.compiler.lowering.dynamic_shapes import DynamicShapes
@@ -48,6 +55,7 @@ from stagecut.compiler.structure import Given, flatten, map_tensors, tensors_in,
 from stagecut.compiler.torch_calls import has_tag
 
 _TAKES_SHAPE_FROM_SECOND = {"type_as", "view_as", "expand_as", "reshape_as", "to"}
+_CONVERSIONS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "bool", "cuda", "cpu"}
 _TURN_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 _MOVE_IN_PLACE = {"set_", "resize_", "resize_as_", "as_strided_"}
 #: What a stand-in with a tensor's shape, dtype and device answers as the tensor does.
@@ -81,6 +89,7 @@ class OperationRecorder(TorchFunctionMode):
                 return func(*args, **(kwargs or {}))
             if func is torch.Tensor.__deepcopy__:
                 self._state.note_deep_copy(*args)
+            given = args
             func, name, args, kwargs = as_recorded(func, args, kwargs)
             for frame in trace.frames() if name == "data_ptr" else ():
                 frame.takes_address = True
@@ -102,6 +111,8 @@ class OperationRecorder(TorchFunctionMode):
             inputs, layout = flatten((args, kwargs))
             seen = flatten(((*args, *captured), kwargs)) if captured else (inputs, layout)
             line = scribe.line("torch", func, name, source_line(), seen[1], seen[0])
+            for each in filter(is_mask, leaves(flatten(given)[1])) if name == "getitem" else ():
+                scribe.local_objects.note(line, each, in_lowering=True)  # The line has a copy of it.
             if func is add_hook:
                 scribe.leave_for_backward(code := BackwardCode(hook))
                 scribe.script.tensor_hooks[leaves(line.arguments)[1]] = code
@@ -261,8 +272,13 @@ class OperationRecorder(TorchFunctionMode):
             trace.scribe.answer(line, result)
             return result
 
+        if is_itself and name in _CONVERSIONS and _is_users_constant(line):
+            # As in `self.table = self.table.to(x.device)`, which must not seem to change the attribute.
+            trace.scribe.answer(line, result)
+            return result if line.inputs[0].outside is None else line.inputs[0].outside
+
         lifted = _without_extras(line.arguments, 2) if func is add_hook else line.arguments
-        arguments = trace.argument(lifted, inputs)
+        arguments = trace.argument(lifted, inputs, keeps_sizes=name == "new")  # It takes a tuple for values.
         effects = trace.effects(inputs, results, observed.written)
         trace.written_names += effects.state
         trace.written_state |= observed.written & trace.state_storages.keys()
@@ -409,6 +425,12 @@ class OperationRecorder(TorchFunctionMode):
 
 def _no_hook(gradient: torch.Tensor) -> None:
     """Each rehearsal makes the real one, around its own values."""
+
+
+def _is_users_constant(line: Line) -> bool:
+    """Of the call's first argument."""
+    role = line.inputs[0]
+    return bool(line.parent and line.parent.call.names) and role.pure and not (role.given or line.varies)
 
 
 def _without_extras(layout: Any, count: int) -> Any:

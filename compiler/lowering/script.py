@@ -70,6 +70,8 @@ class Lessons:
     rehearsed: set[str] = field(default_factory=set)
     #: Buffers and attributes that rehearsals fill with constants on every rank. No graph changes them.
     cached: set[str] = field(default_factory=set)
+    #: The modules that fill those or other shared caches. They are rehearsed, unless they cannot be opened.
+    fillers: set[str] = field(default_factory=set)
     #: Modules whose attributes change, so that they cannot share another's recording.
     unlike: set[str] = field(default_factory=set)
     #: Buffers that forward both branches on and writes to, so that no guard can know them.
@@ -108,6 +110,8 @@ class Lessons:
     hooks_late: bool = False
     #: Modules that may branch, and have left one tensor as argument, result and attribute.
     handing_back: set[str] = field(default_factory=set)
+    #: Leaves from libraries that change their attributes. On other stages those are as good as made up.
+    stale_elsewhere: set[str] = field(default_factory=set)
     #: Under bf16, the weights that the model converts to fp32.
     exact: set[str] = field(default_factory=set)
     #: How often a block that they go into then took another way, though it runs itself.
@@ -121,7 +125,8 @@ class Lessons:
     def size(self) -> tuple[int, int]:
         """Counts what outdates the programs made so far, and what only improves the next one."""
         outdating = len(self.whole) + len(self.rehearsed) + len(self.changing) + len(self.rewritten)
-        outdating += len(self.comparing) + len(self.switched) + len(self.handing_back) + len(self.cached)
+        outdating += len(self.comparing) + len(self.switched) + len(self.handing_back)
+        outdating += len(self.cached) + len(self.fillers)
         return outdating, self.varying.total() + len(self.kept) + len(self.unlike) + len(self.traced_hooks)
 
 

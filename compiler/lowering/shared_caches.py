@@ -20,24 +20,38 @@ class SharedCaches:
         self._script, self._readers, self._skeleton = script, readers, skeleton
 
     def learn_from_buffers(self) -> None:
-        """After one run, in which such a buffer has kept the call that fills it whole."""
-        for writer, path, name in self._script.resized:
-            module, reaches = self._script.modules[path], map(self._readers.reach, self._far_from(writer))
-            if self._is_glue(writer) or any(
-                name in each.names and module in each.modules() for each in reaches
-            ):
+        """After one run, in which such a buffer has kept a call whole, or was the graph's to assign."""
+        script = self._script
+        constants = [(line, path, name) for line, path, name, role in script.assigned if role.pure]
+        for place in (*script.resized, *constants):
+            writer, path, name = place
+            reaches = map(self._readers.reach, self._far_from(writer))
+            is_shared = any(name in each.names and script.modules[path] in each.modules() for each in reaches)
+            # The glue runs on every rank, and its graph can assign a buffer that keeps its shape.
+            is_glues = self._is_glue(writer) and place not in script.resized
+            if is_shared or (self._runs_on_any_stage(writer) and not is_glues):
                 self._rehearse(writer, [join_path(path, name)])
 
     def learn(self, writer: Line, change: Change) -> None:
         """Of a change that only the first of two runs has made."""
-        if any(self._readers.may_read(each, change) for each in self._far_from(writer)):
+        is_shared = any(self._readers.may_read(each, change) for each in self._far_from(writer))
+        if is_shared or (self._runs_on_any_stage(writer) and not self._is_glue(writer)):
             owner = self._readers.journal.owners.get(id(change.holder.value))
             paths = (path for path, each in self._script.modules.items() if each is owner)
             self._rehearse(writer, [join_path(path, change.key) for path in paths])
 
     def _rehearse(self, writer: Line, names: list[str]) -> None:
-        self._script.lessons.rehearsed.update(line.path for line in writer.outward() if line.path)
-        self._script.lessons.cached.update(names)
+        lessons = self._script.lessons
+        lessons.fillers.update(paths := [line.path for line in writer.outward() if line.path])
+        lessons.unlike.update(paths)
+        lessons.cached.update(names)
+
+    def _runs_on_any_stage(self, writer: Line) -> bool:
+        """As the glue does, and a module without weights between the blocks once its cache is full."""
+        inside = [line for line in writer.outward() if not self._is_glue(line)]
+        if not inside:
+            return True
+        return inside[-1].path not in self._blocks and not self._skeleton.parameters_under(inside[-1].path)
 
     def _far_from(self, writer: Line) -> list[Line]:
         """The calls that a cut may part from it."""

@@ -35,7 +35,15 @@ def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, st
         return []
     # Cycles may hold dead tensors. They are all young, as nothing else collects during a trace.
     gc.collect(0)
-    return alive()
+    found = alive()
+    return [each for each in found if not _only_autograd_holds(each, found)]
+
+
+def _only_autograd_holds(tensor: torch.Tensor, ours: list[torch.Tensor]) -> bool:
+    """As after `x.requires_grad_()`. No code can then ask for its `grad`."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return False
+    return all(each is ours or isinstance(each, types.FrameType) for each in gc.get_referrers(tensor))
 
 
 def held_elsewhere(result: Any, inputs: Sequence[torch.Tensor]) -> bool:

@@ -394,16 +394,16 @@ class Trace:
             frame = frame.f_back
         return f"{frame.f_code.co_filename}:{frame.f_lineno}" if line and frame.f_back else source_line()
 
-    def argument(self, layout: Any, tensors: Sequence[torch.Tensor]) -> Any:
-        """The fx form of a flattened value."""
+    def argument(self, layout: Any, tensors: Sequence[torch.Tensor], keeps_sizes: bool = True) -> Any:
+        """The fx form of a flattened value. fx itself would turn a `torch.Size` into a tuple."""
         if isinstance(layout, Slot):
             return self.node_for(tensors[layout.index])
         if isinstance(layout, torch.device) and layout.type == self.fake_model.device.type:
             return RuntimeDevice()
-        if not isinstance(layout, Branch):
+        if not (isinstance(layout, Branch) or (keeps_sizes and type(layout) is torch.Size)):
             return layout
-        if layout.is_builtin:
-            return assemble(layout, [self.argument(item, tensors) for item in layout.items])
+        if isinstance(layout, Branch) and layout.is_builtin:
+            return assemble(layout, [self.argument(item, tensors, keeps_sizes) for item in layout.items])
         places: list[int] = []
         args = (Boxed(renumbered(layout, places)), *(self.node_for(tensors[place]) for place in places))
         return self.emit("call_function", rebuild, args, {}, NodeInfo(self.origin(), context=self.context()))

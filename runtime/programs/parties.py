@@ -57,7 +57,9 @@ class _Tensor(Holder):
 
     def changed(self, old: Any, new: Any) -> Collection[Any]:
         is_same = old[0] is new[0] and old[1] == new[1]
-        is_same = is_same and (old[2] is None or torch.allclose(old[2], new[2], 0, 0, equal_nan=True))
+        if is_same and old[2] is not None:
+            is_same = (old[2].shape, old[2].dtype) == (new[2].shape, new[2].dtype)
+            is_same = is_same and torch.allclose(old[2], new[2], 0, 0, equal_nan=True)
         return () if is_same else (None,)
 
 

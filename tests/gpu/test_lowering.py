@@ -7,10 +7,13 @@ from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
 import stagecut as sc
 from stagecut.passes import CompileBlocks, Recompute
+from tests.runtime.programs.test_quiet_writes import table_that_is_moved_to_where_it_is
+from tests.runtime.programs.test_shared_caches import QUICK, InDict, before_blocks
 from tests.support.flash import flash_model
 from tests.support.layouts import passes_for
 from tests.support.models import batch_for, tiny
 from tests.support.on_gpu import GpuTrial
+from tests.support.plain import rows
 
 LENGTH = 8
 PACKINGS = [(3, 5), (2, 2, 4), (6, 2), (2, 2, 2, 2), (4, 4)]
@@ -135,3 +138,19 @@ def test_bounds_are_never_split_as_rows():
         folded = {key: batch[key].view(2, -1) for key in ("input_ids", "labels", "position_ids")}
         with pytest.raises(sc.StagecutError, match="Pack each microbatch by itself"):
             trial.pipe.train_step(batch | folded)
+
+
+def with_tables():
+    for kind, place in [*QUICK, (InDict, before_blocks)]:
+        trial = GpuTrial(place(kind()), rows(2), reference=place(kind()))
+        for count in (2, 3, 2):
+            trial.step(rows(count), rows(count + 1))
+    builds = [table_that_is_moved_to_where_it_is().model for _ in range(2)]
+    trial = GpuTrial(builds[0], rows(2), reference=builds[1])
+    for _ in range(3):
+        counts = trial.step(rows(2), rows(2))
+    assert (counts.lowerings, counts.sync_sources) == (0, ())
+
+
+def test_tables_that_forward_makes_or_moves(gpus):
+    gpus.run(2, with_tables)

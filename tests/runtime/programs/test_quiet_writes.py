@@ -5,13 +5,15 @@ import io
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
-from tests.support.plain import WIDTH, Stack, rows
+from tests.support.plain import WIDTH, Block, Stack, rows
 from tests.support.research import Case, compiled, matches, net, prediction
 
 HERE = r"test_quiet_writes\.py:\d+"
@@ -178,7 +180,55 @@ def blocks_whose_output_is_redirected():
     )
 
 
+def sizes_that_stay_sizes():
+    def block(self, x, size):
+        return Block.forward(self, x) * x.new(size).fill_(2) / size.numel()
+
+    def run(self, x):
+        for each in self.blocks:
+            x = each(x, x.shape[1:]) + x.new(x.shape[1:]).fill_(0.5)
+        return x
+
+    model = net(run)
+    type(model.blocks[0]).forward = block
+    return Case(model)
+
+
+def masks_from_numpy():
+    def run(self, x):
+        self.calls += 1
+        self.mask[:] = np.arange(WIDTH) < self.calls % 3 + 1
+        x = Stack.run(self, x) * torch.as_tensor(self.mask) + torch.tensor(np.arange(WIDTH) % 2 == 0)
+        return x / x[:, self.mask.astype(np.uint8)].shape[1]
+
+    return Case(net(run, calls=0, mask=np.zeros(WIDTH, bool)), lowerings=6)
+
+
+def table_that_is_moved_to_where_it_is():
+    def run(self, x):
+        self.table = self.table.to(x.device)
+        return Stack.run(self, x * self.table) * self.table
+
+    return Case(net(run, table=torch.linspace(1, 2, WIDTH)))
+
+
+def frozen_embedding_before_reentrant_checkpoints():
+    def run(self, x):
+        x.requires_grad_()
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+    model = net(run)
+    model.embed.requires_grad_(False)
+    return Case(model)
+
+
 CASES = [
+    sizes_that_stay_sizes,
+    masks_from_numpy,
+    table_that_is_moved_to_where_it_is,
+    frozen_embedding_before_reentrant_checkpoints,
     statistics_of_a_cumulative_norm,
     write_and_hook_in_a_module_that_needs_real_tensors,
     new_data_for_the_batch,
@@ -233,6 +283,17 @@ def counting_warnings(self, x):
 def test_code_that_reads_messages_back_stays_whole(run):
     with pytest.raises(sc.StagecutError, match=rf"reads back what its calls print or warn of .*{HERE}"):
         compiled(Case(net(run)), 2)
+
+
+def test_a_mask_that_autograd_may_have_saved_must_not_change():
+    def run(self, x):
+        for place in range(2):
+            self.mask[:] = np.arange(WIDTH) == place
+            x = x + x[:, self.mask]
+        return Stack.run(self, x)
+
+    with pytest.raises(sc.StagecutError, match=rf"changes a ndarray after handing it to getitem .*{HERE}"):
+        compiled(Case(net(run, mask=np.zeros(WIDTH, bool))), 2)
 
 
 def centre_from_a_kept_tensor():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stagecut.passes import Recompute, TensorParallel
+from tests.support.models import batch_for, tiny
 from tests.support.plain import WIDTH, Stack, rows
 from tests.support.research import Case, matches, net
 
@@ -45,6 +46,19 @@ class InNewBuffer(nn.Module):
         return x * self.cached[: len(x)]
 
 
+class InBufferOfOneShape(nn.Module):
+    length = 0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rates", torch.ones(WIDTH), persistent=False)
+
+    def forward(self, x):
+        if self.length < len(x):
+            self.length, self.rates = len(x), torch.ones(WIDTH, device=x.device) / len(x)
+        return x * self.rates
+
+
 class InDict(nn.Module):
     def __init__(self):
         super().__init__()
@@ -76,6 +90,16 @@ def in_the_glue(rotary):
     return net(lambda self, x: Stack.run(self, self.rotary.forward(x)), rotary=rotary)
 
 
+def before_blocks(rotary):
+    def run(self, x):
+        factor = self.rotary(torch.ones_like(x))
+        for block in self.blocks:
+            x = block(x) * factor
+        return x
+
+    return net(run, rotary=rotary)
+
+
 def trains(kind, place, passes=(), stages=2, **options):
     """The third step has microbatches of two lengths."""
 
@@ -88,7 +112,8 @@ def trains(kind, place, passes=(), stages=2, **options):
 
 QUICK = [(InAttribute, between_blocks), (InEmptyBuffer, in_the_glue), (InNewBuffer, in_blocks)]
 ALL = itertools.product(
-    [InAttribute, InEmptyBuffer, InNewBuffer, InDict], [in_blocks, between_blocks, in_the_glue]
+    [InAttribute, InEmptyBuffer, InNewBuffer, InBufferOfOneShape, InDict],
+    [in_blocks, between_blocks, in_the_glue, before_blocks],
 )
 
 
@@ -97,6 +122,29 @@ ALL = itertools.product(
 )
 def test_every_rank_fills_it(ranks, kind, place):
     ranks.run(2, trains, kind, place)
+
+
+class WithABranchOnValues(InNewBuffer):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > -1e9 else x
+
+
+def test_a_leaf_goes_on_filling_its_own(ranks):
+    ranks.run(2, trains, WithABranchOnValues, before_blocks)
+
+
+def llama_with_dynamic_scaling():
+    def case():
+        scaling = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+        model = tiny("llama", num_hidden_layers=2, max_position_embeddings=6, rope_parameters=scaling)
+        batches = [batch_for("llama", rows=2, length=length) for length in (4, 9, 12, 4)]
+        return Case(model, batch=batches.__getitem__, lowerings=6)
+
+    matches(case, 2)
+
+
+def test_a_librarys_table_that_grows_on_one_stage(ranks):
+    ranks.run(2, llama_with_dynamic_scaling)
 
 
 def test_in_one_process():
