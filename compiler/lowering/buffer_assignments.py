@@ -9,6 +9,7 @@ import torch
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import Effects, NodeInfo, join_path
 from stagecut.compiler.graph.primitives import set_buffer
+from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import buffers_of
@@ -22,8 +23,11 @@ class BufferAssignments:
         #: The buffers that the graph assigns, and the storages that count as a buffer's since then.
         self._assigned: set[str] = set()
         self._adopted: dict[int, torch.UntypedStorage] = {}
+        #: The constants that have taken the place of None or of another shape, with their ages then.
+        self._resized: dict[tuple[Line, str, str], tuple[torch.Tensor, tuple[int, int]]] = {}
 
     def restart(self) -> None:
+        self._resized.clear()
         while self._adopted:
             del self.trace.state_storages[self._adopted.popitem()[0]]
         for full in self._assigned:
@@ -44,7 +48,7 @@ class BufferAssignments:
                 return
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
                 if isinstance(value, FakeTensor) and trace.scribe.role(value).pure:
-                    trace.scribe.script.resized.append((trace.scribe.current, path, name))
+                    self._resized[trace.scribe.current, path, name] = value, trace.age(value)
                 what = "changes the shape or dtype of" if isinstance(value, FakeTensor) else "replaces"
                 what = "adds" if old is None else what
                 trace.frame.give_up(f"it {what} the buffer {full} ({source_line()})")
@@ -69,6 +73,8 @@ class BufferAssignments:
     def learn(self) -> None:
         """A graph and a rehearsal know a buffer by its name, and not by who else holds the tensor."""
         trace, fake_model, script = self.trace, self.fake_model, self.trace.scribe.script
+        # One that is then written to is a running value, and no cache.
+        script.resized = [place for place, (value, age) in self._resized.items() if trace.age(value) == age]
         for full in sorted(self._assigned):
             name, value, old = full.rpartition(".")[2], self._buffer(full), fake_model.state[full]
             key = storage_id(value) if isinstance(value, torch.Tensor) else None

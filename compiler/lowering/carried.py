@@ -106,7 +106,7 @@ class CarriedTensors:
         if role not in self._sites:
             frame.give_up(
                 f"it uses a tensor that no recorded call has made ({self._trace.own_line()}), such as a "
-                "result of TorchScript, of `Variable` or of another thread"
+                "result of TorchScript, of `Variable` or of another thread, or one from inside a leaf"
             )
         elif keeper and is_readable and lessons.opens_state:
             lessons.rehearsed.update(filter(None, (each.path for each in keeper.outward())))

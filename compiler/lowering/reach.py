@@ -15,6 +15,7 @@ from stagecut.compiler.graph.state_names import outside_name
 from stagecut.compiler.lowering.arguments import examples
 from stagecut.compiler.lowering.script import BackwardCode, Line, Script
 from stagecut.compiler.model.former_weights import current
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.journal import SETS_SHARED, Journal
@@ -153,7 +154,7 @@ class Reach:
         for path, module in self._script.modules.items() if owners else ():
             for table in (buffers_of(module), vars(module)) if module in owners else ():
                 for name in table.keys() & self.names:
-                    if type(table[name]) is torch.Tensor:
+                    if type(table[name]) in (torch.Tensor, FakeTensor):
                         others.pop(id(table[name]), None)
                         yield (full := join_path(path, name)), full, functools.partial(table.get, name)
         for tensor, name in others.values():
@@ -162,6 +163,10 @@ class Reach:
     def keys(self) -> Iterator[Any]:
         """The values by which its code may tell one object from another."""
         return self._journal.keys(in_lists=any(asks_identity(code) for code, _ in self._script.functions))
+
+    def held(self) -> Iterator[Any]:
+        """The values behind the names that it uses."""
+        return self._journal.held()
 
     def modules(self) -> set[nn.Module]:
         return set(self._journal.owners.values())

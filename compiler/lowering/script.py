@@ -70,7 +70,7 @@ class Lessons:
     rehearsed: set[str] = field(default_factory=set)
     #: Buffers and attributes that rehearsals fill with constants on every rank. No graph changes them.
     cached: set[str] = field(default_factory=set)
-    #: The modules that fill those or other shared caches. They are rehearsed, unless they cannot be opened.
+    #: Modules between the blocks that fill a cache of their own. They are rehearsed if they can be opened.
     fillers: set[str] = field(default_factory=set)
     #: Modules whose attributes change, so that they cannot share another's recording.
     unlike: set[str] = field(default_factory=set)

@@ -30,7 +30,7 @@ class SharedCaches:
             # The glue runs on every rank, and its graph can assign a buffer that keeps its shape.
             is_glues = self._is_glue(writer) and place not in script.resized
             if is_shared or (self._runs_on_any_stage(writer) and not is_glues):
-                self._rehearse(writer, [join_path(path, name)])
+                self._rehearse(writer, [join_path(path, name)], is_shared)
 
     def learn(self, writer: Line, change: Change) -> None:
         """Of a change that only the first of two runs has made."""
@@ -38,11 +38,13 @@ class SharedCaches:
         if is_shared or (self._runs_on_any_stage(writer) and not self._is_glue(writer)):
             owner = self._readers.journal.owners.get(id(change.holder.value))
             paths = (path for path, each in self._script.modules.items() if each is owner)
-            self._rehearse(writer, [join_path(path, change.key) for path in paths])
+            self._rehearse(writer, [join_path(path, change.key) for path in paths], is_shared)
 
-    def _rehearse(self, writer: Line, names: list[str]) -> None:
+    def _rehearse(self, writer: Line, names: list[str], is_shared: bool) -> None:
+        """A call that cannot be opened may go on filling a cache that only it reads."""
         lessons = self._script.lessons
-        lessons.fillers.update(paths := [line.path for line in writer.outward() if line.path])
+        paths = [line.path for line in writer.outward() if line.path]
+        (lessons.rehearsed if is_shared else lessons.fillers).update(paths)
         lessons.unlike.update(paths)
         lessons.cached.update(names)
 

@@ -78,6 +78,8 @@ class Sharing:
                     self._keep_whole(
                         writer, writer, change.names, "its cache forgets results that differ each time"
                     )
+                elif not writer.is_in_leaf and self._reads_settings(change.holder):
+                    self._caches.learn(writer, change)
         checkpointed = {line: line.call.checkpointed for line in self._second.calls()}
         for line in self._calls:
             checkpointed[line] = [each for each in line.call.checkpointed if each.place in self._published]
@@ -86,6 +88,11 @@ class Sharing:
                 name = min(again.names, default="an object")
                 cause = f"checkpoint changes {name} a second time"
                 self._keep_whole(line, line, {"checkpoint"}, cause, USE_RECOMPUTE)
+
+    def _reads_settings(self, cache: Cache) -> bool:
+        """Whether an entry may depend on when it is made, which differs between ranks."""
+        function = Reach(self._script, (), [cache.value.__wrapped__])
+        return any(isinstance(each, int | float) for each in function.held())
 
     def _forgets_draws(self, writer: Line, cache: Cache) -> bool:
         """Whether it may lose entries, which nothing can put back, that would not come out the same again."""

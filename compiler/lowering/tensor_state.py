@@ -10,13 +10,14 @@ from torch.utils.hooks import RemovableHandle
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import CHANGES_UNCOUNTED, info, specs
-from stagecut.compiler.graph.state_names import outside_name
+from stagecut.compiler.graph.state_names import kind_of, outside_name
 from stagecut.compiler.lowering.frames import Tracked
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import Line, Role, Script
 from stagecut.compiler.lowering.trace import Trace
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.tensors import BASE, VERSION, storage_id
+from stagecut.compiler.python_state.names import acts
 from stagecut.compiler.structure import tensors_in
 
 _LATE_HOOK = "register_post_accumulate_grad_hook"
@@ -258,7 +259,7 @@ def has_gaps(tensor: torch.Tensor) -> bool:
 
 def forbid_early_reads(script: Script, written: set[str]) -> None:
     """A rehearsal may not compute what follows from a tensor that changes during the step."""
-    tainted, written = set(script.filled), written | _in_reach_of_backward(script)
+    tainted, written = set(script.filled), written | _in_reach_of_backward(script) | _in_reach_of_loss(script)
     for line in script.lines if written or tainted else ():
         names = {role: role.name or outside_name(role.outside) for role in line.inputs}
         tainted.update(role for role, name in names.items() if name in written)
@@ -274,9 +275,18 @@ def _in_reach_of_backward(script: Script) -> set[str]:
         return set()
     functions = (line for line in script.calls() if line.kind == "function" and line.target != LOSS)
     handed = (role for line in functions for role in line.inputs if role.name or role.outside is not None)
-    return {name for name, *_ in reach.tensors()} | {
-        each.name or outside_name(each.outside) for each in handed
-    }
+    return _writable(reach) | {each.name or outside_name(each.outside) for each in handed}
+
+
+def _in_reach_of_loss(script: Script) -> set[str]:
+    """The same for a branch on values in `loss=` or `metrics=`."""
+    lines = [line for line in script.calls() if line.target == LOSS and line.call.guesses]
+    return _writable(Reach.of_all(lines, script)) if lines else set()
+
+
+def _writable(reach: Reach) -> set[str]:
+    may_write = any(map(acts, reach.functions)) or bool(reach.changes())
+    return {name for name, *_ in reach.tensors() if may_write or kind_of(name)}
 
 
 def _note_asked(role: Role, lines: list[Line]) -> None:

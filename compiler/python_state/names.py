@@ -192,6 +192,8 @@ def may_merge_keys(code: CodeType) -> bool:
 
 def depends_on(code: CodeType, names: Collection[str], in_messages: bool = False) -> bool:
     """Whether their values may reach anything but themselves, as in a tally. By default a message is none."""
+    if not any(name in names for name in (*code.co_varnames, *code.co_cellvars, *names_used(code))):
+        return False
     steps = steps_of(code)
     for place, step in enumerate(steps):
         if not (_is_load(step) and step.argval in names):
@@ -380,7 +382,7 @@ def first_argument(frame: FrameType) -> list[str]:
     return [each.argval for each in inside if _start(each) == first]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def steps_of(code: CodeType) -> list[dis.Instruction]:
     """Its instructions, named alike in every version of Python."""
     steps = [_as_in_3_11(each, code) for each in dis.get_instructions(code) if each.opname not in _IDLE]

@@ -1,8 +1,10 @@
 """Writes that no kernel on a fake tensor shows, and code that is idle when it is lowered."""
 
 import contextlib
+import functools
 import io
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stagecut as sc
 from tests.support.plain import WIDTH, Block, Stack, rows
-from tests.support.research import Case, compiled, matches, net, prediction
+from tests.support.research import Case, compiled, error, matches, net, prediction
 
 HERE = r"test_quiet_writes\.py:\d+"
 
@@ -224,7 +226,56 @@ def frozen_embedding_before_reentrant_checkpoints():
     return Case(model)
 
 
+def buffer_that_a_late_branch_of_the_loss_writes_to():
+    def run(self, x):
+        x, self.earlier = Stack.run(self, x) * self.earlier, self.gain * 1
+        return x
+
+    def loss(output, microbatch):
+        if (value := error(output, microbatch)).item() > 20:
+            model.gain.mul_(0.5)
+        return value
+
+    def batch(step):
+        x, y = rows(seed=step)
+        return x, y + 10 * (step == 1)
+
+    model = net(run, forward=prediction, gain=nn.Buffer(torch.ones(())), earlier=torch.ones(()))
+    return Case(model, loss, batch=batch, lowerings=3)
+
+
+def cached_number_that_follows_from_a_setting():
+    settings = types.SimpleNamespace(shift=1.0)
+    gain = functools.cache(lambda size: 1 / (size + settings.shift))
+    model = net(block=lambda self, x, result: result * (1 + gain(len(x) + self.offset)))
+    for index, block in enumerate(model.blocks):
+        block.offset = index // 2
+    return Case(
+        model,
+        edit=lambda step: setattr(settings, "shift", 1.0 + step),
+        batch=lambda step: rows(4 + 2 * step, step),
+        lowerings=5,
+    )
+
+
+def running_mean_that_begins_as_none():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", None)
+
+        def forward(self, x):
+            if self.centre is None:
+                self.centre = torch.zeros(WIDTH)
+            return x - self.centre.lerp_(x.detach().mean(0), 0.3)
+
+    return Case(net(lambda self, x: Stack.run(self, self.centred(x)), centred=Centred()))
+
+
 CASES = [
+    buffer_that_a_late_branch_of_the_loss_writes_to,
+    cached_number_that_follows_from_a_setting,
+    running_mean_that_begins_as_none,
     sizes_that_stay_sizes,
     masks_from_numpy,
     table_that_is_moved_to_where_it_is,
