@@ -69,6 +69,9 @@ def cut_as_pinned(ir: Cuttable) -> None:
     groups, pieces = ir.groups(), [0]
     for group in groups:
         pieces.append(ir.pinned.pieces.get(group.key, pieces[-1]))
+        if group.anchor and group.anchor.op != "call_module":
+            # The glue may read a weight once less than it did, which numbers its later reads otherwise.
+            pieces[-1] = max(pieces[-2:])
         if pieces[-1] < pieces[-2]:
             raise StagecutError(
                 f"this batch runs {group.path} after {groups[group.index - 1].path}, which the plan has put "

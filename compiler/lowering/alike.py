@@ -13,6 +13,7 @@ from stagecut.compiler.graph.nodes import move_path
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.unobserved import users_global_hooks
 from stagecut.compiler.private.modules import BUFFERS, CALL, CHILDREN, HOOK_TABLES, NON_PERSISTENT, PARAMETERS
+from stagecut.compiler.python_state.walk import TORCH_KEEPS
 from stagecut.compiler.structure import parts_of, tensors_in
 
 _REGISTRIES = {CHILDREN, PARAMETERS, BUFFERS, CALL, NON_PERSISTENT}
@@ -50,7 +51,8 @@ class Likeness:
         if path not in self._own_keys:
             module = self._fake_model.modules[path]
             state = vars(module)
-            settings = [item for item in state.items() if item[0] not in _REGISTRIES and _is_set(item[1])]
+            own = [item for item in state.items() if item[0] not in _REGISTRIES]
+            settings = [(name, each) for name, each in own if name not in TORCH_KEEPS or _is_set(each)]
             items = [*settings, *state[PARAMETERS].items(), *state[BUFFERS].items()]
             key = (
                 type(module),

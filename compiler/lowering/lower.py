@@ -32,7 +32,7 @@ from stagecut.compiler.lowering.operations import OperationRecorder
 from stagecut.compiler.lowering.readers import Readers
 from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
-from stagecut.compiler.lowering.shared_arrays import forbid_shared_arrays
+from stagecut.compiler.lowering.shared_arrays import forbid_shared_arrays, forbid_written_arrays
 from stagecut.compiler.lowering.shared_caches import SharedCaches
 from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.targets import Targets
@@ -229,6 +229,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     lessons.changing |= {name for name in written if session.state_expressions.get(name) in trace.known}
     lessons.changing |= written & trace.tables
     forbid_shared_arrays(trace, written)
+    forbid_written_arrays(trace)
     trace.scribe.local_objects.learn(lowered.script)
     lowered.script.aliases = aliases
     lowered.script.containers = journal.containers()

@@ -171,7 +171,8 @@ class OperationRecorder(TorchFunctionMode):
             result = gradients_in_forward(trace, line.site[1], *args, **kwargs)
             trace.scribe.answer(line, result, pure=False)
             return result
-        if name == "tolist" and (real := line.inputs[0].outside) is not None and not line.inputs[0].carry:
+        real = line.inputs[0].outside if name == "tolist" and not line.inputs[0].carry else None
+        if real is not None and outside_name(real) not in trace.scribe.lessons.changing:
             trace.set_expression(inputs[0], values := Expression.of(real.cpu, varies=True))
             values.state = frozenset({outside_name(real)})
         has_unknown_size = any(trace.tracked(each).dynamic for each in inputs) and func is not getattr

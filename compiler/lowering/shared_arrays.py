@@ -86,3 +86,20 @@ def forbid_shared_arrays(trace: Trace, written: set[str]) -> None:
             )
             if where:
                 trace.scribe.lessons.whole.setdefault("", Reason.of(cause, "Read the tensor itself."))
+
+
+def forbid_written_arrays(trace: Trace) -> None:
+    """No microbatch gets a copy of a buffer or attribute on the memory of an array that Python changes."""
+    script, extents = trace.scribe.script, trace.fake_model.extents
+    for writer in script.calls():
+        for change in (each for each in writer.call.changes if isinstance(each.holder, Array)):
+            names = {name for name, each in extents.items() if _overlaps(change.holder.value, each)}
+            for reader in (line for line in script.lines if any(role.name in names for role in line.inputs)):
+                around = next((each.path for each in writer.outward() if each.holds(reader)), "")
+                cause = f"it writes to {min(names)} through an array ({writer.call.where(change.names)})"
+                script.lessons.whole.setdefault(around, Reason.of(cause, "Write to the tensor itself."))
+
+
+def _overlaps(array: np.ndarray, extent: range) -> bool:
+    start = array.ctypes.data
+    return start < extent.stop and extent.start < start + array.nbytes

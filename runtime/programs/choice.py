@@ -16,6 +16,7 @@ from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.timeline import Moments, Timeline
 from stagecut.compiler.schedules import Action, Exchange, Kind
 from stagecut.runtime.batches import Microbatch, digest
+from stagecut.runtime.programs.aliases import Aliases
 from stagecut.runtime.programs.audit import Audit
 from stagecut.runtime.programs.checks import Check
 from stagecut.runtime.programs.leftovers import Leftovers
@@ -145,16 +146,24 @@ class Choice:
         programs = {variant.check.uses for variant, _ in found}
         for each in programs:
             each.mark_as_written(each.written)
-        if len(programs) < 2:
-            return True
-        if new := contested(programs) - self._lessons.contested:
+        aliases = Aliases((variant.check.uses, outcome) for variant, outcome in found)
+        if self._variants.has_peers:
+            aliases.refuse_views_of_weights()
+        stale = aliases.taken_for_constant() | (contested(programs) if len(programs) > 1 else set())
+        if new := stale - self._lessons.contested:
             self._lessons.contest(new)
             self._variants.forget()
             self._steady, self._to_audit = {}, {}
             return False
-        require_one_place(programs)
+        if len(programs) > 1:
+            require_one_place(programs)
+        aliases.require_one_place()
         for each in programs:
             each.mark_as_written(self._lessons.contested)
+        for variant, outcome in found if self._variants.has_peers else ():
+            self._variants.homes.require_at_home(
+                variant.check.uses, variant.check.uses.given_generators(outcome)
+            )
         return True
 
     def _undo(self) -> None:

@@ -1,18 +1,23 @@
 """Where each program uses lasting state, since one program may change what another reads."""
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from stagecut.compiler.errors import StagecutError
+from stagecut.compiler.graph.dataflow import own_parameters
 from stagecut.compiler.graph.nodes import PYTHON_STATE, info, join_path
-from stagecut.compiler.graph.state_names import in_words, kind_of, outside_name
+from stagecut.compiler.graph.state_names import in_words, kind_of, outside_name, unnamed
+from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.partition.pieces import Piece
-from stagecut.compiler.private.tensors import storage_id, version_of
+from stagecut.compiler.private.tensors import has_values, storage_id, version_of
+from stagecut.compiler.structure import Given
 
 
 class StateUses:
@@ -46,8 +51,64 @@ class StateUses:
         self._written_outside = [
             role for role in lasting if not role.carry and outside_name(role.outside) in self.written
         ]
+        assigned = {join_path(path, name) for _, path, name, _ in script.assigned}
+        #: What it changes in place.
+        self.overwritten = {
+            name
+            for name in self.written - assigned
+            if kind_of(name) in (None, "tensor", "generator") and not name.endswith(PYTHON_STATE)
+        }
+        self.weights, self._script, self._pieces = script.weights, script, pieces
         self._aliases = script.aliases
         self._finder = functools.cache(script.finder)
+
+    def memories(self, outcome: Outcome) -> Iterator[tuple[str, int]]:
+        """Each name that it uses, with the memory or the generator that this microbatch has there."""
+        for name, find, given in self._lasting:
+            value = outcome.state[name] if name in outcome.state else outcome.given.get(given, find())
+            if isinstance(value, torch.Generator):
+                yield name, id(value)
+            elif has_values(value) and value.numel():
+                yield name, storage_id(value)
+
+    def given_generators(self, outcome: Outcome) -> Iterator[tuple[str, Any]]:
+        """Those that may be others than at lowering."""
+        for name, _, given in self._lasting if self._script.generators else ():
+            if kind_of(name) == "generator" and outcome.journal.knows(value := outcome.given.get(given)):
+                yield name, value
+
+    @functools.cached_property
+    def _lasting(self) -> list[tuple[str, Callable[[], Any], Given | None]]:
+        script, lines = self._script, self._script.lines
+        roles = {
+            role for line in lines for role in line.inputs if role.outside is not None and not role.carry
+        }
+        found: list[tuple[str, Any, Given | None]] = [
+            (role.name or outside_name(role.outside), role.outside, role.given) for role in roles
+        ]
+        for each in (each for line in lines for each in leaves(line.arguments)) if script.generators else ():
+            value, given = (each.example, each) if isinstance(each, Given) else (each, None)
+            if isinstance(value, torch.Generator):
+                found.append((unnamed("generator", id(value)), value, given))
+        lasting = [
+            (name, functools.partial(operator.getitem, (value,), 0), given) for name, value, given in found
+        ]
+        # Only a tensor that is no buffer is likely to be a view of a weight.
+        weights = self.weights if self._may_view_weights(bool(roles)) else ()
+        paths = (name for name in (*self.read, *self.written, *weights) if not kind_of(name))
+        return [*lasting, *((name, find, None) for name in set(paths) if (find := self._finder(name)))]
+
+    def _may_view_weights(self, has_outside: bool) -> bool:
+        places = (name.rpartition(".") for name in self.read if not kind_of(name))
+        modules = self._script.modules
+        return has_outside or any(path in modules and name in vars(modules[path]) for path, _, name in places)
+
+    def places_of(self, name: str) -> dict[int, str]:
+        """As `places`, for a weight too."""
+        if name not in self.weights:
+            return self.places.get(name, {})
+        nodes = ((piece.index, node) for piece in self._pieces for node in piece.nodes)
+        return {index: info(node).origin.source for index, node in nodes if name in own_parameters(node)}
 
     def written_outside(self, given: Mapping[Any, Any]) -> list[torch.Tensor]:
         """The tensors outside the model that one microbatch writes to, in an order that all ranks have."""
@@ -95,7 +156,7 @@ def require_one_place(programs: Collection[StateUses]) -> None:
         users = [each.places[name] for each in programs if name in each.places]
         places = {piece: source for each in users for piece, source in each.items()}
         if len(places) > max(map(len, users), default=0):
-            raise _moved(name, "The step's microbatches use", places.values())
+            raise moved(name, "The step's microbatches use", places.values())
 
 
 class Homes:
@@ -103,18 +164,21 @@ class Homes:
 
     def __init__(self, piece_stages: tuple[int, ...]) -> None:
         self._stages = piece_stages
-        self._homes: dict[tuple[str, int], tuple[Any, set[int], str]] = {}
+        self._homes: dict[int, tuple[Any, set[int], str]] = {}
 
     def require_same(self, program: StateUses) -> None:
-        for name, value in program.residents.items():
+        self.require_at_home(program, program.residents.items())
+
+    def require_at_home(self, program: StateUses, residents: Iterable[tuple[str, Any]]) -> None:
+        for name, value in residents:
             if places := program.places.get(name):
                 stages, source = {self._stages[each] for each in places}, min(places.values())
-                _, home, first = self._homes.setdefault((name, id(value)), (value, stages, source))
+                _, home, first = self._homes.setdefault(id(value), (value, stages, source))
                 if home.isdisjoint(stages):
-                    raise _moved(name, "This step and an earlier one use", (first, source))
+                    raise moved(name, "This step and an earlier one use", (first, source))
 
 
-def _moved(name: str, who: str, sources: Iterable[str]) -> StagecutError:
+def moved(name: str, who: str, sources: Iterable[str]) -> StagecutError:
     what = in_words(name).removesuffix(f".{PYTHON_STATE}")
     return StagecutError(
         f"{who} {what} on different sides of a cut ({', '.join(sorted(set(sources)))}), and it changes. "

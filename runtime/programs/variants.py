@@ -100,7 +100,7 @@ class Variants:
             compilation.skeleton, {name for name, each in compilation.placement.layouts.items() if each.cast}
         )
         self.lessons, self.authors = compilation.lessons, compilation.skeleton.authors
-        self._homes = Homes(compilation.placement.piece_stages)
+        self.homes = Homes(compilation.placement.piece_stages)
         self.recurrence = Recurrence()
         self.has_peers = self._mesh.world_size > self._mesh.replicas
         self.has_replicas = self._mesh.replicas > 1
@@ -161,7 +161,7 @@ class Variants:
         refuse_tables_by_identity(script.modules[""], Reach.of_all(outermost, script).keys())
         require_groups_of_replicas(script.collectives, self._mesh)
         if self.has_peers:
-            self._homes.require_same(check.uses)
+            self.homes.require_same(check.uses)
         nodes = (node for piece in pieces for node in piece.nodes)
         collectives = order_by_axis(nodes, by_caller(self._compilation.placement.experts))
         return Variant(
