@@ -24,6 +24,14 @@ _MAX_DEPTH = 12
 _STAND_INS = "stagecut.compiler.python_state.output"
 
 
+class _Link(enum.Enum):
+    ITSELF = enum.auto()
+
+
+#: In place of the attributes of a dict that is its own `__dict__`.
+ITSELF = _Link.ITSELF
+
+
 @dataclass(frozen=True)
 class Slot:
     """The place of a tensor."""
@@ -140,7 +148,9 @@ def parts_of(value: Any) -> tuple[tuple[Any, ...] | None, tuple[Any, ...], list[
     if type(value) is tuple:
         return None, value, []
     if isinstance(value, dict):
-        return tuple(value.keys()), tuple(value.values()), _attributes(value)
+        # As `assemble` writes them, whatever a subclass overrides.
+        base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+        return tuple(base.keys(value)), tuple(base.values(value)), _attributes(value)
     if isinstance(value, slice):
         return None, (value.start, value.stop, value.step), []
     if isinstance(value, types.FunctionType):
@@ -148,7 +158,8 @@ def parts_of(value: Any) -> tuple[tuple[Any, ...] | None, tuple[Any, ...], list[
             None if repr(cell).endswith("empty>") else cell.cell_contents for cell in value.__closure__ or ()
         )
         return (value.__code__,), tuple(cells), []
-    return None, tuple(value) if isinstance(value, list | tuple) else (), _attributes(value)
+    base = list if isinstance(value, list) else tuple
+    return None, tuple(base.__iter__(value)) if isinstance(value, base) else (), _attributes(value)
 
 
 def _wraps_a_dict(value: Any) -> bool:
@@ -157,7 +168,8 @@ def _wraps_a_dict(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    found = list(getattr(value, "__dict__", {}).items())
+    table = getattr(value, "__dict__", {})
+    found = [("__dict__", ITSELF)] if table is value else list(table.items())
     if isinstance(value, BlockMask):
         found.sort()  # torch.compile may have set them in another order.
     slots = slot_names(type(value)) if hasattr(type(value), "__slots__") else ()
@@ -181,8 +193,13 @@ def unflatten(layout: Any, tensors: Sequence[Any]) -> Any:
         return layout.value if type(layout) is Given else layout
     built = assemble(layout, [unflatten(item, tensors) for item in layout.items])
     for name, item in layout.attributes:
-        object.__setattr__(built, name, unflatten(item, tensors))
+        set_attribute(built, name, unflatten(item, tensors))
     return built
+
+
+def set_attribute(built: Any, name: str, value: Any) -> None:
+    """One that `parts_of` has listed."""
+    object.__setattr__(built, name, built if value is ITSELF else value)
 
 
 def renumbered(layout: Any, places: list[int]) -> Any:

@@ -21,6 +21,7 @@ from stagecut.compiler.graph.nodes import (
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.arguments import examples, leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
+from stagecut.compiler.lowering.containers import containers_in, has_one_twice, hides, refilled
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
 from stagecut.compiler.lowering.shared_arrays import SharedArrays
@@ -63,8 +64,12 @@ class CallRecorder:
         frame: Frame,
         result: Any,
         find_side_output: Callable[[torch.Tensor], SideOutput | None] | None = None,
+        returns_argument: bool = False,
     ) -> Ending:
-        """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays."""
+        """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays.
+
+        `returns_argument` says that the result has a container of the caller's.
+        """
         trace = self.trace
         self.arrays.note_writes(frame.inputs)
         results, layout = flatten(result)
@@ -106,13 +111,17 @@ class CallRecorder:
                 dict.fromkeys([*effects.state, *(name for each in inner for name in each.effects.state)])
             ),
         )
-        given = result
-        if find_side_output:
+        is_replaced = False
+        # A graph hands back what it was given on every call.
+        if find_side_output and (frame.opaque or not returns_argument):
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
             if (frame.guesses or frame.has_state) and not trace.keeps_identity:
                 replaced = _apart(replaced)
-            if any(new is not old for new, old in zip(replaced, results, strict=True)):
-                results, result = replaced, unflatten(layout, replaced)
+            if is_replaced := any(map(operator.is_not, replaced, results)):
+                result = (
+                    refilled(result, layout, replaced) if returns_argument else unflatten(layout, replaced)
+                )
+                results = replaced
         if frame.opaque:
             for tensor in results + extras:
                 trace.tracked(tensor).dynamic = ()
@@ -147,7 +156,7 @@ class CallRecorder:
             )
             trace.frame.guesses += 1
         details = NodeInfo(frame.origin, value, effects, frame.context, cost, call)
-        return Ending(frame, details, result, outputs, result is not given)
+        return Ending(frame, details, result, outputs, is_replaced)
 
     def _returns_values(self, frame: Frame, layout: Any) -> bool:
         script = self.trace.scribe.script
@@ -204,7 +213,12 @@ class CallRecorder:
             is_cheap = not (details.call.parameters or any(each.requires_grad for each in ending.outputs))
             kept = details.effects.kept or (is_cheap and trace.scribe.may_send(line))
             details.effects = replace(details.effects, state=tuple(dict.fromkeys(state)), kept=kept)
-        if needs_graph or frame.side_inputs or holds_traced_objects(layout):
+        if (
+            needs_graph
+            or frame.side_inputs
+            or holds_traced_objects(layout)
+            or self._hides_input(layout, frame, line)
+        ):
             if frame.opaque:
                 cause = f"{_SHARES}{frame.opaque.removeprefix(_SHARES)}"
                 trace.frame.give_up(Reason.of(cause, UNSHARE))
@@ -226,6 +240,13 @@ class CallRecorder:
         frame.release()
         return node
 
+    def _hides_input(self, layout: Any, frame: Frame, line: Line | None) -> bool:
+        """Whether the user's code also hands one over inside a callable, where no side input shows it."""
+        if not (line and (line.target == LOSS or (line.parent and line.parent.call.names))):
+            return False
+        others = (each for each in leaves(layout) if type(each) is not Slot)
+        return any(hides(each, frame.inputs, self.trace.scribe.journal.knows) for each in others)
+
     def begin_function(
         self,
         function: Any,
@@ -243,6 +264,7 @@ class CallRecorder:
         inputs, layout = flatten((args, kwargs), closures)
         scribe, line = self.trace.scribe, None
         handed: list[Any] | None = None
+        shares = cue == LOSS and has_one_twice(containers_in(args))
         if cue is not None:
             name = LOSS if cue == LOSS else function.__self__.__name__
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)
@@ -275,7 +297,7 @@ class CallRecorder:
             if line:
                 scribe.note_changes()
                 scribe.leave(line)
-                needs_graph = cue == LOSS and self._loss_needs_graph(frame)
+                needs_graph = cue == LOSS and (self._loss_needs_graph(frame) or (shares and not frame.opaque))
             ending = self.end(frame, result)
             ending.details.cost += saved
             call = ending.details.call

@@ -255,7 +255,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     lessons.whole |= {path: reason for path, reason in modules.opaque.items() if path not in opaque}
     refuse_irreversible(again.script)
     if lessons.size() == known:
-        sharing = Sharing(lowered.script, again.script, journal, session.setting.skeleton, created)
+        sharing = Sharing(lowered.script, again.script, trace.scribe, session.setting.skeleton, created)
         sharing.learn(functools.partial(_record_without, session, microbatch, with_loss))
         lessons.studied.add(sites)
 
@@ -321,6 +321,8 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     with session.recording():
         output = session.fake_model.modules[""](*args, **kwargs)
         loss, targets = own_loss(output) if objective.loss is None else None, _first_mean(trace.targets)
+        with trace.paused():
+            results, output_layout = flatten(output)  # Before `loss=`, which may edit it.
         returned, measured, metrics = loss, None, dict[str, torch.Tensor]()
         if objective.loss is not None and with_loss and not no_loss:
             returned, targets = _record_users(session, "loss=", objective.loss, output, fake_batch)
@@ -338,7 +340,6 @@ def _record(session: Session, microbatch: Any, with_loss: bool) -> Lowered:
     _refuse_changed_batch(fake_batch, layout)
     tensors, result_layout = flatten((returned, measured) if with_loss else (output,))
     scribe.line("torch", RESULT, RESULT, RESULT, result_layout, tensors).modes = None
-    results, output_layout = flatten(output)
     nodes = (None if loss is None else trace.node_for(loss), tuple(map(trace.node_for, results)))
     reported = {name: trace.node_for(value) for name, value in metrics.items()}
     top = trace.frame

@@ -22,6 +22,7 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.buffer_assignments import BufferAssignments
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
+from stagecut.compiler.lowering.containers import containers_in, has_one_twice
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -169,6 +170,8 @@ class ModuleRecorder:
                 scribe.journal.watch(module)
             before = {**vars(module), **buffers_of(module)}
             objects = [(each, attributes_of(each)) for each in leaves(layout) if self._is_plain_object(each)]
+            has_users_caller = bool(line.parent and any(each.call.names for each in line.parent.outward()))
+            given = containers_in((*args, *kwargs.values())) if has_users_caller or not path else []
             routed = routed_call(self.fake_model.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
             frame.opaque = self._whole.get(path)
@@ -196,9 +199,13 @@ class ModuleRecorder:
             self._note_tags(line, frame, chain((each.tensor() for each in frame.values), own))
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
-            steered |= self._note_edits(line, frame, (args, kwargs), layout, objects)
+            steered |= self._note_edits(line, frame, (args, kwargs), layout, objects, given)
+            handed = {*map(id, given), *map(id, leaves(layout))}
+            returns_argument = has_users_caller and any(id(each) in handed for each in containers_in(result))
+            steered |= returns_argument and not frame.opaque
+            frame.reusable &= not returns_argument
             steered |= path in scribe.lessons.fillers and not frame.opaque
-            del objects
+            del objects, given
             if (surroundings - _FOR_MESSAGES.keys() if frame.opaque else surroundings) & line.call.all_names:
                 steered, frame.reusable = True, False
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
@@ -216,6 +223,7 @@ class ModuleRecorder:
                 frame,
                 result,
                 side_output_finder(trace, (args, kwargs), self._called, number),
+                returns_argument,
             )
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
@@ -232,11 +240,18 @@ class ModuleRecorder:
         return {name for name, (read, first) in self._ambient.items() if read() != first}
 
     def _note_edits(
-        self, line: Line, frame: Frame, arguments: Any, layout: Any, objects: list[tuple[Any, list[Any]]]
+        self,
+        line: Line,
+        frame: Frame,
+        arguments: Any,
+        layout: Any,
+        objects: list[tuple[Any, list[Any]]],
+        given: list[Any],
     ) -> bool:
         """Of a finished call's arguments, from how they were before. Says whether it must run as a graph."""
-        scribe, call, now = self.trace.scribe, line.call, flatten(arguments)[1]
+        scribe, call, (tensors, now) = self.trace.scribe, line.call, flatten(arguments)
         is_changed = layout_key(now) != layout_key(layout)
+        is_changed |= bool(given and call.all_names) and any(map(operator.is_not, tensors, frame.inputs))
         # The graph would never show its caller a new object that it edits, or numbers that it adds.
         is_edited = any(
             not (scribe.journal.knows(each) or identical(old, attributes_of(each))) for each, old in objects
@@ -254,19 +269,17 @@ class ModuleRecorder:
         )
         frame.reusable &= not is_lent
         call.changes_arguments = is_changed or is_edited
-        is_told_apart = bool(call.all_names) and self._tells_copies_apart(line, frame, arguments)
+        is_told_apart = bool(call.all_names) and self._tells_copies_apart(line, frame, given)
         frame.reusable &= not is_told_apart
         return is_edited or adds_numbers or bool(is_lent) or is_told_apart
 
-    def _tells_copies_apart(self, line: Line, frame: Frame, arguments: Any) -> bool:
+    def _tells_copies_apart(self, line: Line, frame: Frame, given: list[Any]) -> bool:
         """A call that runs itself gets a new container for each place in its arguments."""
-        given = [
-            each for each in (*arguments[0], *arguments[1].values()) if isinstance(each, list | dict | tuple)
-        ]
-        is_twice = len(set(map(id, given))) < len(given)
-        if is_twice and line.call.changes_arguments:
+        is_twice = has_one_twice(given)
+        if is_twice and (line.call.changes_arguments or not frame.opaque):
             return True
-        if frame.opaque or not (is_twice or any(map(self.trace.scribe.journal.knows, given))):
+        is_lasting = not frame.opaque and any(map(self.trace.scribe.journal.knows, given))
+        if not (is_twice or is_lasting):
             return False
         calls = self.trace.scribe.script.calls_in([line])
         return any(asks_identity(code) for each in calls for code in each.call.functions)

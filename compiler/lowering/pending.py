@@ -9,9 +9,11 @@ from stagecut.compiler.private.dispatch import no_subclass_torch_function
 from stagecut.compiler.structure import tensors_in
 from stagecut.compiler.torch_calls import is_in_place, use_of, users_line
 
+_SHAPE_ONLY = ("view_as", "expand_as", "reshape_as", "type_as", "to", "is_same_size")
+
 
 class Elsewhere(torch.Tensor):
-    """A meta tensor, as is all that follows from it. torch would skip an update from one in silence."""
+    """A meta tensor, as is all that follows from it. torch would compute with one in silence."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -20,7 +22,10 @@ class Elsewhere(torch.Tensor):
         with no_subclass_torch_function():
             use, kwargs = use_of(func), kwargs or {}
             written = tensors_in(args[:1] if is_in_place(use) else kwargs.get("out"))
-            if not all(each.is_meta for each in written):
+            is_mixed = any(each.ndim and not each.is_meta for each in tensors_in((args, kwargs)))
+            if not all(each.is_meta for each in written) or (
+                is_mixed and not written and use not in _SHAPE_ONLY
+            ):
                 raise StagecutError(
                     f"{use} ({users_line()}) is given a tensor that the model kept, and only the stage that "
                     "computes it has its value. Keep it in a buffer, which every stage gets after a step, or "

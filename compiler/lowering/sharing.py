@@ -20,16 +20,16 @@ from stagecut.compiler.lowering.hooks import may_interfere
 from stagecut.compiler.lowering.local_objects import vary_arrays
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.readers import Readers
-from stagecut.compiler.lowering.scribe import holds_fakes, is_state
+from stagecut.compiler.lowering.scribe import Scribe, holds_fakes, is_state
 from stagecut.compiler.lowering.script import UNSHARE, USE_RECOMPUTE, Lessons, Line, Script
 from stagecut.compiler.lowering.shared_caches import SharedCaches
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Holder
-from stagecut.compiler.python_state.journal import Journal
 from stagecut.compiler.python_state.ledger import Change
 from stagecut.compiler.python_state.names import ASSIGNS, counts_items
+from stagecut.compiler.structure import tensors_in
 
 _PLAIN = (int, float, bool, str)
 _CAPTURE = "Hand the value to the hook or function as an argument, or in a local variable."
@@ -42,9 +42,10 @@ class Sharing:
     """
 
     def __init__(
-        self, first: Script, second: Script, journal: Journal, skeleton: Skeleton, created: set[Holder]
+        self, first: Script, second: Script, scribe: Scribe, skeleton: Skeleton, created: set[Holder]
     ) -> None:
         """`created` are the objects that the first run made. Only the second shows what changes them."""
+        journal, self._role_of = scribe.journal, scribe.role
         self._script, self._journal, self._skeleton, self._lessons = first, journal, skeleton, first.lessons
         self._created, self._second, seconds = created, second, numbered(second)
         # Nor does the first show that a call empties a place which began empty.
@@ -233,6 +234,7 @@ class Sharing:
 
     def _learn_of_tensors(self, writer: Line, change: Change, name: str) -> None:
         """The graph carries those that are read, so what is left is code that no recording shows."""
+        self._learn_of_arguments(writer, change, name)
         for line in self._calls:
             is_unseen = line.target == LOSS and (line.call.opaque or self._lessons.skips_loss)
             if is_unseen and not line.holds(writer) and self._readers.may_read(line, change):
@@ -253,6 +255,24 @@ class Sharing:
                 elif self._readers.reach(line).only_fills(change, may_clear=True):
                     cause = f"it clears {name}, which a leaf in it fills"
                     self._keep_whole(line, writer, change.names, cause, UNSHARE)
+
+    def _learn_of_arguments(self, writer: Line, change: Change, name: str) -> None:
+        """If a call is also handed such a tensor, no side input shows that it reads it from there."""
+        kept = set(map(self._role_of, tensors_in(change.holder.gained(change.old, change.new, change.key))))
+        for line in (each for each in self._calls if not (each.holds(writer) or each.kind == "hook")):
+            around = [each for each in line.outward() if not each.holds(writer)]
+            if all(kept.isdisjoint(each.inputs) for each in around) or not self._readers.may_read(
+                line, change
+            ):
+                continue
+            reach = self._readers.reach(line)
+            if _writes(line, change) or reach.only_fills(change, may_clear=True) or line.end <= writer.index:
+                continue
+            if any(each.call.opaque for each in around):
+                cause = f"a call that needs real values may read its {name}"
+                self._keep_whole(writer, line, change.names, cause, "Use the tensor that the call is handed.")
+            else:
+                _rehearse(line, writer, self._lessons)
 
     def _may_read_unseen(self, line: Line, writer: Line, change: Change) -> bool:
         is_apart = not (line.holds(writer) or writer.holds(line))

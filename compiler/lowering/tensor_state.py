@@ -26,6 +26,7 @@ _OUTSIDE_THE_GRAPH = (_LATE_HOOK, "untyped_storage", "storage", VERSION)
 _ASK_A_NODE = {"__name__", "__class__", "name", "next_functions", "type"}
 #: Why no cut may fall just before a call.
 GAPS, HISTORY = "is a slice whose gaps in memory count", "has a grad_fn that the code looks into"
+_MEMORY = "is asked whose memory it has"
 _ASK_FOR_TRAINING = ("requires_grad", "grad_fn", "is_leaf")
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
@@ -63,6 +64,8 @@ class TensorState:
         if is_asked and name == "grad_fn" and line.parent and line.parent.call.names & _ASK_A_NODE:
             trace.frame.give_up(f"it looks into a grad_fn ({line.site[1]})")
             line.parent.call.minds.add(HISTORY)
+        if name in (BASE, "is_set_to") and line.parent and name in line.parent.call.names:
+            line.parent.call.minds.add(_MEMORY)
         if name == "stride" and line.parent and name in line.parent.call.names:
             line.parent.call.minds.add(GAPS)
         if is_asked:

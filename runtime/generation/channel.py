@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.axes import STAGE
-from stagecut.compiler.structure import Branch, assemble
+from stagecut.compiler.structure import Branch, assemble, set_attribute
 from stagecut.runtime.generation.remote import Hollow, fetched
 from stagecut.runtime.job import host_messages, hypercube
 from stagecut.runtime.job.failures import FailureWatch
@@ -150,6 +150,6 @@ class _Reader(pickle.Unpickler):
                 if id(name) not in self._built:
                     self._built[id(name)] = name, (built := assemble(Branch(kind, keys, ()), list(items)))
                     for attribute in attributes:
-                        object.__setattr__(built, *attribute)
+                        set_attribute(built, *attribute)
                 return self._built[id(name)][1]
         return self._device
