@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class BufferAssignments:
         self._assigned: set[str] = set()
         self._adopted: dict[int, torch.UntypedStorage] = {}
         #: The constants that have taken the place of None or of another shape, with their ages then.
-        self._resized: dict[tuple[Line, str, str], tuple[torch.Tensor, tuple[int, int]]] = {}
+        self._resized: dict[tuple[Line, str, str], tuple[Any, tuple[int, int]]] = {}
 
     def restart(self) -> None:
         self._resized.clear()
@@ -48,7 +49,7 @@ class BufferAssignments:
                 return
             if not isinstance(value, FakeTensor) or old is None or trace.spec(old) != trace.spec(value):
                 if isinstance(value, FakeTensor) and trace.scribe.role(value).pure:
-                    self._resized[trace.scribe.current, path, name] = value, trace.age(value)
+                    self._resized[trace.scribe.current, path, name] = weakref.ref(value), trace.age(value)
                 what = "changes the shape or dtype of" if isinstance(value, FakeTensor) else "replaces"
                 what = "adds" if old is None else what
                 trace.frame.give_up(f"it {what} the buffer {full} ({source_line()})")
@@ -73,8 +74,10 @@ class BufferAssignments:
     def learn(self) -> None:
         """A graph and a rehearsal know a buffer by its name, and not by who else holds the tensor."""
         trace, fake_model, script = self.trace, self.fake_model, self.trace.scribe.script
-        # One that is then written to is a running value, and no cache.
-        script.resized = [place for place, (value, age) in self._resized.items() if trace.age(value) == age]
+        # One that is then written to or replaced is a running value, and no cache.
+        for place, (reference, age) in self._resized.items():
+            if (kept := reference()) is not None and trace.age(kept) == age:
+                script.resized.append(place)
         for full in sorted(self._assigned):
             name, value, old = full.rpartition(".")[2], self._buffer(full), fake_model.state[full]
             key = storage_id(value) if isinstance(value, torch.Tensor) else None

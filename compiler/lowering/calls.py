@@ -21,7 +21,7 @@ from stagecut.compiler.graph.nodes import (
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.arguments import examples, leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
-from stagecut.compiler.lowering.containers import containers_in, has_one_twice, hides, refilled
+from stagecut.compiler.lowering.containers import containers_in, has_one_twice, hides, mutable, refilled
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
 from stagecut.compiler.lowering.shared_arrays import SharedArrays
@@ -242,7 +242,10 @@ class CallRecorder:
 
     def _hides_input(self, layout: Any, frame: Frame, line: Line | None) -> bool:
         """Whether the user's code also hands one over inside a callable, where no side input shows it."""
-        if not (line and (line.target == LOSS or (line.parent and line.parent.call.names))):
+        if not (
+            line
+            and (line.target == LOSS or (line.kind == "module" and line.parent and line.parent.call.names))
+        ):
             return False
         others = (each for each in leaves(layout) if type(each) is not Slot)
         return any(hides(each, frame.inputs, self.trace.scribe.journal.knows) for each in others)
@@ -264,7 +267,7 @@ class CallRecorder:
         inputs, layout = flatten((args, kwargs), closures)
         scribe, line = self.trace.scribe, None
         handed: list[Any] | None = None
-        shares = cue == LOSS and has_one_twice(containers_in(args))
+        shares = cue == LOSS and has_one_twice(mutable(containers_in(args)))
         if cue is not None:
             name = LOSS if cue == LOSS else function.__self__.__name__
             line = scribe.line("function", cue, name, LOSS if cue == LOSS else source_line(), layout, inputs)

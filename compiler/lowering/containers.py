@@ -17,13 +17,17 @@ _MAX_OBJECTS = 500
 
 
 def containers_in(value: Any) -> list[Any]:
-    """The lists, dicts and objects that a copy of it has copies of, once for each place."""
+    """The containers and objects that a copy of it has copies of, once for each place."""
     return list(_containers(value, flatten(value)[1]))
+
+
+def mutable(containers: Sequence[Any]) -> list[Any]:
+    return [each for each in containers if not isinstance(each, tuple)]
 
 
 def _containers(value: Any, layout: Any) -> Iterator[Any]:
     if isinstance(layout, Branch):
-        if not isinstance(value, tuple | slice | types.FunctionType):
+        if not (isinstance(value, slice | types.FunctionType) or (type(value) is tuple and not value)):
             yield value
             if getattr(value, "__dict__", value) is not value:
                 yield vars(value)  # It may be an argument too.

@@ -22,7 +22,7 @@ from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.buffer_assignments import BufferAssignments
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
-from stagecut.compiler.lowering.containers import containers_in, has_one_twice
+from stagecut.compiler.lowering.containers import containers_in, has_one_twice, mutable
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -200,7 +200,7 @@ class ModuleRecorder:
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             steered |= self._note_edits(line, frame, (args, kwargs), layout, objects, given)
-            handed = {*map(id, given), *map(id, leaves(layout))}
+            handed = {*map(id, mutable(given)), *map(id, leaves(layout))}
             returns_argument = has_users_caller and any(id(each) in handed for each in containers_in(result))
             steered |= returns_argument and not frame.opaque
             frame.reusable &= not returns_argument
@@ -251,7 +251,9 @@ class ModuleRecorder:
         """Of a finished call's arguments, from how they were before. Says whether it must run as a graph."""
         scribe, call, (tensors, now) = self.trace.scribe, line.call, flatten(arguments)
         is_changed = layout_key(now) != layout_key(layout)
-        is_changed |= bool(given and call.all_names) and any(map(operator.is_not, tensors, frame.inputs))
+        is_changed |= bool(mutable(given) and call.all_names) and any(
+            map(operator.is_not, tensors, frame.inputs)
+        )
         # The graph would never show its caller a new object that it edits, or numbers that it adds.
         is_edited = any(
             not (scribe.journal.knows(each) or identical(old, attributes_of(each))) for each, old in objects
@@ -276,7 +278,7 @@ class ModuleRecorder:
     def _tells_copies_apart(self, line: Line, frame: Frame, given: list[Any]) -> bool:
         """A call that runs itself gets a new container for each place in its arguments."""
         is_twice = has_one_twice(given)
-        if is_twice and (line.call.changes_arguments or not frame.opaque):
+        if has_one_twice(mutable(given)) and (line.call.changes_arguments or not frame.opaque):
             return True
         is_lasting = not frame.opaque and any(map(self.trace.scribe.journal.knows, given))
         if not (is_twice or is_lasting):

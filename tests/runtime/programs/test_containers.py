@@ -100,6 +100,10 @@ def list_that_is_also_inside_another_argument():
     return each_block_given(lambda x: (state := {"features": [x]}, state["features"]), use)
 
 
+def tuple_that_is_passed_twice():
+    return each_block_given(lambda x: 2 * [(x, x.sin())], lambda one, other: one[one is other])
+
+
 def argument_that_is_also_shared_state():
     shared = {}
 
@@ -132,21 +136,28 @@ def loss_that_edits_the_output():
     return Case(net(forward=hidden_and_prediction), loss)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        list_that_blocks_fill_and_return,
-        state_that_blocks_update,
-        state_that_blocks_do_not_return,
-        dict_that_is_its_own_attributes,
-        dict_with_its_own_order,
-        state_through_leaves,
-        argument_that_a_function_also_has,
-        list_that_is_also_inside_another_argument,
-        argument_that_is_also_shared_state,
-        loss_that_reads_an_attribute_which_is_also_returned,
-        loss_that_edits_the_output,
-    ],
-)
+CASES = [
+    list_that_blocks_fill_and_return,
+    state_that_blocks_update,
+    state_that_blocks_do_not_return,
+    dict_that_is_its_own_attributes,
+    dict_with_its_own_order,
+    state_through_leaves,
+    argument_that_a_function_also_has,
+    list_that_is_also_inside_another_argument,
+    tuple_that_is_passed_twice,
+    argument_that_is_also_shared_state,
+    loss_that_reads_an_attribute_which_is_also_returned,
+    loss_that_edits_the_output,
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_right_in_one_process(case):
+    matches(case, 2, steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_right_on_ranks(case, ranks):
     ranks.run(2, matches, case, 2, 2)

@@ -300,9 +300,15 @@ def trains(case):
     matches(lambda: seeded(case), 2, steps=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_right_on_ranks(case, ranks):
     ranks.run(2, trains, case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_right_in_one_process(case):
+    trains(case)
 
 
 def test_a_hook_that_reads_values_and_begins_to_edit_is_refused():
