@@ -13,6 +13,7 @@ from torch import nn
 from stagecut.compiler.graph.nodes import SideOutput
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.trace import Trace
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.modules import CHILDREN, PARAMETERS
 from stagecut.compiler.private.tensors import base_of
 from stagecut.compiler.structure import Branch, tensors_in
@@ -41,7 +42,8 @@ def survivors(frame: Frame, results: Sequence[torch.Tensor], state: dict[int, st
 
 def _only_autograd_holds(tensor: torch.Tensor, ours: list[torch.Tensor]) -> bool:
     """As after `x.requires_grad_()`. No code can then ask for its `grad`."""
-    if not (tensor.requires_grad and tensor.is_leaf):
+    # The search goes through the whole heap, and a real run leaves a made-up leaf for each weight.
+    if not (isinstance(tensor, FakeTensor) and tensor.requires_grad and tensor.is_leaf):
         return False
     return all(each is ours or isinstance(each, types.FrameType) for each in gc.get_referrers(tensor))
 
