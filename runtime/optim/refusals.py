@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.model.placement import Placement
 from stagecut.runtime.job.mesh import Mesh
-from stagecut.runtime.optim.elementwise import is_elementwise
 from stagecut.runtime.optim.muon import Muon
+from stagecut.runtime.optim.trials import is_elementwise, mixes_weights
 from stagecut.runtime.sharding.shard import Shard
 
 _PART_OF, _SLICE_OF, _CHECKED = "_stagecut_part_of", "_stagecut_slice_of", "_stagecut_checked"
@@ -65,6 +65,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         _refuse_bitsandbytes(optimizer)
         _refuse_grad_scaler(optimizer)
         _refuse_whole_matrix_rules(optimizer)
+        _refuse_whole_model_rules(optimizer)
         setattr(optimizer, _CHECKED, len(optimizer.param_groups))
 
 
@@ -99,6 +100,17 @@ def _refuse_whole_matrix_rules(optimizer: torch.optim.Optimizer) -> None:
                 f"{type(optimizer).__name__} could not be shown to update each element by itself, and this "
                 f"rank holds only a slice of {names[0]}. Use an element-wise optimizer such as AdamW, or "
                 "stagecut.Muon. If yours is element-wise, set its attribute `elementwise = True`."
+            )
+
+
+def _refuse_whole_model_rules(optimizer: torch.optim.Optimizer) -> None:
+    for group in () if isinstance(optimizer, Muon) else optimizer.param_groups:
+        if any(hasattr(each, _ONE_OF_MANY) for each in group["params"]) and mixes_weights(optimizer, group):
+            raise StagecutError(
+                f"{type(optimizer).__name__} sizes each weight's step by the gradients of all, and this rank "
+                "holds only some. If that is its clipping, switch it off and use pipe.clip_grad_norm_. "
+                "Otherwise use another optimizer, such as AdamW. If all that it should train is on one rank, "
+                "set its attribute `elementwise = True`."
             )
 
 

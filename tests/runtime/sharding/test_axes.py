@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import stagecut as sc
 from stagecut.passes import BlockGrouping, ExpertPartition, LeafFusion, StageAssignment, TensorParallel
-from stagecut.runtime.optim.elementwise import is_elementwise
+from stagecut.runtime.optim.trials import is_elementwise
 from stagecut.runtime.sharding.shard import local_part
 from stagecut.runtime.weights.files import WeightFiles
 from tests.support import sharded
