@@ -23,6 +23,7 @@ from stagecut.runtime.sharding.early_sums import EarlySums
 from stagecut.runtime.sharding.frozen_writes import FrozenWrites
 from stagecut.runtime.sharding.held import Held, cast_masters, publish_gradients, upload_masters
 from stagecut.runtime.sharding.layout import LocalLayouts
+from stagecut.runtime.sharding.local_clipping import ListWatch
 from stagecut.runtime.sharding.shard import Shard, WeightSource
 from stagecut.runtime.sharding.sums import sum_shared_rows
 from stagecut.runtime.sharding.sweep import AddProducts, Sweep
@@ -108,6 +109,7 @@ class ParameterStore:
         self._changing: set[str] = set()
         self.shards: dict[str, Shard] = {name: held.shard for name, held in self._held.items()}
         self._frozen_writes = self._watch_frozen()
+        self._clipping = ListWatch(model, self._held)
 
     def _watch_frozen(self) -> FrozenWrites:
         names = filter(self._is_rounded, self.without_master)
@@ -146,6 +148,7 @@ class ParameterStore:
     def begin_step(self, train: bool, as_planned: bool = True) -> None:
         """`as_planned` says that each unit of the step reads only what the placement lists for it."""
         self._training = train
+        self._clipping.end()
         if self._sweep is not None:
             self._sweep.release()
         for bucket in self._buckets:
@@ -236,6 +239,7 @@ class ParameterStore:
         self._training = False
         for held in self._held.values():
             held.end_step()
+        self._clipping.begin()
 
     def _finish_gradients(self) -> None:
         if self._early is not None:

@@ -1,6 +1,7 @@
 """An edit in the training loop does to a slice what it would do to the whole weight, or is refused."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -126,11 +127,14 @@ def test_optimizers_files_and_exchanged_norms_work(ranks, count, zero):
     ranks.run(count, ordinary_loop, zero)
 
 
-def clipped_by_torch():
+def clipped_by_torch(**options):
     case = Case(net())
-    pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
+    pipe = sc.Pipeline(compiled(case, 2), microbatches=2, **options)
+    saved = list(pipe.parameters())
     pipe.train_step(case.batch(0))
-    for parameters in (pipe.parameters(), (each for each in pipe.parameters()), case.model.parameters()):
+    pipe.eval_step(case.batch(1))
+    lists = saved, tuple(saved), filter(lambda each: each.requires_grad, saved), case.model.parameters()
+    for parameters in (pipe.parameters(), (each for each in pipe.parameters()), *lists):
         with pytest.raises(
             sc.StagecutError, match=r"test_slice_edits\.py.*another rank.*pipe\.clip_grad_norm_"
         ):
@@ -142,8 +146,24 @@ def clipped_by_torch():
         nn.utils.clip_grad_value_(model.parameters(), 0.05)
         for block in model.blocks:
             nn.utils.clip_grad_norm_(block.parameters(), 0.01)
+        nn.utils.clip_grad_norm_(list(model.embed.parameters()), 0.01)
+    assert_same(pipe.full_gradients(), gradients(reference))
+
+
+def clipped_where_one_stage_trains():
+    case, reference = Case(net()), net()
+    for model in (case.model, reference):
+        model.requires_grad_(False).head.requires_grad_()
+    pipe = sc.Pipeline(compiled(case, 2), microbatches=2)
+    saved = list(pipe.parameters())
+    pipe.train_step(case.batch(0))
+    reference_step(reference, split(case.batch(0), 2))
+    for parameters in (saved, reference.parameters()):
+        nn.utils.clip_grad_norm_(parameters, 0.01)
     assert_same(pipe.full_gradients(), gradients(reference))
 
 
 def test_torchs_clipping_is_refused_across_stages_and_works_within_one(ranks):
     ranks.run(2, clipped_by_torch)
+    ranks.run(4, functools.partial(clipped_by_torch, zero=2))
+    ranks.run(2, clipped_where_one_stage_trains)
