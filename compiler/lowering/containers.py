@@ -12,7 +12,7 @@ from torch import nn
 from stagecut.compiler.python_state.fingerprints import may_change
 from stagecut.compiler.structure import ITSELF, Branch, Slot, flatten, parts_of, unflatten
 
-#: A search through the objects behind an argument ends after so many.
+#: A search through the objects behind an argument ends after so many, and takes the rest for a hit.
 _MAX_OBJECTS = 500
 
 
@@ -78,4 +78,4 @@ def hides(value: Any, tensors: Sequence[torch.Tensor], is_old: Callable[[Any], b
             new = [part for part in own or gc.get_referents(each) if id(part) not in seen]
             seen.update(map(id, new))
             found += new
-    return False
+    return len(found) > _MAX_OBJECTS

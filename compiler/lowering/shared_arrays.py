@@ -1,6 +1,7 @@
 """Tensors and numpy arrays on the same memory. No graph has a write that goes from one to the other."""
 
 import traceback
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ def forbid_shared_arrays(trace: Trace, written: set[str]) -> None:
     """Python would read a numpy view of a lasting tensor before the step writes to it."""
     extents = [trace.fake_model.extents[name] for name in written & trace.fake_model.extents.keys()]
     for holder in trace.scribe.journal.holders().values() if extents else ():
-        if isinstance(holder, Array) and any(holder.value.ctypes.data in each for each in extents):
+        if isinstance(holder, Array) and any(_overlaps(holder.value, each) for each in extents):
             where = where_used(dict(trace.scribe.journal.entered), holder.names)
             cause = (
                 f"it reads a tensor that it writes to through {min(holder.names, default='numpy')} ({where})"
@@ -103,3 +104,17 @@ def forbid_written_arrays(trace: Trace) -> None:
 def _overlaps(array: np.ndarray, extent: range) -> bool:
     start = array.ctypes.data
     return start < extent.stop and extent.start < start + array.nbytes
+
+
+def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether they have an element in common, which two sets of columns of one table do not."""
+    is_strided = one.layout == other.layout == torch.strided
+    return is_strided and one.device == other.device and np.shares_memory(_addresses(one), _addresses(other))
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array over that memory, on any device. Nothing may read it."""
+    size = tensor.element_size()
+    layout = {"shape": tuple(tensor.shape), "strides": tuple(size * each for each in tensor.stride())}
+    interface = {"data": (tensor.data_ptr(), True), "typestr": f"|V{size}", "version": 3, **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)) if tensor.numel() else np.empty(0)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stagecut.compiler.graph.state_names import in_words, kind_of, outside_name,
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.lowering.shared_arrays import share_memory
 from stagecut.compiler.partition.pieces import Piece
 from stagecut.compiler.private.tensors import has_values, storage_id, version_of
 from stagecut.compiler.structure import Given
@@ -61,6 +62,9 @@ class StateUses:
         self.weights, self._script, self._pieces = script.weights, script, pieces
         self._aliases = script.aliases
         self._finder = functools.cache(script.finder)
+        self._written_in_batch = {
+            place: node for piece in pieces for place, node in piece.batch.items() if node in piece.overwrites
+        }
 
     def memories(self, outcome: Outcome) -> Iterator[tuple[str, int]]:
         """Each name that it uses, with the memory or the generator that this microbatch has there."""
@@ -124,8 +128,14 @@ class StateUses:
                 return f"{' and '.join(sorted(same))} have come to share their memory"
         return None
 
-    def require_apart(self, batch: Iterable[torch.Tensor]) -> None:
-        """A step has copies of the batch's tensors, which no write to a lasting one would reach."""
+    def require_apart(self, batch: Sequence[torch.Tensor]) -> None:
+        """A step has a copy of each tensor of the batch, which no write to another tensor would reach."""
+        for place, node in self._written_in_batch.items():
+            if any(share_memory(batch[place], each) for at, each in enumerate(batch) if at != place):
+                raise StagecutError(
+                    f"The model writes in place to its input {node.name}, which shares its memory with "
+                    "another tensor of the batch. Pass a `.clone()`."
+                )
         given = set(map(storage_id, batch)) if self.written else ()
         for name in self.written:
             if (

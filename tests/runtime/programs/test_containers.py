@@ -92,6 +92,14 @@ def argument_that_a_function_also_has():
     return each_block_given(lambda x: [lambda skip=x: skip.sin()], lambda function: function())
 
 
+def argument_at_the_end_of_a_long_table():
+    def make(x):
+        table = [[place] for place in range(600)] + [[x]]
+        return [lambda table=table: table[-1][0].sin()]
+
+    return each_block_given(make, lambda function: function())
+
+
 def list_that_is_also_inside_another_argument():
     def use(state, mine):
         mine.append(mine[0].sin())
@@ -144,6 +152,7 @@ CASES = [
     dict_with_its_own_order,
     state_through_leaves,
     argument_that_a_function_also_has,
+    argument_at_the_end_of_a_long_table,
     list_that_is_also_inside_another_argument,
     tuple_that_is_passed_twice,
     argument_that_is_also_shared_state,

@@ -206,6 +206,24 @@ def test_a_batch_that_is_a_written_buffer_is_refused():
         sc.Pipeline(compiled(Case(model), 2), microbatches=2).train_step((rows()[0], model.bank))
 
 
+def doubling_its_input(columns):
+    def batch(step):
+        table = torch.cat(rows(seed=step), 1)
+        return table[:, :WIDTH], table[:, columns : columns + WIDTH]
+
+    return Case(net(forward=lambda self, x, y: Stack.forward(self, x.mul_(2), y)), batch=batch)
+
+
+@pytest.mark.parametrize("shift", [0, 1, WIDTH - 1])
+def test_a_write_to_an_input_that_overlaps_another_is_refused(shift):
+    with pytest.raises(sc.StagecutError, match="shares its memory with another tensor of the batch"):
+        matches(lambda: doubling_its_input(shift), 2, steps=1)
+
+
+def test_a_write_to_other_columns_of_one_table_is_right():
+    matches(lambda: doubling_its_input(WIDTH), 2, steps=1)
+
+
 def test_backward_passes_that_leave_a_shared_list_as_they_found_it_are_refused():
     class Feedback(torch.autograd.Function):
         @staticmethod
