@@ -5,8 +5,8 @@ import functools
 import math
 import operator
 import types
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, MappingView, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,7 @@ _PLAIN_BOUNDS = (int, type(None), torch.Tensor, float)
 _PLAIN_SEQUENCES = (list, tuple, range, str, bytes)
 _SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample", "fractional")
 _FIXED = (bool, type(None), torch.dtype, torch.device, torch.Size, type, nn.Module, type(...))
+_WRAPPERS = (deque, types.MappingProxyType, MappingView)
 _MAX_DEPTH = 6
 #: A fake tensor answers the first by itself, and no graph depends on the second.
 UNSCRIPTED = ("device", "__repr__")
@@ -185,6 +186,8 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
         return list(old) == list(new) and same_value(list(old.values()), list(new.values()), depth)
     if isinstance(old, list | tuple):
         return len(old) == len(new) and all(map(same_value, old, new, [depth + 1] * len(old)))
+    if isinstance(old, _WRAPPERS):  # Their `==` would compare tensors.
+        return same_value(_contents(old), _contents(new), depth)
     # Any other class may keep more than attributes, as a random generator does.
     if type(old).__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(old, "__dict__"):
         return bool(vars(old)) and not slot_names(type(old)) and same_value(vars(old), vars(new), depth + 1)
@@ -192,6 +195,11 @@ def same_value(old: Any, new: Any, depth: int = 0) -> bool:
         fields = ([getattr(each, name, None) for name in slots] for each in (old, new))
         return (old == new) is True and same_value(next(fields), next(fields), depth + 1)
     return (old == new) is True or (isinstance(old, np.generic) and bool(old == new))
+
+
+def _contents(wrapper: Any) -> list[Any]:
+    items = wrapper.items() if isinstance(wrapper, types.MappingProxyType) else wrapper
+    return [getattr(wrapper, "maxlen", None), *items]
 
 
 def _function_parts(function: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from stagecut.compiler.graph.nodes import (
 from stagecut.compiler.graph.primitives import SIDE_INPUTS, tensor_inputs
 from stagecut.compiler.lowering.arguments import examples, leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
-from stagecut.compiler.lowering.containers import containers_in, has_one_twice, hides, mutable, refilled
+from stagecut.compiler.lowering.containers import behind, containers_in, has_one_twice, mutable, refilled
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.script import UNSHARE, BackwardCode, Line
 from stagecut.compiler.lowering.shared_arrays import SharedArrays
@@ -248,7 +248,8 @@ class CallRecorder:
         ):
             return False
         others = (each for each in leaves(layout) if type(each) is not Slot)
-        return any(hides(each, frame.inputs, self.trace.scribe.journal.knows) for each in others)
+        hidden = behind(others, self.trace.scribe.journal.knows)
+        return not set(map(id, frame.inputs)).isdisjoint(map(id, hidden))
 
     def begin_function(
         self,
@@ -292,6 +293,9 @@ class CallRecorder:
                     [*args, *kwargs.values()], code, context, scribe.journal, scribe.script
                 ):
                     caller.give_up(cause)
+                if line:
+                    scribe.local_objects.note_kept(line, context.values(), is_fixed=True)
+                    scribe.local_objects.note_copies(line, containers_in((*args, *kwargs.values())))
                 if line and frame.guesses and holds_values(flatten(result)[1], line.arguments):
                     caller.give_up(
                         f"{line.site[2]} returns Python values that tensors may decide ({line.site[1]})"

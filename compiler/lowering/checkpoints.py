@@ -83,6 +83,7 @@ class Checkpoints:
                 reads = {name for each in effects for name in each.reads}
                 state, count = scribe.journal.snapshot(), len(trace.written_names)
                 self._regions.append(region := _Region(line, source, functions, modules, reads, state, count))
+                scribe.local_objects.note_kept(line, [call.function, *call.arguments], is_fixed=True)
                 marks = [(name, mark, mark()) for name, mark in self._variables(call)]
                 scribe.on_leaving[line].append(functools.partial(self._leave, region, caller, marks))
 

@@ -1,19 +1,16 @@
-"""What a call's arguments share. A call that runs itself gets a new copy of each container in each place."""
+"""Finds the containers in a value, and the objects that it leads to."""
 
 import gc
-import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from stagecut.compiler.python_state.fingerprints import may_change
 from stagecut.compiler.structure import ITSELF, Branch, Slot, flatten, parts_of, unflatten
-
-#: A search through the objects behind an argument ends after so many, and takes the rest for a hit.
-_MAX_OBJECTS = 500
 
 
 def containers_in(value: Any) -> list[Any]:
@@ -65,17 +62,22 @@ def refilled(value: Any, layout: Any, tensors: Sequence[torch.Tensor]) -> Any:
     return value
 
 
-def hides(value: Any, tensors: Sequence[torch.Tensor], is_old: Callable[[Any], bool]) -> bool:
-    """Whether an argument that is passed as it is, such as a bound method, leads to one of these."""
-    found, seen = [value], {id(value)}
-    for each in itertools.islice(found, _MAX_OBJECTS):
-        if isinstance(each, torch.Tensor):
-            if any(each is tensor for tensor in tensors):
-                return True
-        elif may_change(each) and not (isinstance(each, nn.Module) or is_old(each)):
-            is_function = isinstance(each, types.FunctionType)
-            own = (each.__closure__, each.__defaults__, each.__kwdefaults__) if is_function else ()
-            new = [part for part in own or gc.get_referents(each) if id(part) not in seen]
-            seen.update(map(id, new))
-            found += new
-    return len(found) > _MAX_OBJECTS
+def behind(values: Iterable[Any], is_old: Callable[[Any], bool]) -> list[Any]:
+    """These and all that they lead to. It stops at modules, tensors and old objects."""
+    found = list(values)
+    seen = set(map(id, found))
+    for each in found:
+        if may_change(each) and not (isinstance(each, nn.Module | torch.Tensor) or is_old(each)):
+            new = {id(part): part for part in _referents(each) if id(part) not in seen}
+            seen.update(new)
+            found += new.values()
+    return found
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):
+        return value.__closure__, value.__defaults__, value.__kwdefaults__
+    if isinstance(value, np.ndarray):
+        return value.flat if value.dtype == object else ()
+    # A frame leads to all that its callers have.
+    return () if isinstance(value, types.FrameType) else gc.get_referents(value)

@@ -4,7 +4,6 @@ import decimal
 import functools
 import operator
 import sys
-import types
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,10 +18,8 @@ from stagecut.compiler.graph.nodes import NodeInfo, Origin, info, join_path, mov
 from stagecut.compiler.graph.state_names import in_words, kind_of
 from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
-from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.buffer_assignments import BufferAssignments
-from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_numbers, holds_values
-from stagecut.compiler.lowering.containers import containers_in, has_one_twice, mutable
+from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_values
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -35,6 +32,7 @@ from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.fallbacks import keep_catcher_whole
 from stagecut.compiler.lowering.fast_paths import mind_fast_path
 from stagecut.compiler.lowering.frames import Frame
+from stagecut.compiler.lowering.handed import Handed, note_returned_state
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.scribe import is_state
@@ -62,9 +60,7 @@ from stagecut.compiler.private.modules import (
 )
 from stagecut.compiler.private.tensors import storage_id
 from stagecut.compiler.python_state.contents import Array
-from stagecut.compiler.python_state.holders import identical
-from stagecut.compiler.python_state.names import ASSIGNS, asks_identity
-from stagecut.compiler.python_state.parts import attributes_of
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
 from stagecut.compiler.structure import flatten, layout_key, tensors_in, unflatten
 
@@ -169,9 +165,7 @@ class ModuleRecorder:
             if self.fake_model.skeleton.authors.is_own(type(module).__module__):
                 scribe.journal.watch(module)
             before = {**vars(module), **buffers_of(module)}
-            objects = [(each, attributes_of(each)) for each in leaves(layout) if self._is_plain_object(each)]
-            has_users_caller = bool(line.parent and any(each.call.names for each in line.parent.outward()))
-            given = containers_in((*args, *kwargs.values())) if has_users_caller or not path else []
+            handed = Handed(scribe, line, (args, kwargs), layout)
             routed = routed_call(self.fake_model.skeleton, path, inputs)
             frame = self.calls.begin(origin, inputs)
             frame.opaque = self._whole.get(path)
@@ -199,13 +193,12 @@ class ModuleRecorder:
             self._note_tags(line, frame, chain((each.tensor() for each in frame.values), own))
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
-            steered |= self._note_edits(line, frame, (args, kwargs), layout, objects, given)
-            handed = {*map(id, mutable(given)), *map(id, leaves(layout))}
-            returns_argument = has_users_caller and any(id(each) in handed for each in containers_in(result))
+            steered |= handed.note_use(frame)
+            returns_argument, has_users_caller = handed.is_in(result), handed.has_users_caller
             steered |= returns_argument and not frame.opaque
             frame.reusable &= not returns_argument
             steered |= path in scribe.lessons.fillers and not frame.opaque
-            del objects, given
+            del handed
             if (surroundings - _FOR_MESSAGES.keys() if frame.opaque else surroundings) & line.call.all_names:
                 steered, frame.reusable = True, False
             line.call.leaks = bool(changed or is_held or line.call.changes_arguments or line.call.changes)
@@ -225,6 +218,8 @@ class ModuleRecorder:
                 side_output_finder(trace, (args, kwargs), self._called, number),
                 returns_argument,
             )
+            if ending.result is not result and has_users_caller:
+                note_returned_state(scribe, line, result, ending.result)
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
             if line.call.changes_arguments and not frame.opaque:
@@ -238,53 +233,6 @@ class ModuleRecorder:
     def _surroundings(self) -> set[str]:
         """The names in code that would get another answer here than the model's `forward` began with."""
         return {name for name, (read, first) in self._ambient.items() if read() != first}
-
-    def _note_edits(
-        self,
-        line: Line,
-        frame: Frame,
-        arguments: Any,
-        layout: Any,
-        objects: list[tuple[Any, list[Any]]],
-        given: list[Any],
-    ) -> bool:
-        """Of a finished call's arguments, from how they were before. Says whether it must run as a graph."""
-        scribe, call, (tensors, now) = self.trace.scribe, line.call, flatten(arguments)
-        is_changed = layout_key(now) != layout_key(layout)
-        is_changed |= bool(mutable(given) and call.all_names) and any(
-            map(operator.is_not, tensors, frame.inputs)
-        )
-        # The graph would never show its caller a new object that it edits, or numbers that it adds.
-        is_edited = any(
-            not (scribe.journal.knows(each) or identical(old, attributes_of(each))) for each, old in objects
-        )
-        adds_numbers = (
-            is_changed
-            and frame.guesses > 0
-            and bool(call.names)
-            and holds_numbers(now) > holds_numbers(layout)
-        )
-        inside = scribe.script.calls_in([line]) if line.parent and call.all_names else ()
-        code = [code for each in inside for code in each.call.in_backward]
-        is_lent = changed_argument(
-            [*arguments[0], *arguments[1].values()], code, {}, scribe.journal, scribe.script
-        )
-        frame.reusable &= not is_lent
-        call.changes_arguments = is_changed or is_edited
-        is_told_apart = bool(call.all_names) and self._tells_copies_apart(line, frame, given)
-        frame.reusable &= not is_told_apart
-        return is_edited or adds_numbers or bool(is_lent) or is_told_apart
-
-    def _tells_copies_apart(self, line: Line, frame: Frame, given: list[Any]) -> bool:
-        """A call that runs itself gets a new container for each place in its arguments."""
-        is_twice = has_one_twice(given)
-        if has_one_twice(mutable(given)) and (line.call.changes_arguments or not frame.opaque):
-            return True
-        is_lasting = not frame.opaque and any(map(self.trace.scribe.journal.knows, given))
-        if not (is_twice or is_lasting):
-            return False
-        calls = self.trace.scribe.script.calls_in([line])
-        return any(asks_identity(code) for each in calls for code in each.call.functions)
 
     def _note_ending(self, line: Line, ending: Ending, layout: Any) -> None:
         """What rehearsals and the checks around a leaf need to know."""
@@ -371,11 +319,6 @@ class ModuleRecorder:
             is_new = by_any_name and type(tensor) is FakeTensor and id(tensor) not in self.fake_model.names
             for name in own - vars(self._untagged).keys() if is_new else names & own:
                 frame.give_up(f"it sets {name} on a tensor ({line.call.where({name})})")
-
-    def _is_plain_object(self, value: Any) -> bool:
-        kind = type(value)
-        is_users = kind is types.SimpleNamespace or self.fake_model.skeleton.authors.is_own(kind.__module__)
-        return is_users and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
 
     def _changed_below(self, path: str) -> bool:
         modules = self.fake_model.modules

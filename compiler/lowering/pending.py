@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from stagecut.compiler.errors import StagecutError
-from stagecut.compiler.private.dispatch import no_subclass_torch_function
+from stagecut.compiler.private.dispatch import as_subclass, no_subclass_torch_function, no_torch_dispatch
+from stagecut.compiler.private.tensors import tree_map_only
 from stagecut.compiler.structure import tensors_in
 from stagecut.compiler.torch_calls import is_in_place, use_of, users_line
 
@@ -31,8 +32,27 @@ class Elsewhere(torch.Tensor):
                     "computes it has its value. Keep it in a buffer, which every stage gets after a step, or "
                     "send it with pipe.gather."
                 )
-            result = func(*args, **kwargs)
-            for each in tensors_in(result):
-                if type(each) is torch.Tensor and each.is_meta:
-                    each.__class__ = cls
-            return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """`torch.tensor` and its like copy their data without asking `__torch_function__`."""
+        with no_torch_dispatch():
+            result = func(*args, **(kwargs or {}))
+            return tree_map_only(torch.Tensor, _marked, result)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copied = memo[id(self)] = self.clone()
+        vars(copied).update(vars(self))
+        return copied
+
+
+def _marked(tensor: torch.Tensor) -> torch.Tensor:
+    return as_subclass(Elsewhere, tensor) if type(tensor) is torch.Tensor and tensor.is_meta else tensor
+
+
+def mark_as_elsewhere(stand_in: torch.Tensor) -> None:
+    if type(stand_in) is torch.Tensor:
+        marked = _marked(torch.empty_like(stand_in))
+        vars(marked).update(vars(stand_in))
+        torch.utils.swap_tensors(stand_in, marked)

@@ -175,6 +175,7 @@ class Scribe:
         self.script.in_backward.append(code)
         if self.current:
             self.current.call.in_backward.append(code)
+            self.local_objects.note_kept(self.current, [code.function])
 
     def calling_operator(self, kernels: list[Any], backward: list[Any]) -> None:
         """As little is seen of its kernels as of a backward pass. One may run now, for its result's shape."""

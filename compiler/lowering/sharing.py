@@ -266,7 +266,8 @@ class Sharing:
             ):
                 continue
             reach = self._readers.reach(line)
-            if _writes(line, change) or reach.only_fills(change, may_clear=True) or line.end <= writer.index:
+            only_writes = _writes(line, change) and not reach.depends_on(change.names)
+            if only_writes or reach.only_fills(change, may_clear=True) or line.end <= writer.index:
                 continue
             if any(each.call.opaque for each in around):
                 cause = f"a call that needs real values may read its {name}"

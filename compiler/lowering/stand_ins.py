@@ -10,7 +10,7 @@ from torch import nn
 
 from stagecut.compiler.graph.primitives import mark_pending, set_carry
 from stagecut.compiler.lowering.outcome import Outcome
-from stagecut.compiler.lowering.pending import Elsewhere
+from stagecut.compiler.lowering.pending import mark_as_elsewhere
 from stagecut.compiler.lowering.script import Line, Role, Script
 from stagecut.compiler.private.dispatch import FakeTensor, FakeTensorMode
 
@@ -73,8 +73,7 @@ class StandIns:
                 outcome.caches = True
             else:
                 mark_pending(tensor)
-                if type(tensor) is torch.Tensor:
-                    tensor.__class__ = Elsewhere
+                mark_as_elsewhere(tensor)
                 outcome.hands_over = True
                 carry, maker = self._script.carriable.get(role), self.makers.get(role)
                 if carry and maker and maker.site in self._script.lessons.carried:

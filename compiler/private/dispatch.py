@@ -46,6 +46,8 @@ no_torch_dispatch = torch._C._DisableTorchDispatch
 no_dispatch_modes = _disable_current_modes
 is_torch_function_enabled = torch._C._is_torch_function_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+#: Unlike the method of that name, it makes the class's `__torch_dispatch__` count.
+as_subclass: Any = torch.Tensor._make_subclass
 #: Whether the tensor belongs to a `torch.func` transform that is running.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 #: Unlike `torch.set_grad_enabled`, it runs no Python, so the profile hook may call it.
