@@ -20,6 +20,7 @@ from stagecut.compiler.graph.nodes import Context, NodeInfo, info, set_info, spe
 from stagecut.compiler.graph.switches import modes_restorer
 from stagecut.compiler.hardware.machines import Machine
 from stagecut.compiler.hardware.presets import MACHINES
+from stagecut.compiler.lowering.backward_sharing import learn_from_backward, learn_from_hooks
 from stagecut.compiler.lowering.calls import CallRecorder, returns_values
 from stagecut.compiler.lowering.expressions import Expression, Guard, answer
 from stagecut.compiler.lowering.fake_model import FakeModel
@@ -34,7 +35,7 @@ from stagecut.compiler.lowering.repetition import Repetition
 from stagecut.compiler.lowering.script import RESULT, BackwardCode, Lessons, Script
 from stagecut.compiler.lowering.shared_arrays import forbid_shared_arrays, forbid_written_arrays
 from stagecut.compiler.lowering.shared_caches import SharedCaches
-from stagecut.compiler.lowering.sharing import Sharing, learn_from_backward, learn_from_hooks
+from stagecut.compiler.lowering.sharing import Sharing
 from stagecut.compiler.lowering.targets import Targets
 from stagecut.compiler.lowering.tensor_state import forbid_early_reads
 from stagecut.compiler.lowering.trace import Trace

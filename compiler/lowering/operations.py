@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stagecut.compiler.errors import Unsupported
+from stagecut.compiler.errors import Reason, Unsupported
 from stagecut.compiler.graph.host_reads import READS
 from stagecut.compiler.graph.nodes import Cost, Effects, NodeInfo, Origin, TensorSpec, info
 from stagecut.compiler.graph.primitives import add_hook
@@ -162,7 +162,9 @@ class OperationRecorder(TorchFunctionMode):
         self._arrays.note_writes(inputs)
         self._state.before(line, name, inputs)
         if func is setattr:
-            trace.frame.give_up(f"it sets a tensor's .{args[1]} ({line.site[1]})")
+            cause = f"it sets a tensor's .{args[1]} ({line.site[1]})"
+            is_lasting = args[1] == "data" and line.inputs[0].name and inputs[0].shape == inputs[1].shape
+            trace.frame.give_up(Reason.of(cause, "Write with `.data.copy_(...)`.") if is_lasting else cause)
             if args[1] == "data":
                 self._state.note_new_data(line, inputs[0])
             return setattr(*args) if trace.running_for_real else None
@@ -444,15 +446,7 @@ def _is_cast(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> boo
     if result.is_cpu or not (result.is_floating_point() and torch.is_autocast_enabled("cuda")):
         return False
     dtypes = [each.dtype for each in inputs if each.is_floating_point()]
-    is_asked_for = name in (
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-    ) or name.startswith("new_")
+    is_asked_for = name in _CONVERSIONS or name.startswith("new_")
     return bool(dtypes) and not is_asked_for and result.dtype != functools.reduce(torch.promote_types, dtypes)
 
 

@@ -4,7 +4,6 @@ A call that runs itself does so on one rank, in the middle of a step. Rehearsed 
 before the step. So if one call reads what another writes, both must be rehearsed.
 """
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from stagecut.compiler.model.skeleton import Skeleton
 from stagecut.compiler.python_state.contents import Array, Cache, Draws, as_table
 from stagecut.compiler.python_state.holders import Holder
 from stagecut.compiler.python_state.ledger import Change
-from stagecut.compiler.python_state.names import ASSIGNS, counts_items
+from stagecut.compiler.python_state.names import counts_items
 from stagecut.compiler.structure import tensors_in
 
 _PLAIN = (int, float, bool, str)
@@ -357,37 +356,6 @@ class Sharing:
             self._lessons.whole.setdefault(LOSS, reason)
         if not any(each.call.opaque for each in (around or self._calls[0]).outward()):
             self._lessons.whole.setdefault(around.target if around else "", reason)
-
-
-def learn_from_backward(script: Script, lessons: Lessons) -> None:
-    """What a hook assigns in one microbatch's backward pass, the next one's forward must see."""
-    assigned = Reach.of_backward(script.in_backward, script).assigns()
-    for line in script.calls():
-        read = {name for name in assigned & line.call.names if ASSIGNS + name not in line.call.names}
-        held = vars(script.modules[line.target]).keys() & read if line.kind == "module" else ()
-        if held and not line.call.opaque:
-            reason = f"it reads {min(held)}, which the backward pass sets ({line.call.where(held)})"
-            lessons.whole.setdefault(line.target, Reason.of(reason, UNSHARE))
-
-
-def learn_from_hooks(script: Script, lessons: Lessons) -> None:
-    """Hooks that hand each other something in the backward pass must run on one rank."""
-    kinds = {
-        (line, getattr(code.function, "__code__", type(code.function))): code
-        for line in script.calls()
-        for code in line.call.in_backward
-        if line.call.names and not line.call.original
-    }
-    if len({code for _, code in kinds}) < 2:
-        return
-    reaches = {key: Reach.of_backward([code], script) for key, code in kinds.items()}
-    for ((writer, code), writing), ((reader, other), reading) in itertools.permutations(reaches.items(), 2):
-        for name in sorted(writing.changes() & reading.names) if code is not other else ():
-            is_read = reading.depends_on({name}) and not reading.only_fills_named({name}, may_clear=True)
-            if is_read and not writing.places(name).isdisjoint(reading.places(name)):
-                around = next((each for each in writer.outward() if each.holds(reader)), writer)
-                cause = f"its hooks share {name} in the backward pass ({writing.where({name})})"
-                lessons.whole.setdefault(around.path, Reason.of(cause, "Give each hook state of its own."))
 
 
 def _is_in_leaf(line: Line) -> bool:

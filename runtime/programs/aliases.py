@@ -32,15 +32,13 @@ class Aliases:
             for uses in by_memory.values()
             if len(uses) > 1 and any(each.name in each.program.overwritten for each in uses)
         ]
-
-    def taken_for_constant(self) -> set[str]:
-        """The names under which a program only reads such a memory."""
         uses = (each for group in self._groups for each in group)
-        return {name for program, name in uses if name not in program.written | program.weights}
+        #: The names under which a program only reads such a memory.
+        self.taken_for_constant = {name for each, name in uses if name not in each.written | each.weights}
 
     def refuse_views_of_weights(self) -> None:
         """Only the weight's own rank can tell, so the ranks would not lower the model again alike."""
-        constants = self.taken_for_constant()
+        constants = self.taken_for_constant
         for group in (each for each in self._groups if any(use.name in constants for use in each)):
             for program, name in (each for each in group if each.name in each.program.weights):
                 raise StagecutError(

@@ -149,7 +149,7 @@ class Choice:
         aliases = Aliases((variant.check.uses, outcome) for variant, outcome in found)
         if self._variants.has_peers:
             aliases.refuse_views_of_weights()
-        stale = aliases.taken_for_constant() | (contested(programs) if len(programs) > 1 else set())
+        stale = aliases.taken_for_constant | (contested(programs) if len(programs) > 1 else set())
         if new := stale - self._lessons.contested:
             self._lessons.contest(new)
             self._variants.forget()

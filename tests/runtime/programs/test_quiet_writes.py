@@ -404,3 +404,17 @@ def hooks_that_compute_one_key():
 def test_refused_on_ranks(function, cause, ranks):
     with pytest.raises(sc.StagecutError, match=rf"(?s){cause}.*{HERE}"):
         ranks.run(2, function)
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+def test_the_fix_for_an_assignment_to_data_works(kind):
+    def build(write):
+        def run(self, x):
+            write(self.scale, 0.5 * self.scale.data.clamp(0, 2))
+            return Stack.run(self, x * self.scale)
+
+        return Case(net(run, scale=kind(torch.full((WIDTH,), 3.0))))
+
+    with pytest.raises(sc.StagecutError, match=r"test_quiet_writes.*Write with `\.data\.copy_"):
+        matches(lambda: build(lambda scale, value: setattr(scale, "data", value)), 2)
+    matches(lambda: build(lambda scale, value: scale.data.copy_(value)), 2, steps=2)
