@@ -373,7 +373,13 @@ class Scribe:
         """Whether rehearsals put this value in the buffer or attribute of that name."""
         if name not in self.lessons.cached or any(each.opaque for each in self._trace.frames()):
             return False
-        return all(self.role(each).pure for each in tensors_in(value))
+        if not all(self.role(each).pure for each in tensors_in(value)):
+            return False
+        # It may be a cache for another call's sake. A rehearsal must come by each call that fills it.
+        paths = {each.origin.path for each in self._trace.frames()} - {""}
+        self.lessons.fillers |= paths - self.lessons.rehearsed
+        self.lessons.unlike |= paths
+        return True
 
     def python_state(self, line: Line, runs_itself: bool) -> list[str]:
         """Names for the Python state that a call changes. Each rank has its own copy of a generator."""
