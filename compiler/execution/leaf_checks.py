@@ -13,13 +13,13 @@ from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
-from stagecut.compiler.lowering.arguments import leaves
+from stagecut.compiler.lowering.argument_edits import are_as_expected, places_in
 from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.names import ASSIGNS
-from stagecut.compiler.structure import GIVEN, LASTING, Branch, Slot, flatten, layout_key, tensors_in
+from stagecut.compiler.structure import GIVEN, LASTING, Branch, Slot, flatten, tensors_in
 
 _ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "type"}
 #: What a leaf may set for the whole process, with the names that set or read it.
@@ -59,17 +59,21 @@ def telling_nothing_new(
     dtypes = [role.dtype for role in line.results] if caller & _ASK_FOR_DTYPE else []
     trains = {at: role.requires_grad for at, role in enumerate(line.results) if role.is_asked}
 
-    def state_of(arguments: Any) -> Any:
-        tensors, layout = flatten(arguments)
+    edits = line.call.edits
+    compares_places = bool(line.parent and (edits or not line.call.changes_arguments))
+
+    def state_of(places: dict[Any, Any]) -> Any:
+        """Of the tensors and objects that its arguments began with."""
+        tensors = [each for each in places.values() if isinstance(each, torch.Tensor)]
         versions: list[float] = [
             version_of(each) for at, each in enumerate(tensors) if at in shared and not each.is_inference()
         ]
         # A write through `.data` leaves the version as it is.
         versions += [tensors[at].sum().nan_to_num().item() for at in shared if at < len(tensors) and by_value]
-        objects = [fingerprint(each, is_old, by_tensors=True) for each in leaves(layout)]
+        others = (each for each in places.values() if not isinstance(each, torch.Tensor))
+        objects = [fingerprint(each, is_old, by_tensors=True) for each in others if not edits]
         hooks = [len(gradient_hooks(each) or ()) for at, each in enumerate(tensors) if at in parted]
         return (
-            layout_key(layout),
             [each.shape for each in tensors],
             objects,
             versions,
@@ -84,14 +88,15 @@ def telling_nothing_new(
         )
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        before = None if line.call.changes_arguments or not line.parent else state_of((args, kwargs))
+        places = places_in((args, kwargs)) if compares_places else {}
+        before = state_of(places)
         process = [read() for read in settings]
         result = callee(*args, **kwargs)
         if process != [read() for read in settings]:
             what = "changed a setting of the process"
         elif tags and any(not tags.isdisjoint(vars(each)) for each in tensors_in(result)):
             what = "set an attribute on its result"
-        elif before and state_of((args, kwargs)) != before:
+        elif state_of(places) != before or (places and not are_as_expected(edits, places, (args, kwargs))):
             what = "changed one of its arguments"
         elif _outline((found := flatten(result))[1], compares_values) != expected:
             what = "returned other Python values"

@@ -30,7 +30,8 @@ from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import storage_id
-from stagecut.compiler.structure import Slot, flatten, tensors_in, unflatten
+from stagecut.compiler.python_state.names import ASSIGNS
+from stagecut.compiler.structure import Slot, flatten, layout_key, tensors_in, unflatten
 
 _SHARES = "it shares state with a call that cannot be opened: "
 
@@ -296,6 +297,11 @@ class CallRecorder:
                 if line:
                     scribe.local_objects.note_kept(line, context.values(), is_fixed=True)
                     scribe.local_objects.note_copies(line, containers_in((*args, *kwargs.values())))
+                if line and frame.guesses and _may_edit(line, layout, (args, kwargs)):
+                    caller.give_up(
+                        f"{line.site[2]} may put values from tensors in an argument ({line.site[1]})"
+                    )
+                    caller.guesses += 1
                 if line and frame.guesses and holds_values(flatten(result)[1], line.arguments):
                     caller.give_up(
                         f"{line.site[2]} returns Python values that tensors may decide ({line.site[1]})"
@@ -341,6 +347,13 @@ class CallRecorder:
             lessons.whole.setdefault("", Reason.of(reason, "Return it from forward."))
             frame.side_inputs = []
         return LOSS in lessons.rehearsed and not frame.opaque
+
+
+def _may_edit(line: Line, layout: Any, arguments: Any) -> bool:
+    """Its code tells too, since a made-up value may be the one that was there."""
+    if not mutable(containers_in((*arguments[0], *arguments[1].values()))):
+        return False
+    return layout_key(flatten(arguments)[1]) != layout_key(layout) or ASSIGNS in line.call.names
 
 
 def _apart(results: list[torch.Tensor]) -> list[torch.Tensor]:

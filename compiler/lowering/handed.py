@@ -5,14 +5,15 @@ One that runs itself gets a copy of each container in each place. If it could te
 
 import operator
 import types
+from collections import Counter
 from typing import Any
 
 from torch import nn
 
+from stagecut.compiler.lowering.argument_edits import ArgumentEdits, places_in
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.backward_writes import changed_argument
-from stagecut.compiler.lowering.calls import holds_numbers
-from stagecut.compiler.lowering.containers import behind, containers_in, has_one_twice, mutable
+from stagecut.compiler.lowering.containers import containers_in, has_one_twice, mutable
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.scribe import Scribe
 from stagecut.compiler.lowering.script import Line
@@ -32,6 +33,9 @@ class Handed:
         self._values = [*arguments[0], *arguments[1].values()]
         is_followed = self.has_users_caller or not line.target
         self._containers = containers_in(tuple(self._values)) if is_followed else []
+        self._places = places_in(arguments) if mutable(self._containers) else None
+        #: The ids of all that it has put into lasting state.
+        self._stored: set[int] = set()
 
     def _is_plain(self, value: Any) -> bool:
         kind = type(value)
@@ -57,7 +61,7 @@ class Handed:
         return is_edited or is_lent or is_told_apart or is_stored
 
     def _note_edits(self, frame: Frame) -> bool:
-        """The graph would never show its caller a new object that it edits, or numbers that it adds."""
+        """A graph would never show its caller a new object that it edits, or a Python value that it sets."""
         call, knows, (tensors, now) = self._line.call, self._scribe.journal.knows, flatten(self._arguments)
         is_changed = layout_key(now) != layout_key(self._layout)
         if mutable(self._containers) and call.all_names:
@@ -66,8 +70,12 @@ class Handed:
             not (knows(each) or identical(old, attributes_of(each))) for each, old in self._objects
         )
         call.changes_arguments = is_changed or is_edited
-        is_guessed = is_changed and frame.guesses > 0 and bool(call.names)
-        return is_edited or (is_guessed and holds_numbers(now) > holds_numbers(self._layout))
+        if not (call.changes_arguments and call.all_names and self._places):
+            return is_edited
+        call.edits = edits = ArgumentEdits.of(self._places, self._arguments)
+        # A rehearsal can go into a leaf that needs no values, and so see what it sets.
+        is_followed = frame.opaque and not frame.guesses
+        return is_edited or (not is_followed and any(each is not None for each in edits.values.values()))
 
     def _tells_copies_apart(self, frame: Frame) -> bool:
         containers, scribe = self._containers, self._scribe
@@ -81,18 +89,19 @@ class Handed:
 
     def _stores_one(self, inside: list[Line]) -> bool:
         """A lasting one. No edit between steps would reach a copy of it."""
-        journal, containers = self._scribe.journal, mutable(self._containers)
-        changes = (each for line in inside for each in line.call.changes) if containers else ()
+        journal, changes = self._scribe.journal, (each for line in inside for each in line.call.changes)
         gained = [part for each in changes for part in each.holder.gained(each.old, each.new, each.key)]
-        if not gained:
-            return False
-        self._scribe.local_objects.note_kept(self._line, gained)
-        lasting = {id(each) for each in containers if journal.knows(each)}
-        return not lasting.isdisjoint(map(id, behind(gained, journal.knows)))
+        self._stored = self._scribe.local_objects.note_kept(self._line, gained) if gained else set()
+        return any(id(each) in self._stored and journal.knows(each) for each in mutable(self._containers))
 
-
-def note_returned_state(scribe: Scribe, line: Line, result: Any, copy: Any) -> None:
-    """The caller gets a copy of each container, so an edit would not reach one that the callee keeps."""
-    for own, copied in zip(containers_in(result), containers_in(copy), strict=False):
-        if scribe.journal.knows(own) and not isinstance(own, tuple):
-            scribe.local_objects.require_unchanged(line, copied, is_fixed=True)
+    def shared_in(self, result: Any) -> list[tuple[int, bool]]:
+        """Where it has containers that the call keeps or returns twice, and whether each is older than it."""
+        containers = containers_in(result) if self.has_users_caller and self._line.call.all_names else []
+        counts, knows = Counter(map(id, containers)), self._scribe.journal.knows
+        given = set(map(id, self._containers))
+        return [
+            (place, knows(each))
+            for place, each in enumerate(containers)
+            if not (isinstance(each, tuple) or id(each) in given)
+            and (knows(each) or id(each) in self._stored or counts[id(each)] > 1)
+        ]

@@ -47,9 +47,10 @@ class LocalObjects:
     def _fingerprint(self, value: Any, by_tensors: bool = False) -> list[Any]:
         return fingerprint(value, lambda each: each is not value and self.journal.knows(each), by_tensors)
 
-    def note_kept(self, line: Line, values: Iterable[Any], is_fixed: bool = False) -> None:
+    def note_kept(self, line: Line, values: Iterable[Any], is_fixed: bool = False) -> set[int]:
         """The call leaves these for later. With `is_fixed`, a graph would have them as they are now."""
-        self._kept.append((line, set(map(id, behind(values, self.journal.knows))), is_fixed))
+        self._kept.append((line, ids := set(map(id, behind(values, self.journal.knows))), is_fixed))
+        return ids
 
     def note_copies(self, line: Line, containers: Sequence[Any]) -> None:
         """Of the arguments of a call that has ended."""

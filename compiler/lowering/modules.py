@@ -20,6 +20,7 @@ from stagecut.compiler.lowering.alike import Likeness
 from stagecut.compiler.lowering.arguments import leaves
 from stagecut.compiler.lowering.buffer_assignments import BufferAssignments
 from stagecut.compiler.lowering.calls import CallRecorder, Ending, holds_values
+from stagecut.compiler.lowering.containers import containers_in
 from stagecut.compiler.lowering.expert_calls import (
     confirm_grouped,
     confirm_looped,
@@ -32,7 +33,7 @@ from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.fallbacks import keep_catcher_whole
 from stagecut.compiler.lowering.fast_paths import mind_fast_path
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.handed import Handed, note_returned_state
+from stagecut.compiler.lowering.handed import Handed
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.real_run import run_for_real
 from stagecut.compiler.lowering.scribe import is_state
@@ -194,7 +195,7 @@ class ModuleRecorder:
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             steered |= handed.note_use(frame)
-            returns_argument, has_users_caller = handed.is_in(result), handed.has_users_caller
+            returns_argument, shared = handed.is_in(result), handed.shared_in(result)
             steered |= returns_argument and not frame.opaque
             frame.reusable &= not returns_argument
             steered |= path in scribe.lessons.fillers and not frame.opaque
@@ -218,8 +219,11 @@ class ModuleRecorder:
                 side_output_finder(trace, (args, kwargs), self._called, number),
                 returns_argument,
             )
-            if ending.result is not result and has_users_caller:
-                note_returned_state(scribe, line, result, ending.result)
+            # Its caller's edit would go to a copy. The journal sees one that goes to a lasting container.
+            for place, is_lasting in shared:
+                if ending.result is not result or not is_lasting:
+                    returned = containers_in(ending.result)[place]
+                    scribe.local_objects.require_unchanged(line, returned, bool(frame.opaque))
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
             if line.call.changes_arguments and not frame.opaque:

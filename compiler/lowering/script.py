@@ -217,6 +217,8 @@ class CallFacts:
     #: The attributes among those, each as its object's id and its name.
     assigns: set[tuple[int, str]] = field(default_factory=set)
     changes_arguments: bool = False
+    #: If the user's code does so, its `ArgumentEdits`.
+    edits: Any = None
     #: The buffers and tensor attributes whose values it reads under a guard.
     guarded: set[str] = field(default_factory=set)
     #: It, or a call inside, takes a cross-entropy whose targets the host counts.

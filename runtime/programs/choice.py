@@ -258,7 +258,8 @@ class Choice:
         """From the state that lowering saw. None means that lowering would now do better."""
         check, lessons = variant.check, self._lessons
         outcome = check.run(microbatch)
-        if outcome.where:
+        # A number that differs already may be one that a skipped call would have set.
+        if outcome.where or (outcome.varying and any(each.call.leaks for each in check.script.calls()[1:])):
             check.direct(follow_leaks=True)
             outcome = check.run(microbatch)
         if not outcome.problem:

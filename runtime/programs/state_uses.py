@@ -133,7 +133,9 @@ class StateUses:
         for place, node in self._written_in_batch.items():
             # On their way to a GPU they would part for the plain model too.
             is_there = batch[place].device.type == self._script.device.type
-            if is_there and any(share_memory(batch[place], each) for at, each in enumerate(batch) if at != place):
+            if is_there and any(
+                share_memory(batch[place], each) for at, each in enumerate(batch) if at != place
+            ):
                 raise StagecutError(
                     f"The model writes in place to its input {node.name}, which shares its memory with "
                     "another tensor of the batch. Pass a `.clone()`."
