@@ -295,8 +295,10 @@ class CallRecorder:
                 ):
                     caller.give_up(cause)
                 if line:
-                    scribe.local_objects.note_kept(line, context.values(), is_fixed=True)
-                    scribe.local_objects.note_copies(line, containers_in((*args, *kwargs.values())))
+                    kept = mutable(containers_in(tuple(context.values())))
+                    scribe.containers.note(line, [*context.values(), *kept], is_fixed=True)
+                    scribe.containers.note_arguments(line, containers_in((*args, *kwargs.values())))
+                    handed.extend(filter(scribe.journal.knows, kept))
                 if line and frame.guesses and _may_edit(line, layout, (args, kwargs)):
                     caller.give_up(
                         f"{line.site[2]} may put values from tensors in an argument ({line.site[1]})"

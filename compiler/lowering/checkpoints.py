@@ -17,6 +17,7 @@ from stagecut.compiler.errors import Reason
 from stagecut.compiler.graph.nodes import Effects, info
 from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import same_value
+from stagecut.compiler.lowering.containers import behind
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import USE_RECOMPUTE, Line
@@ -27,6 +28,7 @@ from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.holders import ABSENT, Holder, cell_value
 from stagecut.compiler.python_state.ledger import differences
 from stagecut.compiler.python_state.names import depends_on
+from stagecut.compiler.python_state.walk import CONTAINERS
 
 _AS_ARGUMENT = "Pass it to checkpoint as an argument that stays as it is, or use the Recompute pass."
 
@@ -83,9 +85,11 @@ class Checkpoints:
                 reads = {name for each in effects for name in each.reads}
                 state, count = scribe.journal.snapshot(), len(trace.written_names)
                 self._regions.append(region := _Region(line, source, functions, modules, reads, state, count))
-                scribe.local_objects.note_kept(line, [call.function, *call.arguments], is_fixed=True)
+                scribe.containers.note(line, [call.function, *call.arguments], is_fixed=True)
                 marks = [(name, mark, mark()) for name, mark in self._variables(call)]
                 scribe.on_leaving[line].append(functools.partial(self._leave, region, caller, marks))
+                if line.parent and (objects := self._objects_of(call)):
+                    scribe.on_leaving[line].append(functools.partial(self._pass_on, region, line, objects))
 
         return end
 
@@ -120,6 +124,26 @@ class Checkpoints:
         for name in (*changed, *self._changed(region)):
             caller.give_up(region.reason(name))
         region.state, region.writes = self._trace.scribe.journal.snapshot(), len(self._trace.written_names)
+
+    def _objects_of(self, call: CheckpointCall) -> list[Any]:
+        """The lists, dicts and the like that it has from this run."""
+        knows = self._trace.scribe.journal.knows
+        found = behind([call.function, *call.arguments], knows)
+        return [each for each in found if self._is_container(each) and not knows(each)]
+
+    def _is_container(self, value: Any) -> bool:
+        is_users = self._trace.scribe.script.authors.is_own(type(value).__module__)
+        is_object = is_users and not isinstance(value, nn.Module | torch.Tensor)
+        return is_object or isinstance(value, (*CONTAINERS, types.SimpleNamespace))
+
+    def _pass_on(self, region: _Region, line: Line, objects: list[Any], old: Any = None) -> None:
+        """As each call around it ends, since one of those may have lent it an object and changed that."""
+        now = self._contents(objects)
+        if old is not None and now != old:
+            self._trace.frame.give_up(region.reason("object"))
+        if line.parent:
+            check = functools.partial(self._pass_on, region, line.parent, objects, now)
+            self._trace.scribe.on_leaving[line.parent].append(check)
 
     def _changed(self, region: _Region) -> Iterator[str]:
         """The lasting state that it reads, and that has changed since."""

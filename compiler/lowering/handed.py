@@ -16,7 +16,7 @@ from stagecut.compiler.lowering.backward_writes import changed_argument
 from stagecut.compiler.lowering.containers import containers_in, has_one_twice, mutable
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.scribe import Scribe
-from stagecut.compiler.lowering.script import Line
+from stagecut.compiler.lowering.script import Line, Unchanged
 from stagecut.compiler.python_state.holders import identical
 from stagecut.compiler.python_state.names import asks_identity
 from stagecut.compiler.python_state.parts import attributes_of
@@ -34,8 +34,6 @@ class Handed:
         is_followed = self.has_users_caller or not line.target
         self._containers = containers_in(tuple(self._values)) if is_followed else []
         self._places = places_in(arguments) if mutable(self._containers) else None
-        #: The ids of all that it has put into lasting state.
-        self._stored: set[int] = set()
 
     def _is_plain(self, value: Any) -> bool:
         kind = type(value)
@@ -57,8 +55,11 @@ class Handed:
         is_told_apart = bool(line.call.all_names) and self._tells_copies_apart(frame)
         frame.reusable &= not (is_lent or is_told_apart)
         is_stored = self._stores_one(inside)
-        scribe.local_objects.note_copies(line, self._containers if line.parent else [])
-        return is_edited or is_lent or is_told_apart or is_stored
+        scribe.containers.note_arguments(line, self._containers if line.parent else [])
+        is_shared = line.call.changes_arguments and scribe.containers.kept_before(
+            line, mutable(self._containers)
+        )
+        return is_edited or is_lent or is_told_apart or is_stored or is_shared
 
     def _note_edits(self, frame: Frame) -> bool:
         """A graph would never show its caller a new object that it edits, or a Python value that it sets."""
@@ -91,17 +92,17 @@ class Handed:
         """A lasting one. No edit between steps would reach a copy of it."""
         journal, changes = self._scribe.journal, (each for line in inside for each in line.call.changes)
         gained = [part for each in changes for part in each.holder.gained(each.old, each.new, each.key)]
-        self._stored = self._scribe.local_objects.note_kept(self._line, gained) if gained else set()
-        return any(id(each) in self._stored and journal.knows(each) for each in mutable(self._containers))
+        stored = self._scribe.containers.note(self._line, gained) if gained else set()
+        return any(id(each) in stored and journal.knows(each) for each in mutable(self._containers))
 
-    def shared_in(self, result: Any) -> list[tuple[int, bool]]:
-        """Where it has containers that the call keeps or returns twice, and whether each is older than it."""
-        containers = containers_in(result) if self.has_users_caller and self._line.call.all_names else []
-        counts, knows = Counter(map(id, containers)), self._scribe.journal.knows
-        given = set(map(id, self._containers))
-        return [
-            (place, knows(each))
-            for place, each in enumerate(containers)
-            if not (isinstance(each, tuple) or id(each) in given)
-            and (knows(each) or id(each) in self._stored or counts[id(each)] > 1)
-        ]
+    def shared_in(self, result: Any, frame: Frame) -> list[Unchanged]:
+        """The containers that the call keeps or returns twice. Its caller's edit may go to a copy."""
+        line, kept, knows = self._line, self._scribe.containers, self._scribe.journal.knows
+        containers = containers_in(result) if self.has_users_caller and line.call.all_names else []
+        counts, given, found = Counter(map(id, containers)), set(map(id, self._containers)), []
+        for place, each in enumerate(containers):
+            if not (isinstance(each, tuple) or id(each) in given):
+                ways = kept.kept_in(line, each)
+                if ways or knows(each) or counts[id(each)] > 1:
+                    found.append(Unchanged(place, True, bool(frame.opaque) or any(ways)))
+        return found

@@ -1,11 +1,10 @@
 """Objects that the forward pass makes, hands to a call, and then changes.
 
-A graph would hold the object itself, so that each call saw only its last state. A list or a dict has
-the opposite fault: each call gets a copy, and one that keeps it would miss what changes later.
+A graph would hold the object itself, so that each call saw only its last state.
 """
 
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,23 +13,17 @@ import torch
 
 from stagecut.compiler.errors import Reason
 from stagecut.compiler.lowering.arguments import is_array, leaves
-from stagecut.compiler.lowering.containers import behind, mutable
+from stagecut.compiler.lowering.kept_containers import GIVE_OWN
 from stagecut.compiler.lowering.script import Line, Script
 from stagecut.compiler.private.dispatch import no_torch_dispatch
 from stagecut.compiler.python_state.fingerprints import fingerprint, may_change
 from stagecut.compiler.python_state.journal import Journal
-
-_OWN = "Give each call an object of its own."
 
 
 @dataclass
 class LocalObjects:
     journal: Journal
     _handed: list[tuple[Line, Any, list[Any]]] = field(default_factory=list)
-    #: The ids of what each call has kept beyond its end, and whether no rehearsal could hand that over.
-    _kept: list[tuple[Line, set[int], bool]] = field(default_factory=list)
-    #: The containers that must stay as they are, since one side of a call has a copy.
-    _copied: list[tuple[Line, Any, list[Any], bool]] = field(default_factory=list)
 
     def note(self, line: Line, value: Any, in_lowering: bool = False) -> None:
         """The line is given this value. A tensor counts as the array whose memory it shares."""
@@ -42,26 +35,12 @@ class LocalObjects:
         # Autograd may save a lasting array too.
         is_saved = in_lowering and line.kind == "torch" and isinstance(value, np.ndarray)
         if is_saved or (may_change(value) and not self.journal.knows(value)):
-            self._handed.append((line, value, self._fingerprint(value)))
+            self._handed.append((line, value, self._fingerprint(line, value)))
 
-    def _fingerprint(self, value: Any, by_tensors: bool = False) -> list[Any]:
+    def _fingerprint(self, line: Line, value: Any) -> list[Any]:
+        """A module that runs itself gets the object, with whichever tensors that has by then."""
+        by_tensors = line.kind == "module"
         return fingerprint(value, lambda each: each is not value and self.journal.knows(each), by_tensors)
-
-    def note_kept(self, line: Line, values: Iterable[Any], is_fixed: bool = False) -> set[int]:
-        """The call leaves these for later. With `is_fixed`, a graph would have them as they are now."""
-        self._kept.append((line, ids := set(map(id, behind(values, self.journal.knows))), is_fixed))
-        return ids
-
-    def note_copies(self, line: Line, containers: Sequence[Any]) -> None:
-        """Of the arguments of a call that has ended."""
-        inside = [(ids, is_fixed) for keeper, ids, is_fixed in self._kept if keeper.index >= line.index]
-        for each in mutable(containers) if inside else ():
-            ways = [is_fixed for ids, is_fixed in inside if id(each) in ids]
-            if ways and not self.journal.knows(each):
-                self.require_unchanged(line, each, any(ways))
-
-    def require_unchanged(self, line: Line, container: Any, is_fixed: bool) -> None:
-        self._copied.append((line, container, self._fingerprint(container, by_tensors=True), is_fixed))
 
     def note_arguments(self, line: Line, layout: Any) -> None:
         outside = (role.outside for role in line.inputs if is_array(role.outside))
@@ -89,19 +68,11 @@ class LocalObjects:
         return not self._handed
 
     def changed(self) -> list[tuple[Line, Any]]:
-        return [(line, value) for line, value, old in self._handed if self._fingerprint(value) != old]
+        return [(line, value) for line, value, old in self._handed if self._fingerprint(line, value) != old]
 
     def learn(self, script: Script) -> None:
         """A module that is given one runs as a graph, which has only what it read. An array is copied."""
         lessons = script.lessons
-        for line, value, old, is_fixed in self._copied:
-            if self._fingerprint(value, by_tensors=True) == old:
-                continue
-            if is_fixed:
-                cause = f"it changes a {type(value).__name__} that {line.site[2]} has kept ({line.site[1]})"
-                lessons.whole.setdefault(line.site[0], Reason.of(cause, _OWN))
-            else:
-                lessons.rehearsed.add(line.target)
         for line, value in self.changed():
             if is_array(value):
                 vary_arrays(script)
@@ -112,7 +83,7 @@ class LocalObjects:
                     "function's variable" if isinstance(value, types.FunctionType) else type(value).__name__
                 )
                 cause = f"it changes a {what} after handing it to {line.site[2]} ({line.site[1]})"
-                lessons.whole.setdefault(line.site[0], Reason.of(cause, _OWN))
+                lessons.whole.setdefault(line.site[0], Reason.of(cause, GIVE_OWN))
 
 
 def _may_save_memory(line: Line) -> bool:

@@ -232,6 +232,7 @@ def _study_effects(session: Session, lowered: Lowered, microbatch: Any, with_los
     forbid_shared_arrays(trace, written)
     forbid_written_arrays(trace)
     trace.scribe.local_objects.learn(lowered.script)
+    trace.scribe.containers.learn(lessons)
     lowered.script.aliases = aliases
     lowered.script.containers = journal.containers()
     lowered.script.in_backward += session.backward_hooks

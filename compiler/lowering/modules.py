@@ -195,9 +195,9 @@ class ModuleRecorder:
             self._note_tags(line if line.parent else None, frame.parent, tensors_in(result))
             changed = self._note_changes(module, before, frame, bool(line.call.names))
             steered |= handed.note_use(frame)
-            returns_argument, shared = handed.is_in(result), handed.shared_in(result)
+            returns_argument, shared = handed.is_in(result), handed.shared_in(result, frame)
             steered |= returns_argument and not frame.opaque
-            frame.reusable &= not returns_argument
+            frame.reusable &= not (returns_argument or shared or line.call.unchanged)
             steered |= path in scribe.lessons.fillers and not frame.opaque
             del handed
             if (surroundings - _FOR_MESSAGES.keys() if frame.opaque else surroundings) & line.call.all_names:
@@ -219,11 +219,8 @@ class ModuleRecorder:
                 side_output_finder(trace, (args, kwargs), self._called, number),
                 returns_argument,
             )
-            # Its caller's edit would go to a copy. The journal sees one that goes to a lasting container.
-            for place, is_lasting in shared:
-                if ending.result is not result or not is_lasting:
-                    returned = containers_in(ending.result)[place]
-                    scribe.local_objects.require_unchanged(line, returned, bool(frame.opaque))
+            for kept in shared:
+                scribe.containers.require(line, kept, containers_in(ending.result)[kept.place])
             self._complete(ending, changed, routed, [*args, *kwargs.values()])
             # An object that had no tensors is passed as it is, and would still hold these on the next run.
             if line.call.changes_arguments and not frame.opaque:

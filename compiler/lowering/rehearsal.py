@@ -29,6 +29,7 @@ from stagecut.compiler.lowering.arguments import (
 )
 from stagecut.compiler.lowering.comparison import Comparison
 from stagecut.compiler.lowering.hooks import hooks_cued
+from stagecut.compiler.lowering.kept_containers import KeptContainers, change_in_words
 from stagecut.compiler.lowering.lower import collector_paused
 from stagecut.compiler.lowering.outcome import Outcome
 from stagecut.compiler.lowering.scopes import effect_of_built_in, scope_of
@@ -84,6 +85,7 @@ class Rehearsal(TorchFunctionMode):
         self._next = 0
         self._stand_ins = StandIns(script)
         self._comparison = Comparison(script, self._stand_ins.tensors, self._outcome, self._stop)
+        self._containers = KeptContainers(self._journal)
         self._current: Line | None = None
         #: How many of the calls in progress will run again by themselves, and what they have changed.
         self._borrowing = 0
@@ -176,6 +178,18 @@ class Rehearsal(TorchFunctionMode):
     def _module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         with no_torch_function():
             line = self._take(path)
+        result = self._call(line, path, args, kwargs)
+        self._follow_kept(line, args, kwargs, result)
+        return result
+
+    def _follow_kept(self, line: Line, args: Any, kwargs: Any, result: Any) -> None:
+        if line.call.unchanged:
+            with no_torch_function(), unwatched():
+                self._containers.follow(line, (*args, *kwargs.values()), in_result=False)
+                self._containers.follow(line, result, in_result=True)
+
+    def _call(self, line: Line, path: str, args: Any, kwargs: Any) -> Any:
+        with no_torch_function():
             if not self._begin(line, (args, kwargs)):
                 return self._answer(line)
             module = self._script.modules[path]
@@ -236,6 +250,7 @@ class Rehearsal(TorchFunctionMode):
                     self._end(line)
                     self._stand_ins.tensors.update(zip(line.results, flatten(result)[0], strict=False))
                     self._returned(line, None)
+                    self._follow_kept(line, frame.f_locals["args"], frame.f_locals["kwargs"], result)
 
     def _differ_unless_borrowed(self, problem: str) -> None:
         """The code does what only a call that runs itself can."""
@@ -387,6 +402,10 @@ class Rehearsal(TorchFunctionMode):
                     f"the code changes a {type(value).__name__} after handing it over ({line.site[1]})",
                     line.parent,
                 )
+        for cause, line in [
+            (change_in_words(at, each), at) for at, _, each in self._containers.take_changed()
+        ]:
+            outcome.note(cause, line.parent)
         has_objects = not self._comparison.local_objects.is_empty
         outcome.lends = has_objects or not outcome.given.keys().isdisjoint(self._script.tensor_hooks)
         if outcome.times:

@@ -18,6 +18,7 @@ from stagecut.compiler.lowering.arguments import leaves, may_vary, with_givens
 from stagecut.compiler.lowering.fake_model import FakeModel
 from stagecut.compiler.lowering.frames import Frame, Tracked
 from stagecut.compiler.lowering.irreversible import refuse_taking
+from stagecut.compiler.lowering.kept_containers import KeptContainers
 from stagecut.compiler.lowering.local_objects import LocalObjects
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.lowering.script import BackwardCode, CallFacts, Lessons, Line, Role, Script, modes
@@ -93,7 +94,7 @@ class Scribe:
         )
         self.script.weights = frozenset(skeleton.parameters)
         self.output.held.clear()
-        self.local_objects = LocalObjects(self.journal)
+        self.local_objects, self.containers = LocalObjects(self.journal), KeptContainers(self.journal)
         self.script.functions = self.journal.entered
         #: For a call that has turned a tensor into text: its frame, the line, and the output until then.
         self._shown: dict[Line, tuple[Frame, str, int]] = {}
@@ -175,7 +176,7 @@ class Scribe:
         self.script.in_backward.append(code)
         if self.current:
             self.current.call.in_backward.append(code)
-            self.local_objects.note_kept(self.current, [code.function])
+            self.containers.note(self.current, [code.function])
 
     def calling_operator(self, kernels: list[Any], backward: list[Any]) -> None:
         """As little is seen of its kernels as of a backward pass. One may run now, for its result's shape."""

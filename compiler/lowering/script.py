@@ -44,6 +44,16 @@ class BackwardCode(NamedTuple):
     handed: Sequence[Any] = ()
 
 
+class Unchanged(NamedTuple):
+    """A container that a call has kept, and that must stay as it is for the rest of the forward pass."""
+
+    #: Among the containers of the call's result, or else of its arguments.
+    place: int
+    in_result: bool
+    #: Whether that holds even if the call runs as a graph.
+    is_fixed: bool
+
+
 class Collective(NamedTuple):
     """One that the model calls itself, or its question for the size of a group."""
 
@@ -219,6 +229,7 @@ class CallFacts:
     changes_arguments: bool = False
     #: If the user's code does so, its `ArgumentEdits`.
     edits: Any = None
+    unchanged: list[Unchanged] = field(default_factory=list)
     #: The buffers and tensor attributes whose values it reads under a guard.
     guarded: set[str] = field(default_factory=set)
     #: It, or a call inside, takes a cross-entropy whose targets the host counts.
