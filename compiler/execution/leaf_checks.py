@@ -3,7 +3,7 @@
 import enum
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.argument_edits import are_as_expected, places_in
+from stagecut.compiler.lowering.script import Role
 from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
@@ -57,7 +58,6 @@ def telling_nothing_new(
     compares_values = bool(line.call.opaque)
     expected = _outline(line.result, compares_values)
     dtypes = [role.dtype for role in line.results] if caller & _ASK_FOR_DTYPE else []
-    trains = {at: role.requires_grad for at, role in enumerate(line.results) if role.is_asked}
 
     edits = line.call.edits
     compares_places = bool(line.parent and (edits or not line.call.changes_arguments))
@@ -102,7 +102,7 @@ def telling_nothing_new(
             what = "returned other Python values"
         elif any(each.dtype != dtype for each, dtype in zip(found[0], dtypes, strict=False)):
             what = "returned another dtype"
-        elif torch.is_grad_enabled() and any(found[0][at].requires_grad != trains[at] for at in trains):
+        elif not train_as_expected(line.results, found[0]):
             what = "changed whether its result needs a gradient"
         else:
             return result
@@ -113,6 +113,14 @@ def telling_nothing_new(
         )
 
     return run
+
+
+def train_as_expected(roles: Sequence[Role], tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Those of which the caller has asked whether they need a gradient."""
+    pairs = zip(roles, tensors, strict=False) if torch.is_grad_enabled() else ()
+    return all(
+        each is None or each.requires_grad == role.requires_grad for role, each in pairs if role.is_asked
+    )
 
 
 def parted_arguments(node: fx.Node) -> list[int]:

@@ -17,6 +17,7 @@ from stagecut.compiler.execution.leaf_checks import (
     parted_arguments,
     sharing_no_memory,
     telling_nothing_new,
+    train_as_expected,
     with_the_same_twins,
 )
 from stagecut.compiler.execution.partial_gradients import USES_GRADIENTS, without_partial_gradients
@@ -55,7 +56,7 @@ def call_leaf(
     branches = bool(call.line and has_code and call.script.may_branch(call.line))
     if branches:
         callee = with_the_same_twins(call.line, call.returned, callee)
-    line = line if line and (call.opaque or line.call.depends_on_state) else None
+    line = line if line and (call.opaque or line.call.depends_on_state or branches) else None
     if line and reach and (line.parent.call.names if line.parent else call.script.reads_output):
         callee = telling_nothing_new(node, line, reach.names, callee)
     if line and has_code:
@@ -116,6 +117,11 @@ def call_leaf(
         sized = [each if is_named else None for each, is_named in zip(left, named, strict=True)]
         if reads_sizes and has_fixed_shapes and not _fit(sized, expected[call.returned :]):
             raise _other_shapes(node, "left", left, expected[call.returned :])
+        if line and not train_as_expected(line.results[call.returned :], left):
+            raise StagecutError(
+                f"{call.path} changed whether a tensor that it leaves needs a gradient, after its caller "
+                f"({info(node).origin.source}) asked. Make that a leaf, with LeafFusion(leaves=[...])."
+            )
         return (*tensors, *left)
 
     return run

@@ -69,7 +69,7 @@ class CallRecorder:
     ) -> Ending:
         """Closes the frame's graph. Without `find_side_output` it is a function, whose result stays.
 
-        `returns_argument` says that the result has a container of the caller's.
+        `returns_argument` says that the result has a container that must stay the same object.
         """
         trace = self.trace
         self.arrays.note_writes(frame.inputs)
@@ -116,7 +116,7 @@ class CallRecorder:
         # A graph hands back what it was given on every call.
         if find_side_output and (frame.opaque or not returns_argument):
             replaced = [self._own_result(frame, tensor, effects.writes) for tensor in results]
-            if (frame.guesses or frame.has_state) and not trace.keeps_identity:
+            if frame.may_branch and not trace.keeps_identity:
                 replaced = _apart(replaced)
             if is_replaced := any(map(operator.is_not, replaced, results)):
                 result = (
@@ -172,8 +172,12 @@ class CallRecorder:
 
     def _own_result(self, frame: Frame, tensor: torch.Tensor, writes: tuple[int, ...]) -> torch.Tensor:
         trace = self.trace
-        may_branch = frame.guesses or frame.has_state
-        if may_branch and tensor.is_floating_point() and not tensor.requires_grad and frame.context.grad:
+        if (
+            frame.may_branch
+            and tensor.is_floating_point()
+            and not tensor.requires_grad
+            and frame.context.grad
+        ):
             # The branch that it took may have skipped the part that trains.
             names = trace.fake_model.skeleton.parameters_under(frame.origin.path)
             sources = [*frame.inputs, *(trace.fake_model.state[name] for name in names)]

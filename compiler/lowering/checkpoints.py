@@ -19,11 +19,10 @@ from stagecut.compiler.graph.state_names import kind_of
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.containers import behind
 from stagecut.compiler.lowering.frames import Frame
-from stagecut.compiler.lowering.scribe import is_state
 from stagecut.compiler.lowering.script import USE_RECOMPUTE, Line
 from stagecut.compiler.lowering.trace import Trace, source_line
 from stagecut.compiler.private.watched import CheckpointCall
-from stagecut.compiler.python_state.contents import Draws
+from stagecut.compiler.python_state.contents import Cache, Draws
 from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.holders import ABSENT, Holder, cell_value
 from stagecut.compiler.python_state.ledger import differences
@@ -152,7 +151,11 @@ class Checkpoints:
         for name in region.reads.intersection(self._trace.written_names[region.writes :]):
             yield kind_of(name) or name
         for change in differences(region.state):
-            if isinstance(change.holder, Draws) or not is_state(change) or same_value(change.old, change.new):
+            if (
+                isinstance(change.holder, Draws | Cache)
+                or change.is_log
+                or same_value(change.old, change.new)
+            ):
                 continue
             owner = scribe.journal.owners.get(id(change.holder.value))
             is_called = any(owner is modules[each] for each in region.modules)

@@ -54,7 +54,7 @@ class Handed:
         is_edited = self._note_edits(frame)
         is_told_apart = bool(line.call.all_names) and self._tells_copies_apart(frame)
         frame.reusable &= not (is_lent or is_told_apart)
-        is_stored = self._stores_one(inside)
+        is_stored = self._stores_one(inside) or self._edits_lasting_one(inside)
         scribe.containers.note_arguments(line, self._containers if line.parent else [])
         is_shared = line.call.changes_arguments and scribe.containers.kept_before(
             line, mutable(self._containers)
@@ -94,6 +94,10 @@ class Handed:
         gained = [part for each in changes for part in each.holder.gained(each.old, each.new, each.key)]
         stored = self._scribe.containers.note(self._line, gained) if gained else set()
         return any(id(each) in stored and journal.knows(each) for each in mutable(self._containers))
+
+    def _edits_lasting_one(self, inside: list[Line]) -> bool:
+        own = set(map(id, self._containers))
+        return any(id(each.holder.value) in own for line in inside for each in line.call.changes)
 
     def shared_in(self, result: Any, frame: Frame) -> list[Unchanged]:
         """The containers that the call keeps or returns twice. Its caller's edit may go to a copy."""

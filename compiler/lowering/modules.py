@@ -212,12 +212,17 @@ class ModuleRecorder:
             frame.has_state = bool(line.parent and line.call.names) and any(map(is_state, line.call.changes))
             if (frame.has_state or frame.guesses) and line.call.names:
                 line.call.uncaught = keep_catcher_whole(trace)
+                # A block that runs itself takes the branches of the calls in it too.
+                for outer in (each for each in trace.frames() if each is not frame and each.origin.path):
+                    outer.guesses_inside |= frame.guesses > 0
+                    outer.has_state_inside |= frame.has_state
+            if (frame.may_branch and line.call.names) or frame.guesses_inside or frame.has_state_inside:
                 line.call.places = SidePlaces.of(line, scribe.script, inputs, (args, kwargs), result)
             ending = self.calls.end(
                 frame,
                 result,
                 side_output_finder(trace, (args, kwargs), self._called, number),
-                returns_argument,
+                returns_argument or bool(shared and steered and not frame.opaque),
             )
             for kept in shared:
                 scribe.containers.require(line, kept, containers_in(ending.result)[kept.place])
@@ -240,7 +245,7 @@ class ModuleRecorder:
         call, frame = line.call, ending.frame
         call.leaks |= len(ending.outputs) > len(tensors_in(ending.result)) or has_forward_hooks(call.callee)
         ending.replaced |= frame.guesses > 0
-        if (frame.opaque or frame.has_state) and call.all_names:
+        if call.all_names:
             call.old_objects = self.trace.scribe.local_objects.old_ones(leaves(layout))
 
     def _note_held_weights(self, line: Line, ending: Ending) -> None:

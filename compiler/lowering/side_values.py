@@ -69,7 +69,7 @@ def side_output_finder(
     """How to get a tensor when the module runs its own forward. `calls[first]` is that call."""
     # Searched once, since a quantised model has a survivor for each layer.
     frame = trace.frame
-    guesses = frame.guesses > 0
+    guesses = frame.guesses > 0 or frame.guesses_inside
     in_attributes = functools.cache(lambda: _held_in_attributes(trace, calls[first], frame))
 
     def find(tensor: torch.Tensor) -> SideOutput | None:
@@ -97,7 +97,7 @@ def _held_in_attributes(trace: Trace, module: str, frame: Frame) -> dict[int, Si
             is_filled = isinstance(value, list | tuple | dict) and value
             if (is_filled or isinstance(value, torch.Tensor)) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
-                is_counted = frame.guesses > 0
+                is_counted = frame.guesses > 0 or frame.guesses_inside
                 made = sum(frame in trace.tracked(each).nodes for each in held_there) if is_counted else None
                 for index, held in enumerate(held_there):
                     # Counted from the end, since a list may grow with every call.
