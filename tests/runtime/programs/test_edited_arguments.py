@@ -142,3 +142,24 @@ def test_right_as_one_leaf_and_refused_with_cuts(case):
 def test_an_edit_that_lowering_did_not_see_is_refused(case):
     with pytest.raises(sc.StagecutError, match=r"changed one of its arguments.*test_edited_arguments"):
         matches(case, 2)
+
+
+def test_a_leaf_inside_a_block_is_checked_as_the_block_would_be():
+    class Gate(torch.nn.Module):
+        def forward(self, x):
+            self.aux = x if x.abs().max() > 100 else x.sin()
+            return x
+
+    def run(self, x):
+        for each in self.blocks:
+            x = each(x) + 0.1 * each.gate.aux
+        return x
+
+    def build():
+        case = Case(net(run, lambda self, x, result: self.gate(result)))
+        for each in case.model.blocks:
+            each.gate = Gate()
+        return case
+
+    with pytest.raises(sc.StagecutError, match=r"left other tensors for its caller.*test_edited_arguments"):
+        matches(build, 2)

@@ -155,3 +155,19 @@ def test_in_one_process():
 @pytest.mark.parametrize("other", [Recompute(), TensorParallel(2)])
 def test_with_other_passes(other):
     trains(InNewBuffer, in_blocks, [other])
+
+
+def test_blocks_that_each_make_it_longer():
+    class Longest(InAttribute):
+        def forward(self, x, length):
+            if self.length < length:
+                self.length, self.cached = length, table(length, x.device, stretch=length)
+            return x * self.cached[1]
+
+    def case():
+        model, shared = net(block=lambda self, x, result: self.rotary(result, 2 + self.place)), Longest()
+        for place, each in enumerate(model.blocks):
+            each.place, each.rotary = place, shared
+        return Case(model, lowerings=4)
+
+    matches(case, 2, steps=2)
