@@ -39,6 +39,7 @@ SLOW = {
     "runtime/programs/test_backward_state.py",
     "runtime/programs/test_call_surroundings.py",
     "runtime/programs/test_carried_tensors.py",
+    "runtime/programs/test_far_readers.py",
     "runtime/programs/test_first_calls.py",
     "runtime/programs/test_handed_properties.py",
     "runtime/programs/test_hidden_readers.py",

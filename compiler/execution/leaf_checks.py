@@ -22,7 +22,7 @@ from stagecut.compiler.python_state.fingerprints import fingerprint
 from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import GIVEN, LASTING, Branch, Slot, flatten, tensors_in
 
-_ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "type"}
+ASK_FOR_DTYPE = {"dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "type"}
 #: What a leaf may set for the whole process, with the names that set or read it.
 _SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
     ({"environ", "getenv"}, lambda: dict(os.environ)),
@@ -32,13 +32,14 @@ _SETTINGS: tuple[tuple[set[str], Callable[[], Any]], ...] = (
 
 
 def telling_nothing_new(
-    node: fx.Node, line: Any, reached: set[str], callee: Callable[..., Any]
+    node: fx.Node, line: Any, caller: set[str], reached: set[str], callee: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The caller's Python has run by the time that the callee does.
 
-    `line` is the node's in the script, and `reached` has the names that the callee's code can use.
+    `line` is the node's in the script. `caller` has the names in the code around it, and `reached` those that
+    the callee's code can use.
     """
-    old, caller = line.call.old_objects, line.parent.call.names if line.parent else set()
+    old = line.call.old_objects
     # What the caller may ask a result for.
     tags = {name for name in caller if ASSIGNS + name in line.call.all_names}
     # Every later call depends on the grad mode.
@@ -57,7 +58,7 @@ def telling_nothing_new(
     # Anything else that it returns has made its caller a leaf, or is rehearsed.
     compares_values = bool(line.call.opaque)
     expected = _outline(line.result, compares_values)
-    dtypes = [role.dtype for role in line.results] if caller & _ASK_FOR_DTYPE else []
+    dtypes = [role.dtype for role in line.results] if caller & ASK_FOR_DTYPE else []
 
     edits = line.call.edits
     compares_places = bool(line.parent and (edits or not line.call.changes_arguments))
@@ -219,7 +220,13 @@ def leaving_the_same(
 ) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
+        before = places.contents(module)
         result = callee(*args, **kwargs)
+        if not places.have_the_same_contents(module, before):
+            raise StagecutError(
+                f"{line.target} left other tensors, keys or Python values than in lowering, and its caller "
+                f"({line.site[1]}) has run by then. Leave only tensors for it, under the same keys."
+            )
         if not places.are_the_same(module, given, (args, kwargs), result):
             raise StagecutError(
                 f"{line.target} left other tensors for its caller ({line.site[1]}) in a branch that lowering "

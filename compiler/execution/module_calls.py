@@ -11,6 +11,7 @@ from torch import fx, nn
 from stagecut.compiler.errors import StagecutError
 from stagecut.compiler.execution.environment import Environment
 from stagecut.compiler.execution.leaf_checks import (
+    ASK_FOR_DTYPE,
     handing_back_the_same,
     in_the_same_memory,
     leaving_the_same,
@@ -22,7 +23,8 @@ from stagecut.compiler.execution.leaf_checks import (
 )
 from stagecut.compiler.execution.partial_gradients import USES_GRADIENTS, without_partial_gradients
 from stagecut.compiler.execution.uncounted_writes import may_write_uncounted, noting_writes
-from stagecut.compiler.graph.nodes import SideOutput, TensorSpec, info, specs
+from stagecut.compiler.graph.nodes import Call, SideOutput, TensorSpec, info, specs
+from stagecut.compiler.lowering.dynamic_shapes import SIZE_READS
 from stagecut.compiler.lowering.fallbacks import refusing_errors
 from stagecut.compiler.lowering.reach import Reach
 from stagecut.compiler.model.layouts import Zero
@@ -30,7 +32,7 @@ from stagecut.compiler.model.objective import LOSS
 from stagecut.compiler.private.modules import base_call
 from stagecut.compiler.structure import tensors_in
 
-_ASK_FOR_SIZE = {"shape", "size", "numel", "len"}
+_ASK_FOR_SIZE = {"len", *SIZE_READS}
 
 
 def call_leaf(
@@ -49,7 +51,11 @@ def call_leaf(
     compiles = any(each.compiles for each in info(node).overrides)
     callee = overridden(callee, node, environment) if compiles else callee
     line = call.line if node.op == "call_module" else None
-    if line and line.parent and line.parent.path in call.script.lessons.comparing:
+    if (
+        line
+        and line.parent
+        and any(each.path in call.script.lessons.comparing for each in line.parent.outward())
+    ):
         callee = handing_back_the_same(line, callee)
     has_code = bool(call.line and call.line.call.all_names)
     reach = Reach.of_all([call.line], call.script) if call.line and has_code else None
@@ -57,15 +63,16 @@ def call_leaf(
     if branches:
         callee = with_the_same_twins(call.line, call.returned, callee)
     line = line if line and (call.opaque or line.call.depends_on_state or branches) else None
-    if line and reach and (line.parent.call.names if line.parent else call.script.reads_output):
-        callee = telling_nothing_new(node, line, reach.names, callee)
+    # A container between them, such as `Sequential`, hands everything on.
+    outside = call.script.names_outside(line) if line and line.parent else set()
+    if line and reach and (outside or call.script.reads_output):
+        callee = telling_nothing_new(node, line, outside, reach.names, callee)
     if line and has_code:
         callee = in_the_same_memory(node, line, call.returned, sharing_no_memory(node, line, callee))
     side_outputs = [
         side_output if call.returned + index in items else None
         for index, side_output in enumerate(call.side_outputs)
     ]
-    outside = call.script.names_outside(line) if line and line.parent else set()
     # The others only fill what the Python has kept.
     named = [bool(each and (each.kind != "attribute" or each.key in outside)) for each in side_outputs]
     if line and line.parent and line.call.places:
@@ -93,7 +100,8 @@ def call_leaf(
     counted = [each for each in side_outputs if each and each.count is not None]
     # The IR has the shapes of index 0, and other ranks may have smaller ones.
     has_fixed_shapes = is_unsure and not info(node).varies
-    reads_sizes = bool(counted and line and line.parent and line.parent.call.names & _ASK_FOR_SIZE)
+    reads_sizes = bool(counted and line and (outside & _ASK_FOR_SIZE or _is_measured(line, call)))
+    dtypes = [each.dtype for each in expected[call.returned :]] if counted and outside & ASK_FOR_DTYPE else []
 
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
@@ -117,14 +125,24 @@ def call_leaf(
         sized = [each if is_named else None for each, is_named in zip(left, named, strict=True)]
         if reads_sizes and has_fixed_shapes and not _fit(sized, expected[call.returned :]):
             raise _other_shapes(node, "left", left, expected[call.returned :])
-        if line and not train_as_expected(line.results[call.returned :], left):
+        is_cast = any(
+            each is not None and each.dtype != was for each, was in zip(sized, dtypes, strict=False)
+        )
+        if is_cast or (line and not train_as_expected(line.results[call.returned :], left)):
             raise StagecutError(
-                f"{call.path} changed whether a tensor that it leaves needs a gradient, after its caller "
+                f"{call.path} left a tensor with another dtype or need for a gradient, after its caller "
                 f"({info(node).origin.source}) asked. Make that a leaf, with LeafFusion(leaves=[...])."
             )
         return (*tensors, *left)
 
     return run
+
+
+def _is_measured(line: Any, call: Call) -> bool:
+    """Whether later code reads the size of what it leaves, as a loop over a tensor does without a word."""
+    left = set(line.results[call.returned :])
+    later = (each for each in call.script.lines[line.end :] if each.site[2] in SIZE_READS)
+    return any(not left.isdisjoint(each.inputs) for each in later)
 
 
 def _fit(tensors: list[Any], expected: Sequence[TensorSpec]) -> bool:

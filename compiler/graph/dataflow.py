@@ -44,9 +44,18 @@ class Flow:
 
     def may_be_overwritten(self, node: fx.Node) -> bool:
         """Whether it may be a view of a buffer that the next microbatch writes to."""
-        return self.memory_of(node) in self._overwritten and not any(
-            each.requires_grad for each in specs(node)
-        )
+        memory, trains = self.memory_of(node), any(each.requires_grad for each in specs(node))
+        return memory in self._of_branches or (memory in self._overwritten and not trains)
+
+    @functools.cached_property
+    def _of_branches(self) -> set[Hashable]:
+        """The results of the user's calls that may return or write to a buffer where lowering did not see."""
+        found = set()
+        for node in self._graph.nodes:
+            if (call := info(node).call) and call.line and call.script.branches_on_values(call.line):
+                items = (each for each in node.users if each.target is operator.getitem)
+                found.update(map(self.memory_of, (node, *items)))
+        return found
 
     def memory_of(self, node: fx.Node) -> Hashable:
         """Equal for nodes that may be views of each other."""

@@ -12,7 +12,7 @@ from stagecut.compiler.structure import Branch, Slot, flatten
 
 #: The keys, positions and attribute names that lead to a value.
 Path = tuple[Any, ...]
-_VALUES = (int, float, str, enum.Enum, type(None))
+VALUES = (int, float, str, enum.Enum, type(None))
 
 
 def places_in(arguments: Any) -> dict[Path, Any]:
@@ -50,7 +50,7 @@ class ArgumentEdits:
             path: path for path in after.keys() & before.keys() if same_value(before[path], after[path])
         }
         values = {
-            path: each for path, each in after.items() if path not in sources and isinstance(each, _VALUES)
+            path: each for path, each in after.items() if path not in sources and isinstance(each, VALUES)
         }
         return cls(tuple(after), sources, values)
 

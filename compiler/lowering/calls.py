@@ -174,6 +174,7 @@ class CallRecorder:
         trace = self.trace
         if (
             frame.may_branch
+            and storage_id(tensor) not in trace.state_storages
             and tensor.is_floating_point()
             and not tensor.requires_grad
             and frame.context.grad

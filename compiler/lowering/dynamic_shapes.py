@@ -9,7 +9,7 @@ from stagecut.compiler.lowering.expressions import Guard
 from stagecut.compiler.lowering.script import Line
 from stagecut.compiler.lowering.trace import Trace, source_line
 
-_SIZE_READS = {
+SIZE_READS = {
     "shape",
     "size",
     "numel",
@@ -52,7 +52,7 @@ class DynamicShapes:
             self._has_squeezed = True
             if inputs[0].numel() == 1:
                 self._fix_shape(inputs[0])
-        reads_size = name in _SIZE_READS or (name.endswith(("split", "chunk")) and name not in _SECTIONS)
+        reads_size = name in SIZE_READS or (name.endswith(("split", "chunk")) and name not in _SECTIONS)
         if name == "is_contiguous" and line.parent:
             reads_size = name in line.parent.call.names and "contiguous" not in line.parent.call.names
         if (reads_size or (self._has_squeezed and name in _RANK_READS)) and inputs:

@@ -208,7 +208,10 @@ class OperationRecorder(TorchFunctionMode):
         try:
             if needs_entries:
                 raise DynamicOutputShapeException(func)  # A sparse fake has none.
-            result = flex_attention(trace, *args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
+            if func is add_hook and args[0].requires_grad:
+                result = args[0]  # torch crashes on a second hook for a view that has been written to.
+            else:
+                result = flex_attention(trace, *args) if func is _FLEX_ATTENTION else func(*args, **kwargs)
         except Exception as error:
             trace.attributes.note_failure(inputs, error)
             if name == "view" and line.parent:

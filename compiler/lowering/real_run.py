@@ -104,7 +104,14 @@ def run_for_real(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any
             dict.__setitem__(holder, name, value)
 
     def faked(real: torch.Tensor) -> torch.Tensor:
-        fake = trace.fresh(real, trains and trace.frame.context.grad)
+        # A result that is the memory of a buffer changes with it.
+        for stand_in, state in (each for each in stands_for if id(each[1]) in trace.fake_model.names):
+            if storage_id(stand_in) == storage_id(real) and state.layout == torch.strided:
+                whole = state if real.requires_grad else state.detach()
+                fake = whole.as_strided(real.shape, real.stride(), real.storage_offset())
+                break
+        else:
+            fake = trace.fresh(real, trains and trace.frame.context.grad)
         trace.bind(fake, trace.node_for(real))
         return fake
 

@@ -24,6 +24,7 @@ from stagecut.compiler.lowering.arguments import (
     UNSCRIPTED,
     as_recorded,
     captured_by,
+    leaves,
     removable,
     show_conversion,
 )
@@ -58,7 +59,7 @@ from stagecut.compiler.python_state.output import HeldOutput
 from stagecut.compiler.python_state.profiling import profiled, unwatched
 from stagecut.compiler.python_state.timeline import edits_in
 from stagecut.compiler.python_state.walk import SET_BY_ANY_NAME
-from stagecut.compiler.structure import flatten, map_tensors, tensors_in, unflatten
+from stagecut.compiler.structure import Slot, flatten, map_tensors, tensors_in, unflatten
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _PATCHES_FORWARD = (ASSIGNS + "forward", ASSIGNS + "__class__", "patch", *SET_BY_ANY_NAME)
@@ -205,7 +206,14 @@ class Rehearsal(TorchFunctionMode):
             result = hooked_forward(module)(*args, **kwargs)
         with no_torch_function():
             self._end(line)
-            return self._answer(line) if line.call.replaced else self._returned(line, result)
+            return self._replaced(line, result) if line.call.replaced else self._returned(line, result)
+
+    def _replaced(self, line: Line, result: Any) -> Any:
+        """With the tensors that the caller got in lowering, and the Python values of this run."""
+        tensors, layout = flatten(result)
+        if len(tensors) != sum(type(each) is Slot for each in leaves(line.result)):
+            self._stop(f"{line.site[2]} returns other tensors now ({line.site[1]})")
+        return self._returned(line, unflatten(layout, self._stand_ins.of(line.results)))
 
     def _hook(self, call: Any, module: nn.Module, /, *arguments: Any) -> None:
         with no_torch_function():

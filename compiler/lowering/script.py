@@ -379,6 +379,12 @@ class Script:
     def _losses(self) -> list[Line]:
         return [line for line in self.calls() if line.target == LOSS]
 
+    def branches_on_values(self, line: Line) -> bool:
+        """In the user's own code."""
+        return bool(line.call.all_names) and any(
+            each.call.guesses and each.call.names for each in self.calls_in([line])
+        )
+
     def may_branch(self, line: Line) -> bool:
         """Whether values, or its own state, may take this call where lowering did not go."""
         return any(each.call.guesses or each.call.depends_on_state for each in self.calls_in([line]))

@@ -134,7 +134,7 @@ def handle_that_a_hook_removes():
     ("case", "message"),
     [
         (attribute_that_was_the_result, "left other tensors"),
-        (term_that_was_the_argument, "left other tensors"),
+        (term_that_was_the_argument, "changed one of its arguments"),
         (keys_in_another_order, "left other tensors"),
         (term_of_another_shape, "left tensors of shapes"),
         (field_that_astuple_reads, "gain"),
