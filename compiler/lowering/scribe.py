@@ -290,7 +290,8 @@ class Scribe:
                 self._emit_keep(node.args[0], tensor, info(node))
                 node.graph.erase_node(node)
         if line.site in self.lessons.kept:
-            self.keep(line, tensors)
+            # The base of a view that a leaf leaves lives on too, where no code can get at it.
+            self.keep(line, [each for each in tensors if not trace.tracked(each).unreachable])
 
     def keep(self, line: Line, tensors: Sequence[torch.Tensor]) -> None:
         """Has the graph hand these values to the Python objects that hold their stand-ins."""

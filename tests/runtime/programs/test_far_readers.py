@@ -83,6 +83,14 @@ def hook_on_an_argument_that_is_then_written():
     return with_leaf(forward, run)
 
 
+def view_that_a_leaf_leaves():
+    def forward(self, x):
+        self.kept = x.tanh().flatten()
+        return 2 * x if is_large(x) else x + 1
+
+    return with_leaf(forward, lambda self, x: Stack.run(self, self.leaf(x)) + self.leaf.kept.mean())
+
+
 def output_in_another_order():
     def forward(self, x):
         items = [("prediction", x.sin()), ("other", x.cos())]
@@ -117,7 +125,7 @@ def entry_that_values_choose():
 
 def loop_over_selected_values():
     def forward(self, x):
-        self.kept = x.flatten()[: 1 + is_large(x)]
+        self.kept = x.flatten()[: 1 + is_large(x)].sin()
         return 2 * x
 
     return with_leaf(forward, lambda self, x: Stack.run(self, self.leaf(x)) + sum(self.leaf.kept))
@@ -138,6 +146,7 @@ CASES = [
     buffer_that_a_late_branch_writes,
     returned_buffer_that_the_glue_writes,
     warm_up_in_the_output,
+    view_that_a_leaf_leaves,
     hook_on_an_argument_that_is_then_written,
 ]
 
