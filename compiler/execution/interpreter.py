@@ -99,7 +99,9 @@ class Interpreter:
         self._offloader.begin_forward()
         values = self._run(self._rest, *tensors, *(self.prepare() if prepared is None else prepared))
         for place in self._copies:
-            values[place] = values[place].clone()
+            original, values[place] = values[place], values[place].clone()
+            if type(original) is torch.Tensor:
+                vars(values[place]).update(vars(original))  # A cut must still find the user's tags.
         return values
 
     def _run(self, function: Callable[..., list[Any]], *values: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from stagecut.compiler.graph.dataflow import Flow
 from stagecut.compiler.graph.nodes import TensorSpec, info, specs
 from stagecut.compiler.graph.primitives import tensor_inputs
 from stagecut.compiler.lowering.argument_edits import are_as_expected, places_in
+from stagecut.compiler.lowering.far_places import FarPlace
 from stagecut.compiler.lowering.script import Role
 from stagecut.compiler.lowering.side_places import SidePlaces
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
@@ -235,6 +236,20 @@ def leaving_the_same(
         return result
 
     return run
+
+
+def require_same_far_places(
+    line: Any, places: Sequence[FarPlace], earlier: Sequence[Any], outputs: Sequence[torch.Tensor | None]
+) -> None:
+    """`earlier` has what each had before the call. An output that nothing uses is None."""
+    for place, before in zip(places, earlier, strict=True):
+        found, taken = place.tensor(), outputs[place.output]
+        if taken is not None and found is not taken and found is not before:
+            raise StagecutError(
+                f"{line.target} left another tensor in {min(place.names)} in a branch that lowering did not "
+                f"take, so its caller ({line.site[1]}) would get the wrong one. Return it, or leave a "
+                "`.clone()` in an attribute of the module."
+            )
 
 
 def _has_other_users(node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ from stagecut.compiler.execution.leaf_checks import (
     in_the_same_memory,
     leaving_the_same,
     parted_arguments,
+    require_same_far_places,
     sharing_no_memory,
     telling_nothing_new,
     train_as_expected,
@@ -94,6 +95,7 @@ def call_leaf(
     callee = callee if compiles else overridden(callee, node, environment)
     # No rehearsal may have seen what an edit does to the user's own block.
     is_unsure = bool(call.opaque or (has_code and node.op == "call_module"))
+    far = [each for each in line.call.far_places if each.names & outside] if line else []
     if call.optional or not (call.flat or is_unsure):
         return callee  # type: ignore[no-any-return]
     watched = [each.path for each in side_outputs if each and each.kind == "output"]
@@ -106,6 +108,7 @@ def call_leaf(
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
         before = [{id(tensor): tensor for tensor in _stored(model, each)} for each in counted]
+        earlier, given = [each.tensor() for each in far], tensors_in((args, kwargs)) if far else []
         result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
         tensors = _tensors_of(result)
         if len(tensors) != call.returned or (has_fixed_shapes and not _fit(tensors, expected)):
@@ -119,9 +122,11 @@ def call_leaf(
                     f"{each.count}, so its caller ({info(node).origin.source}) would get the wrong ones. "
                     "Return a tensor in every branch, or make its caller a leaf with LeafFusion(leaves=...)."
                 )
+        left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
+        if far:
+            require_same_far_places(line, far, earlier, (*tensors, *left, *given))
         if not call.flat:
             return result
-        left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
         sized = [each if is_named else None for each, is_named in zip(left, named, strict=True)]
         if reads_sizes and has_fixed_shapes and not _fit(sized, expected[call.returned :]):
             raise _other_shapes(node, "left", left, expected[call.returned :])

@@ -35,9 +35,8 @@ class Frame:
     guesses: int = 0
     #: Its own Python changes a number or the like, and so may take another branch on a later call.
     has_state: bool = False
-    #: The same two for the user's code in the calls that it makes.
-    guesses_inside: bool = False
-    has_state_inside: bool = False
+    #: The user's code in a call that it makes does one of the two.
+    branches_inside: bool = False
     #: Nodes of which Python code learned more than the shape, which leaves no node of its own.
     inspected: set[fx.Node] = field(default_factory=set)
     #: Whether an alike call may share this recording.
@@ -60,7 +59,7 @@ class Frame:
     @property
     def may_branch(self) -> bool:
         """Whether values, or its own state, may take the call where lowering did not go."""
-        return bool(self.guesses or self.has_state or self.guesses_inside or self.has_state_inside)
+        return bool(self.guesses or self.has_state or self.branches_inside)
 
     @property
     def has_switched_autocast_off(self) -> bool:

@@ -31,6 +31,7 @@ from stagecut.compiler.lowering.expert_calls import (
 from stagecut.compiler.lowering.expressions import Expression, Guard
 from stagecut.compiler.lowering.fake_model import attribute_ids
 from stagecut.compiler.lowering.fallbacks import keep_catcher_whole
+from stagecut.compiler.lowering.far_places import far_places
 from stagecut.compiler.lowering.fast_paths import mind_fast_path
 from stagecut.compiler.lowering.frames import Frame
 from stagecut.compiler.lowering.handed import Handed
@@ -214,9 +215,8 @@ class ModuleRecorder:
                 line.call.uncaught = keep_catcher_whole(trace)
                 # A block that runs itself takes the branches of the calls in it too.
                 for outer in (each for each in trace.frames() if each is not frame and each.origin.path):
-                    outer.guesses_inside |= frame.guesses > 0
-                    outer.has_state_inside |= frame.has_state
-            if (frame.may_branch and line.call.names) or frame.guesses_inside or frame.has_state_inside:
+                    outer.branches_inside = True
+            if has_branches := bool(frame.may_branch and line.call.names) or frame.branches_inside:
                 line.call.places = SidePlaces.of(line, scribe.script, inputs, (args, kwargs), result)
             ending = self.calls.end(
                 frame,
@@ -224,6 +224,10 @@ class ModuleRecorder:
                 side_output_finder(trace, (args, kwargs), self._called, number),
                 returns_argument or bool(shared and steered and not frame.opaque),
             )
+            if has_branches and line.parent:
+                line.call.far_places = far_places(
+                    line, scribe.script, scribe.journal, [*ending.outputs, *inputs]
+                )
             for kept in shared:
                 scribe.containers.require(line, kept, containers_in(ending.result)[kept.place])
             self._complete(ending, changed, routed, [*args, *kwargs.values()])

@@ -265,6 +265,8 @@ class CallFacts:
     replaced: bool = False
     #: If it may take another branch, the `SidePlaces` in which it has left tensors.
     places: Any = None
+    #: And each `FarPlace`.
+    far_places: Sequence[Any] = ()
     #: How many storages its results have between them.
     memories: int = 0
     #: It left no node in the graph.

@@ -14,7 +14,9 @@ from torch import nn
 from stagecut.compiler.lowering.argument_edits import VALUES, Path, places_in
 from stagecut.compiler.lowering.arguments import same_value
 from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.private.modules import buffers_of
 from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.python_state.names import ASSIGNS
 from stagecut.compiler.structure import tensors_in
 
 #: A module's path and the name of one of its attributes.
@@ -82,6 +84,14 @@ class SidePlaces:
             if change.holder.value is vars(module) or change.holder.value is vars(module)[name]
         }
         attributes = {place: len(tensors_in(_gained(change))) for place, change in found.items()}
+        # Assigning a buffer to an attribute makes that a buffer too, which is no change to the journal.
+        for path, module in line.call.callee.named_modules():
+            buffers = buffers_of(module)
+            for name in (each for each in buffers if ASSIGNS + each in line.call.all_names):
+                if any(
+                    other != name and each is buffers[name] is not None for other, each in buffers.items()
+                ):
+                    attributes[path, name] = 1
         places, twins = cls(attributes), []
         earlier: dict[int, list[Any]] = defaultdict(list)
         for place, tensor in places._tensors(line.call.callee, given, arguments, result).items():
@@ -90,7 +100,7 @@ class SidePlaces:
                 if {"result", "given"} <= {group for group, _ in earlier[id(tensor)]}:
                     script.lessons.handing_back.add(line.target)
             earlier[id(tensor)].append(place)
-        outlines = {place: _outline(_at(line.call.callee, *place), found[place]) for place in attributes}
+        outlines = {place: _outline(_at(line.call.callee, *place), change) for place, change in found.items()}
         return replace(places, twins=tuple(twins), outlines=outlines) if twins or outlines else None
 
     def read_by(self, names: set[str], used: set[str]) -> "SidePlaces | None":
@@ -161,4 +171,5 @@ def _is_like(expected: Any, found: Any, before: Any) -> bool:
 
 
 def _at(module: nn.Module, path: str, name: str) -> Any:
-    return vars(module.get_submodule(path)).get(name)
+    owner = module.get_submodule(path)
+    return vars(owner).get(name, buffers_of(owner).get(name))

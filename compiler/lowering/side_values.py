@@ -69,21 +69,21 @@ def side_output_finder(
     """How to get a tensor when the module runs its own forward. `calls[first]` is that call."""
     # Searched once, since a quantised model has a survivor for each layer.
     frame = trace.frame
-    guesses = frame.guesses > 0 or frame.guesses_inside
+    may_branch = frame.may_branch
     in_attributes = functools.cache(lambda: _held_in_attributes(trace, calls[first], frame))
 
     def find(tensor: torch.Tensor) -> SideOutput | None:
-        # A loop on values may call a child any number of times, and an attribute has the last result.
-        if guesses and (held := in_attributes().get(id(tensor))):
+        # A branch may call a child any number of times, and an attribute has the last result.
+        if may_branch and (held := in_attributes().get(id(tensor))):
             return held
         for number, index in trace.tracked(tensor).returned_by:
             if number > first:
                 earlier = calls[first + 1 : number].count(calls[number])
-                count = calls[first + 1 :].count(calls[number]) if guesses else None
+                count = calls[first + 1 :].count(calls[number]) if may_branch else None
                 return SideOutput("output", index, calls[number], earlier, count)
         for index, each in enumerate(given := tensors_in(arguments)):
             if each is tensor:
-                return SideOutput("argument", index, count=len(given) if guesses else None)
+                return SideOutput("argument", index, count=len(given) if may_branch else None)
         return in_attributes().get(id(tensor))
 
     return find
@@ -97,7 +97,7 @@ def _held_in_attributes(trace: Trace, module: str, frame: Frame) -> dict[int, Si
             is_filled = isinstance(value, list | tuple | dict) and value
             if (is_filled or isinstance(value, torch.Tensor)) and name not in (CHILDREN, PARAMETERS):
                 held_there = tensors_in(value)
-                is_counted = frame.guesses > 0 or frame.guesses_inside
+                is_counted = frame.may_branch
                 made = sum(frame in trace.tracked(each).nodes for each in held_there) if is_counted else None
                 for index, held in enumerate(held_there):
                     # Counted from the end, since a list may grow with every call.

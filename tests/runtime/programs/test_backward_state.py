@@ -541,7 +541,7 @@ def tensor_read_in_an_unseen_branch():
         (setting_that_blocks_hand_on, f"changed scale .*{HERE}"),
         (mode_of_a_librarys_layer, f"changed training .*{HERE}"),
         (buffer_read_in_an_unseen_branch, f"changed scale .*{HERE}"),
-        (another_entry_in_an_unseen_branch, r"2 tensor\(s\) in terms in place of 1"),
+        (another_entry_in_an_unseen_branch, "left other tensors, keys"),
         (tensor_read_in_an_unseen_branch, f"may read gate .*{HERE}"),
     ],
 )

@@ -1,5 +1,7 @@
 """What a leaf returns or leaves may be read beyond a container, in `loss=`, or after a cut."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,6 +93,45 @@ def view_that_a_leaf_leaves():
     return with_leaf(forward, lambda self, x: Stack.run(self, self.leaf(x)) + self.leaf.kept.mean())
 
 
+def with_a_counter(forward, read):
+    """`forward(self, x, is_late)` changes its ways in the second microbatch."""
+
+    def counted(self, x):
+        self.calls += 1
+        return forward(self, x, self.calls > 1)
+
+    case = with_leaf(counted, lambda self, x: Stack.run(self, self.leaf(x)) + read(self.leaf).square().mean())
+    case.model.leaf.calls, case.model.leaf.child, case.lowerings = 0, nn.Tanh(), 4
+    return case
+
+
+def attribute_that_begins_as_a_childs_result():
+    def forward(self, x, is_late):
+        self.gate = 2 * self.child(x) if is_late else self.child(x)
+        return x * self.gate
+
+    return with_a_counter(forward, lambda leaf: leaf.gate)
+
+
+def shared_place_that_begins_as_the_result():
+    shared = types.SimpleNamespace(last=None)
+
+    def forward(self, x, is_late):
+        shared.last = result = self.child(x)
+        return 0.5 * result if is_late else result
+
+    return with_a_counter(forward, lambda leaf: shared.last)
+
+
+def attribute_that_is_one_of_two_buffers():
+    def forward(self, x, is_late):
+        self.prior = self.second if is_late else self.first
+        return 2 * x
+
+    case = with_a_counter(forward, lambda leaf: leaf.prior)
+    return with_buffers(case, first=nn.Buffer(torch.ones(())), second=nn.Buffer(torch.zeros(())))
+
+
 def output_in_another_order():
     def forward(self, x):
         items = [("prediction", x.sin()), ("other", x.cos())]
@@ -146,6 +187,7 @@ CASES = [
     buffer_that_a_late_branch_writes,
     returned_buffer_that_the_glue_writes,
     warm_up_in_the_output,
+    attribute_that_begins_as_a_childs_result,
     view_that_a_leaf_leaves,
     hook_on_an_argument_that_is_then_written,
 ]
@@ -165,6 +207,8 @@ def test_right_on_ranks(case, ranks):
     ("case", "message"),
     [
         (output_in_another_order, "returned other Python values"),
+        (shared_place_that_begins_as_the_result, "left another tensor in"),
+        (attribute_that_is_one_of_two_buffers, "left other tensors"),
         (number_beside_a_tensor, "keys or Python values"),
         (entry_that_values_choose, "left other tensors|took a branch"),
         (loop_over_selected_values, "left tensors of shapes"),

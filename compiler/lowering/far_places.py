@@ -1,0 +1,63 @@
+"""Tensors that a call which may branch leaves outside its own attributes, as in a global dict.
+
+No graph reads such a place. It takes the tensor from where lowering saw it too, such as the call's result.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stagecut.compiler.lowering.argument_edits import Path, places_in
+from stagecut.compiler.lowering.script import Line, Script
+from stagecut.compiler.python_state.holders import Attributes, cell_value
+from stagecut.compiler.python_state.journal import Journal
+from stagecut.compiler.python_state.ledger import Change
+from stagecut.compiler.structure import tensors_in
+
+
+class FarPlace(NamedTuple):
+    names: frozenset[str]
+    read: Callable[[], Any]
+    path: Path
+    #: Which of the call's outputs it had.
+    output: int
+
+    def tensor(self) -> Any:
+        return places_in(self.read()).get(self.path)
+
+
+def far_places(
+    line: Line, script: Script, journal: Journal, outputs: Sequence[torch.Tensor]
+) -> list[FarPlace]:
+    """As the call ends. `outputs` has its results, what leaves by the side, and then its inputs."""
+    own = set(line.call.callee.modules())
+    changes = (change for each in script.calls_in([line]) for change in each.call.changes)
+    far = (each for each in changes if journal.owners.get(id(each.holder.value)) not in own)
+    return [place for each in far for place in _places_of(each, journal, outputs)]
+
+
+def _places_of(change: Change, journal: Journal, outputs: Sequence[torch.Tensor]) -> Iterator[FarPlace]:
+    gained = change.holder.gained(change.old, change.new, change.key)
+    positions = {id(each): at for at, each in reversed(list(enumerate(outputs)))}
+    new = set(map(id, tensors_in(gained))) & positions.keys()
+    holder = change.holder.value
+    if (owner := journal.owners.get(id(holder))) is not None:
+        read = functools.partial(_in_attribute, owner, change.key)  # The fake model has tables of its own.
+    elif isinstance(change.holder, Attributes):
+        read = functools.partial(holder.get, change.key)
+    else:
+        read = functools.partial(_contents, holder, len(gained) if change.is_log else 0)
+    for path, each in places_in(read()).items() if new else ():
+        if id(each) in new:
+            yield FarPlace(frozenset(change.names), read, path, positions[id(each)])
+
+
+def _in_attribute(module: Any, name: Any) -> Any:
+    return vars(module).get(name)
+
+
+def _contents(holder: Any, added: int) -> Any:
+    return cell_value(holder) if isinstance(holder, types.CellType) else holder[-added:] if added else holder
