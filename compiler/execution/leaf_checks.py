@@ -17,6 +17,7 @@ from stagecut.compiler.lowering.argument_edits import are_as_expected, places_in
 from stagecut.compiler.lowering.far_places import FarPlace
 from stagecut.compiler.lowering.script import Role
 from stagecut.compiler.lowering.side_places import SidePlaces
+from stagecut.compiler.private.dispatch import FakeTensor
 from stagecut.compiler.private.tensors import gradient_hooks, storage_id, version_of
 from stagecut.compiler.python_state.contents import GENERATORS
 from stagecut.compiler.python_state.fingerprints import fingerprint
@@ -238,13 +239,11 @@ def leaving_the_same(
     return run
 
 
-def require_same_far_places(
-    line: Any, places: Sequence[FarPlace], earlier: Sequence[Any], outputs: Sequence[torch.Tensor | None]
-) -> None:
-    """`earlier` has what each had before the call. An output that nothing uses is None."""
-    for place, before in zip(places, earlier, strict=True):
+def require_same_far_places(line: Any, places: Sequence[FarPlace], outputs: Sequence[Any]) -> None:
+    """An output that nothing uses is None. A container that only lowering had still holds its fakes."""
+    for place in places:
         found, taken = place.tensor(), outputs[place.output]
-        if taken is not None and found is not taken and found is not before:
+        if taken is not None and found is not taken and not isinstance(found, FakeTensor):
             raise StagecutError(
                 f"{line.target} left another tensor in {min(place.names)} in a branch that lowering did not "
                 f"take, so its caller ({line.site[1]}) would get the wrong one. Return it, or leave a "

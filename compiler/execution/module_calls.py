@@ -108,7 +108,7 @@ def call_leaf(
     def run(*args: Any, **kwargs: Any) -> Any:
         seen: dict[str, list[Any]] = {path: [] for path in watched}
         before = [{id(tensor): tensor for tensor in _stored(model, each)} for each in counted]
-        earlier, given = [each.tensor() for each in far], tensors_in((args, kwargs)) if far else []
+        given = tensors_in((args, kwargs)) if far else []
         result = _watching(model, seen, callee, args, kwargs) if seen else callee(*args, **kwargs)
         tensors = _tensors_of(result)
         if len(tensors) != call.returned or (has_fixed_shapes and not _fit(tensors, expected)):
@@ -124,7 +124,7 @@ def call_leaf(
                 )
         left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
         if far:
-            require_same_far_places(line, far, earlier, (*tensors, *left, *given))
+            require_same_far_places(line, far, (*tensors, *left, *given))
         if not call.flat:
             return result
         sized = [each if is_named else None for each, is_named in zip(left, named, strict=True)]

@@ -36,28 +36,44 @@ def far_places(
     own = set(line.call.callee.modules())
     changes = (change for each in script.calls_in([line]) for change in each.call.changes)
     far = (each for each in changes if journal.owners.get(id(each.holder.value)) not in own)
-    return [place for each in far for place in _places_of(each, journal, outputs)]
+    return [place for each in far for place in _places_of(each, script, journal, outputs)]
 
 
-def _places_of(change: Change, journal: Journal, outputs: Sequence[torch.Tensor]) -> Iterator[FarPlace]:
+def _places_of(
+    change: Change, script: Script, journal: Journal, outputs: Sequence[torch.Tensor]
+) -> Iterator[FarPlace]:
     gained = change.holder.gained(change.old, change.new, change.key)
     positions = {id(each): at for at, each in reversed(list(enumerate(outputs)))}
-    new = set(map(id, tensors_in(gained))) & positions.keys()
-    holder = change.holder.value
-    if (owner := journal.owners.get(id(holder))) is not None:
-        read = functools.partial(_in_attribute, owner, change.key)  # The fake model has tables of its own.
-    elif isinstance(change.holder, Attributes):
-        read = functools.partial(holder.get, change.key)
-    else:
-        read = functools.partial(_contents, holder, len(gained) if change.is_log else 0)
-    for path, each in places_in(read()).items() if new else ():
+    if not (new := set(map(id, tensors_in(gained))) & positions.keys()):
+        return
+    key = change.key if isinstance(change.holder, Attributes) else None
+    read = functools.partial(
+        _read, _finder(change, script, journal), key, len(gained) if change.is_log else 0
+    )
+    for path, each in places_in(read()).items():
         if id(each) in new:
             yield FarPlace(frozenset(change.names), read, path, positions[id(each)])
 
 
-def _in_attribute(module: Any, name: Any) -> Any:
-    return vars(module).get(name)
+def _finder(change: Change, script: Script, journal: Journal) -> Callable[[], Any]:
+    """Through a module if it can: the fake model has other tables, and an attribute may be set anew."""
+    holder = change.holder.value
+    if (owner := journal.owners.get(id(holder))) is not None:
+        return lambda: vars(owner)
+    for module in script.modules.values():
+        for name, each in vars(module).items():
+            if each is holder or getattr(each, "__dict__", None) is holder:
+                return functools.partial(_attribute, module, name, each is not holder)
+    return lambda: holder
 
 
-def _contents(holder: Any, added: int) -> Any:
-    return cell_value(holder) if isinstance(holder, types.CellType) else holder[-added:] if added else holder
+def _attribute(module: Any, name: str, as_table: bool) -> Any:
+    value = vars(module).get(name)
+    return getattr(value, "__dict__", {}) if as_table else value
+
+
+def _read(find: Callable[[], Any], key: Any, added: int) -> Any:
+    holder = find()
+    if isinstance(holder, types.CellType):
+        return cell_value(holder)
+    return holder.get(key) if key is not None else holder[-added:] if added else holder

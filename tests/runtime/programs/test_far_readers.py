@@ -123,6 +123,30 @@ def shared_place_that_begins_as_the_result():
     return with_a_counter(forward, lambda leaf: shared.last)
 
 
+def shared_place_that_is_left_alone():
+    shared = types.SimpleNamespace(last=None)
+
+    def forward(self, x, is_late):
+        result = self.child(x.detach())
+        if not is_late:
+            shared.last = result
+        return 2 * x
+
+    return with_a_counter(forward, lambda leaf: shared.last)
+
+
+def hooks_dict_that_the_loop_replaces():
+    case = with_leaf(
+        lambda self, x: 2 * self.child(x) if is_large(x) else 3 * self.child(x),
+        lambda self, x: Stack.run(self, self.leaf(x)) + self.features["child"],
+    )
+    model = case.model
+    model.features, model.leaf.child = {}, nn.Tanh()
+    model.leaf.child.register_forward_hook(lambda _, __, result: model.features.update(child=result))
+    case.edit = lambda step: setattr(model, "features", {})
+    return case
+
+
 def attribute_that_is_one_of_two_buffers():
     def forward(self, x, is_late):
         self.prior = self.second if is_late else self.first
@@ -187,6 +211,7 @@ CASES = [
     buffer_that_a_late_branch_writes,
     returned_buffer_that_the_glue_writes,
     warm_up_in_the_output,
+    hooks_dict_that_the_loop_replaces,
     attribute_that_begins_as_a_childs_result,
     view_that_a_leaf_leaves,
     hook_on_an_argument_that_is_then_written,
@@ -209,6 +234,7 @@ def test_right_on_ranks(case, ranks):
         (output_in_another_order, "returned other Python values"),
         (shared_place_that_begins_as_the_result, "left another tensor in"),
         (attribute_that_is_one_of_two_buffers, "left other tensors"),
+        (shared_place_that_is_left_alone, "left another tensor in"),
         (number_beside_a_tensor, "keys or Python values"),
         (entry_that_values_choose, "left other tensors|took a branch"),
         (loop_over_selected_values, "left tensors of shapes"),
