@@ -122,7 +122,7 @@ def call_leaf(
                     f"{each.count}, so its caller ({info(node).origin.source}) would get the wrong ones. "
                     "Return a tensor in every branch, or make its caller a leaf with LeafFusion(leaves=...)."
                 )
-        left = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
+        left: list[Any] = [each and _read(each, model, seen, (args, kwargs)) for each in side_outputs]
         if far:
             require_same_far_places(line, far, (*tensors, *left, *given))
         if not call.flat:

@@ -50,7 +50,7 @@ class Flow:
     @functools.cached_property
     def _of_branches(self) -> set[Hashable]:
         """The results of the user's calls that may return or write to a buffer where lowering did not see."""
-        found = set()
+        found: set[Hashable] = set()
         for node in self._graph.nodes:
             if (call := info(node).call) and call.line and call.script.branches_on_values(call.line):
                 items = (each for each in node.users if each.target is operator.getitem)

@@ -124,11 +124,11 @@ def shared_place_that_begins_as_the_result():
 
 
 def shared_place_that_is_left_alone():
-    shared = types.SimpleNamespace(last=None)
+    shared = types.SimpleNamespace(last=torch.zeros(2, WIDTH))
 
     def forward(self, x, is_late):
         result = self.child(x.detach())
-        if not is_late:
+        if not is_large(x):
             shared.last = result
         return 2 * x
 
